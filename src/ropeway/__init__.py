@@ -1,0 +1,1 @@
+"""Ropeway: an inference server for models that keep state between steps."""

@@ -1,0 +1,1 @@
+"""Programs, batches and the executors that run them."""

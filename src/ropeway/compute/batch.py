@@ -1,0 +1,80 @@
+"""One tick's work for an executor, and what comes back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+SAMPLE = -1
+"""A target that asks for the next token to be sampled, where any other is a token to score."""
+
+NO_TOKEN = -2
+"""Sampled in place of a token when the logits were not finite or every token was ruled out."""
+
+TokenMask = NDArray[np.int32]
+"""Bit `id % 32` of word `id // 32` is set for each token that may be sampled."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How one request turns logits into tokens. Built once, and passed at every tick.
+
+    Noise is a function of (seed, choice, position, token id) alone. Bias, penalties, suppression
+    and masks apply first, then temperature, top-k, top-p and min-p. Reported logprobs are the
+    model's own, from before all of these.
+    """
+
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # 0 <= seed < 2**64
+    choice: int = 0
+    top_logprob_count: int | None = None  # None skips logprobs altogether
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    prompt_length: int = 0  # presence and frequency count only the tokens after the prompt
+    logit_bias: Sequence[tuple[int, float]] = ()
+    suppressed_ids: Sequence[int] = ()  # never sampled as a token before `suppressed_until`
+    suppressed_until: int = 0  # a position in the request's text, prompt included
+
+    @property
+    def needs_history(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+class Segment(NamedTuple):
+    """A run of one request's tokens. The kernels read these fields by position."""
+
+    token_ids: Sequence[int]
+    start_position: int
+    page_ids: Sequence[int]
+    """The request's pages in order, covering at least the last of `token_ids`."""
+    targets: Sequence[int]
+    """One for each of the last `len(targets)` tokens: `SAMPLE`, or the next token to score."""
+    sampling: Sampling
+    history: Sequence[int] = ()
+    """Tokens from position 0 through `token_ids`, if `sampling.needs_history`."""
+    masks: Sequence[TokenMask | None] = ()
+    """Empty, or one for each target."""
+
+
+@dataclass(slots=True)
+class Batch:
+    """Segments of distinct requests. Each layer stores all their keys before any attends, so a
+    segment may read pages that an earlier segment of the same batch fills."""
+
+    segments: list[Segment] = field(default_factory=list)
+
+
+class StepResult(NamedTuple):
+    """One entry in each list per target, in the order of the batch."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    """NaN where the request asked for none."""
+    top_logprobs: list[list[tuple[int, float]]]
+    """(token id, logprob), likeliest first."""

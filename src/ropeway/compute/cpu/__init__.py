@@ -1,0 +1,1 @@
+"""The CPU back end, over the kernels in `native/`."""

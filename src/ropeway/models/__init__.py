@@ -1,0 +1,1 @@
+"""Checkpoints, and one file per family that records its forward pass."""

@@ -1,0 +1,1 @@
+"""Batching of stateful tensor models by sequence."""

@@ -1,0 +1,1 @@
+"""Wire formats. No scheduling decision is made here."""
