@@ -1,0 +1,40 @@
+"""The `ropeway` command. A command's module imports its heavy parts only when it runs."""
+
+import logging
+import sys
+
+import typer
+
+from ropeway.core.errors import RopewayError
+
+app = typer.Typer(
+    help="Serve models that keep state between steps.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"ropeway {version('ropeway')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: bool = typer.Option(
+        False, "--version", help="Print the version.", callback=_print_version, is_eager=True
+    ),
+) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("ropeway").setLevel(logging.INFO)
+
+
+def main() -> None:
+    try:
+        app(prog_name="ropeway")
+    except RopewayError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,127 @@
+"""Renders a conversation with a model's Jinja template, in the dialect that transformers set."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+
+from ropeway.core.errors import InvalidRequestError
+
+_Message = dict[str, Any]
+
+# Noncharacters, which Unicode reserves for a program's internal use.
+_MARK_START, _MARK_END = "\ufdd0", "\ufdd1"
+
+
+def render_chat(
+    template: str, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
+) -> str:
+    """The prompt for the assistant's next turn. Raises `InvalidRequestError`."""
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise InvalidRequestError("`messages` must be a list of at least one message.", "messages")
+    plain = [_plain_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+    text = _render(template, plain, variables)
+    _check_none_dropped(template, plain, variables)
+    return text
+
+
+def _plain_message(message: object, field: str) -> _Message:
+    """A copy of the message with its content as one string."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise InvalidRequestError(f"`{field}` must be an object with a `role`.", field)
+    content = message.get("content")
+    field += ".content"
+    if isinstance(content, list | tuple):
+        content = "\n".join(_part_text(part, f"{field}[{i}]") for i, part in enumerate(content))
+    elif content is None and message["role"] == "assistant":
+        content = ""
+    elif not isinstance(content, str):
+        raise InvalidRequestError(f"`{field}` must be a string or a list of text parts.", field)
+    return {**message, "content": content}
+
+
+def _part_text(part: object, field: str) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": str(kind)} if kind != "text":
+            problem = f"has the type {kind!r}, but this model reads only text"
+        case _:
+            problem = 'must have the form {"type": "text", "text": "..."}'
+    raise InvalidRequestError(f"`{field}` {problem}.", field)
+
+
+def _check_none_dropped(
+    template: str, messages: list[_Message], variables: Mapping[str, Any]
+) -> None:
+    """Many templates skip a role that they don't know, so mark each message and look for it.
+
+    Searching for the content itself would miss a short message that also occurs elsewhere, and
+    would blame templates that rightly trim it, or cut the reasoning from its front.
+    """
+    marks = {
+        index: f"{_MARK_START}{index}{_MARK_END}"
+        for index, message in enumerate(messages)
+        if message["content"].strip()
+    }
+    marked = [
+        {**message, "content": message["content"] + marks.get(index, "")}
+        for index, message in enumerate(messages)
+    ]
+    after_marks = _render(template, marked, variables).split(_MARK_START)[1:]
+    found = {text.partition(_MARK_END)[0] for text in after_marks}
+    for index in marks:
+        if str(index) not in found:
+            field = f"messages[{index}]"
+            raise InvalidRequestError(
+                f"The model's chat template would leave out `{field}`: it has no place for a "
+                f"{messages[index]['role']!r} message there.",
+                field,
+            )
+
+
+def _render(template: str, messages: list[_Message], variables: Mapping[str, Any]) -> str:
+    try:
+        return _compile(template).render(
+            variables, messages=messages, tools=None, documents=None, add_generation_prompt=True
+        )
+    except Exception as error:  # A template is a program, and can fail in any way that one can.
+        raise InvalidRequestError(
+            f"The model's chat template rejected `messages`: {error}", "messages"
+        ) from error
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's words for training. It changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012 - Jinja declares it so.
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes for HTML and sorts keys, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+@functools.lru_cache(maxsize=16)
+def _compile(template: str) -> jinja2.Template:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment.from_string(template)

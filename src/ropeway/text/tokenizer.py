@@ -1,0 +1,101 @@
+"""Text to token ids and back."""
+
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import tokenizers
+
+from ropeway.core.errors import InvalidRequestError
+from ropeway.text.tokenizer_files import read_tokenizer_files
+
+_BYTE_FALLBACK_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a printable byte as itself, and the rest in order from U+0100."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)).difference(printable))
+    return {chr(byte): byte for byte in printable} | {
+        chr(0x100 + rank): byte for rank, byte in enumerate(others)
+    }
+
+
+_BYTE_OF_LETTER = _byte_level_alphabet()
+
+
+class Tokenizer:
+    """A byte-level or SentencePiece-style tokenizer with its chat template. Safe across threads.
+
+    `special_tokens` maps names such as `eos_token` to their text, for the template to use.
+    """
+
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        special_tokens: Mapping[str, str] | None = None,
+        chat_template: str | None = None,
+    ) -> None:
+        self._backend = backend
+        self._special_tokens = dict(special_tokens or {})
+        self._is_byte_level = "ByteLevel" in repr(backend.decoder)
+        added_tokens = backend.get_added_tokens_decoder()
+        self._special_ids = {id_ for id_, token in added_tokens.items() if token.special}
+        self.chat_template = chat_template
+        eos_token = self._special_tokens.get("eos_token")
+        self.eos_token_id: int | None = backend.token_to_id(eos_token) if eos_token else None
+        self.visible_bytes = functools.cache(self._visible_bytes)
+        """What a token adds to an answer: its bytes, or none if it is a special token."""
+
+    @classmethod
+    def from_folder(cls, path: Path) -> Self:
+        """Raises `ModelLoadError` if the folder's tokenizer files are missing or damaged."""
+        return cls(*read_tokenizer_files(path))
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a plain prompt, with the special tokens that the model expects around it."""
+        return self._encode(text, "prompt", add_special_tokens=True)
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """The ids of a conversation, up to where the assistant's next answer starts."""
+        from ropeway.text.chat_template import render_chat  # Jinja is slow to import.
+
+        if self.chat_template is None:
+            raise InvalidRequestError(
+                "This model has no chat template, so it takes a plain prompt but not messages.",
+                "messages",
+            )
+        text = render_chat(self.chat_template, messages, self._special_tokens)
+        # The template writes its own special tokens; adding more would double the BOS.
+        return self._encode(text, "messages", add_special_tokens=False)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """The text of a whole sequence, special tokens included."""
+        text: str = self._backend.decode(token_ids, skip_special_tokens=False)
+        return text
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """A token's UTF-8, which may be part of a character. Empty past the vocabulary's end."""
+        token: str = self._backend.id_to_token(token_id) or ""
+        if self._is_byte_level:
+            if all(letter in _BYTE_OF_LETTER for letter in token):
+                return bytes(_BYTE_OF_LETTER[letter] for letter in token)
+            return token.encode()  # Added tokens are stored as plain text.
+        if byte := _BYTE_FALLBACK_TOKEN.fullmatch(token):
+            return bytes.fromhex(byte[1])
+        return token.replace("▁", " ").encode()
+
+    def _visible_bytes(self, token_id: int) -> bytes:
+        return b"" if token_id in self._special_ids else self.token_bytes(token_id)
+
+    def _encode(self, text: str, field: str, *, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequestError(f"`{field}` is not valid Unicode: {error}", field) from None
+        # Unlike `encode`, the batch call releases the GIL, so running streams keep flowing.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        token_ids: list[int] = encoding.ids
+        return token_ids
