@@ -1,0 +1,75 @@
+import pytest
+
+from ropeway.core.errors import InvalidRequestError
+from tests.support.tokenizers import byte_level_tokenizer
+
+USER_ONLY = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def render(template, messages):
+    tokenizer = byte_level_tokenizer(template)
+    return tokenizer.decode(tokenizer.encode_chat(messages))
+
+
+@pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
+def test_text_parts_equal_a_string(role):
+    tokenizer = byte_level_tokenizer()
+    as_parts = [{"role": role, "content": [{"type": "text", "text": "hi"}]}]
+    assert tokenizer.encode_chat(as_parts) == tokenizer.encode_chat(
+        [{"role": role, "content": "hi"}]
+    )
+
+
+@pytest.mark.parametrize(
+    ("messages", "field"),
+    [
+        ([], "messages"),
+        ("hello", "messages"),
+        ([{"content": "hi"}], "messages[0]"),
+        ([user("hi"), user(None)], "messages[1].content"),
+        ([user([{"type": "image_url", "image_url": {"url": ""}}])], "messages[0].content[0]"),
+        ([user([{"type": "text"}])], "messages[0].content[0]"),
+        ([user("\ud800")], "messages"),
+    ],
+)
+def test_bad_messages_name_their_field(messages, field):
+    with pytest.raises(InvalidRequestError) as caught:
+        byte_level_tokenizer().encode_chat(messages)
+    assert caught.value.field == field
+
+
+def test_tojson_does_not_escape():
+    assert render("{{ messages[0].content | tojson }}", [user("雨 <b>&'")]) == '"雨 <b>&\'"'
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        ("{{ raise_exception('bad order') }}", "bad order"),
+        ("{% if %}", "chat template"),
+        ("{{ messages.pop() }}", "unsafe"),
+        (None, "no chat template"),
+    ],
+)
+def test_template_failures_are_request_errors(template, words):
+    with pytest.raises(InvalidRequestError, match=words):
+        render(template, [user("hi")])
+
+
+def test_a_dropped_message_is_refused_even_if_its_words_occur_elsewhere():
+    with pytest.raises(InvalidRequestError, match="'system' message") as caught:
+        render(USER_ONLY, [user("hi"), {"role": "system", "content": "hi"}])
+    assert caught.value.field == "messages[1]"
+
+
+def test_trimming_a_message_is_not_dropping_it():
+    template = "{% for m in messages %}{{ m.content.split('</think>')[-1] | trim }}{% endfor %}"
+    assert render(template, [user("hm</think> yes "), user(" ")]) == "yes"
+
+
+def test_a_message_is_never_run_as_a_template():
+    assert render(USER_ONLY, [user("{{ 1 + 1 }}")]) == "{{ 1 + 1 }}"

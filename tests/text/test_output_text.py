@@ -1,0 +1,74 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ropeway.text.output_text import OutputText
+from ropeway.text.stop_strings import StopStrings
+from tests.support.tokenizers import byte_level_tokenizer, sentencepiece_tokenizer
+
+BYTE_LEVEL = byte_level_tokenizer()
+SENTENCEPIECE = sentencepiece_tokenizer()
+
+
+def deltas(tokenizer, token_ids, prompt=(), stop=()):
+    output = OutputText(tokenizer, prompt, stop)
+    return [*map(output.push, token_ids), output.finish()]
+
+
+def test_characters_split_over_tokens_arrive_whole():
+    pieces = deltas(BYTE_LEVEL, BYTE_LEVEL.encode("a🦩뷁b"))
+    assert pieces == ["a", "", "", "", "🦩", "", "", "뷁", "b", ""]
+
+
+def test_a_character_cut_short_is_replaced_only_at_the_end():
+    assert deltas(BYTE_LEVEL, BYTE_LEVEL.encode("a🦩")[:3]) == ["a", "", "", "\ufffd"]
+
+
+def test_the_answer_completes_a_character_that_the_prompt_began():
+    token_ids = BYTE_LEVEL.encode("a🦩b")
+    assert "".join(deltas(BYTE_LEVEL, token_ids[4:], prompt=token_ids[:4])) == "🦩b"
+
+
+def test_the_first_space_is_kept():
+    token_ids = SENTENCEPIECE.encode("red green blue pink 뷁")
+    assert "".join(deltas(SENTENCEPIECE, token_ids[3:], prompt=token_ids[:3])) == " blue pink 뷁"
+
+
+def test_special_and_padding_ids_give_no_text():
+    assert deltas(BYTE_LEVEL, [BYTE_LEVEL.eos_token_id, 99_999]) == ["", "", ""]
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "stopped"),
+    [("wo thr", "one t", True), ("four five", "one two three four", False), ("one", "", True)],
+)
+def test_stop_strings_over_tokens(stop, text, stopped):
+    output = OutputText(BYTE_LEVEL, [], [stop])
+    shown = "".join(map(output.push, BYTE_LEVEL.encode("one two three four"))) + output.finish()
+    assert (shown, output.stopped) == (text, stopped)
+
+
+@settings(derandomize=True)
+@given(st.lists(st.integers(3, 290)))
+def test_any_tokens_give_the_text_that_the_library_decodes(token_ids):
+    assert "".join(deltas(BYTE_LEVEL, token_ids)) == BYTE_LEVEL.decode(token_ids)
+
+
+@settings(derandomize=True, max_examples=500)
+@given(
+    st.lists(st.text("abc", max_size=5)),
+    st.lists(st.text("abc", min_size=1, max_size=5), max_size=3),
+)
+def test_stopping_does_not_depend_on_how_the_text_is_cut(pieces, stops):
+    text = expected = "".join(pieces)
+    for end in range(len(text) + 1):
+        if lengths := [len(stop) for stop in stops if text[:end].endswith(stop)]:
+            expected = text[: end - max(lengths)]
+            break
+    matcher = StopStrings(stops)
+    assert "".join(map(matcher.push, pieces)) + matcher.finish() == expected
+
+
+def test_text_is_held_no_longer_than_it_could_begin_a_stop():
+    matcher = StopStrings(["aab"])
+    assert [matcher.push(piece) for piece in ("xa", "a", "a", "c")] == ["x", "", "a", "aac"]
