@@ -1,1 +1,74 @@
-"""Ropeway: an inference server for models that keep state between steps."""
+"""Ropeway: an inference server for models that keep state between steps.
+
+The names in `__all__` are the public Python API. Each is imported on first use, so that a command
+loads only what it needs.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ropeway.compute.executor import ModelExecutor
+    from ropeway.core.errors import (
+        AdmissionTimeoutError,
+        BackpressureError,
+        ContextLengthError,
+        EngineClosedError,
+        ExecutionError,
+        InvalidRequestError,
+        ModelLoadError,
+        RequestAbortedError,
+        RopewayError,
+    )
+    from ropeway.core.handle import RequestHandle
+    from ropeway.core.priority import Priority, PriorityRequest
+    from ropeway.core.request import GenerationRequest
+    from ropeway.core.results import GenerationResult, TokenChunk, TokenLogprob, Usage
+    from ropeway.generation.engine import InferenceEngine
+
+__all__ = [
+    "AdmissionTimeoutError",
+    "BackpressureError",
+    "ContextLengthError",
+    "EngineClosedError",
+    "ExecutionError",
+    "GenerationRequest",
+    "GenerationResult",
+    "InferenceEngine",
+    "InvalidRequestError",
+    "ModelExecutor",
+    "ModelLoadError",
+    "Priority",
+    "PriorityRequest",
+    "RequestAbortedError",
+    "RequestHandle",
+    "RopewayError",
+    "TokenChunk",
+    "TokenLogprob",
+    "Usage",
+]
+
+# Searched in order, so the light modules come first.
+_PUBLIC_MODULES = (
+    "core.errors",
+    "core.priority",
+    "core.request",
+    "core.results",
+    "core.handle",
+    "compute.executor",
+    "generation.engine",
+)
+
+
+def __getattr__(name: str) -> object:
+    if name in __all__:
+        for module_name in _PUBLIC_MODULES:
+            members = vars(import_module(f"{__name__}.{module_name}"))
+            if name in members:
+                globals()[name] = members[name]
+                return members[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -48,3 +48,9 @@ class EngineClosedError(RopewayError):
 
 class ExecutionError(RopewayError):
     """The model failed while running the request. `__cause__` has its exception."""
+
+    @classmethod
+    def caused_by(cls, cause: BaseException, summary: str = "The model failed") -> "ExecutionError":
+        error = cls(f"{summary}: {type(cause).__name__}: {cause}")
+        error.__cause__ = cause
+        return error

@@ -1,0 +1,85 @@
+"""The caller's end of a request."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
+from threading import Event
+from typing import Generic, Self
+
+from ropeway.core.channel import Channel, ChunkT, ResultT
+from ropeway.core.errors import RequestAbortedError
+
+
+class RequestHandle(Generic[ChunkT, ResultT]):
+    """A submitted request: its stream, its outcome, and the means to abort it.
+
+    Iterate with `for` or `async for`. Each chunk is yielded once, and after the last the iteration
+    stops or raises the request's error. Unread chunks wait here and hold nothing else up.
+    """
+
+    def __init__(
+        self, request_id: str, channel: Channel[ChunkT, ResultT], abort: Callable[[], None]
+    ) -> None:
+        self.request_id = request_id
+        self._channel = channel
+        self._abort = abort
+        channel.future.add_done_callback(lambda future: abort() if future.cancelled() else None)
+
+    @property
+    def future(self) -> Future[ResultT]:
+        """Settles with the result or a `RopewayError`. Cancelling it aborts the request."""
+        return self._channel.future
+
+    def result(self, timeout: float | None = None) -> ResultT:
+        """Wait up to `timeout` seconds for the result, or raise the error the request ended in."""
+        try:
+            return self.future.result(timeout)
+        except CancelledError:
+            raise RequestAbortedError("The request's future was cancelled.") from None
+
+    def abort(self) -> None:
+        """End the request with `RequestAbortedError`, unless it has ended already."""
+        if not self._channel.ended:
+            self._abort()
+
+    async def wait_admitted(self) -> None:
+        """Return once the request has left the queue to run, or raise what ended it there."""
+        channel = self._channel
+        await self._until(lambda: channel.admitted or channel.future.done())
+        if not channel.admitted:
+            self.result()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> ChunkT:
+        while not self._is_readable():
+            waiter = Event()
+            self._channel.waiters.append(waiter)
+            if not self._is_readable():  # a delivery may have passed just before the append
+                waiter.wait()
+        return self._read(StopIteration)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> ChunkT:
+        await self._until(self._is_readable)
+        return self._read(StopAsyncIteration)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            waiter = asyncio.get_running_loop().create_future()
+            self._channel.waiters.append(waiter)
+            if not condition():
+                await waiter
+
+    def _is_readable(self) -> bool:
+        channel = self._channel
+        return bool(channel.chunks) or (channel.ended and channel.future.done())
+
+    def _read(self, end_of_stream: type[Exception]) -> ChunkT:
+        if self._channel.chunks:
+            return self._channel.chunks.popleft()
+        self.result()
+        raise end_of_stream
