@@ -1,0 +1,60 @@
+"""Joins the services of one process into one ASGI application."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass
+
+from prometheus_client import CONTENT_TYPE_LATEST, ProcessCollector, generate_latest
+from prometheus_client.registry import Collector, CollectorRegistry
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route
+
+from ropeway.server.json_io import json_response
+from ropeway.server.openai.errors import error_response
+
+
+@dataclass(frozen=True, slots=True)
+class Service:
+    """What one kind of model adds to the server."""
+
+    routes: Sequence[BaseRoute] = ()
+    collectors: Sequence[Collector] = ()
+    lifespan: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
+    """Entered on the server's loop before the first request is read. Left as soon as shutdown
+    begins, while connections are still open, so that running requests can be told why they end."""
+
+
+def create_app(services: Sequence[Service]) -> Starlette:
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    for service in services:
+        for collector in service.collectors:
+            registry.register(collector)
+
+    async def health(request: Request) -> Response:
+        return json_response({"status": "ok"})
+
+    async def metrics(request: Request) -> Response:
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def on_error(request: Request, error: Exception) -> Response:
+        return error_response(error)
+
+    return Starlette(
+        routes=[
+            *(route for service in services for route in service.routes),
+            Route("/health", health),
+            Route("/metrics", metrics),
+        ],
+        exception_handlers={HTTPException: _on_http_error, Exception: on_error},
+    )
+
+
+async def _on_http_error(request: Request, error: Exception) -> Response:
+    """The router's own 404 and 405 say nothing of what was asked for."""
+    assert isinstance(error, HTTPException)
+    detail = f"{error.detail}: {request.method} {request.scope['path']}"
+    return error_response(HTTPException(error.status_code, detail, error.headers))
