@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from ropeway.cli.bench import bench
 from ropeway.core.errors import RopewayError
 
 app = typer.Typer(
@@ -13,6 +14,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(bench)
 
 
 def _print_version(wanted: bool) -> None:
