@@ -6,14 +6,20 @@ import sys
 import typer
 
 from ropeway.cli.bench import bench
+from ropeway.cli.serve import serve
+from ropeway.cli.terminal import chat, generate
 from ropeway.core.errors import RopewayError
 
 app = typer.Typer(
     help="Serve models that keep state between steps.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,  # In 80 columns, the boxed help cuts long flags short.
     pretty_exceptions_enable=False,
 )
+app.command()(serve)
+app.command()(generate)
+app.command()(chat)
 app.command()(bench)
 
 

@@ -8,10 +8,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, ProcessCollector, generate_la
 from prometheus_client.registry import Collector, CollectorRegistry
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
+from ropeway.core.errors import RopewayError
 from ropeway.server.json_io import json_response
 from ropeway.server.openai.errors import error_response
 
@@ -25,6 +26,7 @@ class Service:
     lifespan: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
     """Entered on the server's loop before the first request is read. Left as soon as shutdown
     begins, while connections are still open, so that running requests can be told why they end."""
+    is_healthy: Callable[[], bool] = lambda: True
 
 
 def create_app(services: Sequence[Service]) -> Starlette:
@@ -35,13 +37,12 @@ def create_app(services: Sequence[Service]) -> Starlette:
             registry.register(collector)
 
     async def health(request: Request) -> Response:
-        return json_response({"status": "ok"})
+        if all(service.is_healthy() for service in services):
+            return json_response({"status": "ok"})
+        return json_response({"status": "unavailable"}, 503)
 
     async def metrics(request: Request) -> Response:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
-
-    async def on_error(request: Request, error: Exception) -> Response:
-        return error_response(error)
 
     return Starlette(
         routes=[
@@ -49,8 +50,17 @@ def create_app(services: Sequence[Service]) -> Starlette:
             Route("/health", health),
             Route("/metrics", metrics),
         ],
-        exception_handlers={HTTPException: _on_http_error, Exception: on_error},
+        exception_handlers={
+            HTTPException: _on_http_error,
+            RopewayError: _on_error,
+            ClientDisconnect: _on_error,  # It left while sending its body: nothing worth a log.
+            Exception: _on_error,  # Starlette raises these again, for uvicorn to log.
+        },
     )
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    return error_response(error)
 
 
 async def _on_http_error(request: Request, error: Exception) -> Response:

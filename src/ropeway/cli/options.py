@@ -1,0 +1,48 @@
+"""Flags that several commands share."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+class WeightType(StrEnum):
+    BFLOAT16 = "bfloat16"
+    FLOAT32 = "float32"
+
+
+MODEL_HELP = "A Hugging Face model id, or a folder."
+Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
+Dtype = Annotated[WeightType, Option(help="How the weights are held.")]
+Threads = Annotated[
+    int | None,
+    Option(min=1, help="Compute threads.", show_default="the cores this process may use"),
+]
+KvCacheTokens = Annotated[
+    int | None,
+    Option(
+        min=1,
+        help="Size of the KV pool that all requests share.",
+        show_default="sized to the memory",
+    ),
+]
+MaxModelLen = Annotated[
+    int | None,
+    Option(
+        min=2,
+        help="Most tokens in one request, prompt and output together.",
+        show_default="the model's own",
+    ),
+]
+
+System = Annotated[str | None, Option(help="A system message.")]
+MaxTokens = Annotated[int | None, Option(min=1, help="Most tokens in an answer.")]
+Temperature = Annotated[
+    float | None,
+    Option(min=0, help="0 always takes the likeliest token."),
+]
+TopP = Annotated[
+    float | None,
+    Option(min=0, max=1, help="Sample among the likeliest tokens that add up to this probability."),
+]
+Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]

@@ -1,0 +1,167 @@
+"""`ropeway generate` and `ropeway chat`: a model in the terminal, with no server."""
+
+import sys
+import time
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, BadParameter, Option, secho
+
+from ropeway.cli import options
+from ropeway.core.errors import ContextLengthError, RopewayError
+from ropeway.core.request import GenerationRequest
+
+if TYPE_CHECKING:
+    from ropeway.generation.engine import InferenceEngine
+
+
+def generate(
+    model: options.Model,
+    prompt: Annotated[str, Argument(metavar="PROMPT", help="The text, or - to read stdin.")],
+    raw: Annotated[
+        bool, Option("--raw", help="Continue the text as it is, without the chat template.")
+    ] = False,
+    system: options.System = None,
+    max_tokens: options.MaxTokens = None,
+    temperature: options.Temperature = None,
+    top_p: options.TopP = None,
+    seed: options.Seed = None,
+    dtype: options.Dtype = options.WeightType.BFLOAT16,
+    threads: options.Threads = None,
+    kv_cache_tokens: options.KvCacheTokens = None,
+    max_model_len: options.MaxModelLen = None,
+) -> None:
+    """Answer one prompt. A model with no chat template continues the text instead."""
+    if raw and system is not None:
+        raise BadParameter("--system needs the chat template, which --raw turns off.")
+    if prompt == "-":
+        prompt = _read_stdin()
+    if not prompt:
+        raise BadParameter("The prompt is empty.")
+    request = GenerationRequest(
+        max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed
+    )
+    with _load(model, dtype, threads, kv_cache_tokens, max_model_len) as engine:
+        if system is None and (raw or engine.model.tokenizer.chat_template is None):
+            request = replace(request, prompt=prompt)
+        else:
+            request = replace(request, messages=[*_opening(system), _message("user", prompt)])
+        _print_answer(engine, request, [])
+
+
+def chat(
+    model: options.Model,
+    system: options.System = None,
+    max_tokens: options.MaxTokens = None,
+    temperature: options.Temperature = None,
+    top_p: options.TopP = None,
+    seed: options.Seed = None,
+    dtype: options.Dtype = options.WeightType.BFLOAT16,
+    threads: options.Threads = None,
+    kv_cache_tokens: options.KvCacheTokens = None,
+    max_model_len: options.MaxModelLen = None,
+) -> None:
+    """Talk with a model."""
+    if sys.stdin.isatty():
+        import readline  # noqa: F401 - importing it gives `input` line editing and history
+
+    request = GenerationRequest(
+        max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed
+    )
+    with _load(model, dtype, threads, kv_cache_tokens, max_model_len) as engine:
+        if engine.model.tokenizer.chat_template is None:
+            raise RopewayError(f"{model} has no chat template. Try `ropeway generate`.")
+        _note("Ctrl-C stops an answer. /clear starts over. /exit or Ctrl-D leaves.")
+        history = _opening(system)
+        while (line := _read_line()) != "/exit":
+            if line == "/clear":
+                history = _opening(system)
+            elif line:
+                history = _take_turn(engine, request, history, line)
+
+
+def _load(
+    model: str,
+    dtype: options.WeightType,
+    threads: int | None,
+    kv_cache_tokens: int | None,
+    max_model_len: int | None,
+) -> "InferenceEngine":
+    from ropeway.generation.engine import InferenceEngine
+
+    return InferenceEngine.from_pretrained(
+        model,
+        dtype=dtype.value,
+        threads=threads,
+        kv_cache_tokens=kv_cache_tokens,
+        max_model_len=max_model_len,
+    )
+
+
+def _message(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}
+
+
+def _opening(system: str | None) -> list[dict[str, str]]:
+    return [] if system is None else [_message("system", system)]
+
+
+def _read_stdin() -> str:
+    try:
+        with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as stdin:
+            return stdin.read()
+    except UnicodeDecodeError as error:
+        raise RopewayError(f"Standard input is not UTF-8 text: {error}") from None
+
+
+def _read_line() -> str:
+    try:
+        return input("> " if sys.stdin.isatty() else "").strip()
+    except (EOFError, KeyboardInterrupt):
+        _note("")
+        return "/exit"
+
+
+def _take_turn(
+    engine: "InferenceEngine", request: GenerationRequest, history: list[dict[str, str]], line: str
+) -> list[dict[str, str]]:
+    """Returns the conversation after the turn. An interrupted answer stays as far as it got."""
+    messages = [*history, _message("user", line)]
+    pieces: list[str] = []
+    try:
+        _print_answer(engine, replace(request, messages=messages), pieces)
+    except ContextLengthError as error:
+        _note(f"{error} Send less, or /clear the conversation.")
+        return history
+    except KeyboardInterrupt:
+        _note("[stopped]")
+    return [*messages, _message("assistant", "".join(pieces))]
+
+
+def _print_answer(engine: "InferenceEngine", request: GenerationRequest, pieces: list[str]) -> None:
+    """Streams the answer to stdout and into `pieces`, then its figures to stderr."""
+    started_s = time.perf_counter()
+    first_token_s = None
+    handle = engine.submit(request)
+    try:
+        for chunk in handle:
+            first_token_s = first_token_s or time.perf_counter()
+            pieces.append(chunk.text)
+            print(chunk.text, end="", flush=True)
+    finally:
+        handle.abort()
+        print(flush=True)
+    ended_s = time.perf_counter()
+    result = handle.result()
+    token_count = result.usage.completion_tokens
+    figures = [f"{result.usage.prompt_tokens} tokens in, {token_count} out"]
+    if first_token_s is not None and token_count > 1:
+        figures.append(f"first after {(first_token_s - started_s) * 1000:.0f} ms")
+        figures.append(f"then {(token_count - 1) / (ended_s - first_token_s):.1f} a second")
+    if result.finish_reason == "length":
+        figures.append("cut off at the token limit")
+    _note(f"[{', '.join(figures)}]")
+
+
+def _note(text: str) -> None:
+    secho(text, dim=True, err=True)

@@ -1,0 +1,50 @@
+"""The engine's read-outs as Prometheus metrics. Nothing is computed until a scrape."""
+
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from ropeway.generation.engine import InferenceEngine
+
+
+class EngineCollector(Collector):
+    def __init__(self, engine: InferenceEngine, model_name: str) -> None:
+        self._engine = engine
+        self._model_name = model_name
+
+    def collect(self) -> Iterator[Metric]:
+        engine, gauge, counter = self._engine, self._gauge, self._counter
+        stats = engine.stats
+        requests = CounterMetricFamily(
+            "ropeway_requests", "Requests that have ended.", labels=["model", "outcome"]
+        )
+        for outcome, count in stats.requests_by_outcome.items():
+            requests.add_metric([self._model_name, outcome], count)
+        yield requests
+        yield gauge("requests_waiting", "Requests in the queue.", engine.queue_size)
+        yield gauge("requests_running", "Requests in flight.", engine.in_flight)
+        yield gauge("requests_decoding", "Decoded in the last tick.", engine.active_decode_count)
+        yield counter("prompt_tokens", "Prompt tokens of admitted requests.", stats.prompt_tokens)
+        yield counter("generated_tokens", "Tokens generated.", stats.generated_tokens)
+        yield counter("preemptions", "Running requests sent back to the queue.", stats.preemptions)
+        yield counter("ticks", "Forward passes.", stats.ticks)
+        yield counter("queue_wait_seconds", "Time spent queued.", stats.queue_wait_ms / 1000)
+        yield counter("prefill_seconds", "Time spent on prompts.", stats.prefill_ms / 1000)
+        yield counter("decode_seconds", "Time spent generating.", stats.decode_ms / 1000)
+        if pool := engine.kv_cache_pool:
+            yield gauge("kv_pages", "Pages in the KV pool.", pool.total_pages)
+            yield gauge("kv_pages_used", "Pages held by running requests.", pool.used_pages)
+            yield gauge("kv_pages_cached", "Free pages that are matchable.", pool.cached_pages)
+            yield counter("prefix_query_tokens", "Tokens looked up.", pool.prefix_query_tokens)
+            yield counter("prefix_hit_tokens", "Tokens found cached.", pool.prefix_hit_tokens)
+
+    def _gauge(self, name: str, description: str, value: float) -> Metric:
+        metric = GaugeMetricFamily(f"ropeway_{name}", description, labels=["model"])
+        metric.add_metric([self._model_name], value)
+        return metric
+
+    def _counter(self, name: str, description: str, value: float) -> Metric:
+        metric = CounterMetricFamily(f"ropeway_{name}", description, labels=["model"])
+        metric.add_metric([self._model_name], value)
+        return metric
