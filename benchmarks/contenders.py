@@ -1,0 +1,118 @@
+"""How each contender is started, with the settings that suit it best."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ropeway.bench.workloads import Workload
+
+PORT = "{port}"  # Stands in a command for the free port that is found at launch.
+WIDTHS = (16, 8, 4)
+
+NO_TELEMETRY = {
+    "CI": "true",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+
+
+class UnavailableError(Exception):
+    """A contender, or its copy of the model, is not installed."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What all contenders share in one comparison."""
+
+    model: str
+    peers: Path
+    threads: int
+    width: int
+
+    def installed(self, path: str) -> str:
+        if not (self.peers / path).exists():
+            raise UnavailableError(f"{path} is not in the peers folder")
+        return str(self.peers / path)
+
+    def converted(self, names: dict[int, str]) -> str:
+        """The peer's own copy of the model at this width."""
+        if self.width not in names:
+            raise UnavailableError(f"it is not set up for {self.width}-bit weights")
+        return self.installed(f"models/{Path(self.model).name}/{names[self.width]}")
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A command line. One without `PORT` is driven through its pipes instead of HTTP."""
+
+    command: list[str]
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+def ropeway(setting: Setting, workload: Workload) -> Launch:
+    command = [str(Path(sys.executable).with_name("ropeway")), "serve", setting.model]
+    command += ["--port", PORT, "--threads", str(setting.threads), "--no-prefix-cache"]
+    if setting.width != 16:
+        command += ["--quantize", f"int{setting.width}"]
+    if workload.streams > 16:
+        command += ["--max-in-flight", str(workload.streams)]
+    return Launch(command)
+
+
+def llama_cpp(setting: Setting, workload: Workload) -> Launch:
+    # Its context is split evenly among slots and allocated up front, so it is sized per workload.
+    slot_tokens = (workload.context_tokens // 256 + 1) * 256
+    return Launch(
+        [
+            setting.installed("llama.cpp/build/bin/llama-server"),
+            *("-m", setting.converted({16: "BF16.gguf", 8: "Q8_0.gguf", 4: "Q4_0.gguf"})),
+            *("--host", "127.0.0.1", "--port", PORT),
+            *("-t", str(setting.threads), "-tb", str(setting.threads)),
+            *("-np", str(workload.streams), "-c", str(workload.streams * slot_tokens)),
+            *("-b", "512", "-fa", "on", "--cache-ram", "0", "--no-cache-prompt"),
+        ]
+    )
+
+
+def vllm(setting: Setting, workload: Workload) -> Launch:
+    # One command serves every workload, because each start takes about a minute.
+    command = [
+        *(setting.installed("vllm/bin/python"), "-m", "vllm.entrypoints.openai.api_server"),
+        *("--model", setting.model if setting.width == 16 else setting.converted({8: "w8a8"})),
+        *("--host", "127.0.0.1", "--port", PORT, "--dtype", "bfloat16"),
+        *("--max-model-len", "8192", "--max-num-seqs", "64", "--no-enable-prefix-caching"),
+        *("--generation-config", "vllm", "--disable-log-stats", "--disable-uvicorn-access-log"),
+    ]
+    cores = sorted(os.sched_getaffinity(0))[: setting.threads]
+    openmp = setting.installed("vllm/lib/libiomp5.so")
+    environment = {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "LD_PRELOAD": f"libtcmalloc_minimal.so.4:{openmp}",
+        "VLLM_CPU_KVCACHE_SPACE": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores)),
+        "VLLM_HOST_IP": "127.0.0.1",
+    }
+    return Launch(command, environment)
+
+
+def openvino(setting: Setting, workload: Workload) -> Launch:
+    command = [
+        setting.installed("openvino/bin/python"),
+        str(Path(__file__).with_name("openvino_worker.py")),
+        setting.converted({16: "openvino-fp16", 8: "openvino-int8", 4: "openvino-int4"}),
+        f"INFERENCE_NUM_THREADS={setting.threads}",
+    ]
+    if setting.width != 16:
+        command += ["INFERENCE_PRECISION_HINT=f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE=32"]
+    return Launch(command)
+
+
+CONTENDERS: dict[str, Callable[[Setting, Workload], Launch]] = {
+    "ropeway": ropeway,
+    "llama.cpp": llama_cpp,
+    "vllm": vllm,
+    "openvino": openvino,
+}
