@@ -114,7 +114,8 @@ def _is_text(value: object) -> bool:
 def _is_id_list(value: object) -> bool:
     if not isinstance(value, Sequence) or isinstance(value, str | bytes):
         return False
-    return all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, value)))
+    kinds = set(map(type, value))
+    return bool not in kinds and all(issubclass(kind, Integral) for kind in kinds)
 
 
 def _is_message_list(value: object) -> bool:

@@ -1,0 +1,272 @@
+"""The library's front door: submit requests to a model, and read how the engine is doing."""
+
+import os
+import uuid
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, Self, Unpack
+
+from ropeway.compute.executor import ModelExecutor
+from ropeway.compute.step_executor import StepExecutor
+from ropeway.core.errors import EngineClosedError, InvalidRequestError, RopewayError
+from ropeway.core.handle import RequestHandle
+from ropeway.core.request import GenerationRequest
+from ropeway.core.results import GenerationResult
+from ropeway.core.worker import Worker
+from ropeway.generation.bulk import GenerationHandle, generate_in_bulk
+from ropeway.generation.intake import GenerationChannel, Intake
+from ropeway.generation.preparation import prepare_request
+from ropeway.generation.scheduler import StepScheduler
+from ropeway.generation.serial import SerialRunner, SerialScheduler
+from ropeway.generation.settings import EngineOptions, EngineSettings
+from ropeway.generation.stats import EngineStats, KVCacheStats
+from ropeway.generation.tick import run_tick
+from ropeway.generation.transcript import TextTranscript, TokenTranscript, Transcript
+from ropeway.models.language_model import LanguageModel
+
+
+class InferenceEngine:
+    """Serves one model to many callers, from a worker thread. Every method is thread-safe.
+
+    Args:
+        executor: What runs the model. One of your own is served a request at a time.
+        max_in_flight: How many requests may run at once.
+        max_decode_batch: How many of them one step decodes; at most, and by default, all.
+        prefill_token_budget: New prompt tokens per tick. 0 is no cap. Left unset, it is chosen at
+            each tick so that running streams keep flowing.
+        max_queue_size: How many requests may wait (1024).
+        admission_timeout_ms: How long one may wait (120,000). 0 or less is for ever.
+        admit_coalesce_ms: How long an idle engine waits for a burst to gather (0).
+        priority_aging_ms: The wait that raises a request one class (30,000). 0 is off.
+        prefix_cache: Whether requests reuse each other's KV pages (True).
+    """
+
+    def __init__(
+        self,
+        executor: ModelExecutor | StepExecutor[LanguageModel],
+        max_in_flight: int = EngineSettings.max_in_flight,
+        **options: Unpack[EngineOptions],
+    ) -> None:
+        self._settings = EngineSettings(max_in_flight, **options)
+        self._executor = executor
+        self._owned: list[Callable[[], None]] = []
+        self._scheduler: Intake[Any, Any]
+        self._worker: Worker[Any, Any]
+        if isinstance(executor, StepExecutor):
+            self._start_batching(executor)
+        else:
+            self._start_serially(executor)
+        # Also closes an engine that is dropped while idle, or still open at interpreter exit.
+        weakref.finalize(self, self._worker.close)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: str | os.PathLike[str],
+        *,
+        dtype: str = "bfloat16",
+        threads: int | None = None,
+        kv_cache_tokens: int | None = None,
+        max_model_len: int | None = None,
+        max_in_flight: int = EngineSettings.max_in_flight,
+        **options: Unpack[EngineOptions],
+    ) -> Self:
+        """Load a checkpoint from a Hub id or a folder, and start an engine on it."""
+        from ropeway.models.loader import load_executor
+
+        EngineSettings(max_in_flight, **options)  # refuse a bad setting before the slow part
+        executor = load_executor(
+            model,
+            dtype=dtype,
+            threads=threads,
+            kv_cache_tokens=kv_cache_tokens,
+            max_model_len=max_model_len,
+        )
+        engine = cls(executor, max_in_flight, **options)
+        engine._owned.append(executor.close)
+        return engine
+
+    def prepare(self, request: GenerationRequest) -> GenerationRequest:
+        """Validate a request, and return it as it will run: token ids, defaults and seed filled in.
+
+        `submit` does this itself. Call it first, in a thread, to keep templating and tokenizing
+        off an event loop. Raises `InvalidRequestError`.
+        """
+        if not isinstance(request, GenerationRequest):
+            raise InvalidRequestError(f"Expected a GenerationRequest, not {request!r:.40}.")
+        request.validate()
+        if isinstance(self._executor, StepExecutor):
+            return prepare_request(request, self._executor.model)
+        return request
+
+    def submit(
+        self,
+        request: GenerationRequest,
+        on_created: Callable[[GenerationHandle], object] | None = None,
+    ) -> GenerationHandle:
+        """Queue a request. `on_created`, which must not block, gets the handle before it can run.
+
+        Raises `InvalidRequestError` or `EngineClosedError`. Any other error, a full queue's
+        included, comes through the handle.
+        """
+        return self._submit(request, on_created, exempt=False)
+
+    def generate(
+        self, requests: Iterable[GenerationRequest | str], *, progress: bool = True
+    ) -> list[GenerationResult | RopewayError]:
+        """Run any number of requests, and return each one's result or error, in their order.
+
+        They are drawn as room frees up, and are exempt from the queue's bound and timeout.
+        """
+        self._require_open()
+        return generate_in_bulk(
+            requests,
+            lambda request: self._submit(request, None, exempt=True),
+            window=2 * self.max_in_flight,
+            progress=progress,
+        )
+
+    def close(self) -> None:
+        """End every open handle with `EngineClosedError`, and stop the worker."""
+        self._worker.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    @property
+    def model(self) -> Any:
+        """The executor's model."""
+        return self._executor.model
+
+    @property
+    def is_alive(self) -> bool:
+        """False once the engine is closed or its worker has died."""
+        return self._worker.is_alive
+
+    @property
+    def max_in_flight(self) -> int:
+        return self._settings.max_in_flight
+
+    @property
+    def max_decode_batch(self) -> int:
+        return self._settings.decode_limit
+
+    @property
+    def admit_coalesce_ms(self) -> float:
+        return self._settings.admit_coalesce_ms
+
+    @property
+    def queue_size(self) -> int:
+        """Requests that are waiting, preempted ones included."""
+        return len(self._scheduler.queue)
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._scheduler.running)
+
+    @property
+    def active_decode_count(self) -> int:
+        """How many requests the last tick decoded."""
+        return self._scheduler.active_decode_count
+
+    @property
+    def kv_cache_pool(self) -> KVCacheStats | None:
+        """A snapshot of the pool's usage and prefix-cache counters, or None without a pool."""
+        if not isinstance(self._scheduler, StepScheduler):
+            return None
+        with self._worker.editing():
+            return self._scheduler.cache.stats()
+
+    @property
+    def kv_free_pages(self) -> int | None:
+        pool = self.kv_cache_pool
+        return pool.free_pages if pool else None
+
+    @property
+    def kv_free_slots(self) -> int | None:
+        """`kv_free_pages`, in tokens."""
+        pool = self.kv_cache_pool
+        return pool.free_pages * pool.page_tokens if pool else None
+
+    @property
+    def stats(self) -> EngineStats:
+        """A snapshot of the totals: requests by outcome, tokens, preemptions and ticks."""
+        with self._worker.editing():
+            stats = self._scheduler.stats
+            return replace(stats, requests_by_outcome=dict(stats.requests_by_outcome))
+
+    @property
+    def queue_wait_ms_total(self) -> float:
+        return self._scheduler.stats.queue_wait_ms
+
+    @property
+    def prefill_ms_total(self) -> float:
+        return self._scheduler.stats.prefill_ms
+
+    @property
+    def decode_ms_total(self) -> float:
+        return self._scheduler.stats.decode_ms
+
+    def _start_batching(self, executor: StepExecutor[LanguageModel]) -> None:
+        owned = self._owned  # the worker must not refer to the engine, or it is never collected
+
+        def clean_up() -> None:
+            for close in owned:
+                close()
+
+        self._scheduler = scheduler = StepScheduler(
+            self._settings,
+            page_count=executor.page_count,
+            page_tokens=executor.page_tokens,
+            attention_break_even_tokens=executor.attention_break_even_tokens,
+        )
+        self._worker = Worker(
+            scheduler, lambda tick: run_tick(executor, tick), name="ropeway", clean_up=clean_up
+        )
+
+    def _start_serially(self, executor: ModelExecutor) -> None:
+        if not callable(getattr(getattr(executor, "model", None), "generate", None)):
+            raise TypeError("An executor needs a `model` that has a `generate(request)` method.")
+        runner = SerialRunner(executor.model)
+        self._scheduler = scheduler = SerialScheduler(self._settings)
+        self._worker = Worker(scheduler, runner.advance, name="ropeway", clean_up=runner.close)
+
+    def _submit(
+        self,
+        request: GenerationRequest,
+        on_created: Callable[[GenerationHandle], object] | None,
+        *,
+        exempt: bool,
+    ) -> GenerationHandle:
+        self._require_open()
+        request = self.prepare(request)
+        request_id = uuid.uuid4().hex
+        channel = GenerationChannel(self._scheduler.outbox)
+        handle = RequestHandle(request_id, channel, lambda: self._abort(channel))
+        transcript: Transcript
+        if isinstance(self._executor, StepExecutor):
+            transcript = TokenTranscript(request_id, request, self._executor.model)
+        else:
+            transcript = TextTranscript(request_id, request)
+        try:
+            if on_created is not None:
+                on_created(handle)
+            with self._worker.editing() as now:
+                self._require_open()
+                self._scheduler.add(transcript, channel, now, exempt=exempt)
+        except BaseException:
+            handle.abort()  # the callback may have passed it on to someone who will wait for it
+            raise
+        return handle
+
+    def _abort(self, channel: GenerationChannel) -> None:
+        with self._worker.editing() as now:
+            self._scheduler.abort(channel, now)
+
+    def _require_open(self) -> None:
+        if not self._worker.is_alive:
+            raise EngineClosedError("The engine is closed.")

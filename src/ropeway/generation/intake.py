@@ -1,0 +1,115 @@
+"""A request's way into a scheduler and out of it, whether it is run in batches or serially."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from ropeway.core.channel import Channel, Outbox
+from ropeway.core.errors import (
+    AdmissionTimeoutError,
+    BackpressureError,
+    RequestAbortedError,
+    RopewayError,
+)
+from ropeway.core.gathering import Gathering
+from ropeway.core.request_queue import EntryT, RequestQueue
+from ropeway.core.results import GenerationResult, TokenChunk
+from ropeway.generation.settings import EngineSettings
+from ropeway.generation.stats import EngineStats
+from ropeway.generation.transcript import Transcript
+
+TranscriptT = TypeVar("TranscriptT", bound=Transcript)
+GenerationChannel = Channel[TokenChunk, GenerationResult]
+
+
+class Intake(ABC, Generic[EntryT, TranscriptT]):
+    """Every open request is in either `queue` or `running`, and leaves through `_end` alone."""
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self.outbox = Outbox()
+        self.stats = EngineStats()
+        self.queue = RequestQueue[EntryT](
+            settings.max_queue_size,
+            aging_s=settings.priority_aging_ms / 1000,
+            timeout_s=settings.admission_timeout_ms / 1000,
+        )
+        self.running: dict[int, EntryT] = {}
+        """By arrival number."""
+        self.active_decode_count = 0
+        self._settings = settings
+        self._open: dict[GenerationChannel, EntryT] = {}
+        burst_size = min(settings.max_in_flight, settings.max_queue_size)
+        self._burst = Gathering(burst_size, settings.admit_coalesce_ms / 1000)
+        self._is_idle = True
+
+    def add(
+        self, transcript: TranscriptT, channel: GenerationChannel, now: float, *, exempt: bool
+    ) -> None:
+        if channel.ended:  # aborted by its `on_created`
+            return
+        entry = self._open[channel] = self._new_entry(transcript, channel)
+        if dropped := self.queue.push(entry, now, exempt=exempt):
+            size = self._settings.max_queue_size
+            self._end(dropped, BackpressureError(f"The queue is full ({size} waiting)."), now)
+
+    def abort(self, channel: GenerationChannel, now: float) -> None:
+        error = RequestAbortedError("The request was aborted.")
+        if entry := self._open.get(channel):
+            self._end(entry, error, now)
+        elif not channel.ended:
+            self.stats.count_error(error)
+            channel.end(error)
+
+    def fail_all(self, make_error: Callable[[], RopewayError], now: float) -> None:
+        for entry in list(self._open.values()):
+            self._end(entry, make_error(), now)
+
+    def next_deadline(self) -> float | None:
+        deadlines = (self.queue.next_expiry(), self._burst.deadline)
+        return min((deadline for deadline in deadlines if deadline is not None), default=None)
+
+    @abstractmethod
+    def _new_entry(self, transcript: TranscriptT, channel: GenerationChannel) -> EntryT: ...
+
+    def _stop_running(self, entry: EntryT) -> None:
+        del self.running[entry.arrival]
+
+    def _may_admit(self, now: float) -> bool:
+        """Expire those who have waited too long, and say whether the rest may start."""
+        if not self.queue:
+            return False
+        timeout_ms = self._settings.admission_timeout_ms
+        for entry in self.queue.pop_expired(now):
+            message = f"The request found no room to run within {timeout_ms:g} ms."
+            self._end(entry, AdmissionTimeoutError(message), now)
+        if self._is_idle and self.queue:
+            self._is_idle = not self._burst.is_ready(len(self.queue), now)
+        return not self._is_idle
+
+    def _start_running(self, entry: EntryT, now: float) -> None:
+        self.stats.queue_wait_ms += (now - entry.queued_at_s) * 1000
+        self.queue.remove(entry, now)
+        self.running[entry.arrival] = entry
+        if not entry.channel.admitted:
+            self.stats.prompt_tokens += entry.work.prompt_length
+            entry.channel.admit()
+
+    def _emit(self, entry: EntryT, chunk: TokenChunk, now: float) -> None:
+        entry.channel.put(chunk)
+        if chunk.finish_reason:
+            self._end(entry, entry.work.result(chunk.finish_reason), now)
+
+    def _end(self, entry: EntryT, outcome: GenerationResult | RopewayError, now: float) -> None:
+        del self._open[entry.channel]
+        entry.channel.end(outcome)
+        if isinstance(outcome, RopewayError):
+            self.stats.count_error(outcome)
+        else:
+            self.stats.requests_by_outcome[outcome.finish_reason] += 1
+        if entry in self.queue:
+            self.queue.remove(entry, now)
+        elif entry.arrival in self.running:
+            self._stop_running(entry)
+        if not self._open:
+            self._is_idle = True
+            self._burst.reset()

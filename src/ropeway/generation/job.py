@@ -1,0 +1,57 @@
+"""A request as the step scheduler sees it: the tokens it knows, and how many are computed."""
+
+from dataclasses import dataclass, field
+
+from ropeway.compute.batch import SAMPLE, Segment
+from ropeway.core.priority import PriorityRequest
+from ropeway.generation.transcript import TokenTranscript
+
+_SAMPLE_ONLY = (SAMPLE,)
+
+
+@dataclass(eq=False, slots=True)
+class Job(PriorityRequest[TokenTranscript]):
+    """It has no phases: it owes the tokens it knows minus those that are planned."""
+
+    aged_class: int = 0
+    planned: int = 0
+    """Positions below this are computed, or in a batch that is not committed yet."""
+    computed: int = 0
+    ever_computed: int = 0
+    """The most that `computed` had reached when the job was last preempted."""
+    last_tick: int = 0
+    page_ids: list[int] = field(default_factory=list)
+    """Replaced, never emptied, when the job stops running: that marks its segments as stale."""
+    page_hashes: list[bytes] = field(default_factory=list)
+
+    @property
+    def owed(self) -> int:
+        return len(self.work.token_ids) - self.planned
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether all that it owes is the token it sampled last."""
+        work = self.work
+        return work.completion_tokens > 0 and len(work.token_ids) - self.planned == 1
+
+    @property
+    def skippable_tokens(self) -> int:
+        """How many leading positions it needs no logits for, and so could take from the cache."""
+        unscored = self.work.first_unscored_position
+        return len(self.work.token_ids) - 1 if unscored is None else unscored
+
+    def place(self) -> tuple[int, int]:
+        """Sorts the most urgent, oldest job first."""
+        return -self.aged_class, self.arrival
+
+    def take_segment(self, token_count: int) -> Segment:
+        """Plan the next `token_count` of the tokens owed."""
+        work = self.work
+        token_ids = work.token_ids
+        start = self.planned
+        self.planned = end = start + token_count
+        targets: tuple[int, ...] = _SAMPLE_ONLY if end == len(token_ids) else ()
+        if (unscored := work.first_unscored_position) is not None:
+            targets = (*token_ids[max(start, unscored) + 1 : end + 1], *targets)
+        history = token_ids[:end] if work.sampling.needs_history else ()
+        return Segment(token_ids[start:end], start, self.page_ids, targets, work.sampling, history)

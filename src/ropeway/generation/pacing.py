@@ -1,0 +1,79 @@
+"""Chooses how much prefill a tick may hold, so that running streams keep flowing.
+
+Cost is counted in units of one token at the start of a context; deeper in, a token costs more,
+since it attends to all before it. The one thing learned is how many units fit in a tick.
+"""
+
+import math
+
+TARGET_TICK_MS = 200.0
+"""Leaves a third of the longest acceptable pause, 300 ms, for noise and misjudged costs."""
+
+_UNHURRIED_TOKENS = 512  # with no stream running; larger chunks are no faster per token
+_UNHURRIED_TICKS = 4  # yet an urgent arrival waits for no more than so many ordinary ticks
+_UNMEASURED_UNITS = 64.0
+_LEAST_TOKENS = 8  # with the share below, keeps prompts moving when decoding alone fills a tick
+_LEAST_SHARE = 0.2
+_STRETCH = 1.1  # to finish a prompt, since its last few tokens would cost a pass over the weights
+
+
+class Pacer:
+    """Learns from committed ticks, and opens each new tick's `Budget`."""
+
+    def __init__(self, token_budget: int | None, attention_break_even_tokens: int) -> None:
+        self._token_budget = token_budget
+        self._break_even = attention_break_even_tokens
+        self._units_per_tick: float | None = None
+
+    def cost(self, token_count: int, position_sum: float) -> float:
+        return token_count + position_sum / self._break_even
+
+    def chunk_cost(self, start: int, token_count: int) -> float:
+        return self.cost(token_count, token_count * (start + token_count / 2))
+
+    def tokens_for(self, start: int, units: float) -> int:
+        """The inverse of `chunk_cost`."""
+        depth = self._break_even + start
+        return int(math.sqrt(depth * depth + 2 * self._break_even * units) - depth)
+
+    def open_budget(self, decode_units: float, *, streams_running: bool) -> "Budget":
+        if self._token_budget is not None:
+            return Budget(self, self._token_budget or math.inf, units=None)
+        units = self._units_per_tick or _UNMEASURED_UNITS
+        if not streams_running:
+            return Budget(self, _UNHURRIED_TOKENS, units * _UNHURRIED_TICKS)
+        return Budget(self, _UNHURRIED_TOKENS, max(units - decode_units, units * _LEAST_SHARE))
+
+    def observe(self, units: float, elapsed_ms: float) -> None:
+        """Learn from a tick that held prefill."""
+        fitting = units * TARGET_TICK_MS / max(elapsed_ms, 1e-3)
+        known = self._units_per_tick
+        if known is None or (fitting < known and elapsed_ms > TARGET_TICK_MS):
+            self._units_per_tick = fitting
+        elif fitting > known:
+            self._units_per_tick = (known + fitting) / 2
+        # Otherwise it was a small tick, whose poor rate is mostly the fixed cost of any tick.
+
+
+class Budget:
+    """What is left of one tick's prefill. Without `units`, it is a plain count of tokens."""
+
+    def __init__(self, pacer: Pacer, tokens: float, units: float | None) -> None:
+        self._pacer = pacer
+        self._tokens = tokens
+        self._units = units
+        self.spent_units = 0.0
+
+    def spend(self, start: int, wanted: int) -> int:
+        """How many of a job's `wanted` tokens, from position `start`, this tick takes."""
+        granted = int(min(wanted, self._tokens))
+        if self._units is not None and granted:
+            affordable = self._pacer.tokens_for(start, max(self._units - self.spent_units, 0))
+            allowed = min(affordable, int(self._tokens))
+            if not self.spent_units:
+                allowed = max(allowed, _LEAST_TOKENS)
+            granted = wanted if wanted <= allowed * _STRETCH else allowed
+        # Once a job is cut short, none behind it gets the crumbs.
+        self._tokens = max(self._tokens - granted, 0) if granted == wanted else 0
+        self.spent_units += self._pacer.chunk_cost(start, granted)
+        return granted

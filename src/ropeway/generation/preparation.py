@@ -1,0 +1,53 @@
+"""Fits a valid request to one model: its tokens, its defaults and its context."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ropeway.core.errors import ContextLengthError, InvalidRequestError
+from ropeway.core.request import GenerationRequest
+from ropeway.models.language_model import LanguageModel
+
+_DEFAULTED_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+def prepare_request(request: GenerationRequest, model: LanguageModel) -> GenerationRequest:
+    """Leaves no sampling field None. Preparing a prepared request changes nothing."""
+    field, token_ids = _prompt_tokens(request, model)
+    if not token_ids:
+        raise InvalidRequestError(f"{field} has no tokens.", field)
+    room = model.max_model_len - len(token_ids)
+    if room < (0 if request.max_tokens == 0 else 1):
+        raise ContextLengthError(len(token_ids), model.max_model_len, field)
+    _require_known_ids(token_ids, field, model)
+    _require_known_ids(request.stop_token_ids, "stop_token_ids", model)
+    defaults = model.generation_defaults
+    max_tokens = defaults.max_tokens if request.max_tokens is None else request.max_tokens
+    unset = [name for name in _DEFAULTED_FIELDS if getattr(request, name) is None]
+    return replace(
+        request,
+        prompt=None,
+        messages=None,
+        prompt_token_ids=list(map(int, token_ids)),
+        max_tokens=room if max_tokens is None else min(max_tokens, room),
+        seed=secrets.randbits(64) if request.seed is None else request.seed,
+        **{name: getattr(defaults, name) for name in unset},
+    )
+
+
+def _prompt_tokens(request: GenerationRequest, model: LanguageModel) -> tuple[str, Sequence[int]]:
+    if request.prompt is not None:
+        return "prompt", model.tokenizer.encode(request.prompt)
+    if request.messages is not None:
+        return "messages", model.tokenizer.encode_chat(request.messages)
+    return "prompt_token_ids", request.prompt_token_ids or ()
+
+
+def _require_known_ids(token_ids: Sequence[int], field: str, model: LanguageModel) -> None:
+    for extreme in (min(token_ids, default=0), max(token_ids, default=0)):
+        if not 0 <= extreme < model.vocab_size:
+            raise InvalidRequestError(
+                f"{field} has the token id {extreme}, but this model's ids run from 0 to "
+                f"{model.vocab_size - 1}.",
+                field,
+            )

@@ -1,0 +1,55 @@
+"""The engine's settings, their defaults and their limits."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import TypedDict
+
+
+class EngineOptions(TypedDict, total=False):
+    """The keyword arguments that become `EngineSettings`."""
+
+    max_decode_batch: int | None
+    prefill_token_budget: int | None
+    max_queue_size: int
+    admission_timeout_ms: float
+    admit_coalesce_ms: float
+    priority_aging_ms: float
+    prefix_cache: bool
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """See `InferenceEngine` for what each means."""
+
+    max_in_flight: int = 16
+    max_decode_batch: int | None = None
+    prefill_token_budget: int | None = None
+    max_queue_size: int = 1024
+    admission_timeout_ms: float = 120_000
+    admit_coalesce_ms: float = 0
+    priority_aging_ms: float = 30_000
+    prefix_cache: bool = True
+
+    def __post_init__(self) -> None:
+        self._require("max_in_flight", Integral, least=1)
+        self._require("max_queue_size", Integral, least=1)
+        self._require("admission_timeout_ms", Real)
+        self._require("admit_coalesce_ms", Real, least=0)
+        self._require("priority_aging_ms", Real, least=0)
+        if self.max_decode_batch is not None:
+            self._require("max_decode_batch", Integral, least=1)
+        if self.prefill_token_budget is not None:
+            self._require("prefill_token_budget", Integral, least=0)
+
+    @property
+    def decode_limit(self) -> int:
+        """`max_decode_batch`, which is at most, and by default, `max_in_flight`."""
+        return min(self.max_decode_batch or self.max_in_flight, self.max_in_flight)
+
+    def _require(self, name: str, kind: type, least: float = -math.inf) -> None:
+        value = getattr(self, name)
+        if isinstance(value, bool) or not isinstance(value, kind) or not least <= value:  # type: ignore[operator]
+            expected = "an integer" if kind is Integral else "a number"
+            limit = f", {least} or more" if least > -math.inf else ""
+            raise ValueError(f"{name} must be {expected}{limit}, not {value!r}.")

@@ -1,0 +1,56 @@
+"""The engine's counters and gauges."""
+
+from dataclasses import dataclass, field
+
+from ropeway.core import errors
+
+_OUTCOME_OF_ERROR: dict[type[errors.RopewayError], str] = {
+    errors.RequestAbortedError: "aborted",
+    errors.BackpressureError: "rejected",
+    errors.AdmissionTimeoutError: "timed_out",
+    errors.EngineClosedError: "closed",
+}
+OUTCOMES = ("stop", "length", *_OUTCOME_OF_ERROR.values(), "failed")
+
+
+@dataclass(slots=True)
+class EngineStats:
+    """Totals since the engine started."""
+
+    requests_by_outcome: dict[str, int] = field(default_factory=lambda: dict.fromkeys(OUTCOMES, 0))
+    prompt_tokens: int = 0
+    """Of the requests that were admitted, cached tokens included."""
+    generated_tokens: int = 0
+    preemptions: int = 0
+    ticks: int = 0
+    queue_wait_ms: float = 0.0
+    prefill_ms: float = 0.0
+    decode_ms: float = 0.0
+
+    def count_error(self, error: errors.RopewayError) -> None:
+        self.requests_by_outcome[_OUTCOME_OF_ERROR.get(type(error), "failed")] += 1
+
+
+@dataclass(frozen=True, slots=True)
+class KVCacheStats:
+    """The KV pool at one moment."""
+
+    page_tokens: int
+    total_pages: int
+    used_pages: int
+    """Held by running requests."""
+    cached_pages: int
+    """Free, but still matchable until they are reused."""
+    prefix_query_tokens: int
+    """Prompt tokens looked up in the prefix cache so far."""
+    prefix_hit_tokens: int
+    evicted_pages: int
+
+    @property
+    def free_pages(self) -> int:
+        return self.total_pages - self.used_pages
+
+    @property
+    def usage(self) -> float:
+        """The share of the pool in use, from 0 to 1."""
+        return self.used_pages / self.total_pages

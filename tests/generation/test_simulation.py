@@ -1,0 +1,163 @@
+"""A seed drives the real scheduler through arrivals, aborts, tiny pools and executor failures."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from ropeway import (
+    AdmissionTimeoutError,
+    BackpressureError,
+    ExecutionError,
+    Priority,
+    RequestAbortedError,
+)
+from tests.support.fake_executor import NOT_FINITE, RAISES, FakeExecutor, predict, run_alone
+from tests.support.scheduler_rig import Rig
+
+STEP_COUNT = 400
+
+
+class Simulation:
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        self.executor = FakeExecutor(rng.choice([6, 12, 40]), rng.choice([1, 4, 16]))
+        self.executor.before_step = self.fail_now_and_then
+        self.settings = {
+            "max_in_flight": rng.choice([1, 3, 8]),
+            "max_decode_batch": rng.choice([None, 1, 2]),
+            "prefill_token_budget": rng.choice([None, 0, 3, 20]),
+            "max_queue_size": rng.choice([2, 10, 1024]),
+            "admission_timeout_ms": rng.choice([0, 3000]),
+            "admit_coalesce_ms": rng.choice([0, 0, 50]),
+            "priority_aging_ms": rng.choice([0, 500, 30_000]),
+            "prefix_cache": rng.random() < 0.8,
+        }
+        self.rig = Rig(self.executor, step_s=lambda _: rng.uniform(0.01, 0.3), **self.settings)
+        self.plans_ahead = rng.random() < 0.4
+        self.arrival_rate = rng.choice([0.05, 0.2, 0.6])
+        self.stems = [[rng.randrange(3, 66) for _ in range(70)] for _ in range(3)]
+        self.submitted = []
+        self.aborted = set()
+        self.endings = Counter()
+
+    def fail_now_and_then(self, batch):
+        if len(batch.segments) > 1 and self.rng.random() < 0.02:
+            raise MemoryError("a failure that no one request is to blame for")
+
+    def run(self):
+        for _ in range(STEP_COUNT):
+            while self.rng.random() < self.arrival_rate:
+                self.arrive()
+            if self.submitted and self.rng.random() < 0.05:
+                handle = self.rng.choice(self.submitted[-12:])[0]
+                self.aborted.add(handle.request_id)
+                handle.abort()
+            self.step()
+        for _ in range(20_000):
+            if len(self.endings) == len(self.submitted) and not self.rig.uncommitted:
+                return
+            self.step()
+        pytest.fail("Requests were still open long after the last had arrived.")
+
+    def arrive(self):
+        rng = self.rng
+        limit = self.executor.model.max_model_len
+        prompt = rng.choice(self.stems)[: rng.randrange(1, min(limit, 70))]
+        if rng.random() < 0.4:
+            prompt[rng.randrange(len(prompt))] = rng.choice([*range(3, 20), RAISES, NOT_FINITE])
+        fields = {
+            "max_tokens": min(rng.choice([0, 1, 5, 30]), limit - len(prompt)),
+            "priority": rng.choices(list(Priority), [3, 6, 2, 1])[0],
+            "seed": rng.randrange(3),
+            "ignore_eos": rng.random() < 0.5,
+            "logprobs": rng.choice([None, 1]),
+            "prompt_logprobs": rng.choice([None, None, None, 2]),
+        }
+        name = len(self.submitted)
+        handle = self.rig.submit(name, prompt, **fields)
+        handle.future.add_done_callback(lambda _: self.endings.update([name]))
+        self.submitted.append((handle, prompt, fields))
+
+    def step(self):
+        rig = self.rig
+        funded = rig.plan()
+        self.check_plan(funded)
+        if rig.uncommitted and not (self.plans_ahead and funded and len(rig.uncommitted) == 1):
+            rig.commit()
+        elif not funded:
+            assert not rig.running
+            deadline = rig.scheduler.next_deadline()
+            assert (deadline is not None) == bool(rig.scheduler.queue), "it would sleep for ever"
+            rig.now = min(deadline or rig.now, rig.now + 0.02)
+        rig.audit_pages()
+
+    def check_plan(self, funded):
+        scheduler, settings = self.rig.scheduler, self.settings
+        running = scheduler.running.values()
+        assert len(running) <= settings["max_in_flight"]
+        decode_count = scheduler.active_decode_count
+        assert decode_count <= (settings["max_decode_batch"] or settings["max_in_flight"])
+        if budget := settings["prefill_token_budget"]:
+            assert sum(funded.values()) - decode_count <= budget
+        # Urgent work joins this tick unless its equals and betters leave it no room.
+        waiter = scheduler.queue.first_as_submitted()
+        if waiter and running and not self.plans_ahead:
+            kept = [job for job in running if job.aged_class >= waiter.priority]
+            free_pages = self.executor.page_count - len({p for job in kept for p in job.page_ids})
+            fits = len(waiter.work.token_ids) <= free_pages * self.executor.page_tokens
+            assert len(kept) == len(running) or not fits
+
+    def check_outcomes(self):
+        assert self.endings == Counter(range(len(self.submitted)))
+        assert self.rig.used_pages == 0
+        assert sum(self.rig.scheduler.stats.requests_by_outcome.values()) == len(self.submitted)
+        for handle, prompt, fields in self.submitted:
+            error = handle.future.exception()
+            is_poisoned = RAISES in prompt or NOT_FINITE in prompt
+            if error is None:
+                assert not is_poisoned
+                check_equal_to_running_alone(handle, prompt, fields)
+                continue
+            assert {
+                RequestAbortedError: handle.request_id in self.aborted,
+                ExecutionError: is_poisoned and not isinstance(error.__cause__, SystemError),
+                BackpressureError: self.settings["max_queue_size"] < 1024,
+                AdmissionTimeoutError: self.settings["admission_timeout_ms"] > 0,
+            }[type(error)], error
+
+
+def check_equal_to_running_alone(handle, prompt, fields):
+    result = handle.result()
+    expected = run_alone(prompt, fields["max_tokens"], fields["seed"], fields["ignore_eos"])
+    assert result.token_ids == expected
+    chunks = list(handle)
+    assert [token for chunk in chunks for token in chunk.token_ids] == expected
+    assert "".join(chunk.text for chunk in chunks) == result.text
+    assert 0 <= result.usage.cached_tokens < len(prompt)
+    tokens = prompt + expected
+    scores = [predict(tokens[:index], token)[1] for index, token in enumerate(tokens)]
+    if fields["logprobs"]:
+        assert [entry.logprob for entry in result.logprobs] == scores[len(prompt) :]
+    if fields["prompt_logprobs"]:
+        assert [entry.logprob for entry in result.prompt_logprobs[1:]] == scores[1 : len(prompt)]
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_every_request_ends_once_as_it_would_alone(seed):
+    simulation = Simulation(seed)
+    simulation.run()
+    simulation.check_outcomes()
+
+
+def test_the_simulation_reaches_every_outcome():
+    seen = Counter()
+    for seed in range(12):
+        simulation = Simulation(seed)
+        simulation.run()
+        stats, pool = simulation.rig.scheduler.stats, simulation.rig.scheduler.cache.stats()
+        seen.update(stats.requests_by_outcome)
+        seen.update(
+            preempted=stats.preemptions, hit=pool.prefix_hit_tokens, evicted=pool.evicted_pages
+        )
+    assert [name for name, count in seen.items() if not count] == ["closed"]
