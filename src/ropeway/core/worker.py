@@ -111,6 +111,7 @@ class Worker(Generic[PlanT, OutcomeT]):
                 mail = scheduler.outbox.take()
             # Readers are woken only now, so that they take the GIL while the model runs without it.
             mail.deliver()
+            del mail  # or a sleeping worker would keep the last requests, and their engine, alive
             if plan is not None:
                 executed = plan, self._execute(plan)
 

@@ -19,7 +19,8 @@ class Job(PriorityRequest[TokenTranscript]):
     computed: int = 0
     ever_computed: int = 0
     """The most that `computed` had reached when the job was last preempted."""
-    last_tick: int = 0
+    last_turn: int = 0
+    """Greater for the job that was put in a batch more recently."""
     page_ids: list[int] = field(default_factory=list)
     """Replaced, never emptied, when the job stops running: that marks its segments as stale."""
     page_hashes: list[bytes] = field(default_factory=list)

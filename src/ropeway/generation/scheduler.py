@@ -6,6 +6,7 @@ is ignored, and its pages are released only when the last batch that could use t
 """
 
 from collections import deque
+from itertools import count
 
 from ropeway.compute.batch import NO_TOKEN, SAMPLE, Segment, StepResult
 from ropeway.core.errors import ExecutionError
@@ -33,6 +34,7 @@ class StepScheduler(Intake[Job, TokenTranscript]):
         self.cache = KVCache(page_count, page_tokens, reuse_prefixes=settings.prefix_cache)
         self._pacer = Pacer(settings.prefill_token_budget, attention_break_even_tokens)
         self._uncommitted: deque[Tick] = deque()
+        self._turns = count()
         self._last_commit_s = float("-inf")
 
     def plan(self, now: float) -> Tick | None:
@@ -99,12 +101,12 @@ class StepScheduler(Intake[Job, TokenTranscript]):
         if not lower:
             return False
         lower.sort(key=Job.place, reverse=True)
-        fewest = int(len(self.running) == self._settings.max_in_flight)
         pending = self._pending_releases()
         if not self.cache.fits(job, pending + [victim.page_ids for victim in lower]):
             return False
-        for count, victim in enumerate(lower):
-            if count >= fewest and self.cache.fits(job, self._pending_releases()):
+        for victim in lower:
+            has_slot = len(self.running) < self._settings.max_in_flight
+            if has_slot and self.cache.fits(job, self._pending_releases()):
                 break
             self._preempt(victim, now)
         return self._has_room(job)
@@ -135,7 +137,7 @@ class StepScheduler(Intake[Job, TokenTranscript]):
             if job.is_decoding and job.planned < len(job.page_ids) * page_tokens
         ]
         if len(jobs) > (limit := self._settings.decode_limit):
-            jobs = sorted(jobs, key=lambda job: (job.last_tick, job.place()))[:limit]
+            jobs = sorted(jobs, key=lambda job: job.last_turn)[:limit]
         for job in jobs:
             self._fund(tick, job, 1)
         tick.decode_units = self._pacer.cost(len(jobs), sum([job.planned for job in jobs]))
@@ -162,7 +164,7 @@ class StepScheduler(Intake[Job, TokenTranscript]):
         tick.prefill_units = budget.spent_units
 
     def _fund(self, tick: Tick, job: Job, token_count: int) -> None:
-        job.last_tick = self.stats.ticks
+        job.last_turn = next(self._turns)
         tick.jobs.append(job)
         tick.batch.segments.append(job.take_segment(token_count))
 

@@ -1,0 +1,101 @@
+import random
+
+import pytest
+
+from ropeway import Priority, PriorityRequest
+from ropeway.core.gathering import Gathering
+from ropeway.core.request_queue import RequestQueue
+
+BACKGROUND, NORMAL, HIGH, CRITICAL = Priority
+
+
+def push(queue, priority, now=0.0, **options):
+    entry = PriorityRequest(priority, queue.next_arrival(), object(), None)
+    return entry, queue.push(entry, now, **options)
+
+
+def drain(queue, now):
+    entries = []
+    while entry := queue.first(now):
+        queue.remove(entry, now)
+        entries.append(entry)
+    return entries
+
+
+def test_entries_compare_by_priority_and_arrival_alone():
+    assert BACKGROUND < NORMAL < HIGH < CRITICAL
+    assert PriorityRequest(HIGH, 9, {}, None) < PriorityRequest(NORMAL, 1, {}, None)
+    assert PriorityRequest(HIGH, 1, {}, None) < PriorityRequest(HIGH, 2, {}, None)
+    assert PriorityRequest(HIGH, 1, "a", None) == PriorityRequest(HIGH, 1, "b", None)
+
+
+def test_a_full_queue_drops_its_least_urgent_newest_entry():
+    queue = RequestQueue(3)
+    old, new, normal = (push(queue, priority)[0] for priority in (BACKGROUND, BACKGROUND, NORMAL))
+    high, dropped = push(queue, HIGH)
+    assert dropped is new
+    newcomer, dropped = push(queue, BACKGROUND)
+    assert dropped is newcomer
+    assert drain(queue, 0) == [high, normal, old]
+
+
+@pytest.mark.parametrize(
+    ("waited_s", "expected"), [(29.9, BACKGROUND), (30, NORMAL), (60, HIGH), (1e6, HIGH)]
+)
+def test_aging_raises_one_class_a_period_up_to_high(waited_s, expected):
+    assert RequestQueue(1, aging_s=30).aged_class(BACKGROUND, waited_s) == expected
+    assert RequestQueue(1, aging_s=30).aged_class(CRITICAL, waited_s) == CRITICAL
+    assert RequestQueue(1, aging_s=0).aged_class(BACKGROUND, waited_s) == BACKGROUND
+
+
+def test_exempt_and_requeued_entries_escape_the_bound_and_the_timeout():
+    queue = RequestQueue(1, timeout_s=5)
+    preempted, _ = push(queue, NORMAL)
+    queue.remove(preempted, 0)
+    ordinary, _ = push(queue, NORMAL, now=1)
+    exempt, dropped = push(queue, NORMAL, now=1, exempt=True)
+    queue.requeue(preempted, 2)
+    assert (dropped, len(queue), queue.next_expiry()) == (None, 3, 6)
+    assert list(queue.pop_expired(5.9)) == []
+    assert list(queue.pop_expired(1000)) == [ordinary]
+    assert drain(queue, 1000) == [preempted, exempt]
+
+
+def test_time_spent_running_does_not_age_an_entry():
+    queue = RequestQueue(9, aging_s=30)
+    preempted, _ = push(queue, BACKGROUND)
+    queue.remove(preempted, 20)
+    queue.requeue(preempted, 500)
+    normal, _ = push(queue, NORMAL, now=500)
+    assert queue.first(509) is normal
+    assert queue.first(510) is preempted
+    assert queue.first_as_submitted() is normal
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_queue_agrees_with_sorting_everything(seed):
+    rng = random.Random(seed)
+    queue, waiting = RequestQueue(20, aging_s=15), []
+    for now in range(400):
+
+        def place(entry, now=now):
+            aged = min(entry.priority + (now - entry.queued_at_s) // 15, HIGH)
+            return -max(entry.priority, aged), entry.arrival
+
+        entry, dropped = push(queue, rng.choice(list(Priority)), now)
+        waiting = sorted([*waiting, entry], key=place)
+        assert dropped is (waiting.pop() if len(waiting) > 20 else None)
+        assert queue.first(now) is waiting[0]
+        if rng.random() < 0.7:
+            queue.remove(waiting.pop(rng.choice([0, rng.randrange(len(waiting))])), now)
+
+
+def test_gathering_ends_when_full_enough_or_at_the_deadline():
+    gathering = Gathering(enough=3, max_delay_s=2)
+    assert not gathering.is_ready(1, now=10)
+    assert not gathering.is_ready(2, now=11.9)
+    assert gathering.deadline == 12
+    assert gathering.is_ready(2, now=12)
+    assert not gathering.is_ready(1, now=13)
+    assert gathering.is_ready(3, now=13)
+    assert Gathering(enough=3, max_delay_s=0).is_ready(1, now=0)

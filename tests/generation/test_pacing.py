@@ -1,0 +1,80 @@
+"""The automatic prefill budget, against simulated machines."""
+
+import random
+
+import pytest
+
+from tests.support.fake_executor import FakeExecutor
+from tests.support.scheduler_rig import Rig, prompt
+
+
+class Machine:
+    """Its attention costs more than the executor declares, and its ticks vary by 10%."""
+
+    def __init__(self, fixed_ms, token_ms):
+        self.fixed_ms, self.token_ms = fixed_ms, token_ms
+        self.rng = random.Random(0)
+
+    def __call__(self, batch):
+        units = sum(
+            len(segment.token_ids)
+            * (1 + (segment.start_position + len(segment.token_ids) / 2) / 1500)
+            for segment in batch.segments
+        )
+        return (self.fixed_ms + self.token_ms * units) * self.rng.uniform(0.9, 1.1) / 1000
+
+
+def tick_times_ms(rig, until):
+    times = []
+    while not until.future.done():
+        start = rig.now
+        rig.tick()
+        times.append((rig.now - start) * 1000)
+    return times
+
+
+def rig_with_streams(machine, stream_count):
+    rig = Rig(FakeExecutor(page_count=600), step_s=machine)
+    for tag in range(stream_count):
+        rig.submit(tag, prompt(2, tag), 900)
+    rig.tick()
+    return rig
+
+
+@pytest.mark.parametrize(("fixed_ms", "token_ms"), [(5, 0.4), (15, 1), (70, 4)])
+@pytest.mark.parametrize("stream_count", [1, 15])
+def test_streams_never_pause_long_while_a_long_prompt_joins(fixed_ms, token_ms, stream_count):
+    rig = rig_with_streams(Machine(fixed_ms, token_ms), stream_count)
+    times = tick_times_ms(rig, until=rig.submit("long", prompt(2048, 99), 1))
+    assert max(times) < 300
+    assert sum(times) / len(times) > 140, "chunks are no smaller than they need be"
+
+
+def test_a_long_prompt_among_streams_takes_little_longer_than_alone():
+    def first_token_ms(stream_count):
+        rig = rig_with_streams(Machine(15, 1), stream_count)
+        return sum(tick_times_ms(rig, until=rig.submit("long", prompt(2048, 99), 1)))
+
+    assert first_token_ms(15) < 1.3 * first_token_ms(0)
+
+
+def test_chunks_are_large_with_no_stream_and_shrink_deep_in_the_context():
+    rig = Rig(FakeExecutor(page_count=600), step_s=Machine(15, 1))
+    rig.submit("long", prompt(7000), 1)
+    chunks = [tick["long"] for tick in rig.run()]
+    assert max(chunks) == 512
+    assert chunks[-2] < 256
+
+
+def test_the_budget_follows_a_machine_that_slows_down():
+    rig = rig_with_streams(machine := Machine(15, 0.5), 4)
+    tick_times_ms(rig, until=rig.submit("before", prompt(1000, 98), 1))
+    machine.token_ms *= 4
+    times = tick_times_ms(rig, until=rig.submit("after", prompt(1000, 99), 1))
+    assert max(times[1:]) < 300
+
+
+def test_prompts_move_even_if_decoding_alone_overruns_the_tick():
+    rig = rig_with_streams(Machine(900, 50), 4)
+    rig.submit("late", prompt(100, 99), 1)
+    assert all(rig.tick()["late"] >= 8 for _ in range(5))
