@@ -9,7 +9,8 @@ from starlette.types import Receive, Scope, Send
 from ropeway.core.errors import RequestAbortedError, RopewayError
 from ropeway.core.request import GenerationRequest
 from ropeway.core.results import GenerationResult, TokenChunk
-from ropeway.generation.engine import GenerationHandle, InferenceEngine
+from ropeway.generation.bulk import GenerationHandle
+from ropeway.generation.engine import InferenceEngine
 from ropeway.server.json_io import json_response
 
 _STREAM_HEADERS = (

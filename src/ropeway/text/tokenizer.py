@@ -8,9 +8,10 @@ from typing import Any, Self
 
 import tokenizers
 
-from ropeway.core.errors import InvalidRequestError
+from ropeway.core.errors import ContextLengthError, InvalidRequestError
 from ropeway.text.tokenizer_files import read_tokenizer_files
 
+_QUICKLY_TOKENIZED_LENGTH = 100_000  # Characters; less is not worth a scan of the vocabulary.
 _BYTE_FALLBACK_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -54,11 +55,17 @@ class Tokenizer:
         """Raises `ModelLoadError` if the folder's tokenizer files are missing or damaged."""
         return cls(*read_tokenizer_files(path))
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of a plain prompt, with the special tokens that the model expects around it."""
-        return self._encode(text, "prompt", add_special_tokens=True)
+    def encode(self, text: str, max_model_len: int | None = None) -> list[int]:
+        """The ids of a plain prompt, with the special tokens that the model expects around it.
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        Megabytes of text take seconds to tokenize. Given `max_model_len`, text whose length alone
+        rules it out raises `ContextLengthError` at once; the exact check is still the caller's.
+        """
+        return self._encode(text, "prompt", max_model_len, add_special_tokens=True)
+
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], max_model_len: int | None = None
+    ) -> list[int]:
         """The ids of a conversation, up to where the assistant's next answer starts."""
         from ropeway.text.chat_template import render_chat  # Jinja is slow to import.
 
@@ -69,7 +76,7 @@ class Tokenizer:
             )
         text = render_chat(self.chat_template, messages, self._special_tokens)
         # The template writes its own special tokens; adding more would double the BOS.
-        return self._encode(text, "messages", add_special_tokens=False)
+        return self._encode(text, "messages", max_model_len, add_special_tokens=False)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """The text of a whole sequence, special tokens included."""
@@ -90,7 +97,17 @@ class Tokenizer:
     def _visible_bytes(self, token_id: int) -> bytes:
         return b"" if token_id in self._special_ids else self.token_bytes(token_id)
 
-    def _encode(self, text: str, field: str, *, add_special_tokens: bool) -> list[int]:
+    @functools.cached_property
+    def _longest_token_length(self) -> int:
+        return max(map(len, self._backend.get_vocab()))
+
+    def _encode(
+        self, text: str, field: str, max_model_len: int | None, *, add_special_tokens: bool
+    ) -> list[int]:
+        if max_model_len is not None and len(text) > _QUICKLY_TOKENIZED_LENGTH:
+            fewest_tokens = len(text) // self._longest_token_length
+            if fewest_tokens > max_model_len:
+                raise ContextLengthError(fewest_tokens, max_model_len, field, at_least=True)
         try:
             text.encode()
         except UnicodeEncodeError as error:

@@ -128,9 +128,9 @@ def _llama_pipeline(model: models.Model, config: _Config) -> Tokenizer:
 
 
 def _added_token(saved: str | _Config) -> AddedToken:
-    fields = {"content": saved} if isinstance(saved, str) else saved
+    fields: _Config = {"content": saved} if isinstance(saved, str) else saved
     given = {name: fields[name] for name in _ADDED_TOKEN_FIELDS if name in fields}
-    return AddedToken(**{"special": True} | given)
+    return AddedToken(special=given.pop("special", True), **given)
 
 
 def _add_tokens(

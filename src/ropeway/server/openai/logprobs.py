@@ -44,7 +44,7 @@ def prompt_logprobs(
             for token_id, logprob in _candidates(entry, top_count).items()
         }
 
-    return [entry and describe(entry) for entry in entries]
+    return [describe(entry) if entry else None for entry in entries]
 
 
 class CompletionLogprobs:

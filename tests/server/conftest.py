@@ -1,0 +1,67 @@
+import socket
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import httpx
+import openai
+import orjson
+import pytest
+
+from ropeway.generation.engine import InferenceEngine
+from ropeway.server.generation_service import generation_service
+from tests.support.fake_executor import TOKENIZER, ScriptedExecutor
+from tests.support.http_server import serving
+
+
+@dataclass
+class Server:
+    """A real server and engine over a model without a neural network."""
+
+    engine: InferenceEngine
+    http: httpx.Client
+    client: openai.OpenAI
+
+    def complete(self, prompt="red green", **fields):
+        return self.client.completions.create(model="fake", prompt=prompt, **fields)
+
+    def chat(self, content="hello", **fields):
+        fields.setdefault("messages", [{"role": "user", "content": content}])
+        return self.client.chat.completions.create(model="fake", **fields)
+
+    def send_without_reading(self, **fields):
+        """Returns the open socket of a completion request."""
+        body = orjson.dumps({"prompt": "red green", **fields})
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        connection.settimeout(30)
+        connection.connect((self.http.base_url.host, self.http.base_url.port))
+        head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
+        connection.sendall(head % len(body) + body)
+        return connection
+
+
+def _starter():
+    with ExitStack() as stack:
+
+        def start(executor, model_name=None, **settings):
+            if isinstance(executor, str):
+                executor = ScriptedExecutor(TOKENIZER.encode(executor))
+            engine = InferenceEngine(executor, **settings)
+            names = [model_name, "fake"] if model_name else ["fake", "org/alias"]
+            url = stack.enter_context(serving(generation_service(engine, names)))
+            http = stack.enter_context(httpx.Client(base_url=url, timeout=30))
+            client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=30)
+            return Server(engine, http, stack.enter_context(client))
+
+        yield start
+
+
+start_server = pytest.fixture(_starter, name="start_server")
+start_shared_server = pytest.fixture(_starter, scope="module", name="start_shared_server")
+
+
+@pytest.fixture(scope="module")
+def server(start_shared_server):
+    """Answers "one two three four" to everything, in a context of 128 tokens."""
+    script = TOKENIZER.encode("one two three four")
+    return start_shared_server(ScriptedExecutor(script, max_model_len=128))

@@ -1,0 +1,142 @@
+"""Overload, failures, and clients that leave or stall."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import openai
+import pytest
+
+from tests.support.fake_executor import RAISES, TOKENIZER, ScriptedExecutor
+from tests.support.http_server import wait_until
+
+ENDLESS = {"max_tokens": 900, "ignore_eos": True}
+both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+
+
+@contextmanager
+def held_at_step(executor, step_number):
+    """Keeps the model inside that step, counted from now. Yields an event for its start."""
+    reached, released, steps = threading.Event(), threading.Event(), []
+
+    def hold(batch):
+        steps.append(batch)
+        if len(steps) == step_number:
+            reached.set()
+            released.wait()
+
+    executor.before_step = hold
+    try:
+        yield reached
+    finally:
+        released.set()
+
+
+@pytest.fixture
+def executor():
+    return ScriptedExecutor(TOKENIZER.encode("one two three four"))
+
+
+def count(server, outcome):
+    return server.engine.stats.requests_by_outcome[outcome]
+
+
+@both_ways
+@pytest.mark.parametrize("step_number", [2, 6], ids=["prefilling", "decoding"])
+def test_leaving_aborts_a_running_request(start_server, executor, stream, step_number, caplog):
+    server = start_server(executor, prefill_token_budget=16)
+    with held_at_step(executor, step_number) as reached:
+        with server.send_without_reading(prompt=[5] * 64, stream=stream, **ENDLESS):
+            assert reached.wait(30)
+        wait_until(lambda: count(server, "aborted") == 1)
+    wait_until(lambda: server.engine.kv_free_pages == executor.page_count)
+    assert server.engine.stats.ticks <= step_number
+    assert not caplog.records
+
+
+@both_ways
+def test_leaving_aborts_a_queued_request(start_server, executor, stream):
+    server = start_server(executor, max_in_flight=1)
+    with held_at_step(executor, 1) as reached, server.send_without_reading():
+        assert reached.wait(30)
+        with server.send_without_reading(stream=stream):
+            wait_until(lambda: server.engine.queue_size == 1)
+        wait_until(lambda: count(server, "aborted") == 1)
+        assert (server.engine.queue_size, server.engine.in_flight) == (0, 1)
+
+
+def test_a_reader_that_stalls_holds_up_nobody_and_loses_nothing(start_server):
+    executor = ScriptedExecutor(TOKENIZER.encode(" red") * 400)
+    # Far more than the socket's buffers hold: every event repeats the model's name.
+    server = start_server(executor, model_name="m" * 50_000)
+    with server.send_without_reading(stream=True, max_tokens=400) as stalled:
+        wait_until(lambda: count(server, "length") == 1)
+        assert server.engine.kv_free_pages == executor.page_count
+        assert server.complete(max_tokens=2).choices[0].text == " red red"
+        with stalled.makefile("rb") as reader:
+            events = iter(reader.readline, b"data: [DONE]\n")
+            assert sum(b'" red"' in event for event in events) == 400
+
+
+@both_ways
+def test_a_full_queue_is_429(start_server, executor, stream):
+    server = start_server(executor, max_in_flight=1, max_queue_size=1)
+    with held_at_step(executor, 1) as reached, server.send_without_reading():
+        assert reached.wait(30)
+        with server.send_without_reading():
+            wait_until(lambda: server.engine.queue_size == 1)
+            with pytest.raises(openai.RateLimitError) as caught:
+                server.chat(stream=stream)
+    assert caught.value.response.headers["retry-after"] == "1"
+    assert caught.value.code == "queue_full"
+
+
+def test_an_urgent_request_turns_a_queued_stream_away_with_429(start_server, executor):
+    server = start_server(executor, max_in_flight=1, max_queue_size=1)
+    with held_at_step(executor, 1) as reached, server.send_without_reading():
+        assert reached.wait(30)
+        with server.send_without_reading(stream=True, priority="background") as displaced:
+            wait_until(lambda: server.engine.queue_size == 1)
+            with server.send_without_reading(priority=-1):
+                assert displaced.recv(12) == b"HTTP/1.1 429"
+
+
+@both_ways
+def test_an_admission_timeout_is_503(start_server, executor, stream):
+    server = start_server(executor, admission_timeout_ms=1, admit_coalesce_ms=60_000)
+    with pytest.raises(openai.InternalServerError) as caught:
+        server.chat(stream=stream)
+    assert (caught.value.status_code, caught.value.code) == (503, "admission_timeout")
+
+
+@both_ways
+def test_a_model_failure_reaches_the_client_and_harms_no_later_request(start_server, stream):
+    server = start_server(ScriptedExecutor([*TOKENIZER.encode("one"), RAISES]))
+    with pytest.raises(openai.APIError, match="poisoned"):
+        list(server.chat(stream=stream))
+    assert server.chat(max_tokens=1).choices[0].message.content == "one"
+
+
+def test_health_answers_while_a_prompt_is_being_tokenized(start_server, executor, monkeypatch):
+    reached, released = threading.Event(), threading.Event()
+
+    def slow_encode(*arguments):
+        reached.set()
+        released.wait(60)
+        return [5]
+
+    server = start_server(executor)
+    monkeypatch.setattr(TOKENIZER, "encode", slow_encode)
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(server.complete)
+        assert reached.wait(30)
+        assert server.http.get("/health").status_code == 200
+        released.set()
+        assert answer.result().usage.prompt_tokens == 1
+
+
+def test_a_closed_engine_fails_health_and_requests(start_server, executor):
+    server = start_server(executor)
+    server.engine.close()
+    assert server.http.get("/health").status_code == 503
+    assert server.http.post("/v1/completions", json={"prompt": "red"}).status_code == 503
