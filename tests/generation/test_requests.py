@@ -171,3 +171,8 @@ def test_how_output_ends(fields, text, reason, token_count):
     assert (result.text, result.finish_reason) == (text, reason)
     assert result.token_ids == [*script, EOS, EOS, EOS][:token_count]
     assert result.usage.total_tokens == 1 + token_count
+
+
+def test_a_huge_prompt_is_refused_without_counting_all_its_tokens(engine):
+    with pytest.raises(ContextLengthError, match="at least"):
+        engine.submit(GenerationRequest("hello " * 1_000_000))

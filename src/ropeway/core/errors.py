@@ -20,10 +20,18 @@ class InvalidRequestError(RopewayError, ValueError):
 class ContextLengthError(InvalidRequestError):
     """The prompt leaves no room in the model's context."""
 
-    def __init__(self, prompt_tokens: int, max_model_len: int, field: str = "prompt") -> None:
+    def __init__(
+        self,
+        prompt_tokens: int,
+        max_model_len: int,
+        field: str = "prompt",
+        *,
+        at_least: bool = False,
+    ) -> None:
+        size = f"at least {prompt_tokens}" if at_least else prompt_tokens
         super().__init__(
             f"This model's maximum context length is {max_model_len} tokens, prompt and output "
-            f"together, but the prompt alone has {prompt_tokens} tokens.",
+            f"together, but the prompt alone has {size} tokens.",
             field,
         )
         self.prompt_tokens = prompt_tokens

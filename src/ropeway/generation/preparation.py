@@ -37,9 +37,9 @@ def prepare_request(request: GenerationRequest, model: LanguageModel) -> Generat
 
 def _prompt_tokens(request: GenerationRequest, model: LanguageModel) -> tuple[str, Sequence[int]]:
     if request.prompt is not None:
-        return "prompt", model.tokenizer.encode(request.prompt)
+        return "prompt", model.tokenizer.encode(request.prompt, model.max_model_len)
     if request.messages is not None:
-        return "messages", model.tokenizer.encode_chat(request.messages)
+        return "messages", model.tokenizer.encode_chat(request.messages, model.max_model_len)
     return "prompt_token_ids", request.prompt_token_ids or ()
 
 
