@@ -66,6 +66,13 @@ def test_a_dropped_message_is_refused_even_if_its_words_occur_elsewhere():
     assert caught.value.field == "messages[1]"
 
 
+def test_a_tool_call_is_refused_unless_the_template_writes_it():
+    messages = [{"role": "assistant", "tool_calls": [{"function": {"name": "look"}}]}]
+    assert render("{{ messages[0].tool_calls[0].function.name }}", messages) == "look"
+    with pytest.raises(InvalidRequestError, match="leave out"):
+        render("{{ messages[0].content }}", messages)
+
+
 def test_trimming_a_message_is_not_dropping_it():
     template = "{% for m in messages %}{{ m.content.split('</think>')[-1] | trim }}{% endfor %}"
     assert render(template, [user("hm</think> yes "), user(" ")]) == "yes"

@@ -65,25 +65,28 @@ def _check_none_dropped(
     Searching for the content itself would miss a short message that also occurs elsewhere, and
     would blame templates that rightly trim it, or cut the reasoning from its front.
     """
-    marks = {
-        index: f"{_MARK_START}{index}{_MARK_END}"
-        for index, message in enumerate(messages)
-        if message["content"].strip()
-    }
-    marked = [
-        {**message, "content": message["content"] + marks.get(index, "")}
-        for index, message in enumerate(messages)
-    ]
+    marked = [_marked(m, f"{_MARK_START}{i}{_MARK_END}") for i, m in enumerate(messages)]
     after_marks = _render(template, marked, variables).split(_MARK_START)[1:]
     found = {text.partition(_MARK_END)[0] for text in after_marks}
-    for index in marks:
-        if str(index) not in found:
+    for index, message in enumerate(messages):
+        if marked[index] is not message and str(index) not in found:
             field = f"messages[{index}]"
             raise InvalidRequestError(
                 f"The model's chat template would leave out `{field}`: it has no place for a "
-                f"{messages[index]['role']!r} message there.",
+                f"{message['role']!r} message like this one.",
                 field,
             )
+
+
+def _marked(message: _Message, mark: str) -> _Message:
+    """A copy with the mark on what the message says; the message itself if it says nothing."""
+    match message:
+        case {"tool_calls": [{"function": {"name": str(name)} as function} as call, *others]}:
+            call = {**call, "function": {**function, "name": name + mark}}
+            return {**message, "tool_calls": [call, *others]}
+        case {"content": content} if content.strip():
+            return {**message, "content": content + mark}
+    return message
 
 
 def _render(template: str, messages: list[_Message], variables: Mapping[str, Any]) -> str:
