@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ropeway.bench.workloads import Workload
+from ropeway.bench.workloads import Workload, decode, join
 
 PORT = "{port}"  # Stands in a command for the free port that is found at launch.
 WIDTHS = (16, 8, 4)
@@ -65,6 +65,8 @@ def ropeway(setting: Setting, workload: Workload) -> Launch:
 def llama_cpp(setting: Setting, workload: Workload) -> Launch:
     # Its context is split evenly among slots and allocated up front, so it is sized per workload.
     slot_tokens = (workload.context_tokens // 256 + 1) * 256
+    # Flash attention wins everywhere but on one short stream.
+    flash_attention = "off" if workload.measure is decode else "on"
     return Launch(
         [
             setting.installed("llama.cpp/build/bin/llama-server"),
@@ -72,7 +74,7 @@ def llama_cpp(setting: Setting, workload: Workload) -> Launch:
             *("--host", "127.0.0.1", "--port", PORT),
             *("-t", str(setting.threads), "-tb", str(setting.threads)),
             *("-np", str(workload.streams), "-c", str(workload.streams * slot_tokens)),
-            *("-b", "512", "-fa", "on", "--cache-ram", "0", "--no-cache-prompt"),
+            *("-b", "512", "-fa", flash_attention, "--cache-ram", "0", "--no-cache-prompt"),
         ]
     )
 
@@ -105,8 +107,15 @@ def openvino(setting: Setting, workload: Workload) -> Launch:
         setting.converted({16: "openvino-fp16", 8: "openvino-int8", 4: "openvino-int4"}),
         f"INFERENCE_NUM_THREADS={setting.threads}",
     ]
+    # Large steps are faster, but its default of 256 gives the shorter gaps that `join` looks for.
+    if workload.measure is not join:
+        command += ["max_num_batched_tokens=2048"]
+    # Its defaults, an 8-bit KV cache and activation groups of 32, win only on one short stream.
     if setting.width != 16:
-        command += ["INFERENCE_PRECISION_HINT=f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE=32"]
+        group = 32 if workload.measure is decode else 64
+        command += ["INFERENCE_PRECISION_HINT=f32", f"DYNAMIC_QUANTIZATION_GROUP_SIZE={group}"]
+    elif workload.measure is not decode:
+        command += ["KV_CACHE_PRECISION=bf16"]
     return Launch(command)
 
 
