@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from ropeway.core.request import GenerationRequest
     from ropeway.core.results import GenerationResult, TokenChunk, TokenLogprob, Usage
     from ropeway.generation.engine import InferenceEngine
+    from ropeway.sequences.batcher import SequenceBatcher, SequenceRequest
+    from ropeway.sequences.config.messages import ModelSequenceBatching
 
 __all__ = [
     "AdmissionTimeoutError",
@@ -38,11 +40,14 @@ __all__ = [
     "InvalidRequestError",
     "ModelExecutor",
     "ModelLoadError",
+    "ModelSequenceBatching",
     "Priority",
     "PriorityRequest",
     "RequestAbortedError",
     "RequestHandle",
     "RopewayError",
+    "SequenceBatcher",
+    "SequenceRequest",
     "TokenChunk",
     "TokenLogprob",
     "Usage",
@@ -57,6 +62,8 @@ _PUBLIC_MODULES = (
     "core.handle",
     "compute.executor",
     "generation.engine",
+    "sequences.config.messages",
+    "sequences.batcher",
 )
 
 

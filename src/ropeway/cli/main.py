@@ -6,6 +6,7 @@ import sys
 import typer
 
 from ropeway.cli.bench import bench
+from ropeway.cli.repository import ServeCommand
 from ropeway.cli.serve import serve
 from ropeway.cli.terminal import chat, generate
 from ropeway.core.errors import RopewayError
@@ -17,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # In 80 columns, the boxed help cuts long flags short.
     pretty_exceptions_enable=False,
 )
-app.command()(serve)
+app.command(cls=ServeCommand)(serve)
 app.command()(generate)
 app.command()(chat)
 app.command()(bench)

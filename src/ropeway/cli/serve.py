@@ -3,16 +3,20 @@
 from contextlib import ExitStack
 from typing import Annotated
 
-from typer import BadParameter, Option
+from typer import Argument, BadParameter, Option
 
-from ropeway.cli import options
+from ropeway.cli import options, repository
 from ropeway.generation.settings import EngineOptions, EngineSettings
 
 
 def serve(
-    model: options.Model,
-    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    model: Annotated[str | None, Argument(metavar="[MODEL]", help=options.MODEL_HELP)] = None,
+    host: Annotated[
+        str, Option("--host", "--http-address", help="The address to listen on.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, Option("--port", "--http-port", min=0, max=65535, help="0 takes any free port.")
+    ] = 8000,
     served_model_name: Annotated[
         list[str] | None,
         Option(help="The name that clients ask for. Repeat for several.", show_default="MODEL"),
@@ -50,8 +54,24 @@ def serve(
     prefix_cache: Annotated[
         bool, Option(help="Reuse the KV pages of prompts that begin alike.")
     ] = EngineSettings.prefix_cache,
+    model_repository: repository.Folders = None,
+    grpc_port: repository.GrpcPort = 8001,
+    grpc_address: repository.GrpcAddress = None,
+    allow_grpc: repository.AllowGrpc = repository.Switch.TRUE,
+    metrics_port: repository.MetricsPort = None,
+    metrics_address: repository.MetricsAddress = None,
+    model_control_mode: repository.Control = repository.ControlMode.NONE,
+    load_model: repository.StartupModels = None,
+    exit_on_error: repository.ExitOnError = repository.Switch.TRUE,
+    exit_timeout_secs: repository.ExitTimeout = 30,
 ) -> None:
-    """Serve a model over an OpenAI-compatible HTTP API."""
+    """Serve a language model over OpenAI's API, a model repository over Triton's, or both."""
+    if model is None and not model_repository:
+        raise BadParameter("Give a MODEL, a --model-repository, or both.")
+    if metrics_port is not None and not model_repository:
+        raise BadParameter("--metrics-port needs a --model-repository.")
+    if load_model and model_control_mode is not repository.ControlMode.EXPLICIT:
+        raise BadParameter("--load-model needs --model-control-mode explicit.")
     engine_options = EngineOptions(
         max_decode_batch=max_decode_batch,
         prefill_token_budget=prefill_token_budget,
@@ -71,19 +91,44 @@ def serve(
     with ExitStack() as resources:
         listeners = [resources.enter_context(listen(host, port))]
 
-        from ropeway.generation.engine import InferenceEngine
-        from ropeway.server.generation_service import generation_service
         from ropeway.server.http_server import HttpServer
 
-        engine = InferenceEngine.from_pretrained(
-            model,
-            dtype=dtype.value,
-            threads=threads,
-            kv_cache_tokens=kv_cache_tokens,
-            max_model_len=max_model_len,
-            max_in_flight=max_in_flight,
-            **engine_options,
-        )
-        resources.enter_context(engine)
-        services = [generation_service(engine, served_model_name or [model])]
+        services = []
+        if model_repository:
+            from ropeway.sequences.repository import RepositorySettings
+            from ropeway.server.kserve.service import repository_service
+
+            settings = RepositorySettings(
+                model_repository,
+                explicit_control=model_control_mode is repository.ControlMode.EXPLICIT,
+                startup_models=load_model or (),
+                exit_on_error=exit_on_error is repository.Switch.TRUE,
+                exit_timeout_s=exit_timeout_secs,
+                max_backlog=max_queue_size,
+                aging_s=priority_aging_ms / 1000,
+            )
+            grpc = (
+                (grpc_address or host, grpc_port) if allow_grpc is repository.Switch.TRUE else None
+            )
+            if metrics_port is not None:
+                listeners.append(
+                    resources.enter_context(listen(metrics_address or host, metrics_port))
+                )
+                metrics_port = listeners[-1].getsockname()[1]
+            services.append(repository_service(settings, grpc, metrics_port))
+        if model is not None:
+            from ropeway.generation.engine import InferenceEngine
+            from ropeway.server.generation_service import generation_service
+
+            engine = InferenceEngine.from_pretrained(
+                model,
+                dtype=dtype.value,
+                threads=threads,
+                kv_cache_tokens=kv_cache_tokens,
+                max_model_len=max_model_len,
+                max_in_flight=max_in_flight,
+                **engine_options,
+            )
+            resources.enter_context(engine)
+            services.append(generation_service(engine, served_model_name or [model]))
         HttpServer(services).run(listeners)

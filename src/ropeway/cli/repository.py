@@ -1,0 +1,93 @@
+"""The flags of `ropeway serve` that concern a model repository. They are spelt as Triton's."""
+
+import argparse
+import logging
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+from typer.core import TyperCommand
+
+logger = logging.getLogger(__name__)
+
+# Launch scripts pass these to tritonserver. They tune what Ropeway does not have, and none of them
+# guards anything, so a script keeps working. Any other flag of tritonserver is refused.
+_WITHOUT_EFFECT = """
+    allow-cpu-metrics allow-gpu-metrics backend-config backend-directory
+    buffer-manager-thread-count cache-config cuda-memory-pool-byte-size
+    cuda-virtual-address-size disable-auto-complete-config grpc-infer-allocation-pool-size
+    grpc-infer-response-compression-level grpc-infer-thread-count grpc-keepalive-time
+    grpc-keepalive-timeout http-thread-count id log-error log-format log-info log-verbose
+    log-warning metrics-config metrics-interval-ms min-supported-compute-capability
+    model-load-thread-count pinned-memory-pool-byte-size rate-limit repository-poll-secs
+    response-cache-byte-size strict-model-config strict-readiness
+"""
+_ALWAYS_ON = ("allow-http", "allow-metrics")
+
+
+class ControlMode(StrEnum):
+    NONE = "none"
+    EXPLICIT = "explicit"
+
+
+class Switch(StrEnum):
+    TRUE = "true"
+    FALSE = "false"
+
+    @classmethod
+    def parse(cls, text: str) -> "Switch":
+        return cls(
+            {"1": "true", "on": "true", "0": "false", "off": "false"}.get(text, text.lower())
+        )
+
+
+Folders = Annotated[
+    list[Path] | None,
+    Option(
+        "--model-repository",
+        "--model-store",
+        exists=True,
+        file_okay=False,
+        help="A folder of models laid out for Triton. Repeat for several.",
+    ),
+]
+GrpcPort = Annotated[int, Option(min=0, max=65535, help="The port for the repository's gRPC API.")]
+GrpcAddress = Annotated[str | None, Option(help="The address for gRPC.", show_default="--host")]
+MetricsPort = Annotated[
+    int | None, Option(min=0, max=65535, help="A further port that serves only /metrics.")
+]
+MetricsAddress = Annotated[str | None, Option(help="Its address.", show_default="--host")]
+Control = Annotated[ControlMode, Option(help="`explicit` lets clients load and unload models.")]
+StartupModels = Annotated[
+    list[str] | None, Option(help="With explicit control, a model to load at the start, or *.")
+]
+ExitTimeout = Annotated[
+    float, Option(min=0, help="How long running sequences get to end, at shutdown or unloading.")
+]
+ExitOnError = Annotated[
+    Switch, Option(parser=Switch.parse, metavar="true|false", help="Stop if a model fails to load.")
+]
+AllowGrpc = Annotated[
+    Switch, Option(parser=Switch.parse, metavar="true|false", help="Whether to serve gRPC.")
+]
+
+
+class ServeCommand(TyperCommand):
+    """Takes tritonserver's other flags out of the command line, with a warning for each."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        parser = argparse.ArgumentParser(
+            "ropeway serve", usage=argparse.SUPPRESS, add_help=False, allow_abbrev=False
+        )
+        for name in _WITHOUT_EFFECT.split():
+            takes_value = name != "disable-auto-complete-config"
+            details: dict[str, Any] = {"nargs": "?"} if takes_value else {"action": "store_true"}
+            parser.add_argument(f"--{name}", dest=name, default=argparse.SUPPRESS, **details)
+        for name in _ALWAYS_ON:
+            parser.add_argument(f"--{name}", choices=["true", "1"], default=argparse.SUPPRESS)
+        taken, rest = parser.parse_known_args(args)
+        for name in _WITHOUT_EFFECT.split():
+            if name in taken:
+                logger.warning("--%s has no effect in Ropeway", name)
+        return super().parse_args(ctx, rest)

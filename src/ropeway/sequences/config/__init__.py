@@ -1,0 +1,1 @@
+"""Reading, completing and checking a `config.pbtxt`."""

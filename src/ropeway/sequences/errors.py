@@ -1,0 +1,63 @@
+"""Errors that only tensor models end in. Clients match on Triton's phrases, so we keep them."""
+
+from ropeway.core.errors import (
+    AdmissionTimeoutError,
+    BackpressureError,
+    EngineClosedError,
+    ExecutionError,
+    InvalidRequestError,
+    ModelLoadError,
+    RequestAbortedError,
+    RopewayError,
+)
+
+
+class UnknownModelError(RopewayError):
+    """No model of this name and version is ready."""
+
+
+class UnsupportedRequestError(InvalidRequestError):
+    """The request is well formed, but asks for something that is not on offer."""
+
+
+class UnknownSequenceError(InvalidRequestError):
+    """The request continues a sequence that never started, has ended or has expired."""
+
+    def __init__(self, sequence_id: int | str, model_name: str) -> None:
+        super().__init__(
+            f"inference request for sequence {sequence_id} to model '{model_name}' must specify "
+            "the START flag on the first request of the sequence",
+            "sequence_start",
+        )
+
+
+class ReportedError(ExecutionError):
+    """A Python model answered with a `TritonError`, whose code the client gets."""
+
+    def __init__(self, message: str, code: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class ModelControlError(RopewayError):
+    """Loading and unloading were not turned on."""
+
+
+_CODES: dict[type, str] = {
+    AdmissionTimeoutError: "UNAVAILABLE",
+    BackpressureError: "UNAVAILABLE",
+    EngineClosedError: "UNAVAILABLE",
+    InvalidRequestError: "INVALID_ARG",
+    ModelControlError: "UNAVAILABLE",
+    ModelLoadError: "INVALID_ARG",
+    RequestAbortedError: "CANCELLED",
+    UnknownModelError: "NOT_FOUND",
+    UnsupportedRequestError: "UNSUPPORTED",
+}
+
+
+def code_of(error: RopewayError) -> str:
+    """The name of the `TritonError` code that stands for an error."""
+    if isinstance(error, ReportedError):
+        return error.code
+    return next((_CODES[kind] for kind in type(error).__mro__ if kind in _CODES), "INTERNAL")

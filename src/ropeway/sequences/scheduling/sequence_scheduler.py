@@ -1,0 +1,326 @@
+"""The sequence batcher: slots, the backlog, and the life of each sequence.
+
+A live sequence is in exactly one place: behind an older sequence of the same id, in the backlog,
+or in a slot. In a slot it is running a request, has one ready, or is idle. `_advance` moves it
+among those three, and `_end` is the only way out, so a slot is freed once.
+"""
+
+import logging
+from collections import Counter, OrderedDict, deque
+from heapq import heappop, heappush
+from itertools import count
+from math import inf
+from pathlib import Path
+
+from ropeway.core.errors import (
+    AdmissionTimeoutError,
+    BackpressureError,
+    ExecutionError,
+    InvalidRequestError,
+    RopewayError,
+)
+from ropeway.sequences.config.messages import Message
+from ropeway.sequences.errors import UnknownSequenceError
+from ropeway.sequences.request import Request, Response, SequenceId
+from ropeway.sequences.scheduling.controls import Controls
+from ropeway.sequences.scheduling.scheduler import Batch, EndReason, Scheduler, cancelled_error
+from ropeway.sequences.scheduling.sequence import Backlog, Sequence
+from ropeway.sequences.scheduling.state import ImplicitState
+from ropeway.sequences.scheduling.strategies import Direct, InOrder
+
+logger = logging.getLogger(__name__)
+
+
+class SequenceScheduler(Scheduler):
+    def __init__(
+        self,
+        config: Message,
+        instance_count: int,
+        *,
+        max_backlog: int,
+        aging_s: float,
+        initial_state_dir: Path,
+    ) -> None:
+        super().__init__(instance_count)
+        batching = config.sequence_batching
+        self._model_name: str = config.name
+        self._iterative: bool = batching.iterative_sequence
+        self._max_idle_s: float = batching.max_sequence_idle_microseconds / 1e6
+        self._controls = Controls(config)
+        self._state = ImplicitState(config, initial_state_dir)
+        self._oldest: bool = batching.HasField("oldest")
+        self._strategies = [
+            InOrder(config, batching.oldest)
+            if self._oldest
+            else Direct(config, self._controls.padding)
+            for _ in range(instance_count)
+        ]
+        slots_each = max(0, batching.oldest.max_candidate_sequences) or config.max_batch_size or 1
+        self.slot_count: int = slots_each * instance_count
+        self.expired_count = 0
+        self.backlog = Backlog(max_backlog, aging_s)
+        # Slots are numbered across instances. Those from `_fresh_slot` on have never been used.
+        self._freed_slots: list[int] = []
+        self._fresh_slot = 0
+        self._ready: list[dict[int, Request]] = [{} for _ in range(instance_count)]
+        self._live: dict[Sequence, None] = {}
+        self._newest: dict[SequenceId, Sequence] = {}
+        self._sequence_of: dict[Request, Sequence] = {}
+        self._idle_until_s = OrderedDict[Sequence, float]()
+        self._holds = Counter[SequenceId]()
+        self._unblocked = deque[Sequence]()
+        """Successors whose turn has come. `plan` places them, so a long chain cannot recurse."""
+        self._generated_ids = count(1)
+
+    @property
+    def slots_in_use(self) -> int:
+        return self._fresh_slot - len(self._freed_slots)
+
+    def submit(self, request: Request, now: float) -> None:
+        self._check(request)
+        sequence = self._newest.get(request.sequence_id)
+        if sequence is None or not sequence.accepting:
+            self._begin(request, sequence, now)
+            return
+        if request.start:
+            logger.warning(
+                "Sequence %r of model '%s' starts again before its END",
+                sequence.id,
+                self._model_name,
+            )
+        self._enqueue(sequence, request, now)
+        if sequence.slot >= 0:
+            if sequence.running is None and len(sequence.queue) == 1:
+                self._advance(sequence, now)
+        elif sequence in self.backlog:
+            self.backlog.watch_timeout(sequence, request)
+            self._notify().backlogged.append(request)
+
+    def cancel(self, request: Request, now: float) -> None:
+        sequence = self._sequence_of.get(request)
+        if sequence is None or sequence.running is not None:
+            return
+        if sequence in self.backlog or (sequence.slot >= 0 and sequence.queue[0] is request):
+            self._end(sequence, now, cancelled_error(), "cancelled")
+
+    def abandon(self, sequence_id: SequenceId, now: float) -> None:
+        """Cancel a sequence whose END will never come, once its queued requests have run."""
+        sequence = self._newest.get(sequence_id)
+        if sequence is not None and sequence.accepting:
+            sequence.accepting = False
+            if sequence.running is None and not sequence.queue:
+                self._advance(sequence, now)
+
+    def hold(self, sequence_id: SequenceId) -> None:
+        """Keep a sequence from expiring, while work for it goes on outside this scheduler."""
+        self._holds[sequence_id] += 1
+        if sequence := self._newest.get(sequence_id):
+            self._idle_until_s.pop(sequence, None)
+
+    def release(self, sequence_id: SequenceId, now: float) -> None:
+        self._holds[sequence_id] -= 1
+        if not self._holds[sequence_id]:
+            del self._holds[sequence_id]
+            sequence = self._newest.get(sequence_id)
+            if sequence and sequence.running is None and not sequence.queue:
+                self._advance(sequence, now)
+
+    def plan(self, now: float) -> list[Batch]:
+        self._expire(now)
+        while self._unblocked:
+            self._place(self._unblocked.popleft(), now)
+        batches = []
+        for instance, ready in enumerate(self._ready):
+            strategy = self._strategies[instance]
+            if not ready or self._busy[instance] or self._down[instance]:
+                strategy.gathering.reset()
+            elif requests := strategy.choose(ready, now):
+                self._start(instance, requests)
+                batches.append(Batch(instance, requests))
+        return batches
+
+    def record(self, request: Request, response: Response) -> Response:
+        if not self._state.initial:
+            return response
+        sequence = self._sequence_of.get(request)
+        try:
+            carried = self._state.carried_from(response.outputs or {})
+            if carried and (sequence is None or sequence.running is not request):
+                raise ExecutionError("a state output must be sent before `execute` returns")
+        except ExecutionError as error:
+            response = Response(error=error, final=response.final)
+        if sequence and sequence.running is request and sequence.next_state is not None:
+            sequence.next_state = None if response.error else sequence.next_state | carried
+        return response
+
+    def commit(self, batch: Batch, rescheduled: set[Request], now: float) -> None:
+        self._busy[batch.instance] = False
+        for request in batch.requests:
+            if not request.rows:
+                continue
+            sequence = self._sequence_of[request]
+            sequence.running = None
+            if sequence.next_state is not None:
+                sequence.state = sequence.next_state
+            if request in rescheduled:
+                request.start = False
+                request.waiting_since_s = now
+                sequence.queue.appendleft(request)
+            else:
+                del self._sequence_of[request]
+                if request.end or self._iterative:
+                    aborted = request.cancelled and self._iterative
+                    self._end(sequence, now, reason="cancelled" if aborted else None)
+                    continue
+            self._advance(sequence, now)
+
+    def next_deadline(self) -> float | None:
+        deadline_s = min(self.backlog.next_timeout_s, next(iter(self._idle_until_s.values()), inf))
+        for strategy in self._strategies:
+            if strategy.gathering.deadline is not None:
+                deadline_s = min(deadline_s, strategy.gathering.deadline)
+        return None if deadline_s == inf else deadline_s
+
+    def instance_lost(self, instance: int, error: RopewayError, now: float) -> None:
+        super().instance_lost(instance, error, now)
+        if self._state.initial:
+            return
+        # Their state was in the process. To carry on without it would give wrong answers.
+        for sequence in [s for s in self._live if s.instance == instance and s.has_run]:
+            self._end(sequence, now, error)
+
+    def fail_waiting(self, error: RopewayError, now: float, instance: int | None = None) -> None:
+        for sequence in list(self._live):
+            if sequence.running is None and instance in (None, sequence.instance):
+                self._end(sequence, now, error)
+        if instance is None:
+            self._unblocked.clear()
+
+    def _check(self, request: Request) -> None:
+        if request.rows != 1:
+            raise InvalidRequestError(
+                f"inference request to model '{self._model_name}' must specify batch-size 1 due "
+                "to requirements of sequence batcher",
+                "inputs",
+            )
+        if self._iterative:
+            request.end = False  # The model says when it is done.
+            while not request.sequence_id:
+                number = next(self._generated_ids)
+                candidate = str(number) if self._controls.wants_string_ids else number
+                if candidate not in self._newest:
+                    request.sequence_id, request.start = candidate, True
+        if not request.sequence_id:
+            raise InvalidRequestError(
+                f"inference request to model '{self._model_name}' must specify a non-zero or "
+                "non-empty correlation ID",
+                "sequence_id",
+            )
+
+    def _begin(self, request: Request, predecessor: Sequence | None, now: float) -> None:
+        id_control = self._controls.identify(request.sequence_id)
+        if not request.start:
+            raise UnknownSequenceError(request.sequence_id, self._model_name)
+        sequence = Sequence(request.sequence_id, id_control)
+        self._live[sequence] = None
+        self._newest[sequence.id] = sequence
+        self._enqueue(sequence, request, now)
+        if predecessor is None:
+            self._place(sequence, now)
+            return
+        predecessor.successor = sequence
+
+    def _enqueue(self, sequence: Sequence, request: Request, now: float) -> None:
+        request.waiting_since_s = now
+        sequence.queue.append(request)
+        sequence.accepting = not (request.end or self._iterative)
+        self._sequence_of[request] = sequence
+
+    def _place(self, sequence: Sequence, now: float) -> None:
+        if any(request.cancelled for request in sequence.queue):
+            self._end(sequence, now, cancelled_error(), "cancelled")
+            return
+        if self.slots_in_use < self.slot_count:
+            self._seat(sequence, now)
+            return
+        self._notify().backlogged.extend(sequence.queue)
+        if dropped := self.backlog.push(sequence, now):
+            message = f"Exceeds maximum queue size: the backlog of '{self._model_name}' is full"
+            self._end(dropped, now, BackpressureError(message))
+
+    def _seat(self, sequence: Sequence, now: float) -> None:
+        if self._freed_slots:
+            number = heappop(self._freed_slots)
+        else:
+            number = self._fresh_slot
+            self._fresh_slot += 1
+        sequence.slot, sequence.instance = divmod(number, len(self._ready))
+        self._advance(sequence, now)
+
+    def _advance(self, sequence: Sequence, now: float) -> None:
+        """Decide what becomes of a sequence that has a slot and nothing running or ready."""
+        if not sequence.queue:
+            if not sequence.accepting:
+                self._end(sequence, now, reason="cancelled")
+            elif sequence.id not in self._holds:
+                self._idle_until_s[sequence] = now + self._max_idle_s
+            return
+        request = sequence.queue[0]
+        if request.cancelled:
+            self._end(sequence, now, cancelled_error(), "cancelled")
+            return
+        self._idle_until_s.pop(sequence, None)
+        if request.start:
+            sequence.state = self._state.initial
+        if self._oldest:
+            request.waiting_since_s = now
+        flags = self._controls.flags[request.start, request.end]
+        request.model_inputs = {**request.inputs, **flags, **sequence.id_control, **sequence.state}
+        self._ready[sequence.instance][sequence.slot] = request
+
+    def _start(self, instance: int, requests: list[Request]) -> None:
+        self._busy[instance] = True
+        ready = self._ready[instance]
+        for request in requests:
+            if request.rows:
+                sequence = self._sequence_of[request]
+                del ready[sequence.slot]
+                sequence.running = sequence.queue.popleft()
+                sequence.next_state = sequence.state
+                sequence.has_run = True
+
+    def _expire(self, now: float) -> None:
+        if self.backlog.next_timeout_s <= now:
+            message = "timeout of the corresponding sequence has been expired"
+            for sequence in self.backlog.pop_timed_out(now):
+                self._end(sequence, now, AdmissionTimeoutError(message))
+        while next(iter(self._idle_until_s.values()), inf) <= now:
+            self.expired_count += 1
+            self._end(next(iter(self._idle_until_s)), now, reason="expired")
+
+    def _end(
+        self,
+        sequence: Sequence,
+        now: float,
+        error: RopewayError | None = None,
+        reason: EndReason | None = None,
+    ) -> None:
+        """Forget a sequence that is not running, and fail its queued requests with `error`."""
+        del self._live[sequence]
+        if self._newest.get(sequence.id) is sequence:
+            del self._newest[sequence.id]
+        for request in sequence.queue:
+            del self._sequence_of[request]
+            self._notify().failed.append((request, error or cancelled_error()))
+        if reason:
+            self._notify().ended.append((max(0, sequence.instance), sequence.id, reason))
+        if sequence in self.backlog:
+            self.backlog.remove(sequence, now)
+        if sequence.slot >= 0:
+            self._idle_until_s.pop(sequence, None)
+            self._ready[sequence.instance].pop(sequence.slot, None)
+            heappush(self._freed_slots, sequence.slot * len(self._ready) + sequence.instance)
+            if promoted := self.backlog.pop(now):
+                self._seat(promoted, now)
+        if sequence.successor:
+            self._unblocked.append(sequence.successor)

@@ -1,0 +1,1 @@
+"""The KServe v2 inference protocol, over HTTP and gRPC, as Triton speaks it."""

@@ -1,0 +1,98 @@
+"""`generate` and `generate_stream`: a flat JSON object in, one or a stream of them out."""
+
+import asyncio
+from math import prod
+from typing import Any
+
+import orjson
+
+from ropeway.core.errors import RopewayError
+from ropeway.sequences.model import Model
+from ropeway.sequences.repository import Repository
+from ropeway.sequences.request import Request, Response
+from ropeway.sequences.signature import TensorSpec
+from ropeway.sequences.tensors import Tensor
+from ropeway.server.kserve.answering import only_response
+from ropeway.server.kserve.http_infer import JSON_COMPLAINT, response_head
+from ropeway.server.kserve.http_io import Exchange, error_json, member, parse_object
+from ropeway.server.kserve.json_tensors import data_as_json, data_from_json, flattened
+from ropeway.server.kserve.parameters import apply_parameters
+
+_EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8")]
+
+
+async def generate(repository: Repository, exchange: Exchange) -> None:
+    model, request = await _read(repository, exchange)
+    response = await only_response(repository, model, request)
+    await exchange.reply(200, _encode(model, request, response))
+
+
+async def generate_stream(repository: Repository, exchange: Exchange) -> None:
+    model, request = await _read(repository, exchange)
+    responses = asyncio.Queue[Response]()
+    request.respond = responses.put_nowait
+    repository.submit(model, request)
+    try:
+        response = await responses.get()
+        if response.error:
+            raise response.error
+        send = exchange.send
+        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        while True:
+            event, more = _event(model, request, response), not response.final
+            await send({"type": "http.response.body", "body": event, "more_body": more})
+            if not more:
+                return
+            response = await responses.get()
+    finally:
+        model.cancel(request)
+
+
+async def _read(repository: Repository, exchange: Exchange) -> tuple[Model, Request]:
+    fields = parse_object(await exchange.body())
+    model = repository.find(exchange.model_name, exchange.version)
+    specs = model.signature.inputs
+    request = Request({})
+    if "parameters" not in specs:
+        fields |= member(fields, "parameters", dict, {})
+        fields.pop("parameters", None)
+    if "id" not in specs:
+        request.id = member(fields, "id", str, "")
+        fields.pop("id", None)
+    for name in specs.keys() & fields.keys():
+        request.inputs[name] = _tensor(model, name, specs[name], fields.pop(name))
+    apply_parameters(request, fields, JSON_COMPLAINT)
+    exchange.cancel_if_client_leaves()
+    return model, request
+
+
+def _tensor(model: Model, name: str, spec: TensorSpec, value: object) -> Tensor:
+    """The values fill the last variable axis of one row; any other variable axis has size 1."""
+    if isinstance(value, dict):
+        value = orjson.dumps(value).decode()
+    values = flattened(name, value)
+    shape = [1 if size == -1 else size for size in spec.client_shape]
+    first = 1 if model.signature.max_batch_size else 0
+    variable = [axis for axis in range(first, len(shape)) if spec.client_shape[axis] == -1]
+    if variable:
+        shape[variable[-1]] = len(values) // max(1, prod(shape))
+    return spec.datatype, tuple(shape), data_from_json(name, spec.datatype, values)
+
+
+def _encode(model: Model, request: Request, response: Response) -> bytes:
+    fields: dict[str, Any] = response_head(model, request, response)
+    fields |= fields.pop("parameters", {})
+    for name, tensor in (response.outputs or {}).items():
+        values = data_as_json(name, tensor)
+        fields[name] = values[0] if len(values) == 1 else values
+    return orjson.dumps(fields)
+
+
+def _event(model: Model, request: Request, response: Response) -> bytes:
+    if response.outputs is None and response.error is None:
+        return b""
+    try:
+        data = error_json(response.error) if response.error else _encode(model, request, response)
+    except RopewayError as error:
+        data = error_json(error)
+    return b"data: %b\n\n" % data
