@@ -1,0 +1,111 @@
+"""The real `ropeway serve` process, the real model and the stock `openai` client."""
+
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import pytest
+
+from tests.support.http_server import ROPEWAY, serve_process
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def connect(url):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+
+
+@pytest.fixture(scope="module")
+def client():
+    with serve_process(MODEL) as (_, url, _), connect(url) as client:
+        yield client
+
+
+def ask(client, question, **fields):
+    messages = [{"role": "user", "content": question}]
+    return client.chat.completions.create(model=MODEL, messages=messages, **fields)
+
+
+def test_a_question_is_answered_whole_and_streamed(client):
+    whole = ask(client, "What is the capital of France?", temperature=0)
+    assert "Paris" in whole.choices[0].message.content
+    assert whole.choices[0].finish_reason == "stop"
+    *chunks, last = ask(
+        client,
+        "What is the capital of France?",
+        temperature=0,
+        stream=True,
+        stream_options={"include_usage": True},
+    )
+    streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    assert streamed == whole.choices[0].message.content
+    assert last.usage.total_tokens == whole.usage.total_tokens
+    assert last.usage.prompt_tokens_details.cached_tokens > 0
+
+
+def test_a_seeded_answer_is_the_same_alone_and_among_others(client):
+    def story(seed):
+        fields = {"seed": seed, "temperature": 1, "max_tokens": 12, "logprobs": True}
+        return ask(client, "Tell me a story.", **fields).choices[0]
+
+    alone = [story(0), story(7)]
+    with ThreadPoolExecutor(8) as pool:
+        together = list(pool.map(story, range(8)))
+    assert [together[0], together[7]] == alone
+    assert len({choice.message.content for choice in together}) > 1
+
+
+@pytest.mark.parametrize("odd", [{"temperature": 1e-40}, {"temperature": 1, "top_p": 1e-12}])
+def test_vanishing_sampling_settings_are_greedy(client, odd):
+    greedy = ask(client, "Name a colour.", temperature=0, max_tokens=6)
+    assert ask(client, "Name a colour.", max_tokens=6, **odd).choices == greedy.choices
+
+
+def test_scoring_a_text_gives_the_logprobs_it_was_generated_with(client):
+    fields = {"model": MODEL, "echo": True, "logprobs": 1, "temperature": 0}
+    made = client.completions.create(prompt="One, two, three,", max_tokens=6, **fields).choices[0]
+    assert made.text.startswith("One, two, three, four")
+    scored = client.completions.create(prompt=made.text, max_tokens=0, **fields).choices[0]
+    assert scored.logprobs == made.logprobs
+
+
+@pytest.mark.parametrize("stop_signal", [signal.SIGINT, signal.SIGTERM])
+def test_flags_apply_and_a_signal_ends_streams_and_exits_cleanly(stop_signal):
+    flags = "--served-model-name small --max-model-len 4000 --no-prefix-cache --threads 1"
+    with serve_process(SMALL_MODEL, *flags.split()) as (process, url, _), connect(url) as client:
+        assert httpx.get(f"{url}/health").status_code == 200
+        assert [(m.id, m.max_model_len) for m in client.models.list()] == [("small", 4000)]
+        fields = {"model": "small", "prompt": "red " * 40, "extra_body": {"ignore_eos": True}}
+        for _ in range(2):
+            usage = client.completions.create(max_tokens=1, **fields).usage
+            assert usage.prompt_tokens_details.cached_tokens == 0
+        stream = client.completions.create(max_tokens=3900, stream=True, **fields)
+        next(stream)
+        process.send_signal(stop_signal)
+        with pytest.raises(openai.APIError) as caught:
+            list(stream)
+        assert caught.value.code == "shutting_down"
+        assert process.wait(30) == 0
+        assert "Traceback" not in process.stderr.read()
+
+
+def only_line_of_failure(*arguments):
+    run = subprocess.run([*ROPEWAY, "serve", *arguments], capture_output=True, text=True)
+    assert run.returncode == 1
+    [line] = run.stderr.splitlines()
+    return line
+
+
+def test_a_port_in_use_is_one_line():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        line = only_line_of_failure(SMALL_MODEL, "--port", port)
+    assert line == f"error: Cannot listen on 127.0.0.1 port {port}: Address already in use."
+
+
+def test_a_missing_model_is_one_line(tmp_path):
+    assert "no-such" in only_line_of_failure(str(tmp_path / "no-such"), "--port", "0")
