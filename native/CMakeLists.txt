@@ -1,0 +1,33 @@
+# The kernels and their runner as a library that knows nothing of Python.
+find_package(Threads REQUIRED)
+
+# Fusing only where the source says so keeps every tile shape rounding alike. Kernels reuse buffers
+# for values of several types.
+add_compile_options(-ffp-contract=off -fno-strict-aliasing -fno-math-errno -Wall -Wextra)
+
+add_library(ropeway_cpu STATIC
+  cpu.cpp linear.cpp matrix.cpp paged_attention.cpp program.cpp runner.cpp sampler.cpp
+  thread_pool.cpp)
+target_include_directories(ropeway_cpu PUBLIC .)
+target_link_libraries(ropeway_cpu PUBLIC Threads::Threads)
+
+function(add_instruction_set name)
+  add_library(kernels_${name} OBJECT kernels/table.cpp)
+  target_compile_definitions(kernels_${name} PRIVATE ROPEWAY_ISA=${name})
+  target_compile_options(kernels_${name} PRIVATE ${ARGN})
+  target_sources(ropeway_cpu PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+endfunction()
+
+set(processor "${CMAKE_SYSTEM_PROCESSOR}")
+if(CMAKE_OSX_ARCHITECTURES)
+  set(processor "${CMAKE_OSX_ARCHITECTURES}")
+endif()
+if(processor MATCHES "^(x86_64|AMD64|amd64)$")
+  set(avx512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  add_instruction_set(avx512_bf16 ${avx512} -mavx512bf16)
+  add_instruction_set(avx512 ${avx512})
+  add_instruction_set(avx2 -mfma -mavx2)
+elseif(processor MATCHES "^(aarch64|arm64)$")
+  add_instruction_set(neon -march=armv8.2-a+dotprod)
+endif()
+add_instruction_set(portable -DROPEWAY_PORTABLE)

@@ -1,0 +1,64 @@
+// One tick's work and its results. ropeway/compute/batch.py describes the fields.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+namespace ropeway {
+
+inline constexpr int32_t kSample = -1;
+inline constexpr int32_t kNoToken = -2;
+
+struct Sampling {
+  double temperature;
+  int64_t top_k;
+  double top_p;
+  double min_p;
+  uint64_t seed;
+  uint64_t choice;
+  std::optional<int> top_logprob_count;
+  float presence_penalty;
+  float frequency_penalty;
+  float repetition_penalty;
+  int prompt_length;
+  std::vector<std::pair<int32_t, float>> logit_bias;
+  std::vector<int32_t> suppressed_ids;
+  int64_t suppressed_until;
+
+  bool needs_history() const {
+    return presence_penalty != 0 || frequency_penalty != 0 || repetition_penalty != 1;
+  }
+};
+
+struct Segment {
+  std::vector<int32_t> token_ids;
+  int start_position;
+  std::vector<int32_t> page_ids;
+  std::vector<int32_t> targets;
+  Sampling sampling;
+  std::vector<int32_t> history;
+  std::vector<std::span<const int32_t>> masks;  // An empty one allows every token.
+};
+
+// One token of a segment.
+struct TokenRow {
+  const Segment* segment;
+  int index;
+
+  int position() const { return segment->start_position + index; }
+  // Negative for a token that has no target.
+  int target_index() const {
+    return index - static_cast<int>(segment->token_ids.size() - segment->targets.size());
+  }
+};
+
+struct Outcome {
+  int32_t token_id;
+  float logprob;
+  std::vector<std::pair<int32_t, float>> top_logprobs;
+};
+
+}  // namespace ropeway

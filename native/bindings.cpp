@@ -1,0 +1,238 @@
+// The module ropeway.compute.cpu._native. Its types are written out in _native.pyi.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "runner.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace ropeway {
+namespace {
+
+template <class Element>
+using Vector = nb::ndarray<Element, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Tensor = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using OptionalFloats = std::optional<Vector<const float>>;
+
+template <class Element>
+std::span<Element> as_span(const Vector<Element>& vector) {
+  return {vector.data(), vector.size()};
+}
+
+std::span<const float> as_span(const OptionalFloats& vector) {
+  return vector ? as_span(*vector) : std::span<const float>{};
+}
+
+template <class Work>
+auto without_gil(Cpu& cpu, const Work& work) {
+  nb::gil_scoped_release released;
+  std::lock_guard lock(cpu.in_use);
+  return work();
+}
+
+template <class Value>
+void read(nb::handle from, Value& to) {
+  to = nb::cast<Value>(from);
+}
+
+Sampling read_sampling(nb::handle from) {
+  Sampling to;
+  read(from.attr("temperature"), to.temperature);
+  read(from.attr("top_k"), to.top_k);
+  read(from.attr("top_p"), to.top_p);
+  read(from.attr("min_p"), to.min_p);
+  read(from.attr("seed"), to.seed);
+  read(from.attr("choice"), to.choice);
+  read(from.attr("top_logprob_count"), to.top_logprob_count);
+  read(from.attr("presence_penalty"), to.presence_penalty);
+  read(from.attr("frequency_penalty"), to.frequency_penalty);
+  read(from.attr("repetition_penalty"), to.repetition_penalty);
+  read(from.attr("prompt_length"), to.prompt_length);
+  read(from.attr("logit_bias"), to.logit_bias);
+  read(from.attr("suppressed_ids"), to.suppressed_ids);
+  read(from.attr("suppressed_until"), to.suppressed_until);
+  return to;
+}
+
+Segment read_segment(nb::handle from, std::vector<Vector<const int32_t>>& borrowed_masks) {
+  Segment to;
+  read(from[0], to.token_ids);
+  read(from[1], to.start_position);
+  read(from[2], to.page_ids);
+  read(from[3], to.targets);
+  to.sampling = read_sampling(nb::object(from[4]));
+  read(from[5], to.history);
+  for (nb::handle mask : nb::object(from[6])) {
+    to.masks.emplace_back();
+    if (mask.is_none()) continue;
+    to.masks.back() = as_span(borrowed_masks.emplace_back(nb::cast<Vector<const int32_t>>(mask)));
+  }
+  return to;
+}
+
+// A runner, with the processor that it runs on.
+struct BoundRunner {
+  Cpu& cpu;
+  Runner runner;
+
+  nb::tuple run(const nb::list& python_segments, const nb::object& python_observer) {
+    std::vector<Segment> segments;
+    std::vector<Vector<const int32_t>> borrowed_masks;
+    for (nb::handle segment : python_segments) {
+      segments.push_back(read_segment(segment, borrowed_masks));
+    }
+    Runner::Observer observer;
+    if (!python_observer.is_none()) {
+      observer = [&](int step_index, const std::vector<float>& rows, size_t width) {
+        nb::gil_scoped_acquire acquired;
+        nb::ndarray<nb::numpy, const float> array(rows.data(), {rows.size() / width, width});
+        python_observer(step_index, array.cast(nb::rv_policy::copy));
+      };
+    }
+    nb::list token_ids, logprobs, top_logprobs;
+    for (const Outcome& outcome :
+         without_gil(cpu, [&] { return runner.run(segments, observer); })) {
+      token_ids.append(outcome.token_id);
+      logprobs.append(outcome.logprob);
+      top_logprobs.append(outcome.top_logprobs);
+    }
+    return nb::make_tuple(token_ids, logprobs, top_logprobs);
+  }
+};
+
+void pack(Matrix& matrix, Cpu& cpu, const std::vector<Tensor>& tensors,
+          const OptionalFloats& biases, const OptionalFloats& input_means,
+          const OptionalFloats& input_scales) {
+  std::vector<SourceRows> sources;
+  for (const Tensor& tensor : tensors) {
+    const bool is_bfloat16 = tensor.dtype() == nb::dtype<uint16_t>();
+    require(is_bfloat16 || tensor.dtype() == nb::dtype<float>(),
+            "weights must be float32, or bfloat16 viewed as uint16");
+    require(tensor.shape(1) == size_t(matrix.shape().input_width) && tensor.shape(0) < 1 << 30,
+            "a tensor does not fit the matrix");
+    sources.push_back({tensor.data(), static_cast<int>(tensor.shape(0)), is_bfloat16});
+  }
+  without_gil(cpu, [&] {
+    matrix.pack(cpu, sources, as_span(biases), as_span(input_means), as_span(input_scales));
+  });
+}
+
+void read_memory(Cpu& cpu, const Vector<const Word>& words, int stream_count) {
+  const size_t share = words.size() / cpu.pool.thread_count();
+  require(stream_count > 0 && share / stream_count >= kChunkWords, "too little memory to read");
+  without_gil(cpu, [&] {
+    cpu.pool.run(cpu.pool.thread_count(), [&](int task, int) {
+      cpu.kernels.read_memory(words.data() + task * share, share, stream_count);
+    });
+  });
+}
+
+double repeat_dots(Cpu& cpu, bool int8, long rounds) {
+  std::atomic<double> operations_per_thread;
+  without_gil(cpu, [&] {
+    cpu.pool.run(cpu.pool.thread_count(), [&](int, int) {
+      operations_per_thread =
+          int8 ? cpu.kernels.repeat_int8_dots(rounds) : cpu.kernels.repeat_float_dots(rounds);
+    });
+  });
+  return operations_per_thread * cpu.pool.thread_count();
+}
+
+void bind_processor(nb::module_& module) {
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : supported_kernels()) names.emplace_back(kernels->name);
+    return names;
+  });
+  nb::class_<Cpu>(module, "Cpu")
+      .def(nb::init<const std::string&, int>(), "instruction_set"_a, "thread_count"_a)
+      .def_prop_ro("instruction_set", [](const Cpu& cpu) { return cpu.kernels.name; })
+      .def_prop_ro("thread_count", [](const Cpu& cpu) { return cpu.pool.thread_count(); })
+      .def("read_memory", read_memory, "words"_a, "stream_count"_a)
+      .def("repeat_dots", repeat_dots, "int8"_a, "rounds"_a);
+}
+
+void bind_matrix(nb::module_& module) {
+  nb::enum_<Format>(module, "Format")
+      .value("float32", Format::kFloat32)
+      .value("bfloat16", Format::kBFloat16)
+      .value("int8", Format::kInt8)
+      .value("int4", Format::kInt4);
+  nb::class_<MatrixShape>(module, "MatrixShape")
+      .def(nb::init<Format, int, int, bool>(), "format"_a, "input_width"_a, "output_width"_a,
+           "gated"_a)
+      .def("byte_count", [](const MatrixShape& shape, const Cpu& cpu) {
+        return Matrix::byte_count(cpu.kernels, shape);
+      });
+  nb::class_<Matrix>(module, "Matrix")
+      .def(
+          "__init__",
+          [](Matrix* self, const Cpu& cpu, const MatrixShape& shape,
+             const Vector<uint8_t>& memory) {
+            new (self) Matrix(cpu.kernels, shape, as_span(memory));
+          },
+          "cpu"_a, "shape"_a, "memory"_a.noconvert(), nb::keep_alive<1, 4>())
+      .def("pack", pack, "cpu"_a, "tensors"_a, "biases"_a = nb::none(),
+           "input_means"_a = nb::none(), "input_scales"_a = nb::none());
+}
+
+void bind_program(nb::module_& module) {
+  using Floats = std::vector<float>;
+  nb::enum_<Activation>(module, "Activation")
+      .value("none", Activation::kNone)
+      .value("silu", Activation::kSilu)
+      .value("gelu", Activation::kGelu)
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("relu", Activation::kRelu);
+  nb::class_<Embed>(module, "Embed")
+      .def(nb::init<std::shared_ptr<Matrix>, int, bool, bool>(), "table"_a, "output"_a,
+           "by_position"_a, "accumulate"_a);
+  nb::class_<Angles>(module, "Angles")
+      .def(nb::init<Floats, float, int>(), "frequencies"_a, "scale"_a, "output"_a);
+  nb::class_<Norm>(module, "Norm")
+      .def(nb::init<Floats, Floats, float, bool>(), "gains"_a, "biases"_a, "epsilon"_a,
+           "subtract_mean"_a);
+  nb::class_<Linear>(module, "Linear")
+      .def(nb::init<std::shared_ptr<Matrix>, int, int, std::optional<Norm>, Activation, bool>(),
+           "matrix"_a, "input"_a, "output"_a, "norm"_a.none(), "activation"_a, "accumulate"_a);
+  nb::class_<Attention>(module, "Attention")
+      .def(nb::init<int, int, std::optional<int>, int, int, int, float>(), "input"_a, "output"_a,
+           "angles"_a.none(), "head_count"_a, "kv_head_count"_a, "head_dim"_a, "scale"_a);
+  nb::class_<Program>(module, "Program")
+      .def(
+          "__init__",
+          [](Program* self, const Cpu& cpu, std::vector<int> widths, std::vector<Step> steps) {
+            new (self) Program(cpu.kernels, std::move(widths), std::move(steps));
+          },
+          "cpu"_a, "buffer_widths"_a, "steps"_a)
+      .def("page_bytes", PagedAttention::page_bytes, "kv_format"_a);
+  nb::class_<BoundRunner>(module, "Runner")
+      .def(
+          "__init__",
+          [](BoundRunner* self, Cpu& cpu, const Program& program, Format kv_format,
+             const Vector<uint8_t>& kv_memory) {
+            new (self) BoundRunner{cpu, Runner(cpu, program, kv_format, as_span(kv_memory))};
+          },
+          "cpu"_a, "program"_a, "kv_format"_a, "kv_memory"_a.noconvert(), nb::keep_alive<1, 2>(),
+          nb::keep_alive<1, 3>(), nb::keep_alive<1, 5>())
+      .def("run", &BoundRunner::run, "segments"_a, "observer"_a = nb::none());
+}
+
+}  // namespace
+}  // namespace ropeway
+
+NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);  // An engine left open at exit is not the user's concern.
+  module.attr("PAGE_TOKENS") = ropeway::kPageTokens;
+  module.attr("MAX_HEAD_DIM") = ropeway::kMaxHeadDim;
+  ropeway::bind_processor(module);
+  ropeway::bind_matrix(module);
+  ropeway::bind_program(module);
+}

@@ -1,0 +1,53 @@
+#include "cpu.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+namespace ropeway {
+
+#define ROPEWAY_DECLARE_KERNELS(isa) \
+  namespace isa {                    \
+  extern const Kernels kKernels;     \
+  }
+ROPEWAY_DECLARE_KERNELS(avx512_bf16)
+ROPEWAY_DECLARE_KERNELS(avx512)
+ROPEWAY_DECLARE_KERNELS(avx2)
+ROPEWAY_DECLARE_KERNELS(neon)
+ROPEWAY_DECLARE_KERNELS(portable)
+
+std::vector<const Kernels*> supported_kernels() {
+  std::vector<const Kernels*> supported;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
+    unsigned eax = 0, ebx, ecx, edx;  // Older compilers have no name for this feature.
+    __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx);
+    if (eax & bit_AVX512BF16) supported.push_back(&avx512_bf16::kKernels);
+    supported.push_back(&avx512::kKernels);
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    supported.push_back(&avx2::kKernels);
+  }
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) supported.push_back(&neon::kKernels);
+#elif defined(__aarch64__) && defined(__APPLE__)
+  supported.push_back(&neon::kKernels);
+#endif
+  supported.push_back(&portable::kKernels);
+  return supported;
+}
+
+static const Kernels& kernels_named(const std::string& name) {
+  for (const Kernels* kernels : supported_kernels()) {
+    if (name == kernels->name) return *kernels;
+  }
+  throw std::invalid_argument("this processor cannot run the instruction set " + name);
+}
+
+Cpu::Cpu(const std::string& instruction_set, int thread_count)
+    : kernels(kernels_named(instruction_set)), pool(thread_count) {}
+
+}  // namespace ropeway

@@ -1,0 +1,34 @@
+// The processor as the rest of the code sees it: one instruction set's kernels, and threads.
+#pragma once
+
+#include <mutex>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "kernels.h"
+#include "thread_pool.h"
+
+namespace ropeway {
+
+// Those that this processor can run, fastest first.
+std::vector<const Kernels*> supported_kernels();
+
+struct Cpu {
+  Cpu(const std::string& instruction_set, int thread_count);
+
+  const Kernels& kernels;
+  ThreadPool pool;
+  // Held for a whole call from Python. Recursive, as calibration packs matrices during a pass.
+  std::recursive_mutex in_use;
+};
+
+// Guards every size and index that comes from Python.
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+constexpr int divide_up(int count, int step) { return (count + step - 1) / step; }
+constexpr int round_up(int count, int step) { return divide_up(count, step) * step; }
+
+}  // namespace ropeway

@@ -1,0 +1,152 @@
+// What one instruction set's kernels offer, and the plain data that they work on.
+//
+// The rule behind "same request, same bits": every sum is taken in an order that depends on the
+// model and on token positions alone. Tiles, tasks and threads only decide who takes it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace ropeway {
+
+// Kernels move numbers in 32-bit words: 1 float32, 2 bfloat16, 4 int8 or 8 int4.
+using Word = uint32_t;
+
+enum class Format { kFloat32, kBFloat16, kInt8, kInt4 };
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu };
+
+// Widths are padded to this, so that no kernel has a tail. It is also the size of the rotation.
+inline constexpr int kWidthStep = 64;
+inline constexpr int kChunkWords = 16;  // One cache line.
+inline constexpr int kPageTokens = 16;
+inline constexpr int kMaxHeadDim = 256;
+// Attention finishes each block of keys alone and merges the blocks in order.
+inline constexpr int kBlockKeys = 256;
+
+// Weights, as panels of `panel_columns` outputs laid out [input word][column]. A gated matrix has
+// twice the columns, its gate and up vectors alternating, and its per-column arrays hold the gate's
+// half and then the other.
+//
+// The integer formats hold `rotate(weights / input_scales)` and meet
+// `rotate((input - input_means) * input_scales)`, where `rotate` is a Hadamard transform. That
+// evens out the magnitudes enough for one scale per row on either side, so the inner loop is
+// nothing but integer dot products.
+struct MatrixView {
+  int input_width;   // padded
+  int output_width;  // padded
+  bool gated;
+  size_t panel_words;
+  Word* panels;
+  float* biases;
+  float* column_scales;
+  int32_t* column_offsets;  // Undoes the bias of inputs, where they are held unsigned.
+  float* input_means;
+  float* input_scales;
+};
+
+// A row of a checkpoint's matrix. Null `values` stand for zeros.
+struct SourceRow {
+  const void* values;
+  bool is_bfloat16;
+};
+
+// Rows ready for a product, laid out [tile][chunk][row][word] so that a tile reads one stream.
+struct EncodedRows {
+  Word* words;
+  float* scales;
+  int row_count;
+  int rows_per_tile;
+  int row_words;
+};
+
+struct Product {
+  MatrixView matrix;
+  EncodedRows input;
+  float* output;
+  size_t output_stride;
+  Activation activation;
+  bool accumulate;
+};
+
+struct NormView {
+  const float* gains;
+  const float* biases;  // May be null.
+  float epsilon;
+  bool subtract_mean;
+};
+
+struct MatrixKernels {
+  int weights_per_word;
+  int inputs_per_word;
+  // `sources` has a row for each per-column index. `scratch` holds `panel_columns + 1` padded rows.
+  void (*pack_panel)(const MatrixView&, int panel, const SourceRow* sources, int source_width,
+                     float* scratch);
+  void (*read_row)(const MatrixView&, int row, float* output);
+  // Overwrites `values`, which is zero-padded.
+  void (*encode_row)(const MatrixView&, float* values, const EncodedRows&, int row);
+  // Meanwhile draws `upcoming`, the panel that this thread expects to need next, into the cache.
+  void (*multiply_panel)(const Product&, int panel, int first_tile, int end_tile,
+                         const Word* upcoming, size_t upcoming_words);
+};
+
+// One KV head of one layer. In each page it has keys as [dim word][token], and then values as
+// [token word][dim]: either is the weight side of a product.
+struct HeadCache {
+  Word* first_page;
+  size_t page_stride_words;
+  int head_dim;
+  int padded_dim;
+};
+
+// Queries that share a KV head: query `i` is head `i % group_size` of token `i / group_size`.
+struct QueryTile {
+  HeadCache cache;
+  const int32_t* page_ids;
+  const float* queries;
+  size_t query_stride;
+  float* output;
+  size_t output_stride;
+  int group_size;
+  int first_position;  // of token 0
+  int first_query;
+  int query_count;
+  float scale;
+};
+
+// A query's attention over some keys: `padded_dim` weighted sums, then the top score and the sum
+// of weights, in a line of their own.
+inline constexpr int kPartialExtraFloats = 16;
+
+struct AttentionKernels {
+  int values_per_word;
+  void (*store)(const HeadCache&, int page_id, int slot, const float* key, const float* value);
+  void (*attend)(const QueryTile&);
+  // The same bits in two steps, so that threads can share one long context.
+  void (*attend_block)(const QueryTile&, int block, float* partials);
+  void (*merge_blocks)(const QueryTile&, const float* partials);
+};
+
+struct LogitPeak {
+  float logit;  // NaN if any logit is.
+  int token_id;
+};
+
+struct Kernels {
+  const char* name;
+  int panel_columns;
+  int tile_rows;
+  MatrixKernels matrix[4];        // by Format
+  AttentionKernels attention[2];  // by Format
+  void (*normalize)(float* values, int width, const NormView&);
+  void (*rotate_heads)(float* heads, int head_count, int head_dim, const float* cosines_and_sines);
+  LogitPeak (*find_peak)(const float* logits, int padded_count);
+  // Writes `exp((logit - peak) * scale)` and returns the sum.
+  float (*exponentiate)(const float* logits, int padded_count, float peak, float scale,
+                        float* weights);
+  // Bare loops that show what the machine can do.
+  Word (*read_memory)(const Word* words, size_t count, int stream_count);
+  double (*repeat_float_dots)(long rounds);  // Both return the operations done.
+  double (*repeat_int8_dots)(long rounds);
+};
+
+}  // namespace ropeway

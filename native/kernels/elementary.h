@@ -1,0 +1,72 @@
+// Exponentials and activation functions on vectors.
+#pragma once
+
+#include "../simd/vector.h"
+
+namespace ropeway {
+namespace {
+
+constexpr float kInfinity = __builtin_inff();
+constexpr float kLog2OfE = 1.44269504088896341f;
+// Adding this to a small float leaves the nearest integer in the low bits of the sum.
+constexpr float kRoundingShift = 0x1.8p23f;
+
+constexpr double exp2_taylor_term(int power) {
+  return power == 0 ? 1.0 : exp2_taylor_term(power - 1) * 0.693147180559945309 / power;
+}
+
+template <int Power, int Degree>
+ROPEWAY_INLINE Floats exp2_series(Floats fraction) {
+  constexpr auto kTerm = static_cast<float>(exp2_taylor_term(Power));
+  if constexpr (Power == Degree) {
+    return splat(kTerm);
+  } else {
+    return multiply_add(exp2_series<Power + 1, Degree>(fraction), fraction, splat(kTerm));
+  }
+}
+
+// 2^x for x below 127: exactly 1 at 0, and exactly 0 from -127 down. The relative error is 2e-7 at
+// degree 6 and 8e-4, under bfloat16's rounding, at degree 3.
+template <int Degree = 6>
+ROPEWAY_INLINE Floats power_of_two(Floats x) {
+  constexpr float kShiftToExponent = kRoundingShift + 127;
+  x = larger(splat(-127), x);
+  const Floats shifted = x + kShiftToExponent;
+  return exp2_series<0, Degree>(x - (shifted - kShiftToExponent)) * (Floats)((Words)shifted << 23);
+}
+
+ROPEWAY_INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7FFFFFFF); }
+
+ROPEWAY_INLINE Floats times_sigmoid(Floats x, Floats argument) {
+  return x / (1.0f + power_of_two(smaller(splat(126), argument * -kLog2OfE)));
+}
+
+// With erfc as in Abramowitz and Stegun, formula 7.1.26 (absolute error 1.5e-7).
+ROPEWAY_INLINE Floats gelu(Floats x) {
+  const Floats z = magnitude(x) * 0.70710678f;
+  const Floats t = 1.0f / (1.0f + 0.3275911f * z);
+  const Floats series =
+      t * (0.254829592f +
+           t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+  const Floats tail = 0.5f * series * power_of_two(z * z * -kLog2OfE);
+  return x * (x > 0.0f ? 1.0f - tail : tail);
+}
+
+ROPEWAY_INLINE Floats activate(Activation activation, Floats x) {
+  switch (activation) {
+    case Activation::kNone:
+      break;
+    case Activation::kSilu:
+      return times_sigmoid(x, x);
+    case Activation::kGelu:
+      return gelu(x);
+    case Activation::kGeluTanh:  // (1 + tanh(u)) / 2 is sigmoid(2u), and this is 2 * sqrt(2 / pi).
+      return times_sigmoid(x, 1.59576912f * x * (1.0f + 0.044715f * x * x));
+    case Activation::kRelu:
+      return larger(Floats{}, x);
+  }
+  return x;
+}
+
+}  // namespace
+}  // namespace ropeway

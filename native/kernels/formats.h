@@ -1,0 +1,103 @@
+// How each weight format multiplies, and the one step that every product is made of.
+//
+// A word of weights meets kParts words of inputs, one after another.
+#pragma once
+
+#include "../simd/vector.h"
+
+namespace ropeway {
+namespace {
+
+struct Float32 {
+  using Sums = Floats;
+  static constexpr bool kQuantized = false;
+  static constexpr int kWeightsPerWord = 1, kInputsPerWord = 1, kParts = 1;
+
+  static ROPEWAY_INLINE Words unpack(Words weights, int) { return weights; }
+  static ROPEWAY_INLINE Floats dot(Floats sums, Words inputs, Words weights) {
+    return multiply_add((Floats)inputs, (Floats)weights, sums);
+  }
+  static ROPEWAY_INLINE void store_inputs(Word* to, Floats values) { store(to, values); }
+  static ROPEWAY_INLINE void store_weights(Word* to, Floats values) { store(to, values); }
+};
+
+struct BFloat16 : Float32 {
+  static constexpr int kWeightsPerWord = 2;
+
+  static ROPEWAY_INLINE void store_weights(Word* to, Floats values) {
+    store(to, to_bfloat16(values));
+  }
+#if defined(ROPEWAY_HAS_BFLOAT16_DOT)
+  static constexpr int kInputsPerWord = 2;
+
+  static ROPEWAY_INLINE Floats dot(Floats sums, Words inputs, Words weights) {
+    return dot_bfloat16(sums, inputs, weights);
+  }
+  static ROPEWAY_INLINE void store_inputs(Word* to, Floats values) { store_weights(to, values); }
+#else
+  static constexpr int kParts = 2;  // Widened to float32, which the inputs stay in.
+
+  static ROPEWAY_INLINE Words unpack(Words weights, int part) {
+    return part == 0 ? weights << 16 : weights & 0xFFFF0000;
+  }
+#endif
+};
+
+struct Int8 {
+  using Sums = Ints;
+  static constexpr bool kQuantized = true;
+  static constexpr int kWeightsPerWord = 4, kInputsPerWord = 4, kParts = 1;
+
+  static ROPEWAY_INLINE Words unpack(Words weights, int) { return weights; }
+  static ROPEWAY_INLINE Ints dot(Ints sums, Words inputs, Words weights) {
+    return dot_int8(sums, inputs, weights);
+  }
+};
+
+// Rotated weights are close to normal, so a 4-bit code names one of the 16 levels that suit a
+// normal distribution best (Lloyd and Max's quantizer), stretched to fill an int8.
+constexpr int8_t kInt4Levels[16] = {-127, -96, -75, -58, -44, -31, -18, -6,
+                                    6,    18,  31,  44,  58,  75,  96,  127};
+constexpr float kInt4LevelsPerDeviation = 46.48f;
+
+struct Int4 : Int8 {
+  static constexpr int kWeightsPerWord = 8, kParts = 2;
+
+  static ROPEWAY_INLINE Words unpack(Words weights, int part) {
+    return look_up_nibbles(kInt4Levels, weights >> (4 * part) & 0x0F0F0F0F);
+  }
+};
+
+// Adds one word of weights per column, times the inputs that it meets in each row, to a tile.
+template <class F, int RowStrideWords, int Rows>
+ROPEWAY_INLINE void multiply_step(typename F::Sums (&sums)[Rows][kPanelVectors], const Word* inputs,
+                                  const Words (&weights)[kPanelVectors]) {
+  ROPEWAY_UNROLL
+  for (int part = 0; part < F::kParts; ++part) {
+    Words unpacked[kPanelVectors];
+    ROPEWAY_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) unpacked[v] = F::unpack(weights[v], part);
+    ROPEWAY_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const Words input = Words{} + load<Word>(inputs + row * RowStrideWords + part);
+      ROPEWAY_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) {
+        sums[row][v] = F::dot(sums[row][v], input, unpacked[v]);
+      }
+    }
+  }
+}
+
+ROPEWAY_INLINE void load_panel_row(Words (&weights)[kPanelVectors], const Word* from) {
+  ROPEWAY_UNROLL
+  for (int v = 0; v < kPanelVectors; ++v) weights[v] = load<Words>(from + v * kLanes);
+}
+
+// The index, in a matrix's per-column arrays, of the first column of a panel's vector.
+ROPEWAY_INLINE int column_index(const MatrixView& matrix, int panel, int vector) {
+  const int number = panel * kPanelVectors + vector;
+  return matrix.gated ? number % 2 * matrix.output_width + number / 2 * kLanes : number * kLanes;
+}
+
+}  // namespace
+}  // namespace ropeway

@@ -1,0 +1,86 @@
+// Putting weights into panels, and reading a row back out.
+#pragma once
+
+#include "quantize.h"
+
+namespace ropeway {
+namespace {
+
+ROPEWAY_INLINE float widen(uint16_t bfloat16) {
+  return __builtin_bit_cast(float, Word{bfloat16} << 16);
+}
+
+void read_source(SourceRow source, int source_width, int width, float* values) {
+  if (!source.values) source_width = 0;
+  const auto* bytes = static_cast<const char*>(source.values);
+  if (source.is_bfloat16) {
+    for (int i = 0; i < source_width; ++i) values[i] = widen(load<uint16_t>(bytes + 2 * i));
+  } else {
+    for (int i = 0; i < source_width; ++i) values[i] = load<float>(bytes + 4 * i);
+  }
+  for (int i = source_width; i < width; ++i) values[i] = 0;
+}
+
+template <class F>
+void encode_weights(const MatrixView& matrix, int column, float* values, Word* words) {
+  const int width = matrix.input_width;
+  if constexpr (F::kQuantized) {
+    Floats mean_products = {};  // The mean input is multiplied here, exactly, once and for all.
+    const auto scaled = [&](int i) {
+      mean_products += load<Floats>(values + i) * load<Floats>(matrix.input_means + i);
+      return load<Floats>(values + i) / load<Floats>(matrix.input_scales + i);
+    };
+    const float peak = rotate(width, scaled, values);
+    const QuantizedRow row = quantize_weights(F{}, values, width, peak, words);
+    matrix.biases[column] += lane_sum(mean_products);
+    matrix.column_scales[column] = row.step / kWidthStep;
+    matrix.column_offsets[column] = -kInt8InputBias * row.level_sum;
+  } else {
+    for (int i = 0; i < width; i += kLanes) {
+      F::store_weights(words + i / F::kWeightsPerWord, load<Floats>(values + i));
+    }
+  }
+}
+
+template <class F>
+void pack_panel(const MatrixView& matrix, int panel, const SourceRow* sources, int source_width,
+                float* scratch) {
+  const int row_words = matrix.input_width / F::kWeightsPerWord;
+  Word* rows = reinterpret_cast<Word*>(scratch + matrix.input_width);
+  for (int i = 0; i < kPanelColumns; ++i) {
+    const int column = column_index(matrix, panel, i / kLanes) + i % kLanes;
+    read_source(sources[column], source_width, matrix.input_width, scratch);
+    encode_weights<F>(matrix, column, scratch, rows + i * row_words);
+  }
+  Word* to = matrix.panels + panel * matrix.panel_words;
+  for (int word = 0; word < row_words; ++word) {
+    for (int i = 0; i < kPanelColumns; ++i) *to++ = rows[i * row_words + word];
+  }
+}
+
+template <class F>
+ROPEWAY_INLINE float weight_in(Word word, int index) {
+  if constexpr (F::kWeightsPerWord == 1) return __builtin_bit_cast(float, word);
+  if constexpr (F::kWeightsPerWord == 2) return widen(static_cast<uint16_t>(word >> 16 * index));
+  if constexpr (F::kWeightsPerWord == 4) return static_cast<int8_t>(word >> 8 * index);
+  return kInt4Levels[word >> (index % 4 * 8 + index / 4 * 4) & 15];
+}
+
+// Lets a model whose head is its embedding table keep one copy of it.
+template <class F>
+void read_row(const MatrixView& matrix, int row, float* output) {
+  const Word* words =
+      matrix.panels + row / kPanelColumns * matrix.panel_words + row % kPanelColumns;
+  for (int i = 0; i < matrix.input_width; i += F::kWeightsPerWord, words += kPanelColumns) {
+    ROPEWAY_UNROLL
+    for (int j = 0; j < F::kWeightsPerWord; ++j) output[i + j] = weight_in<F>(*words, j);
+  }
+  if constexpr (F::kQuantized) {
+    const float step = matrix.column_scales[row];
+    rotate(matrix.input_width, [&](int i) { return load<Floats>(output + i) * step; }, output);
+    for (int i = 0; i < matrix.input_width; ++i) output[i] *= matrix.input_scales[i];
+  }
+}
+
+}  // namespace
+}  // namespace ropeway

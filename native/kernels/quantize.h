@@ -1,0 +1,105 @@
+// Rotating rows of floats and rounding them to integers.
+#pragma once
+
+#include "elementary.h"
+#include "formats.h"
+
+namespace ropeway {
+namespace {
+
+template <int Distance = 1>
+ROPEWAY_INLINE Floats mix_lanes(Floats x) {
+  if constexpr (Distance == kLanes) {
+    return x;
+  } else {
+    const Floats signs = (kLaneNumbers & Distance) == 0 ? splat(1) : splat(-1);
+    return mix_lanes<Distance * 2>(multiply_add(x, signs, swap_lanes<Distance>(x)));
+  }
+}
+
+// A Hadamard transform of each 64 values, which spreads an outlier over all of them. Applied twice
+// it multiplies by 64. `read(i)` gives the vector at `i`. Returns the largest magnitude, or NaN.
+template <class Read>
+ROPEWAY_INLINE float rotate(int width, const Read& read, float* rotated) {
+  constexpr int kVectors = kWidthStep / kLanes;
+  Ints peak_bits = {};  // As an integer, NaN is the largest magnitude of all.
+  for (int start = 0; start < width; start += kWidthStep) {
+    Floats block[kVectors];
+    ROPEWAY_UNROLL
+    for (int v = 0; v < kVectors; ++v) block[v] = mix_lanes(read(start + v * kLanes));
+    ROPEWAY_UNROLL
+    for (int level = 0; level < __builtin_ctz(kVectors); ++level) {
+      ROPEWAY_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        if (v >> level & 1) continue;
+        const Floats a = block[v], b = block[v ^ 1 << level];
+        block[v] = a + b;
+        block[v ^ 1 << level] = a - b;
+      }
+    }
+    ROPEWAY_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      store(rotated + start + v * kLanes, block[v]);
+      peak_bits = larger(peak_bits, (Ints)magnitude(block[v]));
+    }
+  }
+  return __builtin_bit_cast(float, lane_max(peak_bits));
+}
+
+// The step that takes `peak` to 127. Never zero, and its inverse is finite.
+ROPEWAY_INLINE float int8_step(float peak) { return larger(1e-30f, peak / 127); }
+
+ROPEWAY_INLINE LaneBytes round_to_bytes(Floats values, float inverse_step, int bias) {
+  const Floats shifted = multiply_add(values, splat(inverse_step), splat(kRoundingShift + bias));
+  return __builtin_convertvector((Words)shifted, LaneBytes);
+}
+
+struct QuantizedRow {
+  float step;
+  int32_t level_sum;
+};
+
+QuantizedRow quantize_weights(Int8, const float* values, int width, float peak, Word* words) {
+  const float step = int8_step(peak);
+  auto* levels = reinterpret_cast<int8_t*>(words);
+  for (int i = 0; i < width; i += kLanes) {
+    store(levels + i, round_to_bytes(load<Floats>(values + i), 1 / step, 0));
+  }
+  int32_t level_sum = 0;
+  for (int i = 0; i < width; ++i) level_sum += levels[i];
+  return {step, level_sum};
+}
+
+QuantizedRow quantize_weights(Int4, const float* values, int width, float, Word* words) {
+  Floats squares = {};
+  for (int i = 0; i < width; i += kLanes) {
+    squares += load<Floats>(values + i) * load<Floats>(values + i);
+  }
+  const float energy = lane_sum(squares);
+  const float inverse_step = kInt4LevelsPerDeviation / __builtin_sqrtf(energy / width + 1e-30f);
+  Floats overlaps = {};
+  Ints level_sums = {};
+  for (int start = 0; start < width; start += kWidthStep) {
+    Word codes[kWidthStep / 4];  // a byte each
+    for (int i = 0; i < kWidthStep; i += kLanes) {
+      const Floats value = load<Floats>(values + start + i);
+      Ints code = {}, level = Ints{} + kInt4Levels[0];
+      ROPEWAY_UNROLL
+      for (int next = 1; next < 16; ++next) {
+        const Ints above =
+            value * inverse_step > (kInt4Levels[next - 1] + kInt4Levels[next]) / 2.0f;
+        code -= above;
+        level += above & (kInt4Levels[next] - kInt4Levels[next - 1]);
+      }
+      overlaps += value * __builtin_convertvector(level, Floats);
+      level_sums += level;
+      store(codes + i / 4, __builtin_convertvector(code, LaneBytes));
+    }
+    for (int i = 0; i < kWidthStep / 8; ++i) *words++ = codes[2 * i] | codes[2 * i + 1] << 4;
+  }
+  // This step leaves the error at right angles to the row, so that no product shrinks on average.
+  return {energy > 0 ? energy / lane_sum(overlaps) : 0, lane_sum(level_sums)};
+}
+
+}  // namespace
+}  // namespace ropeway

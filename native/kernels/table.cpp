@@ -1,0 +1,42 @@
+// Compiled once per instruction set, with ROPEWAY_ISA as its name.
+#include "attention.h"
+#include "matmul.h"
+#include "packing.h"
+#include "probes.h"
+#include "rows.h"
+
+#define ROPEWAY_QUOTE(name) #name
+#define ROPEWAY_NAME(name) ROPEWAY_QUOTE(name)
+
+namespace ropeway {
+namespace {
+
+template <class F>
+constexpr MatrixKernels kMatrix = {F::kWeightsPerWord, F::kInputsPerWord, pack_panel<F>,
+                                   read_row<F>,        encode_row<F>,     multiply_panel<F>};
+
+template <class F>
+constexpr AttentionKernels kAttention = {F::kWeightsPerWord, store_token<F>, attend<F>,
+                                         attend_block<F>, merge_blocks};
+
+}  // namespace
+
+namespace ROPEWAY_ISA {
+
+extern const Kernels kKernels = {
+    .name = ROPEWAY_NAME(ROPEWAY_ISA),
+    .panel_columns = kPanelColumns,
+    .tile_rows = kTileRows,
+    .matrix = {kMatrix<Float32>, kMatrix<BFloat16>, kMatrix<Int8>, kMatrix<Int4>},
+    .attention = {kAttention<Float32>, kAttention<BFloat16>},
+    .normalize = normalize,
+    .rotate_heads = rotate_heads,
+    .find_peak = find_peak,
+    .exponentiate = exponentiate,
+    .read_memory = read_memory,
+    .repeat_float_dots = repeat_dots<BFloat16>,
+    .repeat_int8_dots = repeat_dots<Int8>,
+};
+
+}  // namespace ROPEWAY_ISA
+}  // namespace ropeway

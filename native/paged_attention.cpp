@@ -1,0 +1,147 @@
+#include "paged_attention.h"
+
+#include <algorithm>
+#include <climits>
+
+#include "linear.h"
+
+namespace ropeway {
+namespace {
+
+// With fewer tiles than this for each thread, long contexts are shared out block by block.
+constexpr int kMinTilesPerThread = 8;
+constexpr size_t kWordsPer4KiB = 1024;
+
+const AttentionKernels& attention_kernels(const Kernels& kernels, Format format) {
+  require(format == Format::kFloat32 || format == Format::kBFloat16, "no such KV format");
+  return kernels.attention[static_cast<int>(format)];
+}
+
+int padded_dim(const Kernels& kernels, const Attention& step) {
+  return round_up(step.head_dim, kernels.panel_columns);
+}
+
+size_t head_words(const Kernels& kernels, const AttentionKernels& format, const Attention& step) {
+  return 2 * kPageTokens * padded_dim(kernels, step) / format.values_per_word;
+}
+
+std::vector<size_t> lay_out_page(const Program& program, Format format) {
+  const AttentionKernels& kernels = attention_kernels(program.kernels, format);
+  std::vector<size_t> offsets;
+  size_t words = 0;
+  for (const Step& step : program.steps) {
+    offsets.push_back(words);
+    if (const auto* attention = std::get_if<Attention>(&step)) {
+      words += attention->kv_head_count * head_words(program.kernels, kernels, *attention);
+    }
+  }
+  // An odd multiple of 4 KiB, or one head's pages would all fall in the same few cache sets.
+  offsets.push_back(((words + kWordsPer4KiB - 1) / kWordsPer4KiB | 1) * kWordsPer4KiB);
+  return offsets;
+}
+
+int block_count(const QueryTile& tile) {
+  const int last_token = (tile.first_query + tile.query_count - 1) / tile.group_size;
+  return (tile.first_position + last_token) / kBlockKeys + 1;
+}
+
+}  // namespace
+
+size_t PagedAttention::page_bytes(const Program& program, Format format) {
+  return lay_out_page(program, format).back() * sizeof(Word);
+}
+
+PagedAttention::PagedAttention(Cpu& cpu, const Program& program, Format format,
+                               std::span<uint8_t> memory)
+    : cpu_(cpu),
+      program_(program),
+      kernels_(attention_kernels(cpu.kernels, format)),
+      step_offsets_words_(lay_out_page(program, format)),
+      pages_(reinterpret_cast<Word*>(memory.data())),
+      page_count_(std::min<size_t>(INT_MAX, memory.size() / page_bytes(program, format))) {
+  require(reinterpret_cast<uintptr_t>(pages_) % 64 == 0, "the KV memory is not aligned");
+}
+
+HeadCache PagedAttention::head_cache(int step_index, int kv_head) const {
+  const auto& step = std::get<Attention>(program_.steps[step_index]);
+  const size_t offset =
+      step_offsets_words_[step_index] + kv_head * head_words(cpu_.kernels, kernels_, step);
+  return {pages_ + offset, step_offsets_words_.back(), step.head_dim,
+          padded_dim(cpu_.kernels, step)};
+}
+
+void PagedAttention::store(int step_index, std::span<const TokenRow> tokens, Rows heads,
+                           Rows angles) {
+  const auto& step = std::get<Attention>(program_.steps[step_index]);
+  for_each_row(cpu_.pool, heads.count, [&](int row, int) {
+    if (step.angles) {
+      cpu_.kernels.rotate_heads(heads[row], step.head_count + step.kv_head_count, step.head_dim,
+                                angles[row]);
+    }
+    const int position = tokens[row].position();
+    const int page_id = tokens[row].segment->page_ids[position / kPageTokens];
+    for (int head = 0; head < step.kv_head_count; ++head) {
+      const float* key = heads[row] + (step.head_count + head) * step.head_dim;
+      kernels_.store(head_cache(step_index, head), page_id, position % kPageTokens, key,
+                     key + step.kv_head_count * step.head_dim);
+    }
+  });
+}
+
+void PagedAttention::cut_tiles(int step_index, std::span<const TokenRow> tokens, Rows heads,
+                               Rows output) {
+  const auto& step = std::get<Attention>(program_.steps[step_index]);
+  const int group_size = step.head_count / step.kv_head_count;
+  tiles_.clear();
+  // Heads outermost, so that each thread's share has some of every request, long or short.
+  for (int head = 0; head < step.kv_head_count; ++head) {
+    const HeadCache cache = head_cache(step_index, head);
+    const int offset = head * group_size * step.head_dim;
+    for (int first = 0, end = 0; first < heads.count; first = end) {
+      while (end < heads.count && tokens[end].segment == tokens[first].segment) ++end;
+      const int query_count = (end - first) * group_size;
+      for (int query = 0; query < query_count; query += cpu_.kernels.tile_rows) {
+        tiles_.push_back({cache, tokens[first].segment->page_ids.data(), heads[first] + offset,
+                          heads.stride, output[first] + offset, output.stride, group_size,
+                          tokens[first].position(), query,
+                          std::min(cpu_.kernels.tile_rows, query_count - query), step.scale});
+      }
+    }
+  }
+}
+
+void PagedAttention::attend(int step_index, std::span<const TokenRow> tokens, Rows heads,
+                            Rows output) {
+  cut_tiles(step_index, tokens, heads, output);
+  const int thread_count = cpu_.pool.thread_count();
+  const auto is_long = [](const QueryTile& tile) { return block_count(tile) > 1; };
+  if (thread_count > 1 && std::ssize(tiles_) < kMinTilesPerThread * thread_count &&
+      std::any_of(tiles_.begin(), tiles_.end(), is_long)) {
+    return attend_by_blocks();
+  }
+  cpu_.pool.run(tiles_.size(), [&](int tile, int) { kernels_.attend(tiles_[tile]); });
+}
+
+void PagedAttention::attend_by_blocks() {
+  block_tasks_.clear();
+  tile_partials_offsets_.clear();
+  size_t float_count = 0;
+  for (int index = 0; index < std::ssize(tiles_); ++index) {
+    const QueryTile& tile = tiles_[index];
+    tile_partials_offsets_.push_back(float_count);
+    for (int block = 0; block < block_count(tile); ++block) {
+      block_tasks_.push_back({index, block, float_count});
+      float_count += tile.query_count * (tile.cache.padded_dim + kPartialExtraFloats);
+    }
+  }
+  float* partials = partials_.reserve(float_count);
+  cpu_.pool.run(block_tasks_.size(), [&](int index, int) {
+    const BlockTask& task = block_tasks_[index];
+    kernels_.attend_block(tiles_[task.tile], task.block, partials + task.partials_offset);
+  });
+  cpu_.pool.run(tiles_.size(), [&](int tile, int) {
+    kernels_.merge_blocks(tiles_[tile], partials + tile_partials_offsets_[tile]);
+  });
+}
+
+}  // namespace ropeway

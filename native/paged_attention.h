@@ -1,0 +1,47 @@
+// Runs Attention steps over a pool of KV pages.
+#pragma once
+
+#include "batch.h"
+#include "program.h"
+#include "scratch.h"
+
+namespace ropeway {
+
+// A page holds 16 tokens of every layer, so that the pool's memory is touched page by page.
+class PagedAttention {
+ public:
+  static size_t page_bytes(const Program& program, Format format);
+
+  PagedAttention(Cpu& cpu, const Program& program, Format format, std::span<uint8_t> memory);
+
+  int page_count() const { return page_count_; }
+
+  // Rotates the queries and keys in `heads`, and writes keys and values to their pages.
+  void store(int step_index, std::span<const TokenRow> tokens, Rows heads, Rows angles);
+
+  void attend(int step_index, std::span<const TokenRow> tokens, Rows heads, Rows output);
+
+ private:
+  struct BlockTask {
+    int tile;
+    int block;
+    size_t partials_offset;
+  };
+
+  HeadCache head_cache(int step_index, int kv_head) const;
+  void cut_tiles(int step_index, std::span<const TokenRow> tokens, Rows heads, Rows output);
+  void attend_by_blocks();
+
+  Cpu& cpu_;
+  const Program& program_;
+  const AttentionKernels& kernels_;
+  std::vector<size_t> step_offsets_words_;  // Within a page. The last is the page's stride.
+  Word* pages_;
+  int page_count_;
+  std::vector<QueryTile> tiles_;
+  std::vector<BlockTask> block_tasks_;
+  std::vector<size_t> tile_partials_offsets_;
+  Scratch<float> partials_;
+};
+
+}  // namespace ropeway

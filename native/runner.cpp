@@ -1,0 +1,186 @@
+#include "runner.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace ropeway {
+namespace {
+
+// These bound the working memory. By now weights are read too seldom for more rows to be faster.
+constexpr int kMaxPassRows = 576;
+constexpr int kMaxLogitRows = 72;
+
+// One line more than the padded width: kernels may read a little past a row, and rows that are a
+// power of two apart would share cache sets.
+size_t row_stride(int width) { return round_up(width, kWidthStep) + 2 * kChunkWords; }
+
+bool all_within(std::span<const int32_t> values, int low, int end) {
+  return std::all_of(values.begin(), values.end(),
+                     [&](int32_t value) { return value >= low && value < end; });
+}
+
+}  // namespace
+
+Runner::Runner(Cpu& cpu, const Program& program, Format kv_format, std::span<uint8_t> kv_memory)
+    : cpu_(cpu),
+      program_(program),
+      linear_(cpu),
+      attention_(cpu, program, kv_format, kv_memory),
+      buffers_(program.buffer_widths.size()) {
+  require(&cpu.kernels == &program.kernels, "the program is for another instruction set");
+  for (int index = 0; index < std::ssize(program.steps); ++index) {
+    if (std::holds_alternative<Attention>(program.steps[index])) last_attention_index_ = index;
+  }
+  for (int thread = 0; thread < cpu.pool.thread_count(); ++thread) {
+    samplers_.emplace_back(cpu.kernels, program.vocab_size);
+  }
+}
+
+void Runner::check(const Segment& segment) const {
+  const Sampling& sampling = segment.sampling;
+  const int vocab_size = program_.vocab_size;
+  const int64_t end = int64_t{segment.start_position} + std::ssize(segment.token_ids);
+  require(segment.start_position >= 0 && end <= program_.max_positions, "position out of range");
+  require(std::ssize(segment.page_ids) * kPageTokens >= end, "too few pages for the tokens");
+  require(all_within(segment.page_ids, 0, attention_.page_count()), "page id out of range");
+  require(segment.targets.size() <= segment.token_ids.size(), "more targets than tokens");
+  require(segment.masks.empty() || segment.masks.size() == segment.targets.size(),
+          "masks do not match the targets");
+  require(all_within(segment.token_ids, 0, vocab_size) &&
+              all_within(segment.targets, kSample, vocab_size) &&
+              all_within(segment.history, 0, vocab_size) &&
+              all_within(sampling.suppressed_ids, 0, vocab_size),
+          "token id out of range");
+  for (const auto& [token_id, bias] : sampling.logit_bias) {
+    require(token_id >= 0 && token_id < vocab_size, "biased token id out of range");
+  }
+  const bool samples = std::count(segment.targets.begin(), segment.targets.end(), kSample) > 0;
+  require(!samples || !sampling.needs_history() || std::ssize(segment.history) >= end,
+          "penalties need the history");
+  require(sampling.top_logprob_count.value_or(0) >= 0, "negative count of top logprobs");
+}
+
+std::vector<Outcome> Runner::run(std::span<const Segment> segments, const Observer& observer) {
+  std::vector<TokenRow> tokens;
+  std::vector<Outcome> outcomes;
+  for (const Segment& segment : segments) {
+    check(segment);
+    for (int index = 0; index < std::ssize(segment.token_ids); ++index) {
+      tokens.push_back({&segment, index});
+    }
+    const int top_count = segment.sampling.top_logprob_count.value_or(0);
+    for (size_t i = 0; i < segment.targets.size(); ++i) {
+      outcomes.emplace_back().top_logprobs.reserve(std::min(top_count, program_.vocab_size));
+    }
+  }
+  const size_t pass_count = observer ? 1 : (tokens.size() + kMaxPassRows - 1) / kMaxPassRows;
+  Outcome* next_outcome = outcomes.data();
+  for (size_t pass = 0; pass < pass_count; ++pass) {
+    tokens_.assign(tokens.begin() + tokens.size() * pass / pass_count,
+                   tokens.begin() + tokens.size() * (pass + 1) / pass_count);
+    run_pass(observer, next_outcome);
+    next_outcome += tokens_.size();
+  }
+  return outcomes;
+}
+
+Rows Runner::buffer(int index) const {
+  return {buffers_[index].data(), row_stride(program_.buffer_widths[index]),
+          static_cast<int>(tokens_.size())};
+}
+
+// Leaves in `tokens_` those that have a target.
+void Runner::run_pass(const Observer& observer, Outcome* outcomes) {
+  for (size_t index = 0; index < buffers_.size(); ++index) {
+    buffers_[index].reserve(tokens_.size() * row_stride(program_.buffer_widths[index]));
+  }
+  const int head_index = program_.steps.size() - 1;
+  for (int index = 0; index <= head_index && !tokens_.empty(); ++index) {
+    if (observer) observe(index, observer);
+    if (index == head_index) break;
+    std::visit([&](const auto& step) { run_step(index, step); }, program_.steps[index]);
+  }
+  keep_target_rows();
+  decide_targets(outcomes);
+}
+
+void Runner::run_step(int, const Embed& step) {
+  const Matrix& table = *step.table;
+  const size_t width = table.view().input_width;
+  float* thread_rows = thread_rows_.reserve(width * cpu_.pool.thread_count());
+  const Rows output = buffer(step.output);
+  for_each_row(cpu_.pool, output.count, [&](int row, int thread) {
+    const TokenRow& token = tokens_[row];
+    float* values = step.accumulate ? thread_rows + thread * width : output[row];
+    table.kernels().read_row(
+        table.view(), step.by_position ? token.position() : token.segment->token_ids[token.index],
+        values);
+    for (size_t i = 0; step.accumulate && i < width; ++i) output[row][i] += values[i];
+  });
+}
+
+void Runner::run_step(int, const Angles& step) {
+  const Rows output = buffer(step.output);
+  const size_t count = step.frequencies.size();
+  for_each_row(cpu_.pool, output.count, [&](int row, int) {
+    for (size_t i = 0; i < count; ++i) {
+      // The product is rounded to float32, as it was when the model was trained.
+      const double angle = static_cast<float>(tokens_[row].position()) * step.frequencies[i];
+      output[row][i] = static_cast<float>(std::cos(angle)) * step.scale;
+      output[row][count + i] = static_cast<float>(std::sin(angle)) * step.scale;
+    }
+  });
+}
+
+void Runner::run_step(int index, const Linear& step) {
+  const Linear* next = nullptr;
+  while (!next) next = std::get_if<Linear>(&program_.steps[++index]);  // The head ends the search.
+  linear_.run(step, buffer(step.input), buffer(step.output), next->matrix.get());
+}
+
+void Runner::run_step(int index, const Attention& step) {
+  attention_.store(index, tokens_, buffer(step.input), step.angles ? buffer(*step.angles) : Rows{});
+  // Once its last keys are stored, a token matters only if it has a target.
+  if (index == last_attention_index_) keep_target_rows();
+  attention_.attend(index, tokens_, buffer(step.input), buffer(step.output));
+}
+
+void Runner::observe(int index, const Observer& observer) {
+  const auto* step = std::get_if<Linear>(&program_.steps[index]);
+  if (!step) return;
+  const Rows input = buffer(step->input);
+  const size_t width = step->matrix->view().input_width;
+  std::vector<float> rows(input.count * width);
+  for (int row = 0; row < input.count; ++row) {
+    linear_.read_input(*step, input[row], rows.data() + row * width);
+  }
+  observer(index, rows, width);
+}
+
+void Runner::keep_target_rows() {
+  int kept = 0;
+  for (int row = 0; row < std::ssize(tokens_); ++row) {
+    if (tokens_[row].target_index() < 0) continue;
+    for (size_t index = 0; kept != row && index < buffers_.size(); ++index) {
+      const Rows rows = buffer(index);
+      std::copy_n(rows[row], rows.stride, rows[kept]);
+    }
+    tokens_[kept++] = tokens_[row];
+  }
+  tokens_.resize(kept);
+}
+
+void Runner::decide_targets(Outcome* outcomes) {
+  const Rows hidden = buffer(program_.head().input);
+  const size_t stride = row_stride(program_.vocab_size);
+  for (int first = 0; first < hidden.count; first += kMaxLogitRows) {
+    const int count = std::min(kMaxLogitRows, hidden.count - first);
+    const Rows logits = {logits_.reserve(count * stride), stride, count};
+    linear_.run(program_.head(), {hidden[first], hidden.stride, count}, logits, nullptr);
+    cpu_.pool.run(count, [&](int row, int thread) {
+      samplers_[thread].decide(tokens_[first + row], logits[row], outcomes[first + row]);
+    });
+  }
+}
+
+}  // namespace ropeway

@@ -1,0 +1,46 @@
+// Runs a program over a batch, from token ids to sampled tokens.
+#pragma once
+
+#include <functional>
+
+#include "linear.h"
+#include "paged_attention.h"
+#include "sampler.h"
+
+namespace ropeway {
+
+class Runner {
+ public:
+  // Is shown the input of a Linear step, as its matrix will see it, before that step runs.
+  using Observer = std::function<void(int step_index, const std::vector<float>& rows, int width)>;
+
+  Runner(Cpu& cpu, const Program& program, Format kv_format, std::span<uint8_t> kv_memory);
+
+  // One outcome per target. An observed batch runs as one pass, however long it is.
+  std::vector<Outcome> run(std::span<const Segment> segments, const Observer& observer = {});
+
+ private:
+  void check(const Segment& segment) const;
+  void run_pass(const Observer& observer, Outcome* outcomes);
+  void run_step(int index, const Embed& step);
+  void run_step(int index, const Angles& step);
+  void run_step(int index, const Linear& step);
+  void run_step(int index, const Attention& step);
+  void observe(int index, const Observer& observer);
+  void keep_target_rows();
+  void decide_targets(Outcome* outcomes);
+  Rows buffer(int index) const;
+
+  Cpu& cpu_;
+  const Program& program_;
+  LinearRunner linear_;
+  PagedAttention attention_;
+  int last_attention_index_ = -1;
+  std::vector<Scratch<float>> buffers_;
+  Scratch<float> thread_rows_;
+  Scratch<float> logits_;
+  std::vector<Sampler> samplers_;  // by thread
+  std::vector<TokenRow> tokens_;   // The rows of the pass under way.
+};
+
+}  // namespace ropeway

@@ -1,0 +1,138 @@
+// The vector layer: the compiler's vector types, and what one instruction set adds to them.
+//
+// Everything under simd/ and kernels/ is compiled once per instruction set. It sits in an unnamed
+// namespace and calls no inline library function, or the linker could give one set's copy to all.
+#pragma once
+
+#include <utility>
+
+#include "../kernels.h"
+
+#if defined(ROPEWAY_PORTABLE)
+#define ROPEWAY_VECTOR_BYTES 16
+#elif defined(__AVX512F__)
+#define ROPEWAY_VECTOR_BYTES 64
+#elif defined(__AVX2__)
+#define ROPEWAY_VECTOR_BYTES 32
+#else
+#define ROPEWAY_VECTOR_BYTES 16
+#endif
+
+#define ROPEWAY_INLINE inline __attribute__((always_inline))
+// Arrays of vectors stay in registers only if every loop over them is unrolled.
+#define ROPEWAY_UNROLL _Pragma("GCC unroll 16")
+
+namespace ropeway {
+namespace {
+
+constexpr int kLanes = ROPEWAY_VECTOR_BYTES / 4;
+typedef float Floats __attribute__((vector_size(ROPEWAY_VECTOR_BYTES)));
+typedef int32_t Ints __attribute__((vector_size(ROPEWAY_VECTOR_BYTES)));
+typedef Word Words __attribute__((vector_size(ROPEWAY_VECTOR_BYTES)));
+typedef uint16_t LaneHalves __attribute__((vector_size(kLanes * 2)));
+typedef uint8_t LaneBytes __attribute__((vector_size(kLanes)));
+
+template <class Value>
+ROPEWAY_INLINE Value load(const void* from) {
+  Value value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class Value>
+ROPEWAY_INLINE void store(void* to, Value value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+ROPEWAY_INLINE Floats splat(float value) { return value - Floats{}; }
+
+}  // namespace
+}  // namespace ropeway
+
+// Each defines the register tile (kTileRows by kPanelVectors), multiply_add, dot_int8 with its
+// kInt8InputBias, and look_up_nibbles.
+#if defined(ROPEWAY_PORTABLE)
+#include "portable.h"
+#elif defined(__AVX512F__)
+#include "avx512.h"
+#elif defined(__AVX2__)
+#include "avx2.h"
+#else
+#include "neon.h"
+#endif
+
+namespace ropeway {
+namespace {
+
+constexpr int kPanelColumns = kPanelVectors * kLanes;
+
+template <class Value>
+ROPEWAY_INLINE Value larger(Value a, Value b) {
+  return a > b ? a : b;
+}
+
+template <class Value>
+ROPEWAY_INLINE Value smaller(Value a, Value b) {
+  return a < b ? a : b;
+}
+
+template <int... Lane>
+constexpr Ints numbered(std::integer_sequence<int, Lane...>) {
+  return Ints{Lane...};
+}
+constexpr Ints kLaneNumbers = numbered(std::make_integer_sequence<int, kLanes>{});
+
+template <int Distance, class Vector, int... Lane>
+ROPEWAY_INLINE Vector swap_lanes(Vector vector, std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(vector, vector, (Lane ^ Distance)...);
+#else
+  return __builtin_shuffle(vector, Ints{(Lane ^ Distance)...});
+#endif
+}
+
+// Exchanges lanes `i` and `i ^ Distance`.
+template <int Distance, class Vector>
+ROPEWAY_INLINE Vector swap_lanes(Vector vector) {
+  return swap_lanes<Distance>(vector, std::make_integer_sequence<int, kLanes>{});
+}
+
+template <int Distance = kLanes / 2, class Vector>
+ROPEWAY_INLINE auto lane_sum(Vector vector) {
+  if constexpr (Distance == 0) {
+    return +vector[0];
+  } else {
+    return lane_sum<Distance / 2>(vector + swap_lanes<Distance>(vector));
+  }
+}
+
+template <int Distance = kLanes / 2, class Vector>
+ROPEWAY_INLINE auto lane_max(Vector vector) {
+  if constexpr (Distance == 0) {
+    return +vector[0];
+  } else {
+    return lane_max<Distance / 2>(larger(vector, swap_lanes<Distance>(vector)));
+  }
+}
+
+// Rounds to nearest, ties to even.
+ROPEWAY_INLINE LaneHalves to_bfloat16(Floats values) {
+#if defined(ROPEWAY_HAS_BFLOAT16_DOT)
+  return convert_to_bfloat16(values);
+#else
+  const Words bits = (Words)values;
+  return __builtin_convertvector((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, LaneHalves);
+#endif
+}
+
+// Calls `body.operator()<Count>()` with `count`, which is 1 to Max, as a constant.
+template <int Max, class Body>
+ROPEWAY_INLINE void with_constant(int count, const Body& body) {
+  if constexpr (Max > 1) {
+    if (count < Max) return with_constant<Max - 1>(count, body);
+  }
+  body.template operator()<Max>();
+}
+
+}  // namespace
+}  // namespace ropeway
