@@ -1,0 +1,57 @@
+"""Quantizes each matrix to suit the inputs that it sees on a sample of text."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ropeway.compute.batch import SAMPLE, Sampling, Segment
+from ropeway.compute.cpu import _native
+from ropeway.compute.cpu.memory import allocate
+from ropeway.compute.cpu.weights import PackedWeights
+from ropeway.compute.program import Embed, Linear, Program
+
+# A short sample can miss a channel, so none is taken to be much quieter than the typical one.
+_FLOOR_SHARE_OF_MEAN = 0.1
+
+
+def quantize(
+    program: Program,
+    lowered: _native.Program,
+    weights: PackedWeights,
+    samples: Sequence[Sequence[int]],
+) -> None:
+    """Run the samples once, packing each matrix just before its turn.
+
+    No copy of the model in floats is ever held, and each matrix sees the errors of those before.
+    """
+    segments: list[Segment] = []
+    page_count = 0
+    for token_ids in samples:
+        pages = range(page_count, page_count + len(token_ids) // _native.PAGE_TOKENS + 1)
+        segments.append(Segment(token_ids, 0, pages, [SAMPLE] * len(token_ids), Sampling()))
+        page_count = pages.stop
+    is_first = np.concatenate([np.arange(len(token_ids)) == 0 for token_ids in samples])
+
+    def pack_for_inputs(op_index: int, padded_rows: NDArray[np.float32]) -> None:
+        op = program.ops[op_index]
+        assert isinstance(op, Linear)
+        weights.pack(op.matrix, *_even_out(padded_rows[:, : op.input.width], is_first))
+
+    for op in program.ops:
+        if isinstance(op, Embed):
+            weights.pack(op.table)
+    kv_format = _native.Format.bfloat16
+    kv_memory = allocate(page_count * lowered.page_bytes(kv_format))
+    _native.Runner(weights.cpu, lowered, kv_format, kv_memory).run(segments, pack_for_inputs)
+
+
+def _even_out(
+    rows: NDArray[np.float32], is_first: NDArray[np.bool_]
+) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    """The mean to take from each input channel, and the scale to apply to what is left."""
+    usual = rows[~is_first].astype(np.float64)
+    means = usual.mean(axis=0)
+    spreads = usual.std(axis=0)
+    spreads = np.maximum(spreads, _FLOOR_SHARE_OF_MEAN * spreads.mean() + 1e-12)
+    return means.astype(np.float32), (spreads**-0.5).astype(np.float32)

@@ -1,0 +1,76 @@
+"""Runs a `Program` on the CPU, in one native call per tick with the GIL released."""
+
+import logging
+from collections.abc import Sequence
+from typing import TypeVar
+
+from ropeway.compute.batch import Batch, StepResult
+from ropeway.compute.cpu import _native, calibration
+from ropeway.compute.cpu.lowering import lower
+from ropeway.compute.cpu.memory import allocate
+from ropeway.compute.cpu.weight_cache import CachedWeights
+from ropeway.compute.cpu.weights import PackedWeights, matrix_shapes
+from ropeway.compute.program import Attention, Program
+from ropeway.compute.step_executor import StepExecutor
+from ropeway.core.errors import EngineClosedError, ModelLoadError
+
+_log = logging.getLogger(__name__)
+
+ModelT = TypeVar("ModelT")
+
+
+class CpuProgram:
+    """A program laid out for the kernels. It knows its sizes before any weight is read."""
+
+    def __init__(
+        self, program: Program, cpu: _native.Cpu, weight_format: str, kv_format: str
+    ) -> None:
+        widest_head = max(op.head_dim for op in program.ops if isinstance(op, Attention))
+        if widest_head > _native.MAX_HEAD_DIM:
+            raise ModelLoadError(
+                f"Attention heads of {widest_head} dimensions are not supported: the most is "
+                f"{_native.MAX_HEAD_DIM}."
+            )
+        self.program = program
+        self.cpu = cpu
+        self._kv_format = _native.Format[kv_format]
+        self._weights = PackedWeights(cpu, matrix_shapes(program, _native.Format[weight_format]))
+        self._lowered = lower(program, self._weights)
+        self.weight_bytes = self._weights.memory.nbytes
+        self.page_bytes = self._lowered.page_bytes(self._kv_format)
+
+    def load_weights(self) -> None:
+        for matrix in self._weights.matrices:
+            self._weights.pack(matrix)
+
+    def load_quantized_weights(
+        self, samples: Sequence[Sequence[int]], cached: CachedWeights
+    ) -> None:
+        if cached.restore(self._weights.memory):
+            return
+        _log.info("Quantizing the weights. Later starts will read them from %s", cached.path)
+        calibration.quantize(self.program, self._lowered, self._weights, samples)
+        cached.save(self._weights.memory)
+
+    def new_runner(self, page_count: int) -> _native.Runner:
+        kv_memory = allocate(page_count * self.page_bytes)
+        return _native.Runner(self.cpu, self._lowered, self._kv_format, kv_memory)
+
+
+class CpuExecutor(StepExecutor[ModelT]):
+    page_tokens = _native.PAGE_TOKENS
+
+    def __init__(self, model: ModelT, program: CpuProgram, page_count: int) -> None:
+        self.model = model
+        self.page_count = page_count
+        self.attention_break_even_tokens = program.program.attention_break_even_tokens()
+        self._runner: _native.Runner | None = program.new_runner(page_count)
+
+    def step(self, batch: Batch) -> StepResult:
+        runner = self._runner
+        if runner is None:
+            raise EngineClosedError("The executor is closed.")
+        return StepResult(*runner.run(batch.segments))
+
+    def close(self) -> None:
+        self._runner = None  # It holds the last references to the weights, pages and threads.

@@ -1,0 +1,50 @@
+"""Measures what no kernel on this machine can beat: memory bandwidth and arithmetic peak."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ropeway.compute.cpu.machine import open_cpu, usable_memory_bytes
+from ropeway.compute.cpu.memory import allocate
+
+_READ_BYTES = 1 << 30  # Far more than any cache.
+_DOT_ROUNDS = 10_000_000
+_TRIES = 5
+
+
+@dataclass(frozen=True, slots=True)
+class MachineLimits:
+    read_gb_per_s: float
+    float_gflop_per_s: float
+    """With bfloat16 dot products where the processor has them, else with float32 multiply-adds."""
+    int8_gop_per_s: float
+    threads: int
+
+
+def measure_limits(threads: int | None = None) -> MachineLimits:
+    """The best of several tries of loops that only read, or only multiply."""
+    cpu = open_cpu(threads)
+    words = allocate(min(_READ_BYTES, usable_memory_bytes() // 2**23 * 2**21)).view(np.uint32)
+    words.fill(1)
+
+    def read(stream_count: int) -> float:
+        cpu.read_memory(words, stream_count)
+        return words.nbytes
+
+    return MachineLimits(
+        read_gb_per_s=max(_best_giga_rate(read, stream_count) for stream_count in (1, 2, 4)),
+        float_gflop_per_s=_best_giga_rate(cpu.repeat_dots, False, _DOT_ROUNDS),
+        int8_gop_per_s=_best_giga_rate(cpu.repeat_dots, True, _DOT_ROUNDS),
+        threads=cpu.thread_count,
+    )
+
+
+def _best_giga_rate(work: Callable[..., float], *arguments: int) -> float:
+    rates = []
+    for _ in range(_TRIES):
+        started_ns = time.perf_counter_ns()
+        amount = work(*arguments)
+        rates.append(amount / (time.perf_counter_ns() - started_ns))
+    return max(rates)

@@ -1,0 +1,78 @@
+"""What this process may use: instruction set, cores and memory, within its container's limits."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ropeway.compute.cpu import _native
+from ropeway.core.errors import ModelLoadError
+
+INSTRUCTION_SET_VARIABLE = "ROPEWAY_INSTRUCTION_SET"
+MAX_THREADS = 1024
+
+
+def open_cpu(threads: int | None = None) -> _native.Cpu:
+    """The best kernels that this processor runs, or those that the environment asks for."""
+    supported = _native.instruction_sets()
+    chosen = os.environ.get(INSTRUCTION_SET_VARIABLE) or supported[0]
+    if chosen not in supported:
+        raise ModelLoadError(
+            f"{INSTRUCTION_SET_VARIABLE} is {chosen!r}, but this processor runs only "
+            f"{', '.join(supported)}."
+        )
+    if threads is not None and not 1 <= threads <= MAX_THREADS:
+        raise ValueError(f"threads must be from 1 to {MAX_THREADS}, not {threads}.")
+    return _native.Cpu(chosen, threads or min(MAX_THREADS, default_thread_count()))
+
+
+def default_thread_count(root: Path = Path("/")) -> int:
+    """One per physical core that we may run on, and no more than the CPU quota keeps busy."""
+    limits = [_core_count(root)]
+    for folder in _control_groups(root, "cpu"):
+        quota_and_period = _numbers(folder / "cpu.max") or (
+            _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
+        )
+        # Rounded down: a throttled thread holds up all the others.
+        if len(quota_and_period) == 2 and quota_and_period[0] > 0:
+            limits.append(quota_and_period[0] // quota_and_period[1])
+    return max(1, min(limits))
+
+
+def usable_memory_bytes(root: Path = Path("/")) -> int:
+    """The memory that is available on the machine, or the container's limit if that is less."""
+    available = re.search(r"MemAvailable:\s*(\d+) kB", _read(root / "proc/meminfo"))
+    total_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limits = [int(available[1]) * 1024 if available else total_bytes]
+    for folder in _control_groups(root, "memory"):
+        limits += _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
+    return min(limits)
+
+
+def _core_count(root: Path) -> int:
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return len({_read(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of our cgroup and all those above it, under either version of cgroups."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            below_mount = Path(group.lstrip("/"))
+            yield from (mount / part for part in (below_mount, *below_mount.parents))
+
+
+def _read(path: Path) -> str:
+    """Empty where the system has no such file."""
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _numbers(path: Path) -> list[int]:
+    return [int(number) for number in re.findall(r"-?\d+", _read(path))]

@@ -1,0 +1,63 @@
+"""A program's matrices, packed for the kernels in one block of memory."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from ropeway.compute.cpu import _native
+from ropeway.compute.cpu.memory import allocate
+from ropeway.compute.program import Embed, Linear, Matrix, Program, Weight
+
+
+def matrix_shapes(
+    program: Program, weight_format: _native.Format
+) -> dict[Matrix, _native.MatrixShape]:
+    """Each distinct matrix, with the format that it is held in."""
+    # Errors in the embeddings and the head reach the logits undiluted.
+    outer_format = _native.Format.int8 if weight_format == _native.Format.int4 else weight_format
+    formats: dict[Matrix, _native.Format] = {}
+    for op in program.ops:
+        if isinstance(op, Embed):
+            formats[op.table] = _native.Format.float32 if op.by_position else outer_format
+        elif isinstance(op, Linear):
+            formats[op.matrix] = outer_format if op is program.ops[-1] else weight_format
+    return {
+        matrix: _native.MatrixShape(held_as, matrix.input_width, matrix.output_width, matrix.gated)
+        for matrix, held_as in formats.items()
+    }
+
+
+class PackedWeights:
+    """`memory` holds everything that packing makes, so saving and restoring it is enough."""
+
+    def __init__(self, cpu: _native.Cpu, shapes: dict[Matrix, _native.MatrixShape]) -> None:
+        self.cpu = cpu
+        self.memory = allocate(sum(shape.byte_count(cpu) for shape in shapes.values()))
+        self.matrices: dict[Matrix, _native.Matrix] = {}
+        start = 0
+        for matrix, shape in shapes.items():
+            end = start + shape.byte_count(cpu)
+            self.matrices[matrix] = _native.Matrix(cpu, shape, self.memory[start:end])
+            start = end
+
+    def pack(
+        self,
+        matrix: Matrix,
+        input_means: NDArray[np.float32] | None = None,
+        input_scales: NDArray[np.float32] | None = None,
+    ) -> None:
+        tensors = [_for_kernels(weight.read()) for weight in matrix.weights]
+        biases = np.concatenate([*map(read_floats, matrix.biases)]) if matrix.biases else None
+        self.matrices[matrix].pack(self.cpu, tensors, biases, input_means, input_scales)
+
+
+def read_floats(weight: Weight) -> NDArray[np.float32]:
+    return weight.read().astype(np.float32)
+
+
+def _for_kernels(tensor: NDArray[Any]) -> NDArray[Any]:
+    if tensor.dtype == ml_dtypes.bfloat16:
+        return np.ascontiguousarray(tensor).view(np.uint16)
+    return np.ascontiguousarray(tensor, np.float32)

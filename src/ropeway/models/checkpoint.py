@@ -1,0 +1,117 @@
+"""A folder of safetensors weights and their config, as transformers saves it."""
+
+import json
+import math
+import mmap
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from ropeway.compute.program import Weight
+from ropeway.core.errors import ModelLoadError
+from ropeway.models.config import Config
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+_DTYPES: dict[str, Any] = {
+    "BF16": ml_dtypes.bfloat16,
+    "F16": np.float16,
+    "F32": np.float32,
+    "F64": np.float64,
+}
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Those that the checkpoint should have, whether it does or not."""
+    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
+        return [folder / SINGLE_FILE]
+    shards = Config.read(folder / INDEX_FILE).section("weight_map").fields.values()
+    return [folder / name for name in sorted({str(shard) for shard in shards})]
+
+
+@dataclass(frozen=True)
+class _StoredTensor:
+    path: Path
+    offset_bytes: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    def read(self) -> NDArray[Any]:
+        """Mapped on its own: it is not copied, and leaves our memory as soon as it is dropped."""
+        dtype, count = np.dtype(_DTYPES[self.dtype]), math.prod(self.shape)
+        lead_bytes = self.offset_bytes % mmap.ALLOCATIONGRANULARITY
+        with self.path.open("rb") as file:
+            mapping = mmap.mmap(
+                file.fileno(),
+                lead_bytes + count * dtype.itemsize,
+                access=mmap.ACCESS_READ,
+                offset=self.offset_bytes - lead_bytes,
+            )
+        return np.frombuffer(mapping, dtype, count, lead_bytes).reshape(self.shape)
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config = Config.read(folder / "config.json")
+        if "quantization_config" in self.config:
+            method = self.config.section("quantization_config").fields.get("quant_method")
+            raise ModelLoadError(
+                f"{folder} is already quantized ({method}), which is not supported. Use the "
+                "original checkpoint, with --quantize int8 or int4."
+            )
+        self._files = weight_files(folder)
+        self._tensors = {
+            name: tensor for path in self._files for name, tensor in _list_tensors(path).items()
+        }
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def weight(self, name: str, *shape: int) -> Weight:
+        tensor = self._tensors.get(name)
+        if tensor is None:
+            raise ModelLoadError(f"The weights in {self.folder} lack the tensor {name}.")
+        if tensor.shape != shape:
+            raise ModelLoadError(
+                f"{tensor.path}: {name} has the shape {list(tensor.shape)}, but config.json "
+                f"implies {list(shape)}."
+            )
+        if tensor.dtype not in _DTYPES:
+            raise ModelLoadError(
+                f"{tensor.path}: {name} is stored as {tensor.dtype}, but must be one of "
+                f"{', '.join(_DTYPES)}."
+            )
+        return Weight(name, shape, tensor.read)
+
+    def fingerprint(self) -> str:
+        """Changes when the config does, or when anything writes to a weights file."""
+        stats = [path.stat() for path in self._files]
+        stamps = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+        return json.dumps([self.config.fields, stamps], sort_keys=True)
+
+
+def _list_tensors(path: Path) -> dict[str, _StoredTensor]:
+    if not path.is_file():
+        pickles = next(path.parent.glob("pytorch_model*.bin"), None)
+        hint = f" {pickles.name} is a pickle, which Ropeway never loads." if pickles else ""
+        raise ModelLoadError(f"The weights file {path} is missing.{hint}")
+    try:
+        with safe_open(path, "numpy"), path.open("rb") as file:  # Opening it checks the header.
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            data_start = file.tell()
+    except (SafetensorError, OSError) as error:
+        raise ModelLoadError(f"The weights file {path} is damaged or incomplete: {error}") from None
+    header.pop("__metadata__", None)
+    return {
+        name: _StoredTensor(
+            path, data_start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"])
+        )
+        for name, entry in header.items()
+    }

@@ -1,0 +1,69 @@
+"""A checkpoint's JSON files, with errors that name the file and the field."""
+
+import json
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from ropeway.core.errors import ModelLoadError
+
+ChoiceT = TypeVar("ChoiceT")
+
+
+class Config:
+    """A field that is missing or null takes the default. With no default it is required."""
+
+    def __init__(self, path: Path, fields: dict[str, Any]) -> None:
+        self.path = path
+        self.fields = fields
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            fields = json.loads(path.read_bytes())
+        except OSError as error:
+            raise ModelLoadError(f"Could not read {path}: {error.strerror}.") from None
+        except ValueError as error:
+            raise ModelLoadError(f"{path} is not valid JSON: {error}.") from None
+        if not isinstance(fields, dict):
+            raise ModelLoadError(f"{path} must hold a JSON object.")
+        return cls(path, fields)
+
+    def __contains__(self, name: str) -> bool:
+        return self.fields.get(name) is not None
+
+    def size(self, name: str, default: int | None = None, minimum: int = 1) -> int:
+        value = self._get(name, default)
+        if type(value) is not int or value < minimum:
+            raise self.refusal(name, f"must be a whole number of at least {minimum}")
+        return value
+
+    def number(self, name: str, default: float | None = None) -> float:
+        value = self._get(name, default)
+        if type(value) not in (int, float) or not 0 <= value < float("inf"):
+            raise self.refusal(name, "must be a number that is not negative")
+        return float(value)
+
+    def flag(self, name: str, default: bool) -> bool:
+        value = self._get(name, default)
+        if value not in (False, True):
+            raise self.refusal(name, "must be true or false")
+        return bool(value)
+
+    def section(self, name: str) -> "Config":
+        value = self._get(name, {})
+        if not isinstance(value, dict):
+            raise self.refusal(name, "must be an object")
+        return Config(self.path, value)
+
+    def choice(self, name: str, options: dict[str, ChoiceT], default: str | None = None) -> ChoiceT:
+        value = self._get(name, default)
+        if not isinstance(value, str) or value not in options:
+            raise self.refusal(name, f"must be one that Ropeway supports: {', '.join(options)}")
+        return options[value]
+
+    def refusal(self, name: str, rule: str) -> ModelLoadError:
+        found = json.dumps(self.fields[name]) if name in self else "missing"
+        return ModelLoadError(f'{self.path}: "{name}" is {found}, but {rule}.')
+
+    def _get(self, name: str, default: object) -> Any:
+        return self.fields[name] if name in self else default

@@ -1,0 +1,86 @@
+"""Rotary position frequencies, under the scalings that checkpoints declare."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ropeway.models.config import Config
+
+_Frequencies = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: _Frequencies
+    scale: float = 1.0
+
+
+def read_rope(config: Config, head_dim: int, max_positions: int) -> Rope:
+    """Reads `rope_parameters`, or the older `rope_theta` with `rope_scaling`."""
+    declared = config.section("rope_scaling").fields or config.section("rope_parameters").fields
+    defaults = {
+        "rope_type": declared.get("type", "default"),
+        "rope_theta": config.number("rope_theta", 10_000),
+        "original_max_position_embeddings": max_positions,
+        "max_position_embeddings": max_positions,
+    }
+    parameters = Config(config.path, defaults | declared)
+    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+    wavelengths = parameters.number("rope_theta") ** exponents.astype(np.float64)
+    return parameters.choice("rope_type", _SCALINGS)(1 / wavelengths.astype(np.float32), parameters)
+
+
+def _unscaled(frequencies: _Frequencies, parameters: Config) -> Rope:
+    return Rope(frequencies)
+
+
+def _linear(frequencies: _Frequencies, parameters: Config) -> Rope:
+    return Rope(frequencies / np.float32(parameters.number("factor")))
+
+
+def _slowed(frequencies: _Frequencies, factor: float, shares: NDArray[np.floating]) -> _Frequencies:
+    """Each frequency moves its share of the way to being `factor` times slower."""
+    shares = np.clip(shares, 0, 1)
+    return (frequencies * (1 - shares) + frequencies / factor * shares).astype(np.float32)
+
+
+def _llama3(frequencies: _Frequencies, parameters: Config) -> Rope:
+    turns = frequencies * parameters.size("original_max_position_embeddings") / (2 * math.pi)
+    low, high = parameters.number("low_freq_factor"), parameters.number("high_freq_factor")
+    shares = (high - turns) / max(high - low, 1e-9)
+    return Rope(_slowed(frequencies, parameters.number("factor"), shares))
+
+
+def _yarn(frequencies: _Frequencies, parameters: Config) -> Rope:
+    trained_positions = parameters.size("original_max_position_embeddings")
+    stretch = parameters.size("max_position_embeddings") / trained_positions
+    factor = parameters.number("factor", stretch)
+    count = len(frequencies)
+
+    def index_that_turns(times: float) -> float:
+        wavelength = trained_positions / (times * 2 * math.pi)
+        return count * math.log(wavelength, parameters.number("rope_theta"))
+
+    first = index_that_turns(parameters.number("beta_fast", 0) or 32)
+    last = index_that_turns(parameters.number("beta_slow", 0) or 1)
+    if parameters.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * count - 1)
+    shares = (np.arange(count) - first) / (last - first or 0.001)
+
+    growth = 0.1 * math.log(max(factor, 1))
+    above, below = parameters.number("mscale", 0), parameters.number("mscale_all_dim", 0)
+    scale = (1 + above * growth) / (1 + below * growth) if above and below else 1 + growth
+    return Rope(_slowed(frequencies, factor, shares), parameters.number("attention_factor", scale))
+
+
+_SCALINGS: dict[str, Callable[[_Frequencies, Config], Rope]] = {
+    "default": _unscaled,
+    "linear": _linear,
+    "dynamic": _unscaled,  # It differs only past `max_position_embeddings`, where we never go.
+    "llama3": _llama3,
+    "yarn": _yarn,
+}
