@@ -6,8 +6,8 @@ since it attends to all before it. The one thing learned is how many units fit i
 
 import math
 
-TARGET_TICK_MS = 200.0
-"""Leaves a third of the longest acceptable pause, 300 ms, for noise and misjudged costs."""
+TARGET_TICK_MS = 180.0
+"""On a shared machine an odd tick takes 1.6 times its forecast, and no pause may pass 300 ms."""
 
 _UNHURRIED_TOKENS = 512  # with no stream running; larger chunks are no faster per token
 _UNHURRIED_TICKS = 4  # yet an urgent arrival waits for no more than so many ordinary ticks
