@@ -16,12 +16,12 @@ Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
 Dtype = Annotated[WeightType, Option(help="How the weights are held.")]
 Threads = Annotated[
     int | None,
-    Option(min=1, help="Compute threads.", show_default="the cores this process may use"),
+    Option(min=1, max=1024, help="Compute threads.", show_default="the cores this process may use"),
 ]
 KvCacheTokens = Annotated[
     int | None,
     Option(
-        min=1,
+        min=2,
         help="Size of the KV pool that all requests share.",
         show_default="sized to the memory",
     ),

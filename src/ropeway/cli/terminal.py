@@ -115,11 +115,16 @@ def _read_stdin() -> str:
 
 
 def _read_line() -> str:
-    try:
-        return input("> " if sys.stdin.isatty() else "").strip()
-    except (EOFError, KeyboardInterrupt):
-        _note("")
-        return "/exit"
+    """It takes Ctrl-C twice to leave, since one may have been meant for an answer just ended."""
+    for note in ("\nCtrl-C again leaves.", ""):
+        try:
+            return input("> " if sys.stdin.isatty() else "").strip()
+        except KeyboardInterrupt:
+            _note(note)
+        except EOFError:
+            _note("")
+            break
+    return "/exit"
 
 
 def _take_turn(
