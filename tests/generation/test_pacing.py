@@ -59,7 +59,7 @@ def test_a_long_prompt_among_streams_takes_little_longer_than_alone():
 
 
 def test_chunks_are_large_with_no_stream_and_shrink_deep_in_the_context():
-    rig = Rig(FakeExecutor(page_count=600), step_s=Machine(15, 1))
+    rig = Rig(FakeExecutor(page_count=600), step_s=Machine(15, 0.7))
     rig.submit("long", prompt(7000), 1)
     chunks = [tick["long"] for tick in rig.run()]
     assert max(chunks) == 512
