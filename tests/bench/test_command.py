@@ -1,4 +1,4 @@
-"""`ropeway bench` over real sockets, against a server that misbehaves on request."""
+"""`ropeway bench` over real sockets, against Ropeway and a server that misbehaves on request."""
 
 import json
 import socket
@@ -8,6 +8,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+
+from tests.support.http_server import serve_process
 
 
 def event(body):
@@ -69,6 +71,20 @@ def only_error(result):
     return line
 
 
+def test_it_measures_a_real_server():
+    with serve_process("HuggingFaceTB/SmolLM2-135M-Instruct") as (_, url, _):
+        result = bench(url, "-w", "decode", "--repeats", "1", "--json")
+    report = json.loads(result.stdout)
+    assert report["model"] == "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert report["workloads"]["decode"]["decode_tokens_per_s"]["median"] > 0
+
+
+def test_without_a_url_it_measures_only_the_machine():
+    report = json.loads(bench("--json").stdout)
+    assert list(report) == ["machine"]
+    assert report["machine"]["read_gb_per_s"] > 0
+
+
 def test_json_holds_every_sample_and_their_median(server):
     result = bench(f"{server.url}/v1/", "-w", "prefill-512", "--json", "--api-key", "key")
     report = json.loads(result.stdout)
@@ -93,6 +109,7 @@ def test_table_shows_the_models_name_as_plain_text(server):
     table = bench(server.url, "-w", "prefill-2048", "--repeats", "1").stdout
     assert "[bold]sound" in table
     assert "Prefill (tokens/s)" in table
+    assert "GB/s read" in table
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import asdict
 from statistics import median
 from typing import TYPE_CHECKING, Annotated
 
@@ -37,6 +38,7 @@ def bench(
 
     from ropeway.bench.report import measure_server
     from ropeway.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
+    from ropeway.compute.cpu.limits import measure_limits
 
     names = list(dict.fromkeys(workload or DEFAULT_WORKLOADS))
     for name in names:
@@ -47,10 +49,17 @@ def bench(
     report = None
     if url is not None:
         report = uvloop.run(measure_server(url, names, repeats, model, api_key, _announce))
+    limits = measure_limits()
     if as_json:
-        print(json.dumps(report.to_json() if report else {}, indent=2))
-    elif report:
+        measured = report.to_json() if report else {}
+        print(json.dumps(measured | {"machine": asdict(limits)}, indent=2))
+        return
+    if report:
         _print_table(report)
+    print(
+        f"This machine, on {limits.threads} threads: {limits.read_gb_per_s:.1f} GB/s read, "
+        f"{limits.float_gflop_per_s:,.0f} GFLOP/s, {limits.int8_gop_per_s:,.0f} GOP/s in int8"
+    )
 
 
 def _announce(step: str) -> None:
