@@ -20,15 +20,43 @@ _MARK_START, _MARK_END = "\ufdd0", "\ufdd1"
 
 
 def render_chat(
-    template: str, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
+    template: str,
+    messages: Sequence[Mapping[str, Any]],
+    variables: Mapping[str, Any],
+    *,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    continue_final_message: bool = False,
+    add_generation_prompt: bool = True,
 ) -> str:
     """The prompt for the assistant's next turn. Raises `InvalidRequestError`."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InvalidRequestError("`messages` must be a list of at least one message.", "messages")
     plain = [_plain_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
-    text = _render(template, plain, variables)
+    variables = {
+        "documents": None,
+        **variables,
+        "tools": tools or None,
+        "add_generation_prompt": add_generation_prompt and not continue_final_message,
+    }
+    render = _render_open_ended if continue_final_message else _render
+    text = render(template, plain, variables)
     _check_none_dropped(template, plain, variables)
     return text
+
+
+def _render_open_ended(
+    template: str, messages: list[_Message], variables: Mapping[str, Any]
+) -> str:
+    """Cuts off what follows the last message's content, trimmed if the template trims it."""
+    *earlier, last = messages
+    marked = {**last, "content": f"{last['content']}{_MARK_END} "}
+    text, found, rest = _render(template, [*earlier, marked], variables).rpartition(_MARK_END)
+    if not found:
+        raise InvalidRequestError(
+            "The model's chat template leaves out the last message, so it can't be continued.",
+            "continue_final_message",
+        )
+    return text if rest.startswith(" ") else text.rstrip()
 
 
 def _plain_message(message: object, field: str) -> _Message:
@@ -91,9 +119,7 @@ def _marked(message: _Message, mark: str) -> _Message:
 
 def _render(template: str, messages: list[_Message], variables: Mapping[str, Any]) -> str:
     try:
-        return _compile(template).render(
-            variables, messages=messages, tools=None, documents=None, add_generation_prompt=True
-        )
+        return _compile(template).render(variables, messages=messages)
     except Exception as error:  # A template is a program, and can fail in any way that one can.
         raise InvalidRequestError(
             f"The model's chat template rejected `messages`: {error}", "messages"

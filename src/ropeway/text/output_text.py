@@ -1,7 +1,7 @@
 """Turns generated tokens into text, one at a time."""
 
 from codecs import utf_8_decode
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ropeway.text.stop_strings import StopStrings
 from ropeway.text.tokenizer import Tokenizer
@@ -13,7 +13,8 @@ class OutputText:
     """One request's answer. It holds back half a character, and whatever may begin a stop string.
 
     It works on the tokens' bytes, so the answer continues its prompt exactly: a first space that
-    decoding the answer alone would strip is kept. Special tokens give no text.
+    decoding the answer alone would strip is kept. Special tokens give no text, unless
+    `keep_special_tokens` is set.
     """
 
     __slots__ = ("_stop_strings", "_unfinished", "_visible_bytes", "stopped")
@@ -23,8 +24,12 @@ class OutputText:
         tokenizer: Tokenizer,
         prompt_token_ids: Sequence[int],
         stop_strings: Sequence[str] = (),
+        *,
+        keep_special_tokens: bool = False,
     ) -> None:
-        self._visible_bytes = tokenizer.visible_bytes
+        self._visible_bytes: Callable[[int], bytes] = (
+            tokenizer.token_bytes if keep_special_tokens else tokenizer.visible_bytes
+        )
         self._stop_strings = StopStrings(stop_strings) if stop_strings else None
         self.stopped = False
         # A prompt given as ids may end inside a character, which the answer then completes.

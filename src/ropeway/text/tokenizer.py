@@ -44,6 +44,8 @@ class Tokenizer:
         self._is_byte_level = "ByteLevel" in repr(backend.decoder)
         added_tokens = backend.get_added_tokens_decoder()
         self._special_ids = {id_ for id_, token in added_tokens.items() if token.special}
+        self.added_token_ids = {token.content: id_ for id_, token in added_tokens.items()}
+        """Markers such as `<tool_call>`, special or not, which are always one token."""
         self.chat_template = chat_template
         eos_token = self._special_tokens.get("eos_token")
         self.eos_token_id: int | None = backend.token_to_id(eos_token) if eos_token else None
@@ -55,18 +57,31 @@ class Tokenizer:
         """Raises `ModelLoadError` if the folder's tokenizer files are missing or damaged."""
         return cls(*read_tokenizer_files(path))
 
-    def encode(self, text: str, max_model_len: int | None = None) -> list[int]:
+    def encode(
+        self, text: str, max_model_len: int | None = None, *, add_special_tokens: bool = True
+    ) -> list[int]:
         """The ids of a plain prompt, with the special tokens that the model expects around it.
 
         Megabytes of text take seconds to tokenize. Given `max_model_len`, text whose length alone
         rules it out raises `ContextLengthError` at once; the exact check is still the caller's.
         """
-        return self._encode(text, "prompt", max_model_len, add_special_tokens=True)
+        return self._encode(text, "prompt", max_model_len, add_special_tokens=add_special_tokens)
 
     def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], max_model_len: int | None = None
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        max_model_len: int | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_arguments: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        add_generation_prompt: bool = True,
     ) -> list[int]:
-        """The ids of a conversation, up to where the assistant's next answer starts."""
+        """The ids of a conversation, up to where the assistant's next answer starts.
+
+        The keywords are transformers', but `continue_final_message` simply overrides
+        `add_generation_prompt`.
+        """
         from ropeway.text.chat_template import render_chat  # Jinja is slow to import.
 
         if self.chat_template is None:
@@ -74,7 +89,14 @@ class Tokenizer:
                 "This model has no chat template, so it takes a plain prompt but not messages.",
                 "messages",
             )
-        text = render_chat(self.chat_template, messages, self._special_tokens)
+        text = render_chat(
+            self.chat_template,
+            messages,
+            {**self._special_tokens, **(template_arguments or {})},
+            tools=tools,
+            continue_final_message=continue_final_message,
+            add_generation_prompt=add_generation_prompt,
+        )
         # The template writes its own special tokens; adding more would double the BOS.
         return self._encode(text, "messages", max_model_len, add_special_tokens=False)
 
