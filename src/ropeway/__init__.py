@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ropeway.compute.executor import ModelExecutor
+    from ropeway.core.constraint import Constraint
     from ropeway.core.errors import (
         AdmissionTimeoutError,
         BackpressureError,
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from ropeway.core.handle import RequestHandle
     from ropeway.core.priority import Priority, PriorityRequest
     from ropeway.core.request import GenerationRequest
-    from ropeway.core.results import GenerationResult, TokenChunk, TokenLogprob, Usage
+    from ropeway.core.results import Choice, GenerationResult, TokenChunk, TokenLogprob, Usage
     from ropeway.generation.engine import InferenceEngine
     from ropeway.sequences.batcher import SequenceBatcher, SequenceRequest
     from ropeway.sequences.config.messages import ModelSequenceBatching
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
 __all__ = [
     "AdmissionTimeoutError",
     "BackpressureError",
+    "Choice",
+    "Constraint",
     "ContextLengthError",
     "EngineClosedError",
     "ExecutionError",
@@ -57,6 +60,7 @@ __all__ = [
 _PUBLIC_MODULES = (
     "core.errors",
     "core.priority",
+    "core.constraint",
     "core.request",
     "core.results",
     "core.handle",

@@ -11,9 +11,18 @@ class WeightType(StrEnum):
     FLOAT32 = "float32"
 
 
+class Quantization(StrEnum):
+    INT8 = "int8"
+    INT4 = "int4"
+
+
 MODEL_HELP = "A Hugging Face model id, or a folder."
 Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
 Dtype = Annotated[WeightType, Option(help="How the weights are held.")]
+Quantize = Annotated[
+    Quantization | None,
+    Option(help="Hold the weights as integers. They are made once, and cached on disk."),
+]
 Threads = Annotated[
     int | None,
     Option(min=1, max=1024, help="Compute threads.", show_default="the cores this process may use"),

@@ -27,6 +27,7 @@ def generate(
     top_p: options.TopP = None,
     seed: options.Seed = None,
     dtype: options.Dtype = options.WeightType.BFLOAT16,
+    quantize: options.Quantize = None,
     threads: options.Threads = None,
     kv_cache_tokens: options.KvCacheTokens = None,
     max_model_len: options.MaxModelLen = None,
@@ -41,7 +42,7 @@ def generate(
     request = GenerationRequest(
         max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed
     )
-    with _load(model, dtype, threads, kv_cache_tokens, max_model_len) as engine:
+    with _load(model, dtype, quantize, threads, kv_cache_tokens, max_model_len) as engine:
         if system is None and (raw or engine.model.tokenizer.chat_template is None):
             request = replace(request, prompt=prompt)
         else:
@@ -57,6 +58,7 @@ def chat(
     top_p: options.TopP = None,
     seed: options.Seed = None,
     dtype: options.Dtype = options.WeightType.BFLOAT16,
+    quantize: options.Quantize = None,
     threads: options.Threads = None,
     kv_cache_tokens: options.KvCacheTokens = None,
     max_model_len: options.MaxModelLen = None,
@@ -68,7 +70,7 @@ def chat(
     request = GenerationRequest(
         max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed
     )
-    with _load(model, dtype, threads, kv_cache_tokens, max_model_len) as engine:
+    with _load(model, dtype, quantize, threads, kv_cache_tokens, max_model_len) as engine:
         if engine.model.tokenizer.chat_template is None:
             raise RopewayError(f"{model} has no chat template. Try `ropeway generate`.")
         _note("Ctrl-C stops an answer. /clear starts over. /exit or Ctrl-D leaves.")
@@ -83,6 +85,7 @@ def chat(
 def _load(
     model: str,
     dtype: options.WeightType,
+    quantize: options.Quantization | None,
     threads: int | None,
     kv_cache_tokens: int | None,
     max_model_len: int | None,
@@ -92,6 +95,7 @@ def _load(
     return InferenceEngine.from_pretrained(
         model,
         dtype=dtype.value,
+        quantize=quantize and quantize.value,
         threads=threads,
         kv_cache_tokens=kv_cache_tokens,
         max_model_len=max_model_len,

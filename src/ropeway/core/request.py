@@ -6,16 +6,26 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
 from typing import Any
 
+from ropeway.core.constraint import Constraint
 from ropeway.core.errors import InvalidRequestError
 from ropeway.core.priority import Priority
 
 MAX_TOP_LOGPROBS = 20
+MAX_CHOICES = 128
 
 _LARGEST_FLOAT32 = 3.4e38
 _INPUT_FIELDS = ("prompt", "prompt_token_ids", "messages")
+_CHAT_FIELDS = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
+_SWITCHES = ("ignore_eos", "skip_special_tokens", "speculative", "continue_final_message")
+_NEVER_UNSET = ("n", "min_tokens", "presence_penalty", "frequency_penalty")
+_MAX_BIAS = 100
 # Field: the kind of number, its least and greatest value, and those limits in words.
 _NUMBER_RULES: dict[str, tuple[type, float, float, str]] = {
     "max_tokens": (Integral, 0, sys.float_info.max, "an integer, 0 or more"),
+    "min_tokens": (Integral, 0, sys.float_info.max, "an integer, 0 or more"),
+    "n": (Integral, 1, MAX_CHOICES, f"an integer from 1 to {MAX_CHOICES}"),
+    "presence_penalty": (Real, -2, 2, "a number from -2 to 2"),
+    "frequency_penalty": (Real, -2, 2, "a number from -2 to 2"),
     "temperature": (Real, 0, _LARGEST_FLOAT32, "a finite number, 0 or more"),
     "top_p": (Real, 0, 1, "a number from 0 to 1"),
     "top_k": (Integral, -1, sys.float_info.max, "a positive integer, or 0 or -1 for no limit"),
@@ -39,18 +49,36 @@ class GenerationRequest:
     _: KW_ONLY
     prompt_token_ids: Sequence[int] | None = None
     messages: Sequence[Mapping[str, Any]] | None = None
+    tools: Sequence[Mapping[str, Any]] | None = None
+    """Shown to the model by its chat template."""
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    """Unset, it is the opposite of `continue_final_message`."""
+    continue_final_message: bool = False
+    n: int = 1
+    """How many answers to sample."""
     max_tokens: int | None = None
     """Clamped to the room left in the context. 0 only reads the prompt."""
+    min_tokens: int = 0
+    """No stop ends an answer before it has this many tokens."""
     priority: Priority = Priority.NORMAL
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    constraint: Constraint | None = None
     seed: int | None = None
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    """If False, special tokens appear in the text, except one that stops the request."""
+    speculative: bool = True
+    """If False, no tokens are drafted for this request. Its output is the same either way."""
     logprobs: int | None = None
     """Report each output token's logprob, with this many of the likeliest tokens."""
     prompt_logprobs: int | None = None
@@ -67,7 +95,9 @@ class GenerationRequest:
         self._validate_input()
         for field, (kind, least, greatest, expected) in _NUMBER_RULES.items():
             value = getattr(self, field)
-            if value is not None and not (_is_number(value, kind) and least <= value <= greatest):
+            if value is None and field not in _NEVER_UNSET:
+                continue
+            if not (_is_number(value, kind) and least <= value <= greatest):
                 raise _invalid(field, f"{expected}, not {value!r:.40}")
         if not isinstance(self.priority, Priority):
             raise _invalid("priority", f"a ropeway.Priority, not {self.priority!r:.40}")
@@ -75,8 +105,16 @@ class GenerationRequest:
             raise _invalid("stop", "a string or a list of strings, none of them empty")
         if not _is_id_list(self.stop_token_ids):
             raise _invalid("stop_token_ids", "a list of integers")
-        if not isinstance(self.ignore_eos, bool):
-            raise _invalid("ignore_eos", "true or false")
+        for field in _SWITCHES:
+            if not isinstance(getattr(self, field), bool):
+                raise _invalid(field, "true or false")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise _invalid("min_tokens", f"at most max_tokens, which is {self.max_tokens}")
+        if self.logit_bias is not None and not _is_bias(self.logit_bias):
+            raise _invalid("logit_bias", f"a map of token ids to numbers within ±{_MAX_BIAS}")
+        if self.constraint is not None:
+            _validate_constraint(self.constraint)
+        self._validate_chat_fields()
         if self.cache_salt is not None and not _is_text(self.cache_salt):
             raise _invalid("cache_salt", "a non-empty string")
 
@@ -92,8 +130,37 @@ class GenerationRequest:
         token_ids = self.prompt_token_ids
         if token_ids is not None and not (_is_id_list(token_ids) and token_ids):
             raise _invalid("prompt_token_ids", "a non-empty list of integers")
-        if self.messages is not None and not _is_message_list(self.messages):
+        if self.messages is not None and not _is_object_list(self.messages):
             raise _invalid("messages", "a non-empty list of objects with a role and content")
+
+    def _validate_chat_fields(self) -> None:
+        for field in _CHAT_FIELDS:
+            if self.messages is None and getattr(self, field):
+                raise InvalidRequestError(f"{field} needs messages, not a plain prompt.", field)
+        if self.tools and not _is_object_list(self.tools):
+            raise _invalid("tools", "a list of objects")
+        if not isinstance(self.chat_template_kwargs, Mapping | None):
+            raise _invalid("chat_template_kwargs", "an object")
+        if not isinstance(self.add_generation_prompt, bool | None):
+            raise _invalid("add_generation_prompt", "true or false")
+        if self.add_generation_prompt and self.continue_final_message:
+            raise _invalid("add_generation_prompt", "false if continue_final_message is true")
+
+
+def _validate_constraint(constraint: object) -> None:
+    if not isinstance(constraint, Constraint):
+        raise _invalid("constraint", f"a ropeway.Constraint, not {constraint!r:.40}")
+    schema, choice = constraint.json_schema, constraint.choice
+    texts = [text for text in (constraint.regex, constraint.grammar) if text is not None]
+    if len(texts) + (schema is not None) + (choice is not None) != 1:
+        raise _invalid("constraint", "exactly one of json_schema, regex, choice and grammar")
+    if not all(map(_is_text, texts)):
+        raise _invalid("constraint", "a non-empty string, if it is a regex or a grammar")
+    if schema is not None and not (isinstance(schema, Mapping) or _is_text(schema)):
+        raise _invalid("constraint", "an object or its JSON, if it is a schema")
+    is_list = isinstance(choice, Sequence) and not isinstance(choice, str)
+    if choice is not None and not (is_list and choice and all(map(_is_text, choice))):
+        raise _invalid("constraint", "a non-empty list of non-empty strings, if it is a choice")
 
 
 def _invalid(field: str, expected: str) -> InvalidRequestError:
@@ -118,9 +185,17 @@ def _is_id_list(value: object) -> bool:
     return bool not in kinds and all(issubclass(kind, Integral) for kind in kinds)
 
 
-def _is_message_list(value: object) -> bool:
+def _is_bias(value: object) -> bool:
+    return (
+        isinstance(value, Mapping)
+        and _is_id_list(list(value))
+        and all(_is_number(bias, Real) and abs(bias) <= _MAX_BIAS for bias in value.values())
+    )
+
+
+def _is_object_list(value: object) -> bool:
     return (
         isinstance(value, Sequence)
         and len(value) > 0
-        and all(isinstance(message, Mapping) for message in value)
+        and all(isinstance(item, Mapping) for item in value)
     )

@@ -28,17 +28,19 @@ class TokenChunk:
     text: str = ""
     token_ids: Sequence[int] = ()
     _: KW_ONLY
+    index: int = 0
+    """Which of the request's `n` choices this continues."""
     logprobs: Sequence[TokenLogprob] | None = None
     """One for each of `token_ids`, if asked for."""
     prompt_logprobs: Sequence[TokenLogprob | None] | None = None
-    """On the first chunk, if asked for: one for each prompt token, the first None."""
+    """On each choice's first chunk, if asked for: one for each prompt token, the first None."""
     finish_reason: FinishReason | None = None
-    """Set on the last chunk."""
+    """Set on each choice's last chunk."""
 
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Token counts of one request."""
+    """Token counts of one request: its prompt once, and the output of all its choices."""
 
     prompt_tokens: int
     completion_tokens: int
@@ -51,14 +53,38 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class GenerationResult:
-    """All of a request's chunks, joined."""
+class Choice:
+    """One of a request's `n` answers: its chunks, joined."""
 
-    request_id: str
+    index: int
     text: str
     token_ids: list[int]
-    """Every generated token, including one that stopped the request."""
+    """Every generated token, including one that stopped the answer."""
     finish_reason: FinishReason
-    usage: Usage
     logprobs: list[TokenLogprob] | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GenerationResult:
+    """How a request ended. `text`, `token_ids`, `finish_reason` and `logprobs` are choice 0's."""
+
+    request_id: str
+    choices: list[Choice]
+    usage: Usage
     prompt_logprobs: list[TokenLogprob | None] | None = None
+
+    @property
+    def text(self) -> str:
+        return self.choices[0].text
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.choices[0].token_ids
+
+    @property
+    def finish_reason(self) -> FinishReason:
+        return self.choices[0].finish_reason
+
+    @property
+    def logprobs(self) -> list[TokenLogprob] | None:
+        return self.choices[0].logprobs

@@ -66,6 +66,7 @@ class InferenceEngine:
         model: str | os.PathLike[str],
         *,
         dtype: str = "bfloat16",
+        quantize: str | None = None,
         threads: int | None = None,
         kv_cache_tokens: int | None = None,
         max_model_len: int | None = None,
@@ -79,6 +80,7 @@ class InferenceEngine:
         executor = load_executor(
             model,
             dtype=dtype,
+            quantize=quantize,
             threads=threads,
             kv_cache_tokens=kv_cache_tokens,
             max_model_len=max_model_len,

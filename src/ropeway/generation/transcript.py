@@ -5,7 +5,14 @@ from dataclasses import replace
 
 from ropeway.compute.batch import Sampling
 from ropeway.core.request import GenerationRequest
-from ropeway.core.results import FinishReason, GenerationResult, TokenChunk, TokenLogprob, Usage
+from ropeway.core.results import (
+    Choice,
+    FinishReason,
+    GenerationResult,
+    TokenChunk,
+    TokenLogprob,
+    Usage,
+)
 from ropeway.models.language_model import LanguageModel
 from ropeway.text.output_text import OutputText
 from ropeway.text.stop_strings import StopStrings
@@ -30,11 +37,16 @@ class Transcript:
     def result(self, finish_reason: FinishReason) -> GenerationResult:
         return GenerationResult(
             request_id=self.request_id,
-            text="".join(self._texts),
-            token_ids=self.token_ids[self.prompt_length :],
-            finish_reason=finish_reason,
+            choices=[
+                Choice(
+                    index=0,
+                    text="".join(self._texts),
+                    token_ids=self.token_ids[self.prompt_length :],
+                    finish_reason=finish_reason,
+                    logprobs=self._logprobs,
+                )
+            ],
             usage=Usage(self.prompt_length, self.completion_tokens, self.cached_tokens),
-            logprobs=self._logprobs,
             prompt_logprobs=self.prompt_logprobs,
         )
 
