@@ -47,7 +47,15 @@ static const Kernels& kernels_named(const std::string& name) {
   throw std::invalid_argument("this processor cannot run the instruction set " + name);
 }
 
+static bool is_amd() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 Cpu::Cpu(const std::string& instruction_set, int thread_count)
-    : kernels(kernels_named(instruction_set)), pool(thread_count) {}
+    : kernels(kernels_named(instruction_set)), has_spare_adders(is_amd()), pool(thread_count) {}
 
 }  // namespace ropeway

@@ -18,6 +18,7 @@ struct Cpu {
   Cpu(const std::string& instruction_set, int thread_count);
 
   const Kernels& kernels;
+  const bool has_spare_adders;  // Vector additions run beside dot products, not in their place.
   ThreadPool pool;
   // Held for a whole call from Python. Recursive, as calibration packs matrices during a pass.
   std::recursive_mutex in_use;

@@ -54,6 +54,7 @@ struct SourceRow {
 struct EncodedRows {
   Word* words;
   float* scales;
+  int32_t* pair_sums;
   int row_count;
   int rows_per_tile;
   int row_words;
@@ -69,10 +70,26 @@ struct Product {
 };
 
 struct NormView {
-  const float* gains;
-  const float* biases;  // May be null.
+  const float* gains;  // Null for no norm. Both are zero-padded.
+  const float* biases;
   float epsilon;
   bool subtract_mean;
+};
+
+struct InputRow {
+  const float* values;    // Its padding may hold anything.
+  const float* upcoming;  // A row to draw into the cache meanwhile.
+  int width;
+  NormView norm;
+};
+
+struct PanelTask {
+  int panel;
+  int first_tile;
+  int end_tile;
+  const Word* upcoming;  // The panel that this thread expects next, to draw into the cache.
+  size_t upcoming_words;
+  Word* pairing_scratch;  // Room for two panels, or null where paired products would not pay.
 };
 
 struct MatrixKernels {
@@ -82,11 +99,10 @@ struct MatrixKernels {
   void (*pack_panel)(const MatrixView&, int panel, const SourceRow* sources, int source_width,
                      float* scratch);
   void (*read_row)(const MatrixView&, int row, float* output);
-  // Overwrites `values`, which is zero-padded.
-  void (*encode_row)(const MatrixView&, float* values, const EncodedRows&, int row);
-  // Meanwhile draws `upcoming`, the panel that this thread expects to need next, into the cache.
-  void (*multiply_panel)(const Product&, int panel, int first_tile, int end_tile,
-                         const Word* upcoming, size_t upcoming_words);
+  // `scratch` holds one padded row.
+  void (*encode_row)(const MatrixView&, const InputRow&, const EncodedRows&, int row,
+                     float* scratch);
+  void (*multiply_panel)(const Product&, const PanelTask&);
 };
 
 // One KV head of one layer. In each page it has keys as [dim word][token], and then values as
@@ -137,7 +153,7 @@ struct Kernels {
   int tile_rows;
   MatrixKernels matrix[4];        // by Format
   AttentionKernels attention[2];  // by Format
-  void (*normalize)(float* values, int width, const NormView&);
+
   void (*rotate_heads)(float* heads, int head_count, int head_dim, const float* cosines_and_sines);
   LogitPeak (*find_peak)(const float* logits, int padded_count);
   // Writes `exp((logit - peak) * scale)` and returns the sum.

@@ -8,32 +8,49 @@ namespace {
 // With fewer tasks than this for each thread, some would wait long for the last.
 constexpr int kMinTasksPerThread = 4;
 
+// With this many tiles for each thread, reading all the weights costs a thread less than fetching
+// rows from the others' caches does, so it keeps to a band of rows.
+constexpr int kMinTilesPerOwnBand = 8;
+
 // How a product is cut into tasks: every panel, for each band of tiles.
 struct Split {
   int panel_count;
-  int tiles_per_band;
+  int tile_count;
   int band_count;
 
   Split(const Matrix& matrix, int tile_count, int thread_count)
-      : panel_count(matrix.panel_count()),
-        tiles_per_band(
-            divide_up(tile_count, divide_up(kMinTasksPerThread * thread_count, panel_count))),
-        band_count(divide_up(tile_count, tiles_per_band)) {}
+      : panel_count(matrix.panel_count()), tile_count(tile_count) {
+    const int needed = divide_up(kMinTasksPerThread * thread_count, panel_count);
+    const int worthwhile = std::min(thread_count, tile_count / kMinTilesPerOwnBand);
+    band_count = std::min(tile_count, std::max(needed, worthwhile));
+  }
 
   int task_count() const { return panel_count * band_count; }
+  int first_tile(int band) const { return tile_count * band / band_count; }
 };
+
+InputRow input_row(const Linear& step, Rows input, int row) {
+  NormView view = {};
+  if (const auto& norm = step.norm) {
+    view = {norm->gains.data(), norm->biases.data(), norm->epsilon, norm->subtract_mean};
+  }
+  return {input[row], input[std::min(row + 1, input.count - 1)], step.matrix->shape().input_width,
+          view};
+}
 
 }  // namespace
 
-void LinearRunner::read_input(const Linear& step, const float* row, float* values) const {
-  const int width = step.matrix->shape().input_width;
-  std::copy_n(row, width, values);
-  std::fill(values + width, values + step.matrix->view().input_width, 0.0f);
-  if (const auto& norm = step.norm) {
-    const float* biases = norm->biases.empty() ? nullptr : norm->biases.data();
-    cpu_.kernels.normalize(values, width,
-                           {norm->gains.data(), biases, norm->epsilon, norm->subtract_mean});
+std::vector<float> LinearRunner::read_inputs(const Linear& step, Rows input) const {
+  const MatrixView& matrix = step.matrix->view();
+  std::vector<float> values(size_t(input.count) * matrix.input_width);
+  // In tiles of one row, float32 is encoded as it is.
+  const EncodedRows rows = {
+      reinterpret_cast<Word*>(values.data()), nullptr, nullptr, input.count, 1, matrix.input_width};
+  for (int row = 0; row < input.count; ++row) {
+    cpu_.kernels.matrix[static_cast<int>(Format::kFloat32)].encode_row(
+        matrix, input_row(step, input, row), rows, row, nullptr);
   }
+  return values;
 }
 
 EncodedRows LinearRunner::encode(const Linear& step, Rows input) {
@@ -44,12 +61,15 @@ EncodedRows LinearRunner::encode(const Linear& step, Rows input) {
   const int rows_per_tile = divide_up(input.count, tile_count);
   const int row_words = width / matrix.kernels().inputs_per_word;
   const EncodedRows encoded = {words_.reserve(size_t(tile_count) * rows_per_tile * row_words),
-                               scales_.reserve(input.count), input.count, rows_per_tile, row_words};
+                               scales_.reserve(input.count),
+                               pair_sums_.reserve(input.count),
+                               input.count,
+                               rows_per_tile,
+                               row_words};
   float* thread_rows = thread_rows_.reserve(width * cpu_.pool.thread_count());
   for_each_row(cpu_.pool, input.count, [&](int row, int thread) {
-    float* values = thread_rows + thread * width;
-    read_input(step, input[row], values);
-    matrix.kernels().encode_row(matrix.view(), values, encoded, row);
+    matrix.kernels().encode_row(matrix.view(), input_row(step, input, row), encoded, row,
+                                thread_rows + thread * width);
   });
   return encoded;
 }
@@ -64,18 +84,24 @@ void LinearRunner::run(const Linear& step, Rows input, Rows output, const Matrix
   const Matrix& following = next ? *next : matrix;
   const Split following_split(following, tile_count, pool.thread_count());
 
+  const size_t pairing_words = 2 * matrix.view().panel_words;
+  Word* thread_panels = cpu_.has_spare_adders && matrix.shape().format == Format::kInt4
+                            ? thread_panels_.reserve(pairing_words * pool.thread_count())
+                            : nullptr;
+
   pool.run(split.task_count(), [&](int task, int thread) {
     // Within its share a thread goes on to the next task, and after that to the next matrix.
     const bool goes_on = task >= pool.first_task(split.task_count(), thread) &&
                          task + 1 < pool.first_task(split.task_count(), thread + 1);
     const Matrix& upcoming = goes_on ? matrix : following;
-    const int upcoming_panel = goes_on ? (task + 1) / split.band_count
-                                       : pool.first_task(following_split.task_count(), thread) /
-                                             following_split.band_count;
-    const int first_tile = task % split.band_count * split.tiles_per_band;
-    matrix.kernels().multiply_panel(product, task / split.band_count, first_tile,
-                                    std::min(tile_count, first_tile + split.tiles_per_band),
-                                    upcoming.panel(upcoming_panel), upcoming.view().panel_words);
+    const int upcoming_task =
+        goes_on ? task + 1 : pool.first_task(following_split.task_count(), thread);
+    const int band = task / split.panel_count;
+    matrix.kernels().multiply_panel(
+        product,
+        {task % split.panel_count, split.first_tile(band), split.first_tile(band + 1),
+         upcoming.panel(upcoming_task % upcoming.panel_count()), upcoming.view().panel_words,
+         thread_panels ? thread_panels + thread * pairing_words : nullptr});
   });
 }
 

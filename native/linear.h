@@ -1,6 +1,8 @@
 // Runs a Linear step: encodes its rows, then shares its panels among the threads.
 #pragma once
 
+#include <algorithm>
+
 #include "program.h"
 #include "scratch.h"
 
@@ -13,8 +15,8 @@ class LinearRunner {
   // `next` is the matrix that will be used after this one, if any.
   void run(const Linear& step, Rows input, Rows output, const Matrix* next);
 
-  // The row as the matrix sees it: normalized, and zero-padded to the matrix's width.
-  void read_input(const Linear& step, const float* row, float* values) const;
+  // The rows as the matrix sees them: normalized, and zero-padded to its width.
+  std::vector<float> read_inputs(const Linear& step, Rows input) const;
 
  private:
   EncodedRows encode(const Linear& step, Rows input);
@@ -23,6 +25,8 @@ class LinearRunner {
   Scratch<float> thread_rows_;
   Scratch<Word> words_;
   Scratch<float> scales_;
+  Scratch<int32_t> pair_sums_;
+  Scratch<Word> thread_panels_;
 };
 
 // Calls `body(row, thread)` for each row, in tasks large enough to be worth sharing.

@@ -69,6 +69,12 @@ Program::Program(const Kernels& kernels, std::vector<int> widths, std::vector<St
   const int logit_count = vocab_size = checker.shape(head().matrix).output_width;
   for (const Step& step : steps) std::visit(checker, step);
   require(vocab_size == logit_count, "the logits outnumber the embeddings");
+  for (Step& step : steps) {
+    if (auto* linear = std::get_if<Linear>(&step); linear && linear->norm) {
+      linear->norm->gains.resize(linear->matrix->view().input_width);
+      linear->norm->biases.resize(linear->matrix->view().input_width);
+    }
+  }
 }
 
 }  // namespace ropeway

@@ -148,13 +148,8 @@ void Runner::run_step(int index, const Attention& step) {
 void Runner::observe(int index, const Observer& observer) {
   const auto* step = std::get_if<Linear>(&program_.steps[index]);
   if (!step) return;
-  const Rows input = buffer(step->input);
-  const size_t width = step->matrix->view().input_width;
-  std::vector<float> rows(input.count * width);
-  for (int row = 0; row < input.count; ++row) {
-    linear_.read_input(*step, input[row], rows.data() + row * width);
-  }
-  observer(index, rows, width);
+  observer(index, linear_.read_inputs(*step, buffer(step->input)),
+           step->matrix->view().input_width);
 }
 
 void Runner::keep_target_rows() {

@@ -10,7 +10,7 @@ namespace {
 
 struct Float32 {
   using Sums = Floats;
-  static constexpr bool kQuantized = false;
+  static constexpr bool kQuantized = false, kCanPair = false;
   static constexpr int kWeightsPerWord = 1, kInputsPerWord = 1, kParts = 1;
 
   static ROPEWAY_INLINE Words unpack(Words weights, int) { return weights; }
@@ -45,7 +45,8 @@ struct BFloat16 : Float32 {
 
 struct Int8 {
   using Sums = Ints;
-  static constexpr bool kQuantized = true;
+  static constexpr bool kQuantized = true, kCanPair = false;
+  static constexpr int kMaxInput = 127;
   static constexpr int kWeightsPerWord = 4, kInputsPerWord = 4, kParts = 1;
 
   static ROPEWAY_INLINE Words unpack(Words weights, int) { return weights; }
@@ -55,12 +56,14 @@ struct Int8 {
 };
 
 // Rotated weights are close to normal, so a 4-bit code names one of the 16 levels that suit a
-// normal distribution best (Lloyd and Max's quantizer), stretched to fill an int8.
-constexpr int8_t kInt4Levels[16] = {-127, -96, -75, -58, -44, -31, -18, -6,
-                                    6,    18,  31,  44,  58,  75,  96,  127};
-constexpr float kInt4LevelsPerDeviation = 46.48f;
+// normal distribution best (Lloyd and Max's quantizer), stretched to 7 bits.
+constexpr int8_t kInt4Levels[16] = {-63, -48, -38, -29, -22, -15, -9, -3,
+                                    3,   9,   15,  22,  29,  38,  48, 63};
+constexpr float kInt4LevelsPerDeviation = 23.2f;
 
 struct Int4 : Int8 {
+  static constexpr bool kCanPair = kInt8InputBias == 128;
+  static constexpr int kMaxInput = 63;  // See paired.h. Next to the weights' error this is nothing.
   static constexpr int kWeightsPerWord = 8, kParts = 2;
 
   static ROPEWAY_INLINE Words unpack(Words weights, int part) {

@@ -2,7 +2,10 @@
 // tile it falls in.
 #pragma once
 
-#include "quantize.h"
+#include <type_traits>
+
+#include "elementary.h"
+#include "paired.h"
 
 namespace ropeway {
 namespace {
@@ -11,34 +14,6 @@ namespace {
 constexpr int kStreamAheadBytes = 4096;
 constexpr int kStepBytes = kPanelColumns * sizeof(Word);
 constexpr int kLineBytes = kChunkWords * sizeof(Word);
-
-template <class F>
-void encode_row(const MatrixView& matrix, float* values, const EncodedRows& rows, int row) {
-  constexpr int kChunkValues = kChunkWords * F::kInputsPerWord;
-  const int place = row % rows.rows_per_tile;
-  Word* chunk = rows.words + size_t(row - place) * rows.row_words + place * kChunkWords;
-  [[maybe_unused]] float inverse_step = 1;
-  if constexpr (F::kQuantized) {
-    const auto evened = [&](int i) {
-      return (load<Floats>(values + i) - load<Floats>(matrix.input_means + i)) *
-             load<Floats>(matrix.input_scales + i);
-    };
-    rows.scales[row] = int8_step(rotate(matrix.input_width, evened, values));
-    inverse_step = 1 / rows.scales[row];
-  }
-  for (int start = 0; start < matrix.input_width; start += kChunkValues) {
-    ROPEWAY_UNROLL
-    for (int i = 0; i < kChunkValues; i += kLanes) {
-      const Floats vector = load<Floats>(values + start + i);
-      if constexpr (F::kQuantized) {
-        store(chunk + i / 4, round_to_bytes(vector, inverse_step, kInt8InputBias));
-      } else {
-        F::store_inputs(chunk + i / F::kInputsPerWord, vector);
-      }
-    }
-    chunk += rows.rows_per_tile * kChunkWords;
-  }
-}
 
 // Bias, activation, gate and residual, for a tile of finished products.
 void finish_tile(const Product& product, int panel, int first_row, int row_count,
@@ -61,45 +36,61 @@ void finish_tile(const Product& product, int panel, int first_row, int row_count
   }
 }
 
-// Memory to draw into the cache, a little at every step of a tile.
-struct Prefetch {
-  uintptr_t address;
-  size_t bytes_per_step;
+// A panel, and memory to draw into the cache a little at each of its steps.
+struct PanelPass {
+  int panel;
+  const Word* weights;
+  const int32_t* column_offsets[kPanelVectors];
+  uintptr_t prefetch_address;
+  size_t prefetch_bytes_per_step;
 };
 
 template <class F, int Rows>
-__attribute__((noinline)) void multiply_tile(const Product& product, int panel, int first_row,
-                                             Prefetch prefetch) {
-  constexpr int kLinesPerStep = kStepBytes / kLineBytes;
+__attribute__((noinline)) void multiply_tile(const Product& product, const PanelPass& pass,
+                                             int first_row) {
+  constexpr bool kPaired = std::is_same_v<F, PairedInt4>;
   const MatrixView& matrix = product.matrix;
   const EncodedRows& rows = product.input;
+  const int panel = pass.panel;
   typename F::Sums sums[Rows][kPanelVectors];
   ROPEWAY_UNROLL
   for (int v = 0; v < kPanelVectors; ++v) {
-    typename F::Sums start = {};
-    if constexpr (F::kQuantized) {
-      start = load<Ints>(matrix.column_offsets + column_index(matrix, panel, v));
-    }
     ROPEWAY_UNROLL
-    for (int row = 0; row < Rows; ++row) sums[row][v] = start;
+    for (int row = 0; row < Rows; ++row) {
+      sums[row][v] = typename F::Sums{};
+      if constexpr (F::kQuantized) sums[row][v] = load<Ints>(pass.column_offsets[v]);
+      if constexpr (kPaired) sums[row][v] -= rows.pair_sums[first_row + row];
+    }
   }
 
-  const Word* weights = matrix.panels + panel * matrix.panel_words;
+  for (int row = first_row; row < first_row + Rows; ++row) {
+    for (int v = 0; v < kPanelVectors; v += matrix.gated ? 2 : 1) {
+      __builtin_prefetch(
+          product.output + row * product.output_stride + column_index(matrix, panel, v), 1);
+    }
+  }
+
+  const Word* weights = pass.weights;
   const Word* chunk = rows.words + size_t(first_row) * rows.row_words;
   const int chunk_stride = rows.rows_per_tile * kChunkWords;
+  uintptr_t prefetch_address = pass.prefetch_address;
   for (int chunks_left = rows.row_words / kChunkWords; chunks_left > 0; --chunks_left) {
-#pragma GCC unroll 2
+#pragma GCC unroll 1
     for (int word = 0; word < kChunkWords; word += F::kParts) {
       ROPEWAY_UNROLL
-      for (int line = 0; line < kLinesPerStep; ++line) {
-        __builtin_prefetch(reinterpret_cast<const void*>(prefetch.address + line * kLineBytes), 0,
-                           2);
+      for (int offset = 0; offset < kStepBytes; offset += kLineBytes) {
+        __builtin_prefetch(reinterpret_cast<const void*>(prefetch_address + offset), 0, 2);
       }
-      prefetch.address += prefetch.bytes_per_step;
-      Words step_weights[kPanelVectors];
-      load_panel_row(step_weights, weights);
-      multiply_step<F, kChunkWords>(sums, chunk + word, step_weights);
-      weights += kPanelColumns;
+      prefetch_address += pass.prefetch_bytes_per_step;
+      if constexpr (kPaired) {
+        multiply_pair_step(sums, chunk + word, weights);
+        weights += 2 * kPanelColumns;
+      } else {
+        Words step_weights[kPanelVectors];
+        load_panel_row(step_weights, weights);
+        multiply_step<F, kChunkWords>(sums, chunk + word, step_weights);
+        weights += kPanelColumns;
+      }
     }
     chunk += chunk_stride;
   }
@@ -120,29 +111,48 @@ __attribute__((noinline)) void multiply_tile(const Product& product, int panel, 
 }
 
 template <class F>
-void multiply_panel(const Product& product, int panel, int first_tile, int end_tile,
-                    const Word* upcoming, size_t upcoming_words) {
-  const MatrixView& matrix = product.matrix;
+ROPEWAY_INLINE void multiply_tiles(const Product& product, const PanelTask& task, PanelPass pass) {
   const EncodedRows& rows = product.input;
-  const size_t steps = matrix.panel_words / kPanelColumns, tile_count = end_tile - first_tile;
+  for (int tile = task.first_tile; tile < task.end_tile; ++tile) {
+    const int first_row = tile * rows.rows_per_tile;
+    with_constant<kTileRows>(smaller(rows.rows_per_tile, rows.row_count - first_row),
+                             [&]<int Rows>() { multiply_tile<F, Rows>(product, pass, first_row); });
+    pass.prefetch_address +=
+        product.matrix.panel_words / kPanelColumns * pass.prefetch_bytes_per_step;
+  }
+}
+
+template <class F>
+void multiply_panel(const Product& product, const PanelTask& task) {
+  const MatrixView& matrix = product.matrix;
+  const size_t steps = matrix.panel_words / kPanelColumns;
+  const Word* weights = matrix.panels + task.panel * matrix.panel_words;
+  PanelPass pass = {task.panel,
+                    weights,
+                    {},
+                    reinterpret_cast<uintptr_t>(weights) + kStreamAheadBytes,
+                    kStepBytes};
+  for (int v = 0; v < kPanelVectors; ++v) {
+    pass.column_offsets[v] = matrix.column_offsets + column_index(matrix, task.panel, v);
+  }
   // A lone tile is bound by memory, and streams. Several are bound by arithmetic, and would stall
   // in the first of them: so each fetches its share of the next panel.
-  Prefetch prefetch;
-  if (tile_count == 1) {
-    const Word* weights = matrix.panels + panel * matrix.panel_words;
-    prefetch = {reinterpret_cast<uintptr_t>(weights) + kStreamAheadBytes, kStepBytes};
-  } else {
-    const size_t all_steps = steps * tile_count;
-    const size_t bytes_per_step = (upcoming_words * sizeof(Word) + all_steps - 1) / all_steps;
-    prefetch = {reinterpret_cast<uintptr_t>(upcoming), smaller<size_t>(bytes_per_step, kStepBytes)};
+  const size_t tile_count = task.end_tile - task.first_tile, all_steps = steps * tile_count;
+  if (tile_count == 1) return multiply_tiles<F>(product, task, pass);
+  pass.prefetch_address = reinterpret_cast<uintptr_t>(task.upcoming);
+  pass.prefetch_bytes_per_step =
+      smaller<size_t>(kStepBytes, (task.upcoming_words * sizeof(Word) + all_steps - 1) / all_steps);
+
+  if constexpr (F::kCanPair) {
+    if (task.pairing_scratch) {
+      int32_t column_offsets[kPanelColumns];
+      widen_panel(weights, steps, task.pairing_scratch, column_offsets);
+      pass.weights = task.pairing_scratch;
+      for (int v = 0; v < kPanelVectors; ++v) pass.column_offsets[v] = column_offsets + v * kLanes;
+      return multiply_tiles<PairedInt4>(product, task, pass);
+    }
   }
-  for (int tile = first_tile; tile < end_tile; ++tile) {
-    const int first_row = tile * rows.rows_per_tile;
-    with_constant<kTileRows>(
-        smaller(rows.rows_per_tile, rows.row_count - first_row),
-        [&]<int Rows>() { multiply_tile<F, Rows>(product, panel, first_row, prefetch); });
-    prefetch.address += steps * prefetch.bytes_per_step;
-  }
+  multiply_tiles<F>(product, task, pass);
 }
 
 }  // namespace

@@ -46,12 +46,14 @@ ROPEWAY_INLINE float rotate(int width, const Read& read, float* rotated) {
   return __builtin_bit_cast(float, lane_max(peak_bits));
 }
 
-// The step that takes `peak` to 127. Never zero, and its inverse is finite.
-ROPEWAY_INLINE float int8_step(float peak) { return larger(1e-30f, peak / 127); }
+// The step that takes `peak` to `max_level`. Never zero, and its inverse is finite.
+ROPEWAY_INLINE float step_for(float peak, int max_level) {
+  return larger(1e-30f, peak / max_level);
+}
 
 ROPEWAY_INLINE LaneBytes round_to_bytes(Floats values, float inverse_step, int bias) {
   const Floats shifted = multiply_add(values, splat(inverse_step), splat(kRoundingShift + bias));
-  return __builtin_convertvector((Words)shifted, LaneBytes);
+  return low_bytes_of((Words)shifted);
 }
 
 struct QuantizedRow {
@@ -60,7 +62,7 @@ struct QuantizedRow {
 };
 
 QuantizedRow quantize_weights(Int8, const float* values, int width, float peak, Word* words) {
-  const float step = int8_step(peak);
+  const float step = step_for(peak, 127);
   auto* levels = reinterpret_cast<int8_t*>(words);
   for (int i = 0; i < width; i += kLanes) {
     store(levels + i, round_to_bytes(load<Floats>(values + i), 1 / step, 0));
@@ -93,7 +95,7 @@ QuantizedRow quantize_weights(Int4, const float* values, int width, float, Word*
       }
       overlaps += value * __builtin_convertvector(level, Floats);
       level_sums += level;
-      store(codes + i / 4, __builtin_convertvector(code, LaneBytes));
+      store(codes + i / 4, low_bytes_of((Words)code));
     }
     for (int i = 0; i < kWidthStep / 8; ++i) *words++ = codes[2 * i] | codes[2 * i + 1] << 4;
   }

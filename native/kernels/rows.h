@@ -1,29 +1,10 @@
-// Kernels that work along one row: norms, rotary positions and logits.
+// Kernels that work along one row: rotary positions and logits.
 #pragma once
 
 #include "elementary.h"
 
 namespace ropeway {
 namespace {
-
-// `values` is zero-padded, and stays so.
-void normalize(float* values, int width, const NormView& norm) {
-  if (norm.subtract_mean) {
-    Floats sums = {};
-    for (int i = 0; i < width; i += kLanes) sums += load<Floats>(values + i);
-    const float mean = lane_sum(sums) / width;
-    for (int i = 0; i < width; ++i) values[i] -= mean;
-  }
-  Floats squares = {};
-  for (int i = 0; i < width; i += kLanes) {
-    squares = multiply_add(load<Floats>(values + i), load<Floats>(values + i), squares);
-  }
-  const float scale = 1 / __builtin_sqrtf(lane_sum(squares) / width + norm.epsilon);
-  for (int i = 0; i < width; ++i) values[i] = values[i] * scale * norm.gains[i];
-  if (norm.biases) {
-    for (int i = 0; i < width; ++i) values[i] += norm.biases[i];
-  }
-}
 
 // Turns dimension `i` of each head against dimension `i + head_dim / 2`.
 void rotate_heads(float* heads, int head_count, int head_dim, const float* cosines_and_sines) {

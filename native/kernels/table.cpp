@@ -1,5 +1,6 @@
 // Compiled once per instruction set, with ROPEWAY_ISA as its name.
 #include "attention.h"
+#include "encoding.h"
 #include "matmul.h"
 #include "packing.h"
 #include "probes.h"
@@ -29,7 +30,7 @@ extern const Kernels kKernels = {
     .tile_rows = kTileRows,
     .matrix = {kMatrix<Float32>, kMatrix<BFloat16>, kMatrix<Int8>, kMatrix<Int4>},
     .attention = {kAttention<Float32>, kAttention<BFloat16>},
-    .normalize = normalize,
+
     .rotate_heads = rotate_heads,
     .find_peak = find_peak,
     .exponentiate = exponentiate,

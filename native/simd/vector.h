@@ -115,6 +115,22 @@ ROPEWAY_INLINE auto lane_max(Vector vector) {
   }
 }
 
+// Left to itself, GCC narrows fourfold one lane at a time.
+ROPEWAY_INLINE LaneBytes low_bytes_of(Words words) {
+#if ROPEWAY_VECTOR_BYTES == 64
+  return (LaneBytes)_mm512_maskz_cvtepi32_epi8(0xFFFF, (__m512i)words);
+#else
+  return __builtin_convertvector(__builtin_convertvector(words, LaneHalves), LaneBytes);
+#endif
+}
+
+constexpr Word kByteSigns = 0x80808080;
+
+ROPEWAY_INLINE Words add_bytes(Words a, Words b) {
+  typedef uint8_t Bytes __attribute__((vector_size(ROPEWAY_VECTOR_BYTES)));
+  return (Words)((Bytes)a + (Bytes)b);
+}
+
 // Rounds to nearest, ties to even.
 ROPEWAY_INLINE LaneHalves to_bfloat16(Floats values) {
 #if defined(ROPEWAY_HAS_BFLOAT16_DOT)

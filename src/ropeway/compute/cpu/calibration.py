@@ -12,7 +12,9 @@ from ropeway.compute.cpu.weights import PackedWeights
 from ropeway.compute.program import Embed, Linear, Program
 
 # A short sample can miss a channel, so none is taken to be much quieter than the typical one.
-_FLOOR_SHARE_OF_MEAN = 0.1
+_FLOOR_SHARE_OF_MEAN = 0.3
+# A text's first token has activations thousands of times the usual, in a few channels.
+_FIRST_TOKEN_SHARE = 0.002
 
 
 def quantize(
@@ -49,9 +51,16 @@ def quantize(
 def _even_out(
     rows: NDArray[np.float32], is_first: NDArray[np.bool_]
 ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    """The mean to take from each input channel, and the scale to apply to what is left."""
-    usual = rows[~is_first].astype(np.float64)
-    means = usual.mean(axis=0)
-    spreads = usual.std(axis=0)
-    spreads = np.maximum(spreads, _FLOOR_SHARE_OF_MEAN * spreads.mean() + 1e-12)
-    return means.astype(np.float32), (spreads**-0.5).astype(np.float32)
+    """The mean to take from each input channel, and the scale to apply to what is left.
+
+    Weights are divided by the scale, so a loud channel's get finer steps. The square root of its
+    spread makes the product's error least.
+    """
+    means = rows[~is_first].mean(axis=0, dtype=np.float64)
+    squares = np.square(rows - means)
+    variances = squares[~is_first].mean(axis=0) + _FIRST_TOKEN_SHARE * squares[is_first].mean(
+        axis=0
+    )
+    floor = _FLOOR_SHARE_OF_MEAN * np.sqrt(variances).mean()
+    spreads = np.sqrt(variances + floor**2 + 1e-24)
+    return means.astype(np.float32), (1 / np.sqrt(spreads)).astype(np.float32)

@@ -15,14 +15,17 @@ def matrix_shapes(
     program: Program, weight_format: _native.Format
 ) -> dict[Matrix, _native.MatrixShape]:
     """Each distinct matrix, with the format that it is held in."""
-    # Errors in the embeddings and the head reach the logits undiluted.
-    outer_format = _native.Format.int8 if weight_format == _native.Format.int4 else weight_format
-    formats: dict[Matrix, _native.Format] = {}
-    for op in program.ops:
-        if isinstance(op, Embed):
-            formats[op.table] = _native.Format.float32 if op.by_position else outer_format
-        elif isinstance(op, Linear):
-            formats[op.matrix] = outer_format if op is program.ops[-1] else weight_format
+    fine_format = _native.Format.int8 if weight_format == _native.Format.int4 else weight_format
+    formats = {
+        op.table: _native.Format.float32 if op.by_position else fine_format
+        for op in program.ops
+        if isinstance(op, Embed)
+    }
+    linears = [op for op in program.ops if isinstance(op, Linear)]
+    for index, op in enumerate(linears):
+        # The first layers' errors grow through all the others, and the head's are the logits' own.
+        is_sensitive = index < len(linears) // 16 or op is linears[-1]
+        formats[op.matrix] = fine_format if is_sensitive else weight_format
     return {
         matrix: _native.MatrixShape(held_as, matrix.input_width, matrix.output_width, matrix.gated)
         for matrix, held_as in formats.items()

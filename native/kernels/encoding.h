@@ -1,0 +1,95 @@
+// Getting a row of floats ready for a product: its norm, then its format.
+#pragma once
+
+#include "quantize.h"
+
+namespace ropeway {
+namespace {
+
+// Reads a row as its matrix is to see it: normalized, and with zeros for padding.
+class RowReader {
+ public:
+  ROPEWAY_INLINE explicit RowReader(const InputRow& row) : row_(row) {
+    if (!row.norm.gains) return;
+    if (row.norm.subtract_mean) {
+      Floats sums = {};
+      for (int i = 0; i < row.width; i += kLanes) sums += centered(i);
+      mean_ = lane_sum(sums) / row.width;
+    }
+    Floats squares = {};
+    for (int i = 0; i < row.width; i += kLanes) {
+      squares = multiply_add(centered(i), centered(i), squares);
+    }
+    scale_ = 1 / __builtin_sqrtf(lane_sum(squares) / row.width + row.norm.epsilon);
+  }
+
+  ROPEWAY_INLINE Floats operator()(int i) const {
+    // Rows were last written by every thread, so they are seldom in this one's cache.
+    __builtin_prefetch(row_.upcoming + i);
+    if (!row_.norm.gains) return centered(i);
+    return multiply_add(centered(i) * scale_, load<Floats>(row_.norm.gains + i),
+                        load<Floats>(row_.norm.biases + i));
+  }
+
+ private:
+  ROPEWAY_INLINE Floats centered(int i) const {
+    const Floats values = load<Floats>(row_.values + i) - mean_;
+    if (__builtin_expect(i + kLanes <= row_.width, true)) return values;
+    return kLaneNumbers + i < row_.width ? values : Floats{};
+  }
+
+  const InputRow row_;
+  float mean_ = 0;
+  float scale_ = 1;
+};
+
+// The sum of each even word of a row times the odd word after it: see paired.h.
+ROPEWAY_INLINE int32_t pair_sum(const Word* chunk, int chunk_count, int chunk_stride) {
+  Ints sums = {};
+  for (; chunk_count > 0; --chunk_count, chunk += chunk_stride) {
+    for (int i = 0; i < kChunkWords; i += kLanes) {
+      const Words words = load<Words>(chunk + i);
+      sums = dot_int8(sums, words, swap_lanes<1>(words) ^ kByteSigns);
+    }
+  }
+  return lane_sum((kLaneNumbers & 1) == 0 ? sums : Ints{});
+}
+
+template <class F>
+void encode_row(const MatrixView& matrix, const InputRow& input, const EncodedRows& rows, int row,
+                float* scratch) {
+  constexpr int kChunkValues = kChunkWords * F::kInputsPerWord;
+  const int width = matrix.input_width, place = row % rows.rows_per_tile;
+  const int chunk_stride = rows.rows_per_tile * kChunkWords;
+  Word* const first_chunk = rows.words + size_t(row - place) * rows.row_words + place * kChunkWords;
+  const RowReader read(input);
+  [[maybe_unused]] float inverse_step = 1;
+  if constexpr (F::kQuantized) {
+    const float *means = matrix.input_means, *scales = matrix.input_scales;
+    const auto evened = [&](int i) __attribute__((always_inline)) {
+      if (i % kChunkValues == 0)
+        __builtin_prefetch(first_chunk + i / kChunkValues * chunk_stride, 1);
+      return (read(i) - load<Floats>(means + i)) * load<Floats>(scales + i);
+    };
+    rows.scales[row] = step_for(rotate(width, evened, scratch), F::kMaxInput);
+    inverse_step = 1 / rows.scales[row];
+  }
+  Word* chunk = first_chunk;
+  for (int start = 0; start < width; start += kChunkValues, chunk += chunk_stride) {
+    ROPEWAY_UNROLL
+    for (int i = 0; i < kChunkValues; i += kLanes) {
+      if constexpr (F::kQuantized) {
+        store(chunk + i / 4,
+              round_to_bytes(load<Floats>(scratch + start + i), inverse_step, kInt8InputBias));
+      } else {
+        F::store_inputs(chunk + i / F::kInputsPerWord, read(start + i));
+      }
+    }
+  }
+  if constexpr (F::kCanPair) {
+    rows.pair_sums[row] = pair_sum(first_chunk, width / kChunkValues, chunk_stride);
+  }
+}
+
+}  // namespace
+}  // namespace ropeway
