@@ -39,7 +39,8 @@ struct MatrixView {
   Word* panels;
   float* biases;
   float* column_scales;
-  int32_t* column_offsets;  // Undoes the bias of inputs, where they are held unsigned.
+  int32_t* column_offsets;       // Undoes the bias of inputs, where they are held unsigned.
+  int32_t* column_pair_offsets;  // Stands in for those in paired products.
   float* input_means;
   float* input_scales;
 };

@@ -21,7 +21,7 @@ Matrix::Matrix(const Kernels& kernels, const MatrixShape& shape)
 }
 
 size_t Matrix::word_count() const {
-  return panel_count() * view_.panel_words + 3 * column_count() + 2 * view_.input_width;
+  return panel_count() * view_.panel_words + 4 * column_count() + 2 * view_.input_width;
 }
 
 size_t Matrix::byte_count(const Kernels& kernels, const MatrixShape& shape) {
@@ -36,7 +36,8 @@ Matrix::Matrix(const Kernels& kernels, const MatrixShape& shape, std::span<uint8
   view_.biases = reinterpret_cast<float*>(view_.panels + panel_count() * view_.panel_words);
   view_.column_scales = view_.biases + column_count();
   view_.column_offsets = reinterpret_cast<int32_t*>(view_.column_scales + column_count());
-  view_.input_means = reinterpret_cast<float*>(view_.column_offsets + column_count());
+  view_.column_pair_offsets = view_.column_offsets + column_count();
+  view_.input_means = reinterpret_cast<float*>(view_.column_pair_offsets + column_count());
   view_.input_scales = view_.input_means + view_.input_width;
 }
 

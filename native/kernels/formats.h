@@ -10,7 +10,7 @@ namespace {
 
 struct Float32 {
   using Sums = Floats;
-  static constexpr bool kQuantized = false, kCanPair = false;
+  static constexpr bool kQuantized = false, kCanPair = false, kPaired = false;
   static constexpr int kWeightsPerWord = 1, kInputsPerWord = 1, kParts = 1;
 
   static ROPEWAY_INLINE Words unpack(Words weights, int) { return weights; }
@@ -45,7 +45,7 @@ struct BFloat16 : Float32 {
 
 struct Int8 {
   using Sums = Ints;
-  static constexpr bool kQuantized = true, kCanPair = false;
+  static constexpr bool kQuantized = true, kCanPair = false, kPaired = false;
   static constexpr int kMaxInput = 127;
   static constexpr int kWeightsPerWord = 4, kInputsPerWord = 4, kParts = 1;
 

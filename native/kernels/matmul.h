@@ -2,8 +2,6 @@
 // tile it falls in.
 #pragma once
 
-#include <type_traits>
-
 #include "elementary.h"
 #include "paired.h"
 
@@ -36,60 +34,52 @@ void finish_tile(const Product& product, int panel, int first_row, int row_count
   }
 }
 
-// A panel, and memory to draw into the cache a little at each of its steps.
-struct PanelPass {
-  int panel;
-  const Word* weights;
-  const int32_t* column_offsets[kPanelVectors];
-  uintptr_t prefetch_address;
-  size_t prefetch_bytes_per_step;
+// Memory to draw into the cache, a little at every step of a tile.
+struct Prefetch {
+  uintptr_t address;
+  size_t bytes_per_step;
 };
 
 template <class F, int Rows>
-__attribute__((noinline)) void multiply_tile(const Product& product, const PanelPass& pass,
-                                             int first_row) {
-  constexpr bool kPaired = std::is_same_v<F, PairedInt4>;
+__attribute__((noinline)) void multiply_tile(const Product& product, const PanelTask& task,
+                                             int first_row, Prefetch prefetch) {
   const MatrixView& matrix = product.matrix;
   const EncodedRows& rows = product.input;
-  const int panel = pass.panel;
+  const int panel = task.panel;
+  const int32_t* offsets = F::kPaired ? matrix.column_pair_offsets : matrix.column_offsets;
   typename F::Sums sums[Rows][kPanelVectors];
   ROPEWAY_UNROLL
   for (int v = 0; v < kPanelVectors; ++v) {
+    const int column = column_index(matrix, panel, v);
     ROPEWAY_UNROLL
     for (int row = 0; row < Rows; ++row) {
       sums[row][v] = typename F::Sums{};
-      if constexpr (F::kQuantized) sums[row][v] = load<Ints>(pass.column_offsets[v]);
-      if constexpr (kPaired) sums[row][v] -= rows.pair_sums[first_row + row];
+      if constexpr (F::kQuantized) sums[row][v] = load<Ints>(offsets + column);
+      if constexpr (F::kPaired) sums[row][v] -= rows.pair_sums[first_row + row];
+      if (column >= matrix.output_width) continue;
+      __builtin_prefetch(product.output + (first_row + row) * product.output_stride + column, 1);
     }
   }
 
-  for (int row = first_row; row < first_row + Rows; ++row) {
-    for (int v = 0; v < kPanelVectors; v += matrix.gated ? 2 : 1) {
-      __builtin_prefetch(
-          product.output + row * product.output_stride + column_index(matrix, panel, v), 1);
-    }
-  }
-
-  const Word* weights = pass.weights;
+  const Word* weights = matrix.panels + panel * matrix.panel_words;
+  [[maybe_unused]] Word* unpacked = task.pairing_scratch;
   const Word* chunk = rows.words + size_t(first_row) * rows.row_words;
   const int chunk_stride = rows.rows_per_tile * kChunkWords;
-  uintptr_t prefetch_address = pass.prefetch_address;
   for (int chunks_left = rows.row_words / kChunkWords; chunks_left > 0; --chunks_left) {
 #pragma GCC unroll 1
-    for (int word = 0; word < kChunkWords; word += F::kParts) {
+    for (int word = 0; word < kChunkWords; word += F::kParts, weights += kPanelColumns) {
       ROPEWAY_UNROLL
       for (int offset = 0; offset < kStepBytes; offset += kLineBytes) {
-        __builtin_prefetch(reinterpret_cast<const void*>(prefetch_address + offset), 0, 2);
+        __builtin_prefetch(reinterpret_cast<const void*>(prefetch.address + offset), 0, 2);
       }
-      prefetch_address += pass.prefetch_bytes_per_step;
-      if constexpr (kPaired) {
-        multiply_pair_step(sums, chunk + word, weights);
-        weights += 2 * kPanelColumns;
+      prefetch.address += prefetch.bytes_per_step;
+      if constexpr (F::kPaired) {
+        multiply_pair_step<F::kUnpacks>(sums, chunk + word, weights, unpacked);
+        unpacked += 2 * kPanelColumns;
       } else {
         Words step_weights[kPanelVectors];
         load_panel_row(step_weights, weights);
         multiply_step<F, kChunkWords>(sums, chunk + word, step_weights);
-        weights += kPanelColumns;
       }
     }
     chunk += chunk_stride;
@@ -111,48 +101,43 @@ __attribute__((noinline)) void multiply_tile(const Product& product, const Panel
 }
 
 template <class F>
-ROPEWAY_INLINE void multiply_tiles(const Product& product, const PanelTask& task, PanelPass pass) {
+void multiply_tiles(const Product& product, const PanelTask& task, int first_tile, int end_tile,
+                    Prefetch& prefetch) {
   const EncodedRows& rows = product.input;
-  for (int tile = task.first_tile; tile < task.end_tile; ++tile) {
+  for (int tile = first_tile; tile < end_tile; ++tile) {
     const int first_row = tile * rows.rows_per_tile;
-    with_constant<kTileRows>(smaller(rows.rows_per_tile, rows.row_count - first_row),
-                             [&]<int Rows>() { multiply_tile<F, Rows>(product, pass, first_row); });
-    pass.prefetch_address +=
-        product.matrix.panel_words / kPanelColumns * pass.prefetch_bytes_per_step;
+    with_constant<kTileRows>(
+        smaller(rows.rows_per_tile, rows.row_count - first_row),
+        [&]<int Rows>() { multiply_tile<F, Rows>(product, task, first_row, prefetch); });
+    prefetch.address += product.matrix.panel_words / kPanelColumns * prefetch.bytes_per_step;
   }
+}
+
+// A lone tile is bound by memory, and streams. Several are bound by arithmetic, and would stall in
+// the first of them: so each fetches its share of the next panel.
+ROPEWAY_INLINE Prefetch plan_prefetch(const MatrixView& matrix, const PanelTask& task) {
+  const size_t tile_count = task.end_tile - task.first_tile;
+  if (tile_count == 1) {
+    const Word* weights = matrix.panels + task.panel * matrix.panel_words;
+    return {reinterpret_cast<uintptr_t>(weights) + kStreamAheadBytes, kStepBytes};
+  }
+  const size_t steps = matrix.panel_words / kPanelColumns * tile_count;
+  const size_t bytes_per_step = (task.upcoming_words * sizeof(Word) + steps - 1) / steps;
+  return {reinterpret_cast<uintptr_t>(task.upcoming), smaller<size_t>(bytes_per_step, kStepBytes)};
 }
 
 template <class F>
 void multiply_panel(const Product& product, const PanelTask& task) {
-  const MatrixView& matrix = product.matrix;
-  const size_t steps = matrix.panel_words / kPanelColumns;
-  const Word* weights = matrix.panels + task.panel * matrix.panel_words;
-  PanelPass pass = {task.panel,
-                    weights,
-                    {},
-                    reinterpret_cast<uintptr_t>(weights) + kStreamAheadBytes,
-                    kStepBytes};
-  for (int v = 0; v < kPanelVectors; ++v) {
-    pass.column_offsets[v] = matrix.column_offsets + column_index(matrix, task.panel, v);
-  }
-  // A lone tile is bound by memory, and streams. Several are bound by arithmetic, and would stall
-  // in the first of them: so each fetches its share of the next panel.
-  const size_t tile_count = task.end_tile - task.first_tile, all_steps = steps * tile_count;
-  if (tile_count == 1) return multiply_tiles<F>(product, task, pass);
-  pass.prefetch_address = reinterpret_cast<uintptr_t>(task.upcoming);
-  pass.prefetch_bytes_per_step =
-      smaller<size_t>(kStepBytes, (task.upcoming_words * sizeof(Word) + all_steps - 1) / all_steps);
-
+  Prefetch prefetch = plan_prefetch(product.matrix, task);
   if constexpr (F::kCanPair) {
-    if (task.pairing_scratch) {
-      int32_t column_offsets[kPanelColumns];
-      widen_panel(weights, steps, task.pairing_scratch, column_offsets);
-      pass.weights = task.pairing_scratch;
-      for (int v = 0; v < kPanelVectors; ++v) pass.column_offsets[v] = column_offsets + v * kLanes;
-      return multiply_tiles<PairedInt4>(product, task, pass);
+    const int second_tile = task.first_tile + 1;
+    if (task.pairing_scratch && second_tile < task.end_tile) {
+      multiply_tiles<PairedInt4<true>>(product, task, task.first_tile, second_tile, prefetch);
+      multiply_tiles<PairedInt4<false>>(product, task, second_tile, task.end_tile, prefetch);
+      return;
     }
   }
-  multiply_tiles<F>(product, task, pass);
+  multiply_tiles<F>(product, task, task.first_tile, task.end_tile, prefetch);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // Putting weights into panels, and reading a row back out.
 #pragma once
 
+#include "paired.h"
 #include "quantize.h"
 
 namespace ropeway {
@@ -56,6 +57,7 @@ void pack_panel(const MatrixView& matrix, int panel, const SourceRow* sources, i
   for (int word = 0; word < row_words; ++word) {
     for (int i = 0; i < kPanelColumns; ++i) *to++ = rows[i * row_words + word];
   }
+  if constexpr (F::kCanPair) sum_column_pairs(matrix, panel);
 }
 
 template <class F>

@@ -12,34 +12,42 @@
 namespace ropeway {
 namespace {
 
-// Stands for a panel of int4 weights that `widen_panel` has made bytes of.
-struct PairedInt4 : Int4 {};
+// A panel's first tile unpacks it to bytes as it goes, and the others read those.
+template <bool Unpacks>
+struct PairedInt4 : Int4 {
+  static constexpr bool kPaired = true, kUnpacks = Unpacks;
+};
 
-// Writes each step's two parts one after the other, and minus each column's sum of w0 * w1.
-ROPEWAY_INLINE void widen_panel(const Word* weights, size_t steps, Word* widened,
-                                int32_t* column_offsets) {
-  Ints sums[kPanelVectors] = {};
-  for (; steps > 0; --steps, weights += kPanelColumns, widened += 2 * kPanelColumns) {
+// Notes minus each column's sum of w0 * w1. The unsigned side's bias of 128 goes with w1.
+ROPEWAY_INLINE void sum_column_pairs(const MatrixView& matrix, int panel) {
+  const Word* weights = matrix.panels + panel * matrix.panel_words;
+  for (int v = 0; v < kPanelVectors; ++v) {
+    Ints sums = {};
+    for (size_t word = v * kLanes; word < matrix.panel_words; word += kPanelColumns) {
+      const Words packed = load<Words>(weights + word);
+      sums = dot_int8(sums, Int4::unpack(packed, 1) ^ kByteSigns, Int4::unpack(packed, 0));
+    }
+    store(matrix.column_pair_offsets + column_index(matrix, panel, v), -sums);
+  }
+}
+
+template <bool Unpacks, int Rows>
+ROPEWAY_INLINE void multiply_pair_step(Ints (&sums)[Rows][kPanelVectors], const Word* inputs,
+                                       const Word* weights, Word* unpacked) {
+  Words first[kPanelVectors], second[kPanelVectors];
+  if constexpr (Unpacks) {
     ROPEWAY_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) {
       const Words packed = load<Words>(weights + v * kLanes);
-      const Words first = Int4::unpack(packed, 0), second = Int4::unpack(packed, 1);
-      // x0 carries a bias of 128 into its sum, as the unsigned side must. Here x1's is cancelled.
-      store(widened + v * kLanes, first ^ kByteSigns);
-      store(widened + kPanelColumns + v * kLanes, second);
-      sums[v] = dot_int8(sums[v], second ^ kByteSigns, first);
+      first[v] = Int4::unpack(packed, 0) ^ kByteSigns;  // Cancels the bias of x1, the signed side.
+      second[v] = Int4::unpack(packed, 1);
+      store(unpacked + v * kLanes, first[v]);
+      store(unpacked + kPanelColumns + v * kLanes, second[v]);
     }
+  } else {
+    load_panel_row(first, unpacked);
+    load_panel_row(second, unpacked + kPanelColumns);
   }
-  ROPEWAY_UNROLL
-  for (int v = 0; v < kPanelVectors; ++v) store(column_offsets + v * kLanes, -sums[v]);
-}
-
-template <int Rows>
-ROPEWAY_INLINE void multiply_pair_step(Ints (&sums)[Rows][kPanelVectors], const Word* inputs,
-                                       const Word* widened) {
-  Words first[kPanelVectors], second[kPanelVectors];
-  load_panel_row(first, widened);
-  load_panel_row(second, widened + kPanelColumns);
   ROPEWAY_UNROLL
   for (int row = 0; row < Rows; ++row) {
     const Words even = Words{} + inputs[row * kChunkWords];

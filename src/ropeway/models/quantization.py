@@ -11,7 +11,7 @@ from ropeway.models.checkpoint import Checkpoint
 from ropeway.text.tokenizer import Tokenizer
 
 # Raise this with any change to how weights are quantized or laid out, or to the calibration text.
-_PACKING_VERSION = 2
+_PACKING_VERSION = 3
 
 
 def load_quantized(

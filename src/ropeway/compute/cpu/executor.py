@@ -1,6 +1,7 @@
 """Runs a `Program` on the CPU, in one native call per tick with the GIL released."""
 
 import logging
+import math
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -17,6 +18,9 @@ from ropeway.core.errors import EngineClosedError, ModelLoadError
 _log = logging.getLogger(__name__)
 
 ModelT = TypeVar("ModelT")
+
+# How much faster a multiplication is in a matrix than in attention, which is always in floats.
+_MATRIX_SPEED_UPS = {"int8": 2.2, "int4": 3.0}
 
 
 class CpuProgram:
@@ -38,6 +42,10 @@ class CpuProgram:
         self._lowered = lower(program, self._weights)
         self.weight_bytes = self._weights.memory.nbytes
         self.page_bytes = self._lowered.page_bytes(self._kv_format)
+        speed_up = _MATRIX_SPEED_UPS.get(weight_format, 1)
+        self.attention_break_even_tokens = math.ceil(
+            program.attention_break_even_tokens() / speed_up
+        )
 
     def load_weights(self) -> None:
         for matrix in self._weights.matrices:
@@ -63,7 +71,7 @@ class CpuExecutor(StepExecutor[ModelT]):
     def __init__(self, model: ModelT, program: CpuProgram, page_count: int) -> None:
         self.model = model
         self.page_count = page_count
-        self.attention_break_even_tokens = program.program.attention_break_even_tokens()
+        self.attention_break_even_tokens = program.attention_break_even_tokens
         self._runner: _native.Runner | None = program.new_runner(page_count)
 
     def step(self, batch: Batch) -> StepResult:
