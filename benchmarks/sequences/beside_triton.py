@@ -14,12 +14,14 @@ import time
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
+from queue import Empty
 
 import clients
 import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
 HOST = "127.0.0.1"
+MAX_FAILURES = 5
 
 
 class Server:
@@ -27,7 +29,7 @@ class Server:
 
     def __init__(self, command):
         self._command = command
-        self.crashes = 0
+        self.failures = 0
         self._start()
 
     def _start(self):
@@ -49,18 +51,24 @@ class Server:
         sys.exit(f"{shlex.join(self._process.args)} did not start")
 
     def measure(self, workload):
-        """A run that the server dies in is counted, and repeated."""
+        """A run that fails or hangs is counted, and repeated on a fresh server."""
         try:
             return workload(self.addresses)
-        except InferenceServerException:
-            self._process.wait(timeout=20)
-            self.crashes += 1
+        except (InferenceServerException, subprocess.TimeoutExpired, Empty) as error:
+            print(f"{self._command[0]}: {error!r:.200}", file=sys.stderr)
+            self.failures += 1
+            if self.failures > MAX_FAILURES:
+                raise
+            self._process.kill()
+            self._process.wait()
             self._start()
             return self.measure(workload)
 
     def close(self):
         self._process.terminate()
-        self._process.wait()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=3)
+        self._process.kill()
 
 
 def throughput(client, protocol, seconds, addresses):
@@ -77,7 +85,7 @@ def perf_analyzer(command, protocol, seconds, addresses):
     flags += ["--concurrency-range", "64", "--stability-percentage", "999"]
     flags += ["--measurement-interval", str(round(seconds * 1000 / 3))]  # It takes three windows.
     flags += ["--streaming"] if protocol == "grpc" else []
-    output = subprocess.run([*command, *flags], capture_output=True, text=True, timeout=120)
+    output = subprocess.run([*command, *flags], capture_output=True, text=True, timeout=seconds + 6)
     found = re.search(r"Throughput: ([\d.]+) infer/sec", output.stdout)
     if not found:
         raise InferenceServerException(output.stdout + output.stderr)
@@ -125,7 +133,7 @@ def main():
             unit, workload = workloads(arguments.perf_analyzer)[name]
             figures = compare(servers, workload, arguments.seconds, arguments.runs)
             print(f"{name}, {unit}: {figures}", flush=True)
-        print("Crashes:", {name: server.crashes for name, server in servers.items()})
+        print("Failed runs:", {name: server.failures for name, server in servers.items()})
 
 
 if __name__ == "__main__":

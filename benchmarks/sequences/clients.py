@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import time
+from contextlib import ExitStack
 from queue import SimpleQueue
 
 import numpy as np
@@ -11,6 +12,7 @@ import tritonclient.http.aio
 
 MODEL = "running_sum"
 STEPS = 20  # Requests in a sequence, as perf_analyzer has by default.
+SEQUENCES_PER_STREAM = 8
 ONES = np.ones((1, 16), np.float32)
 _sequence_ids = itertools.count(1 << 40)  # Clear of perf_analyzer's.
 
@@ -51,24 +53,27 @@ def _inputs(protocol):
 
 
 def grpc_stream(address, sequences, seconds):
-    """All the sequences share one stream."""
-    callers, inputs, answers = (
-        _callers(sequences, seconds),
-        _inputs(tritonclient.grpc),
-        SimpleQueue(),
-    )
-    with tritonclient.grpc.InferenceServerClient(address) as client:
+    """Sequences share streams, but not all one: with 64 on a stream, Triton 2.51 mostly crashes."""
+    callers, inputs = _callers(sequences, seconds), _inputs(tritonclient.grpc)
+    answers = SimpleQueue()
+    with ExitStack() as stack:
+        streams = [
+            stack.enter_context(tritonclient.grpc.InferenceServerClient(address))
+            for _ in range(0, sequences, SEQUENCES_PER_STREAM)
+        ]
 
         def send(index):
             request = callers[index].next_request()
             if request:
-                client.async_stream_infer(MODEL, inputs, request_id=str(index), **request)
+                stream = streams[index // SEQUENCES_PER_STREAM]
+                stream.async_stream_infer(MODEL, inputs, request_id=str(index), **request)
             return bool(request)
 
-        client.start_stream(lambda result, error: answers.put(error or result))
+        for stream in streams:
+            stream.start_stream(lambda result, error: answers.put(error or result))
         running = sum(send(index) for index in range(sequences))
         while running:
-            result = answers.get(timeout=10)
+            result = answers.get(timeout=5)
             if isinstance(result, Exception):
                 raise result
             index = int(result.get_response().id)

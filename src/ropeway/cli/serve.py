@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, BadParameter, Option
 
 from ropeway.cli import options, repository
-from ropeway.generation.settings import EngineOptions, EngineSettings
+from ropeway.generation.settings import DEFAULT_SPECULATION, EngineOptions, EngineSettings
 
 
 def serve(
@@ -21,7 +21,10 @@ def serve(
         list[str] | None,
         Option(help="The name that clients ask for. Repeat for several.", show_default="MODEL"),
     ] = None,
+    default_chat_template_kwargs: options.TemplateArguments = None,
     dtype: options.Dtype = options.WeightType.BFLOAT16,
+    quantize: options.Quantize = None,
+    speculate: options.Speculate = DEFAULT_SPECULATION,
     threads: options.Threads = None,
     kv_cache_tokens: options.KvCacheTokens = None,
     max_model_len: options.MaxModelLen = None,
@@ -54,6 +57,14 @@ def serve(
     prefix_cache: Annotated[
         bool, Option(help="Reuse the KV pages of prompts that begin alike.")
     ] = EngineSettings.prefix_cache,
+    max_speculative_concurrency: Annotated[
+        int | None,
+        Option(
+            help="With more speculative requests than this in a tick, it guesses for none.",
+            min=1,
+            show_default="all",
+        ),
+    ] = None,
     model_repository: repository.Folders = None,
     grpc_port: repository.GrpcPort = 8001,
     grpc_address: repository.GrpcAddress = None,
@@ -72,6 +83,7 @@ def serve(
         raise BadParameter("--metrics-port needs a --model-repository.")
     if load_model and model_control_mode is not repository.ControlMode.EXPLICIT:
         raise BadParameter("--load-model needs --model-control-mode explicit.")
+    template_arguments = options.parse_template_arguments(default_chat_template_kwargs)
     engine_options = EngineOptions(
         max_decode_batch=max_decode_batch,
         prefill_token_budget=prefill_token_budget,
@@ -80,6 +92,7 @@ def serve(
         admit_coalesce_ms=admit_coalesce_ms,
         priority_aging_ms=priority_aging_ms,
         prefix_cache=prefix_cache,
+        max_speculative_concurrency=max_speculative_concurrency,
     )
     try:
         EngineSettings(max_in_flight, **engine_options)
@@ -107,15 +120,13 @@ def serve(
                 max_backlog=max_queue_size,
                 aging_s=priority_aging_ms / 1000,
             )
-            grpc = (
-                (grpc_address or host, grpc_port) if allow_grpc is repository.Switch.TRUE else None
-            )
+            grpc = metrics = None
+            if allow_grpc is repository.Switch.TRUE:
+                grpc = resources.enter_context(listen(grpc_address or host, grpc_port))
             if metrics_port is not None:
-                listeners.append(
-                    resources.enter_context(listen(metrics_address or host, metrics_port))
-                )
-                metrics_port = listeners[-1].getsockname()[1]
-            services.append(repository_service(settings, grpc, metrics_port))
+                metrics = resources.enter_context(listen(metrics_address or host, metrics_port))
+                listeners.append(metrics)
+            services.append(repository_service(settings, grpc, metrics))
         if model is not None:
             from ropeway.generation.engine import InferenceEngine
             from ropeway.server.generation_service import generation_service
@@ -123,6 +134,8 @@ def serve(
             engine = InferenceEngine.from_pretrained(
                 model,
                 dtype=dtype.value,
+                quantize=quantize and quantize.value,
+                speculate=speculate,
                 threads=threads,
                 kv_cache_tokens=kv_cache_tokens,
                 max_model_len=max_model_len,
@@ -130,5 +143,7 @@ def serve(
                 **engine_options,
             )
             resources.enter_context(engine)
-            services.append(generation_service(engine, served_model_name or [model]))
+            services.append(
+                generation_service(engine, served_model_name or [model], template_arguments)
+            )
         HttpServer(services).run(listeners)

@@ -25,7 +25,7 @@ _SEQUENCE_LOST = (UnknownSequenceError, AdmissionTimeoutError, BackpressureError
 
 class EnsembleRun:
     """A decoupled step answers many times. Its nth answer belongs to round n, and a later step
-    runs once for each round that has all of its inputs.
+    runs once for each round that has all of its inputs, one round after another.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class EnsembleRun:
         self._launched = Counter[Step]()
         self._answered = Counter[Step]()
         self._rounds_sent = 0
-        self._children: dict[int, tuple[Model, Request]] = {}
+        self._children: dict[Step, Request] = {}
         self._held: list[Model] = []
         self._error: RopewayError | None = None
 
@@ -58,8 +58,8 @@ class EnsembleRun:
 
     def cancel(self) -> None:
         self.request.cancelled = True
-        for model, child in self._children.values():
-            model.cancel(child)
+        for step, child in self._children.items():
+            self._models[step].cancel(child)
 
     def _hold(self, model: Model) -> None:
         """A sequence is not idle in one step while it waits or runs in another."""
@@ -72,9 +72,9 @@ class EnsembleRun:
             self._error = self._error or cancelled_error()
         may_take_slot = True
         for step, model in self._models.items():
-            while self._error is None and (may_take_slot or not model.stateful):
-                if (inputs := self._inputs_for(step, model)) is None:
-                    break
+            is_free = step not in self._children and (may_take_slot or not model.stateful)
+            inputs = self._inputs_for(step, model) if is_free and self._error is None else None
+            if inputs is not None:
                 self._launch(step, model, inputs)
             # Slots are taken in one order, or two sequences could each hold what the other needs.
             if self.request.start and model.stateful and not self._answered[step]:
@@ -105,15 +105,15 @@ class EnsembleRun:
             parent.priority,
             parent.timeout_us,
             parent.parameters,
+            respond=partial(self._on_response, step),
             on_backlog=self._on_backlog,
         )
-        child.respond = partial(self._on_response, step, child.key)
         try:
             model.submit(child)
         except RopewayError as error:
             self._error = error
             return
-        self._children[child.key] = model, child
+        self._children[step] = child
         if parent.start and not self._launched[step]:
             self._hold(model)
         self._launched[step] += 1
@@ -122,9 +122,9 @@ class EnsembleRun:
         self.backlogged = True
         self.request.on_backlog()
 
-    def _on_response(self, step: Step, key: int, response: Response) -> None:
+    def _on_response(self, step: Step, response: Response) -> None:
         if response.final:
-            del self._children[key]
+            del self._children[step]
         if response.error:
             self._error = self._error or response.error
         elif response.outputs is not None:

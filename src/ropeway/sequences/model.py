@@ -29,7 +29,10 @@ class Model(ABC):
         self.closed = False
 
     def submit(self, request: Request) -> None:
-        """Accept a request, or raise and change nothing. It is never answered during this call."""
+        """Accept a request, or raise and change nothing. It is never answered during this call.
+
+        From here on, the request belongs to the model.
+        """
         request.arrived_s = now = monotonic()
         try:
             if self.closed:

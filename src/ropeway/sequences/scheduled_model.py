@@ -115,7 +115,10 @@ class ScheduledModel(Model):
 
     def _accept(self, request: Request, now: float) -> None:
         self._scheduler.submit(request, now)
-        self._tick_soon()
+        if self.sequences and self.sequences.slots_in_use == 1 and not request.start:
+            self._dispatch(now)  # A lone sequence has no batch mates to wait a turn for.
+        else:
+            self._tick_soon()
 
     def _cancel(self, request: Request) -> None:
         self._scheduler.cancel(request, monotonic())

@@ -9,6 +9,8 @@ from types import FrameType
 import uvicorn
 
 from ropeway.server.app import Service, create_app
+from ropeway.server.joined_writes import JoinedWritesProtocol
+from ropeway.server.listener import address_of
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +29,7 @@ class HttpServer(uvicorn.Server):
             uvicorn.Config(
                 create_app(services),
                 loop="uvloop",
-                http="httptools",
+                http=JoinedWritesProtocol,
                 ws="none",
                 lifespan="off",
                 log_config=None,
@@ -47,9 +49,8 @@ class HttpServer(uvicorn.Server):
                 await lifespans.enter_async_context(service.lifespan())
             await super().startup(sockets)
             self._lifespans = lifespans.pop_all()
-        for listener in sockets or ():
-            host, port = listener.getsockname()[:2]
-            logger.info("Ready at http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        for listener in (sockets or [])[:1]:
+            logger.info("Ready at http://%s", address_of(listener))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("Shutting down")

@@ -1,13 +1,15 @@
 """`inference.GRPCInferenceService`."""
 
+import asyncio
 import logging
+import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
-import grpc
 from google.protobuf.json_format import ParseDict
+from grpc import StatusCode
 from tritonclient.grpc import service_pb2
 
 from ropeway.core.errors import RopewayError
@@ -17,49 +19,78 @@ from ropeway.server.kserve import descriptions
 from ropeway.server.kserve.answering import control, only_response, statuses_of
 from ropeway.server.kserve.grpc_codec import decode_request, encode_response
 from ropeway.server.kserve.grpc_stream import InferenceStream
-from ropeway.server.kserve.http_io import MAX_REQUEST_BYTES
+from ropeway.server.kserve.grpc_transport import Call, GrpcConnection, Handler
+from ropeway.server.listener import address_of
 
 logger = logging.getLogger(__name__)
 
-_SERVICE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
-_OPTIONS = (
-    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-    ("grpc.so_reuseport", 0),  # Or a second server would share the port in silence.
-)
-_FLUSH_AT_SHUTDOWN_S = 0.5
-# A status travels in a header, and clients drop a call whose headers are over 8 KiB.
-_MAX_STATUS_BYTES = 2000
+_PATH_PREFIX = "/inference.GRPCInferenceService/"
+_Answer = Callable[[Message], Awaitable[bytes]]
 
 
 @asynccontextmanager
-async def serve_grpc(repository: Repository, host: str, port: int) -> AsyncIterator[None]:
-    server = grpc.aio.server(options=_OPTIONS)
-    handlers = _handlers(repository)
-    server.add_generic_rpc_handlers(
-        [grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)]
+async def serve_grpc(repository: Repository, listener: socket.socket) -> AsyncIterator[None]:
+    answers = _unary_methods(repository)
+
+    def open_call(path: str, call: Call) -> Handler:
+        method = path.removeprefix(_PATH_PREFIX)
+        if method == "ModelStreamInfer":
+            return InferenceStream(repository, call)
+        if method not in answers:
+            call.finish(StatusCode.UNIMPLEMENTED, f"{path} is not supported")
+        return _UnaryCall(call, method, answers)
+
+    connections: set[GrpcConnection] = set()
+    server = await asyncio.get_running_loop().create_server(
+        partial(GrpcConnection, open_call, connections), sock=listener, backlog=2048
     )
-    address = f"[{host}]" if ":" in host else host
-    try:
-        port = server.add_insecure_port(f"{address}:{port}")
-    except RuntimeError:
-        raise RopewayError(f"Cannot listen on {host} port {port} for gRPC.") from None
-    await server.start()
-    logger.info("gRPC at %s:%d", address, port)
+    logger.info("gRPC at %s", address_of(listener))
     try:
         yield
     finally:
-        await server.stop(_FLUSH_AT_SHUTDOWN_S)
+        server.close()
+        await asyncio.sleep(0)  # For unary calls to pass on the errors that they have just got.
+        for connection in list(connections):
+            connection.close()
 
 
-def _handlers(repository: Repository) -> dict[str, Any]:
+class _UnaryCall:
+    def __init__(self, call: Call, method: str, answers: dict[str, _Answer]) -> None:
+        self._call = call
+        self._method = method
+        self._answers = answers
+        self._task: asyncio.Task[None] | None = None
+
+    def on_message(self, data: bytes) -> None:
+        if self._task is None:
+            message = getattr(service_pb2, f"{self._method}Request").FromString(data)
+            self._task = asyncio.create_task(self._answer(message))
+
+    def on_last_message(self) -> None:
+        if self._task is None:
+            self._call.finish(StatusCode.INVALID_ARGUMENT, "the call carried no message")
+
+    def on_end(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    async def _answer(self, message: Message) -> None:
+        try:
+            self._call.send(await self._answers[self._method](message))
+            self._call.finish()
+        except RopewayError as error:
+            self._call.finish(StatusCode[statuses_of(error)[0]], str(error))
+        except Exception:
+            logger.exception("%s failed", self._method)
+            self._call.finish(StatusCode.INTERNAL, "the server failed; its log has the cause")
+
+
+def _unary_methods(repository: Repository) -> dict[str, _Answer]:
     async def infer(message: Message) -> bytes:
         model = repository.find(message.model_name, message.model_version)
         request = decode_request(message)
         response = await only_response(repository, model, request)
         return encode_response(model, request.id, response, streamed=False)
-
-    async def stream_infer(_: object, context: Any) -> None:
-        await InferenceStream(repository, context).serve()
 
     async def config(message: Message) -> bytes:
         model = repository.find(message.name, message.version)
@@ -84,18 +115,13 @@ def _handlers(repository: Repository) -> dict[str, Any]:
         "ModelStatistics": lambda m: descriptions.model_statistics(repository, m.name, m.version),
         "RepositoryIndex": lambda m: {"models": repository.index(m.ready)},
     }
-    unary: dict[str, Callable[[Message], Awaitable[bytes]]] = {
+    return {
         **{name: partial(_describe, name, describe) for name, describe in described.items()},
         "ModelInfer": infer,
         "ModelConfig": config,
         "RepositoryModelLoad": partial(load_or_unload, "load"),
         "RepositoryModelUnload": partial(load_or_unload, "unload"),
     }
-    handlers = {name: _unary_handler(name, answer) for name, answer in unary.items()}
-    handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(
-        stream_infer, service_pb2.ModelInferRequest.FromString
-    )
-    return handlers
 
 
 async def _describe(
@@ -103,16 +129,3 @@ async def _describe(
 ) -> bytes:
     response = getattr(service_pb2, f"{method}Response")()
     return bytes(ParseDict(describe(message), response).SerializeToString())
-
-
-def _unary_handler(method: str, answer: Callable[[Message], Awaitable[bytes]]) -> Any:
-    async def handle(message: Message, context: Any) -> bytes | None:
-        try:
-            return await answer(message)
-        except RopewayError as error:
-            details = str(error).encode()[:_MAX_STATUS_BYTES].decode(errors="ignore")
-            await context.abort(grpc.StatusCode[statuses_of(error)[0]], details)
-            return None
-
-    request_type = getattr(service_pb2, f"{method}Request")
-    return grpc.unary_unary_rpc_method_handler(handle, request_type.FromString)

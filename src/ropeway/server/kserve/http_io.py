@@ -2,7 +2,6 @@
 
 import asyncio
 import codecs
-import zlib
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
@@ -11,12 +10,11 @@ from starlette.types import Receive, Scope, Send
 
 from ropeway.core.errors import InvalidRequestError, RopewayError
 from ropeway.server.kserve.answering import statuses_of
+from ropeway.server.kserve.limits import check_size, decompressed
 
-MAX_REQUEST_BYTES = 64 << 20
 JSON_TYPE = (b"content-type", b"application/json")
 # Most requests are answered sooner, and never pay for a task that watches their connection.
 _WATCH_AFTER_S = 0.05
-_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
 class _ClientLeftError(Exception):
@@ -38,7 +36,7 @@ class Exchange:
         self.version: str = scope["path_params"].get("version", "")
 
     async def body(self) -> bytes:
-        _check_size(int(self.headers.get(b"content-length", 0)))
+        check_size(int(self.headers.get(b"content-length", 0)))
         pieces, size, more = [], 0, True
         while more:
             message = await self._receive()
@@ -46,11 +44,11 @@ class Exchange:
                 raise _ClientLeftError
             pieces.append(message["body"])
             size += len(pieces[-1])
-            _check_size(size)
+            check_size(size)
             more = message.get("more_body", False)
         body = b"".join(pieces)
         encoding = self.headers.get(b"content-encoding", b"identity")
-        return body if encoding == b"identity" else _decompressed(body)
+        return body if encoding == b"identity" else decompressed(body)
 
     async def reply(
         self, status: int, body: bytes = b"", headers: Iterable[tuple[bytes, bytes]] = (JSON_TYPE,)
@@ -120,17 +118,3 @@ def member(fields: Any, name: str, kind: type, default: Any = None) -> Any:
     if value is None and default is not None:
         return default
     raise InvalidRequestError(f"Unable to parse '{name}': expected {kind.__name__}", name)
-
-
-def _check_size(size_bytes: int) -> None:
-    if size_bytes > MAX_REQUEST_BYTES:
-        raise InvalidRequestError(f"the request is larger than {MAX_REQUEST_BYTES >> 20} MiB")
-
-
-def _decompressed(body: bytes) -> bytes:
-    try:
-        body = zlib.decompressobj(_GZIP_OR_ZLIB).decompress(body, MAX_REQUEST_BYTES + 1)
-    except zlib.error as error:
-        raise InvalidRequestError(f"the body is not gzip or deflate data: {error}") from None
-    _check_size(len(body))
-    return body

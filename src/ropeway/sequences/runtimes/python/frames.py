@@ -1,13 +1,14 @@
 """The messages between the server and a model's process: pickled tuples, each led by its kind.
 
-There are two sockets. The process's main thread reads the *work* socket, and everything that it
-sends goes there too. A second thread reads the *side* socket, for what must reach a model that is
-in the middle of `execute`.
+There are three sockets, each used in one direction only: a thread that waits to read is woken for
+nothing whenever its peer reads from the same socket.
 
-    work, to the process    load, complete_config, initialize, finalize  (each gets `done`)
-                            execute [Row], sequence_end
-    work, from it           done, executed [Answer] [key], answers [Answer], call, is_ready
-    side, to the process    cancelled {key}, reply
+    work, read by the process's main thread
+        load, complete_config, initialize, finalize (each gets `done`), execute, sequence_end
+    side, read by a second thread, to reach a model that is in the middle of `execute`
+        cancelled, reply
+    results, read by the server
+        done, executed, answers, call, is_ready
 """
 
 import pickle

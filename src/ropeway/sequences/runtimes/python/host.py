@@ -124,11 +124,11 @@ class Host:
 
 
 def main() -> None:
-    work_fd, side_fd, log_level = map(int, sys.argv[1:])
+    *fds, log_level = map(int, sys.argv[1:])
     del sys.argv[1:]
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logger.setLevel(log_level)
-    backend_utils.link.connect(work_fd, side_fd)
+    backend_utils.link.connect(*fds)
     sys.modules["triton_python_backend_utils"] = backend_utils
     Host(backend_utils.link).serve()
 

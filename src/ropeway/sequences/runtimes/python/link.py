@@ -24,6 +24,7 @@ class ServerLink:
 
     _work: socket.socket
     _side: socket.socket
+    _results: socket.socket
 
     def __init__(self) -> None:
         self._send_lock = Lock()
@@ -33,9 +34,10 @@ class ServerLink:
         self.model_dir = ""
         self.decoupled = False
 
-    def connect(self, work_fd: int, side_fd: int) -> None:
+    def connect(self, work_fd: int, side_fd: int, results_fd: int) -> None:
         self._work = socket.socket(fileno=work_fd)
         self._side = socket.socket(fileno=side_fd)
+        self._results = socket.socket(fileno=results_fd)
         Thread(target=self._read_side, name="ropeway-link", daemon=True).start()
 
     def work(self) -> Iterator[tuple[Any, ...]]:
@@ -44,7 +46,7 @@ class ServerLink:
     def send(self, *message: object) -> None:
         data = frame(*message)
         with self._send_lock:
-            self._work.sendall(data)
+            self._results.sendall(data)
 
     def ask(self, kind: str, *details: object) -> Iterator[Answer]:
         """Send a question now, and return its replies, up to the final one."""

@@ -39,20 +39,21 @@ class ModelProcess(asyncio.Protocol):
     async def start(cls, file: Path) -> "ModelProcess":
         """Start a process, and import the model's file in it."""
         loop = asyncio.get_running_loop()
-        (work, child_work), (side, child_side) = socket.socketpair(), socket.socketpair()
-        with child_work, child_side:
-            fds = child_work.fileno(), child_side.fileno()
+        (work, side, results), theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
+        with theirs[0], theirs[1], theirs[2]:
+            fds = [end.fileno() for end in theirs]
             level = logging.getLogger("ropeway").getEffectiveLevel()
             child = subprocess.Popen(
                 [sys.executable, "-u", "-P", "-m", _HOST_MODULE, *map(str, (*fds, level))],
                 stdin=subprocess.DEVNULL,
                 pass_fds=fds,
-                start_new_session=True,  # Ctrl-C is for the server, which then calls `finalize`.
+                process_group=0,  # Ctrl-C is for the server, which then calls `finalize`.
             )
         process = cls(file, child)
-        Thread(target=process._watch, args=(work.dup(),), daemon=True).start()
+        Thread(target=process._watch, args=(results.dup(),), daemon=True).start()
         try:
-            process._work, _ = await loop.create_unix_connection(lambda: process, sock=work)
+            await loop.create_unix_connection(lambda: process, sock=results)
+            process._work, _ = await loop.create_unix_connection(asyncio.Protocol, sock=work)
             process._side, _ = await loop.create_unix_connection(asyncio.Protocol, sock=side)
             await process.run_step("load", str(file))
         except BaseException:
@@ -98,16 +99,17 @@ class ModelProcess(asyncio.Protocol):
         self.kill()
         self._exit_code.add_done_callback(self._report_exit)
 
-    def _watch(self, work: socket.socket) -> None:
+    def _watch(self, results: socket.socket) -> None:
         code = self._child.wait()
         # A process that the model forked may hold the socket open, so its end would never be read.
-        with work, suppress(OSError):
-            work.shutdown(socket.SHUT_RD)
+        with results, suppress(OSError):
+            results.shutdown(socket.SHUT_RD)
         with suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(self._exit_code.set_result, code)
 
     def _report_exit(self, exit_code: asyncio.Future[int]) -> None:
         code = exit_code.result()
         how = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
+        self._work.close()
         self._side.close()
         self.exited.set_result(f"the model's process died ({how})")
