@@ -1,0 +1,119 @@
+"""`ropeway serve --model-repository`, and Triton's own clients for it."""
+
+import json
+import re
+from contextlib import contextmanager
+from queue import SimpleQueue
+from threading import Thread
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
+
+import numpy as np
+import tritonclient.grpc
+import tritonclient.http
+from tritonclient.utils import np_to_triton_dtype
+
+from tests.support.http_server import serve_process, wait_until
+
+
+class Client:
+    def __init__(self, protocol, address):
+        self.protocol = protocol
+        self.triton = protocol.InferenceServerClient(address)
+
+    def inputs(self, arrays):
+        """A bare number stands for the input X, as one row of INT32."""
+        if not isinstance(arrays, dict):
+            arrays = {"X": np.array([[arrays]], np.int32)}
+        described = self.protocol.InferInput
+        return [
+            described(name, list(a.shape), np_to_triton_dtype(a.dtype)).set_data_from_numpy(a)
+            for name, a in arrays.items()
+        ]
+
+    def infer(self, model, arrays, sequence_id=0, flags="", **options):
+        return self.triton.infer(model, self.inputs(arrays), **steer(sequence_id, flags), **options)
+
+    def total(self, *arguments, **options):
+        return self.infer(*arguments, **options).as_numpy("SUM").item()
+
+
+class Stream(Client):
+    def __init__(self, address):
+        super().__init__(tritonclient.grpc, address)
+        self._answers = SimpleQueue()
+        self.triton.start_stream(lambda result, error: self._answers.put(error or result))
+
+    def send(self, model, arrays, sequence_id=0, flags="", **options):
+        inputs = self.inputs(arrays)
+        self.triton.async_stream_infer(model, inputs, **steer(sequence_id, flags), **options)
+
+    def receive(self):
+        return self._answers.get(timeout=20)
+
+    def values(self, count, name="SUM"):
+        """The next answers' values or, for errors, their messages."""
+        answers = [self.receive() for _ in range(count)]
+        return [
+            a.message() if isinstance(a, Exception) else a.as_numpy(name).item() for a in answers
+        ]
+
+
+def steer(sequence_id, flags):
+    return {
+        "sequence_id": sequence_id,
+        "sequence_start": "S" in flags,
+        "sequence_end": "E" in flags,
+    }
+
+
+class Server:
+    def __init__(self, process, url, log):
+        self.process, self.url, self.log = process, url, log
+        self.grpc_address = re.search(r"gRPC at (\S+)", log)[1]
+        self.grpc = Client(tritonclient.grpc, self.grpc_address)
+        self.http = Client(tritonclient.http, url.removeprefix("http://"))
+        self._reader = Thread(target=self._keep_log, daemon=True)
+        self._reader.start()
+
+    def _keep_log(self):
+        for line in self.process.stderr:
+            self.log += line
+
+    @contextmanager
+    def stream(self):
+        stream = Stream(self.grpc_address)
+        try:
+            yield stream
+        finally:
+            stream.triton.stop_stream(cancel_requests=True)
+            stream.triton.close()
+
+    def fetch(self, path, body=None, headers=()):
+        """(status, text). With a body, which may be JSON, it is a POST."""
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        try:
+            with urlopen(Request(self.url + path, data, dict(headers)), timeout=20) as response:
+                return response.status, response.read().decode()
+        except HTTPError as error:
+            return error.code, error.read().decode()
+
+    def metric(self, name, model):
+        pattern = rf'^{name}{{model="{model}",.*}} (\S+)$'
+        return sum(map(float, re.findall(pattern, self.fetch("/metrics")[1], re.MULTILINE)))
+
+    def wait_for_metric(self, name, model, value):
+        wait_until(lambda: self.metric(name, model) == value, timeout_s=10)
+
+
+@contextmanager
+def repository_server(folder, *flags):
+    with serve_process("--model-repository", str(folder), "--grpc-port=0", *flags) as started:
+        server = Server(*started)
+        try:
+            yield server
+        finally:
+            server.grpc.triton.close()
+            server.http.triton.close()
+            server.process.terminate()
+            server._reader.join(30)
