@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "scratch.h"
 #include "thread_pool.h"
 
 namespace ropeway {
@@ -20,6 +21,7 @@ struct Cpu {
   const Kernels& kernels;
   const bool has_spare_adders;  // Vector additions run beside dot products, not in their place.
   ThreadPool pool;
+  Scratch<Word> packing_scratch;
   // Held for a whole call from Python. Recursive, as calibration packs matrices during a pass.
   std::recursive_mutex in_use;
 };

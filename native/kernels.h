@@ -45,6 +45,12 @@ struct MatrixView {
   float* input_scales;
 };
 
+// The words before a squeezed panel's weights (see kernels/squeezed.h): its table, and room for
+// one weight in 512 to be an exception.
+static constexpr size_t squeezed_header_words(int input_width) {
+  return (input_width / 256 + 2) * kChunkWords;
+}
+
 // A row of a checkpoint's matrix. Null `values` stand for zeros.
 struct SourceRow {
   const void* values;
@@ -90,7 +96,8 @@ struct PanelTask {
   int end_tile;
   const Word* upcoming;  // The panel that this thread expects next, to draw into the cache.
   size_t upcoming_words;
-  Word* pairing_scratch;  // Room for two panels, or null where paired products would not pay.
+  Word* unpacked;  // Room for two panels, which the first tile may unpack its own into.
+  bool has_spare_adders;
 };
 
 struct MatrixKernels {
@@ -98,7 +105,7 @@ struct MatrixKernels {
   int inputs_per_word;
   // `sources` has a row for each per-column index. `scratch` holds `panel_columns + 1` padded rows.
   void (*pack_panel)(const MatrixView&, int panel, const SourceRow* sources, int source_width,
-                     float* scratch);
+                     float* scratch, Word* packed);
   void (*read_row)(const MatrixView&, int row, float* output);
   // `scratch` holds one padded row.
   void (*encode_row)(const MatrixView&, const InputRow&, const EncodedRows&, int row,
@@ -152,7 +159,10 @@ struct Kernels {
   const char* name;
   int panel_columns;
   int tile_rows;
-  MatrixKernels matrix[4];        // by Format
+  MatrixKernels matrix[4];  // by Format
+  // Bfloat16 in 12 bits, where that pays. Otherwise `squeeze_panel` is null.
+  MatrixKernels squeezed;
+  bool (*squeeze_panel)(const Word* plain, int input_width, Word* squeezed);
   AttentionKernels attention[2];  // by Format
 
   void (*rotate_heads)(float* heads, int head_count, int head_dim, const float* cosines_and_sines);

@@ -84,10 +84,8 @@ void LinearRunner::run(const Linear& step, Rows input, Rows output, const Matrix
   const Matrix& following = next ? *next : matrix;
   const Split following_split(following, tile_count, pool.thread_count());
 
-  const size_t pairing_words = 2 * matrix.view().panel_words;
-  Word* thread_panels = cpu_.has_spare_adders && matrix.shape().format == Format::kInt4
-                            ? thread_panels_.reserve(pairing_words * pool.thread_count())
-                            : nullptr;
+  const size_t unpacked_words = 2 * matrix.view().panel_words;
+  Word* thread_panels = thread_panels_.reserve(unpacked_words * pool.thread_count());
 
   pool.run(split.task_count(), [&](int task, int thread) {
     // Within its share a thread goes on to the next task, and after that to the next matrix.
@@ -101,7 +99,7 @@ void LinearRunner::run(const Linear& step, Rows input, Rows output, const Matrix
         product,
         {task % split.panel_count, split.first_tile(band), split.first_tile(band + 1),
          upcoming.panel(upcoming_task % upcoming.panel_count()), upcoming.view().panel_words,
-         thread_panels ? thread_panels + thread * pairing_words : nullptr});
+         thread_panels + thread * unpacked_words, cpu_.has_spare_adders});
   });
 }
 

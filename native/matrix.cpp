@@ -17,11 +17,15 @@ Matrix::Matrix(const Kernels& kernels, const MatrixShape& shape)
   view_.input_width = round_up(shape.input_width, kWidthStep);
   view_.output_width = round_up(shape.output_width, kWidthStep);
   view_.gated = shape.gated;
-  view_.panel_words = view_.input_width / this->kernels().weights_per_word * kernels.panel_columns;
+  view_.panel_words = plain_panel_words();
+}
+
+size_t Matrix::plain_panel_words() const {
+  return view_.input_width / kernels().weights_per_word * kernels_.panel_columns;
 }
 
 size_t Matrix::word_count() const {
-  return panel_count() * view_.panel_words + 4 * column_count() + 2 * view_.input_width;
+  return panel_count() * plain_panel_words() + 4 * column_count() + 2 * view_.input_width;
 }
 
 size_t Matrix::byte_count(const Kernels& kernels, const MatrixShape& shape) {
@@ -72,12 +76,31 @@ void Matrix::pack(Cpu& cpu, std::span<const SourceRows> sources, std::span<const
     }
   }
 
-  const size_t scratch_floats = size_t(kernels_.panel_columns + 1) * view_.input_width;
-  std::vector<float> scratch(scratch_floats * cpu.pool.thread_count());
+  const bool can_squeeze = shape_.format == Format::kBFloat16 && kernels_.squeeze_panel;
+  is_squeezed_ = can_squeeze && fill_panels(cpu, columns.data(), true);
+  if (!is_squeezed_) fill_panels(cpu, columns.data(), false);
+}
+
+// False if the weights are too varied to squeeze.
+bool Matrix::fill_panels(Cpu& cpu, const SourceRow* columns, bool squeeze) {
+  const size_t plain_words = plain_panel_words();
+  view_.panel_words =
+      squeeze ? squeezed_header_words(view_.input_width) + plain_words * 3 / 4 : plain_words;
+  const size_t row_words = size_t(kernels_.panel_columns + 1) * view_.input_width;
+  const size_t thread_words = row_words + (squeeze ? plain_words : 0);
+  Word* scratch = cpu.packing_scratch.reserve(thread_words * cpu.pool.thread_count());
+  const MatrixKernels& plain = kernels_.matrix[static_cast<int>(shape_.format)];
+  std::atomic<bool> fits = true;
   cpu.pool.run(panel_count(), [&](int panel, int thread) {
-    kernels().pack_panel(view_, panel, columns.data(), shape_.input_width,
-                         scratch.data() + thread * scratch_floats);
+    if (!fits) return;
+    Word* rows = scratch + thread * thread_words;
+    Word* place = view_.panels + panel * view_.panel_words;
+    plain.pack_panel(view_, panel, columns, shape_.input_width, reinterpret_cast<float*>(rows),
+                     squeeze ? rows + row_words : place);
+    if (squeeze && !kernels_.squeeze_panel(rows + row_words, view_.input_width, place))
+      fits = false;
   });
+  return fits;
 }
 
 }  // namespace ropeway

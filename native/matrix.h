@@ -25,7 +25,8 @@ class Matrix {
  public:
   static size_t byte_count(const Kernels& kernels, const MatrixShape& shape);
 
-  // `memory` may already hold what `pack` wrote there, for the same shape and instruction set.
+  // In an integer format, `memory` may already hold what `pack` wrote there for the same shape and
+  // instruction set.
   Matrix(const Kernels& kernels, const MatrixShape& shape, std::span<uint8_t> memory);
 
   // The sources are stacked, the gate's before the others, and `biases` follows their rows. The
@@ -36,18 +37,23 @@ class Matrix {
   const MatrixShape& shape() const { return shape_; }
   const MatrixView& view() const { return view_; }
   const Kernels& instruction_set() const { return kernels_; }
-  const MatrixKernels& kernels() const { return kernels_.matrix[static_cast<int>(shape_.format)]; }
+  const MatrixKernels& kernels() const {
+    return is_squeezed_ ? kernels_.squeezed : kernels_.matrix[static_cast<int>(shape_.format)];
+  }
   int panel_count() const { return column_count() / kernels_.panel_columns; }
   const Word* panel(int index) const { return view_.panels + index * view_.panel_words; }
 
  private:
   Matrix(const Kernels& kernels, const MatrixShape& shape);
   int column_count() const { return view_.output_width * (shape_.gated ? 2 : 1); }
+  size_t plain_panel_words() const;
   size_t word_count() const;
+  bool fill_panels(Cpu& cpu, const SourceRow* columns, bool squeeze);
 
   const Kernels& kernels_;
   MatrixShape shape_;
   MatrixView view_{};
+  bool is_squeezed_ = false;
 };
 
 }  // namespace ropeway

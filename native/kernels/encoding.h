@@ -66,7 +66,7 @@ void encode_row(const MatrixView& matrix, const InputRow& input, const EncodedRo
   [[maybe_unused]] float inverse_step = 1;
   if constexpr (F::kQuantized) {
     const float *means = matrix.input_means, *scales = matrix.input_scales;
-    const auto evened = [&](int i) __attribute__((always_inline)) {
+    const auto evened = [&](int i) ROPEWAY_INLINE_LAMBDA {
       if (i % kChunkValues == 0)
         __builtin_prefetch(first_chunk + i / kChunkValues * chunk_stride, 1);
       return (read(i) - load<Floats>(means + i)) * load<Floats>(scales + i);

@@ -8,9 +8,15 @@
 namespace ropeway {
 namespace {
 
-struct Float32 {
+// Formats that are read in a way of their own say so by overriding these.
+struct PlainSteps {
+  static constexpr bool kCanPair = false, kPaired = false, kSqueezed = false;
+  static constexpr int kStepWords = kPanelColumns;
+};
+
+struct Float32 : PlainSteps {
   using Sums = Floats;
-  static constexpr bool kQuantized = false, kCanPair = false, kPaired = false;
+  static constexpr bool kQuantized = false;
   static constexpr int kWeightsPerWord = 1, kInputsPerWord = 1, kParts = 1;
 
   static ROPEWAY_INLINE Words unpack(Words weights, int) { return weights; }
@@ -43,9 +49,9 @@ struct BFloat16 : Float32 {
 #endif
 };
 
-struct Int8 {
+struct Int8 : PlainSteps {
   using Sums = Ints;
-  static constexpr bool kQuantized = true, kCanPair = false, kPaired = false;
+  static constexpr bool kQuantized = true;
   static constexpr int kMaxInput = 127;
   static constexpr int kWeightsPerWord = 4, kInputsPerWord = 4, kParts = 1;
 
@@ -94,6 +100,11 @@ ROPEWAY_INLINE void multiply_step(typename F::Sums (&sums)[Rows][kPanelVectors],
 ROPEWAY_INLINE void load_panel_row(Words (&weights)[kPanelVectors], const Word* from) {
   ROPEWAY_UNROLL
   for (int v = 0; v < kPanelVectors; ++v) weights[v] = load<Words>(from + v * kLanes);
+}
+
+ROPEWAY_INLINE void store_panel_row(Word* to, const Words (&weights)[kPanelVectors]) {
+  ROPEWAY_UNROLL
+  for (int v = 0; v < kPanelVectors; ++v) store(to + v * kLanes, weights[v]);
 }
 
 // The index, in a matrix's per-column arrays, of the first column of a panel's vector.

@@ -4,14 +4,13 @@
 
 #include "elementary.h"
 #include "paired.h"
+#include "squeezed.h"
 
 namespace ropeway {
 namespace {
 
 // How far a lone tile fetches ahead of itself: enough to cover memory latency at full bandwidth.
 constexpr int kStreamAheadBytes = 4096;
-constexpr int kStepBytes = kPanelColumns * sizeof(Word);
-constexpr int kLineBytes = kChunkWords * sizeof(Word);
 
 // Bias, activation, gate and residual, for a tile of finished products.
 void finish_tile(const Product& product, int panel, int first_row, int row_count,
@@ -34,15 +33,36 @@ void finish_tile(const Product& product, int panel, int first_row, int row_count
   }
 }
 
-// Memory to draw into the cache, a little at every step of a tile.
+// Memory to draw into the cache, a little for each word of inputs that a tile passes.
 struct Prefetch {
   uintptr_t address;
-  size_t bytes_per_step;
+  size_t bytes_per_word;
 };
+
+// Runs along a tile's inputs, calling `step(inputs)` at every `InputWords`th word.
+template <class F, int InputWords, class Step>
+ROPEWAY_INLINE void for_each_step(const EncodedRows& rows, int first_row, Prefetch prefetch,
+                                  const Step& step) {
+  const Word* chunk = rows.words + size_t(first_row) * rows.row_words;
+  const int chunk_stride = rows.rows_per_tile * kChunkWords;
+  for (int chunks_left = rows.row_words / kChunkWords; chunks_left > 0; --chunks_left) {
+#pragma GCC unroll 1
+    for (int word = 0; word < kChunkWords; word += InputWords) {
+      ROPEWAY_UNROLL
+      for (int offset = 0; offset < F::kStepWords; offset += kChunkWords) {
+        __builtin_prefetch(reinterpret_cast<const Word*>(prefetch.address) + offset, 0, 2);
+      }
+      prefetch.address += prefetch.bytes_per_word * InputWords;
+      step(chunk + word);
+    }
+    chunk += chunk_stride;
+  }
+}
 
 template <class F, int Rows>
 __attribute__((noinline)) void multiply_tile(const Product& product, const PanelTask& task,
-                                             int first_row, Prefetch prefetch) {
+                                             const Word* weights, int first_row,
+                                             Prefetch prefetch) {
   const MatrixView& matrix = product.matrix;
   const EncodedRows& rows = product.input;
   const int panel = task.panel;
@@ -61,28 +81,31 @@ __attribute__((noinline)) void multiply_tile(const Product& product, const Panel
     }
   }
 
-  const Word* weights = matrix.panels + panel * matrix.panel_words;
-  [[maybe_unused]] Word* unpacked = task.pairing_scratch;
-  const Word* chunk = rows.words + size_t(first_row) * rows.row_words;
-  const int chunk_stride = rows.rows_per_tile * kChunkWords;
-  for (int chunks_left = rows.row_words / kChunkWords; chunks_left > 0; --chunks_left) {
-#pragma GCC unroll 1
-    for (int word = 0; word < kChunkWords; word += F::kParts, weights += kPanelColumns) {
+  [[maybe_unused]] Word* unpacked = task.unpacked;
+  if constexpr (F::kSqueezed) {
+    typename F::Reader reader(matrix, panel);
+    for_each_step<F, 2>(rows, first_row, prefetch, [&](const Word* inputs) ROPEWAY_INLINE_LAMBDA {
+      Words steps[2][kPanelVectors];
+      reader.read(steps);
       ROPEWAY_UNROLL
-      for (int offset = 0; offset < kStepBytes; offset += kLineBytes) {
-        __builtin_prefetch(reinterpret_cast<const void*>(prefetch.address + offset), 0, 2);
+      for (int i = 0; i < 2; ++i, unpacked += kPanelColumns) {
+        if constexpr (F::kKeeps) store_panel_row(unpacked, steps[i]);
+        multiply_step<F, kChunkWords>(sums, inputs + i, steps[i]);
       }
-      prefetch.address += prefetch.bytes_per_step;
-      if constexpr (F::kPaired) {
-        multiply_pair_step<F::kUnpacks>(sums, chunk + word, weights, unpacked);
-        unpacked += 2 * kPanelColumns;
-      } else {
-        Words step_weights[kPanelVectors];
-        load_panel_row(step_weights, weights);
-        multiply_step<F, kChunkWords>(sums, chunk + word, step_weights);
-      }
-    }
-    chunk += chunk_stride;
+    });
+  } else {
+    for_each_step<F, F::kParts>(
+        rows, first_row, prefetch, [&](const Word* inputs) ROPEWAY_INLINE_LAMBDA {
+          if constexpr (F::kPaired) {
+            multiply_pair_step<F::kUnpacks>(sums, inputs, weights, unpacked);
+            unpacked += 2 * kPanelColumns;
+          } else {
+            Words step_weights[kPanelVectors];
+            load_panel_row(step_weights, weights);
+            multiply_step<F, kChunkWords>(sums, inputs, step_weights);
+          }
+          weights += kPanelColumns;
+        });
   }
 
   Floats tile[Rows][kPanelVectors];
@@ -100,45 +123,56 @@ __attribute__((noinline)) void multiply_tile(const Product& product, const Panel
   finish_tile(product, panel, first_row, Rows, tile);
 }
 
-template <class F>
-void multiply_tiles(const Product& product, const PanelTask& task, int first_tile, int end_tile,
-                    Prefetch& prefetch) {
-  const EncodedRows& rows = product.input;
-  for (int tile = first_tile; tile < end_tile; ++tile) {
-    const int first_row = tile * rows.rows_per_tile;
-    with_constant<kTileRows>(
-        smaller(rows.rows_per_tile, rows.row_count - first_row),
-        [&]<int Rows>() { multiply_tile<F, Rows>(product, task, first_row, prefetch); });
-    prefetch.address += product.matrix.panel_words / kPanelColumns * prefetch.bytes_per_step;
-  }
-}
-
 // A lone tile is bound by memory, and streams. Several are bound by arithmetic, and would stall in
 // the first of them: so each fetches its share of the next panel.
-ROPEWAY_INLINE Prefetch plan_prefetch(const MatrixView& matrix, const PanelTask& task) {
-  const size_t tile_count = task.end_tile - task.first_tile;
-  if (tile_count == 1) {
-    const Word* weights = matrix.panels + task.panel * matrix.panel_words;
-    return {reinterpret_cast<uintptr_t>(weights) + kStreamAheadBytes, kStepBytes};
+ROPEWAY_INLINE Prefetch plan_prefetch(const Product& product, const PanelTask& task,
+                                      const Word* weights) {
+  const size_t row_words = product.input.row_words, tile_count = task.end_tile - task.first_tile;
+  const size_t full_rate = product.matrix.panel_words * sizeof(Word) / row_words;
+  if (tile_count == 1) return {reinterpret_cast<uintptr_t>(weights) + kStreamAheadBytes, full_rate};
+  const size_t all_words = row_words * tile_count;
+  return {reinterpret_cast<uintptr_t>(task.upcoming),
+          smaller(full_rate, (task.upcoming_words * sizeof(Word) + all_words - 1) / all_words)};
+}
+
+// The first tile reads the panel as `First`, and the others read `rest_weights` as `Rest`.
+template <class First, class Rest = First>
+void multiply_tiles(const Product& product, const PanelTask& task,
+                    const Word* rest_weights = nullptr) {
+  const EncodedRows& rows = product.input;
+  const Word* weights = product.matrix.panels + task.panel * product.matrix.panel_words;
+  Prefetch prefetch = plan_prefetch(product, task, weights);
+  for (int tile = task.first_tile; tile < task.end_tile; ++tile) {
+    const int first_row = tile * rows.rows_per_tile;
+    with_constant<kTileRows>(
+        smaller(rows.rows_per_tile, rows.row_count - first_row), [&]<int Rows>() {
+          if (tile == task.first_tile) {
+            multiply_tile<First, Rows>(product, task, weights, first_row, prefetch);
+          } else {
+            multiply_tile<Rest, Rows>(product, task, rest_weights ? rest_weights : weights,
+                                      first_row, prefetch);
+          }
+        });
+    prefetch.address += rows.row_words * prefetch.bytes_per_word;
   }
-  const size_t steps = matrix.panel_words / kPanelColumns * tile_count;
-  const size_t bytes_per_step = (task.upcoming_words * sizeof(Word) + steps - 1) / steps;
-  return {reinterpret_cast<uintptr_t>(task.upcoming), smaller<size_t>(bytes_per_step, kStepBytes)};
 }
 
 template <class F>
 void multiply_panel(const Product& product, const PanelTask& task) {
-  Prefetch prefetch = plan_prefetch(product.matrix, task);
   if constexpr (F::kCanPair) {
-    const int second_tile = task.first_tile + 1;
-    if (task.pairing_scratch && second_tile < task.end_tile) {
-      multiply_tiles<PairedInt4<true>>(product, task, task.first_tile, second_tile, prefetch);
-      multiply_tiles<PairedInt4<false>>(product, task, second_tile, task.end_tile, prefetch);
-      return;
+    if (task.has_spare_adders && task.end_tile - task.first_tile > 1) {
+      return multiply_tiles<PairedInt4<true>, PairedInt4<false>>(product, task);
     }
   }
-  multiply_tiles<F>(product, task, task.first_tile, task.end_tile, prefetch);
+  multiply_tiles<F>(product, task);
 }
+
+#if defined(ROPEWAY_HAS_BFLOAT16_DOT)
+void multiply_squeezed_panel(const Product& product, const PanelTask& task) {
+  if (task.end_tile - task.first_tile == 1) return multiply_tiles<Squeezed<false>>(product, task);
+  multiply_tiles<Squeezed<true>, BFloat16>(product, task, task.unpacked);
+}
+#endif
 
 }  // namespace
 }  // namespace ropeway

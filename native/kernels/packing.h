@@ -45,7 +45,7 @@ void encode_weights(const MatrixView& matrix, int column, float* values, Word* w
 
 template <class F>
 void pack_panel(const MatrixView& matrix, int panel, const SourceRow* sources, int source_width,
-                float* scratch) {
+                float* scratch, Word* packed) {
   const int row_words = matrix.input_width / F::kWeightsPerWord;
   Word* rows = reinterpret_cast<Word*>(scratch + matrix.input_width);
   for (int i = 0; i < kPanelColumns; ++i) {
@@ -53,9 +53,9 @@ void pack_panel(const MatrixView& matrix, int panel, const SourceRow* sources, i
     read_source(sources[column], source_width, matrix.input_width, scratch);
     encode_weights<F>(matrix, column, scratch, rows + i * row_words);
   }
-  Word* to = matrix.panels + panel * matrix.panel_words;
+
   for (int word = 0; word < row_words; ++word) {
-    for (int i = 0; i < kPanelColumns; ++i) *to++ = rows[i * row_words + word];
+    for (int i = 0; i < kPanelColumns; ++i) *packed++ = rows[i * row_words + word];
   }
   if constexpr (F::kCanPair) sum_column_pairs(matrix, panel);
 }

@@ -29,6 +29,13 @@ extern const Kernels kKernels = {
     .panel_columns = kPanelColumns,
     .tile_rows = kTileRows,
     .matrix = {kMatrix<Float32>, kMatrix<BFloat16>, kMatrix<Int8>, kMatrix<Int4>},
+#if defined(ROPEWAY_HAS_BFLOAT16_DOT)
+    .squeezed = {2, 2, nullptr, read_squeezed_row, encode_row<BFloat16>, multiply_squeezed_panel},
+    .squeeze_panel = squeeze_panel,
+#else
+    .squeezed = {},
+    .squeeze_panel = nullptr,
+#endif
     .attention = {kAttention<Float32>, kAttention<BFloat16>},
 
     .rotate_heads = rotate_heads,

@@ -19,6 +19,7 @@
 #endif
 
 #define ROPEWAY_INLINE inline __attribute__((always_inline))
+#define ROPEWAY_INLINE_LAMBDA __attribute__((always_inline))
 // Arrays of vectors stay in registers only if every loop over them is unrolled.
 #define ROPEWAY_UNROLL _Pragma("GCC unroll 16")
 
