@@ -28,18 +28,21 @@ void store_token(const HeadCache& cache, int page_id, int slot, const float* key
   constexpr int kValueBytes = sizeof(Word) / F::kWeightsPerWord;
   Word* keys = cache.first_page + page_id * cache.page_stride_words;
   Word encoded[kMaxHeadDim];
-  const auto encode = [&](const float* from) {
+  const auto encode = [&](const float* from, bool finite_only) {
     for (int i = 0; i < cache.padded_dim; i += kLanes) {
-      const Floats vector = kLaneNumbers + i < cache.head_dim ? load<Floats>(from + i) : Floats{};
+      Floats vector = kLaneNumbers + i < cache.head_dim ? load<Floats>(from + i) : Floats{};
+      if (finite_only) vector = magnitude(vector) < 1e38f ? vector : Floats{};
       F::store_weights(encoded + i / F::kWeightsPerWord, vector);
     }
   };
-  encode(key);
+  encode(key, false);
   const int padded_dim = cache.padded_dim;
   for (int i = 0; i < padded_dim / F::kWeightsPerWord; ++i) {
     keys[i * kPageTokens + slot] = encoded[i];
   }
-  encode(value);
+  // Earlier tokens of a tile meet this value too, and zero times NaN is NaN. A broken token's key
+  // still spoils those that may see it.
+  encode(value, true);
   // Only this token's bytes are written: another thread may hold the rest of each word.
   char* values =
       reinterpret_cast<char*>(keys + key_words<F>(cache) + slot / F::kWeightsPerWord * padded_dim) +
