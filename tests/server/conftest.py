@@ -1,7 +1,9 @@
 import socket
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 
+import anthropic
 import httpx
 import openai
 import orjson
@@ -20,6 +22,11 @@ class Server:
     engine: InferenceEngine
     http: httpx.Client
     client: openai.OpenAI
+
+    @cached_property
+    def anthropic(self):
+        url = str(self.http.base_url)
+        return anthropic.Anthropic(base_url=url, api_key="none", max_retries=0, timeout=30)
 
     def complete(self, prompt="red green", **fields):
         return self.client.completions.create(model="fake", prompt=prompt, **fields)
@@ -43,12 +50,13 @@ class Server:
 def _starter():
     with ExitStack() as stack:
 
-        def start(executor, model_name=None, **settings):
+        def start(executor, model_name=None, template_arguments=None, **settings):
             if isinstance(executor, str):
                 executor = ScriptedExecutor(TOKENIZER.encode(executor))
             engine = InferenceEngine(executor, **settings)
             names = [model_name, "fake"] if model_name else ["fake", "org/alias"]
-            url = stack.enter_context(serving(generation_service(engine, names)))
+            service = generation_service(engine, names, template_arguments)
+            url = stack.enter_context(serving(service))
             http = stack.enter_context(httpx.Client(base_url=url, timeout=30))
             client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=30)
             return Server(engine, http, stack.enter_context(client))

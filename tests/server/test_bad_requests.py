@@ -5,8 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ropeway.server.anthropic.messages import MessagesBody
 from ropeway.server.json_io import MAX_BODY_BYTES
-from ropeway.server.openai.bodies import ChatBody, CompletionBody
+from ropeway.server.openai.chat import ChatBody
+from ropeway.server.openai.completions import CompletionBody
+from ropeway.server.openai.responses import ResponsesBody
 from tests.support.fake_executor import ScriptedExecutor
 from tests.support.tokenizers import byte_level_tokenizer
 
@@ -45,10 +48,19 @@ def assert_refused(response, field, status=400):
         ("priority", "HIGH"),
         ("priority", True),
         ("logit_bias", {"-1": 5}),
-        ("n", 2),
-        ("presence_penalty", 0.5),
-        ("response_format", {"type": "json_object"}),
-        ("tools", [{"type": "function"}]),
+        ("logit_bias", {"1000": 5}),
+        ("logit_bias", {"red": 5}),
+        ("n", 0),
+        ("presence_penalty", 3),
+        ("service_tier", "gold"),
+        ("response_format", {"type": "yaml"}),
+        ("response_format", {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}),
+        ("structured_outputs", {"regex": "("}),
+        ("structured_outputs", {"regex": "a", "choice": ["a"]}),
+        ("structured_outputs", {"json": "{"}),
+        ("structured_outputs", {"choice": ["x" * 300_000]}),
+        ("suffix", "end"),
+        ("best_of", 2),
     ],
 )
 def test_a_bad_or_unsupported_value(server, route, field, value):
@@ -56,7 +68,9 @@ def test_a_bad_or_unsupported_value(server, route, field, value):
     assert field in assert_refused(response, field)
 
 
-@pytest.mark.parametrize("prompt", [None, "", [], [[]], [-1], [1000], [1.5], [5, "a"], ["a", "b"]])
+@pytest.mark.parametrize(
+    "prompt", [None, "", [], [[]], [-1], [1000], [1.5], [5, "a"], ["a", ""], ["a"] * 513]
+)
 def test_a_bad_prompt(server, prompt):
     message = assert_refused(server.http.post(TEXT, json={"prompt": prompt}), "prompt")
     assert "prompt" in message
@@ -75,7 +89,15 @@ def test_a_bad_prompt(server, prompt):
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
             "messages[0].content[0]",
         ),
-        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{}]}]},
+            "messages[0].tool_calls[0].function",
+        ),
+        ({"tools": [{"type": "function", "function": {}}]}, "tools[0].function.name"),
+        ({"tools": [{"type": "function", "function": {"name": "a"}}] * 2}, "tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": {"type": "function", "function": {"name": "absent"}}}, "tool_choice"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "add_generation_prompt"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"stream": True, "prompt_logprobs": 1}, "prompt_logprobs"),
@@ -128,24 +150,30 @@ def test_a_templates_refusal_comes_before_the_stream(start_server):
         start_server(ScriptedExecutor([], tokenizer)).chat(stream=True)
 
 
+KEYS = ["role", "content", "type", "text", "name", "function", "parameters", "regex", "schema"]
+WORDS = ["", "user", "assistant", "text", "high", "\0", "function", "required", "json_schema"]
 JSON_VALUES = st.recursive(
     st.none()
     | st.booleans()
     | st.integers()
     | st.floats(allow_nan=False, allow_infinity=False)
-    | st.sampled_from(["", "user", "text", "high", "\0"]),
-    lambda inner: (
-        st.lists(inner, max_size=2)
-        | st.dictionaries(st.sampled_from(["role", "content", "type", "text"]), inner)
-    ),
+    | st.sampled_from(WORDS),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS), inner),
     max_leaves=4,
 )
-FIELDS = sorted(ChatBody.model_fields | CompletionBody.model_fields)
+BODY_OF_ROUTE = {
+    TEXT: (CompletionBody, VALID[TEXT]),
+    CHAT: (ChatBody, VALID[CHAT]),
+    "/tokenize": (ChatBody, VALID[CHAT]),
+    "/v1/messages": (MessagesBody, VALID[CHAT]),
+    "/v1/responses": (ResponsesBody, {"input": "red"}),
+}
 
 
-@settings(derandomize=True, deadline=None, max_examples=400)
-@given(
-    st.sampled_from(list(VALID)), st.dictionaries(st.sampled_from(FIELDS), JSON_VALUES, max_size=2)
-)
-def test_no_body_causes_a_server_error(server, route, fields):
-    assert server.http.post(route, json=VALID[route] | fields).status_code in (200, 400, 404)
+@settings(derandomize=True, deadline=None, max_examples=500)
+@given(st.sampled_from(list(BODY_OF_ROUTE)), st.data())
+def test_no_body_causes_a_server_error(server, route, data):
+    body_type, valid = BODY_OF_ROUTE[route]
+    names = st.sampled_from(sorted(body_type.model_fields))
+    fields = data.draw(st.dictionaries(names, JSON_VALUES, max_size=2))
+    assert server.http.post(route, json=valid | fields).status_code in (200, 400, 404)

@@ -7,7 +7,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from prometheus_client.parser import text_string_to_metric_families
 
 from ropeway.core.priority import Priority
-from ropeway.server.openai.bodies import CompletionBody
+from ropeway.server.openai.completions import CompletionBody
 from tests.support.fake_executor import TOKENIZER, FakeExecutor, ScriptedExecutor
 from tests.support.tokenizers import sentencepiece_tokenizer
 
@@ -129,7 +129,7 @@ def test_streamed_logprobs_join_into_the_whole_ones(server, max_tokens):
     choices = [chunk.choices[0] for chunk in server.complete(stream=True, **fields)]
     assert "".join(choice.text for choice in choices) == whole.text
     for name, values in whole.logprobs:
-        assert [v for choice in choices[:-1] for v in getattr(choice.logprobs, name)] == values
+        assert [v for choice in choices for v in getattr(choice.logprobs, name)] == values
 
 
 def test_chat_logprobs(server):
@@ -181,7 +181,7 @@ def test_the_template_gets_parts_and_the_developer_role_as_plain_messages(start_
     ],
 )
 def test_priority_spellings(given, priority):
-    assert CompletionBody(prompt="red", priority=given).to_request().priority is priority
+    assert CompletionBody(prompt="red", priority=given).sampling().priority is priority
 
 
 def test_a_body_saved_on_windows_and_sent_by_curl(server):
@@ -216,3 +216,25 @@ def test_metrics(start_server):
     assert values["ropeway_generated_tokens_total", None] == 3
     assert values["ropeway_kv_pages", None] == 64
     assert values["ropeway_kv_pages_used", None] == 0
+
+
+@pytest.mark.parametrize(
+    ("tier", "priority"), [("flex", Priority.BACKGROUND), ("priority", Priority.HIGH)]
+)
+def test_service_tiers(server, tier, priority):
+    assert CompletionBody(prompt="red", service_tier=tier).sampling().priority is priority
+    assert server.chat(service_tier=tier).service_tier == tier
+
+
+def test_choices_are_numbered_prompt_by_prompt(server):
+    fields = {"prompt": ["red", "blue pink"], "n": 2, "echo": True, "max_tokens": 2}
+    expected = ["redone two"] * 2 + ["blue pinkone two"] * 2
+    whole = server.complete(**fields)
+    assert [(choice.index, choice.text) for choice in whole.choices] == list(enumerate(expected))
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (3, 8)
+    texts, endings = [""] * 4, []
+    for chunk in server.complete(stream=True, **fields):
+        [choice] = chunk.choices
+        texts[choice.index] += choice.text
+        endings += [choice.index] * (choice.finish_reason == "length")
+    assert (texts, sorted(endings)) == (expected, [0, 1, 2, 3])

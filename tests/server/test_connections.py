@@ -2,7 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import openai
 import pytest
@@ -140,3 +140,39 @@ def test_a_closed_engine_fails_health_and_requests(start_server, executor):
     server.engine.close()
     assert server.http.get("/health").status_code == 503
     assert server.http.post("/v1/completions", json={"prompt": "red"}).status_code == 503
+
+
+@pytest.mark.parametrize("max_in_flight", [1, 2], ids=["queued", "prefilling"])
+@pytest.mark.parametrize(
+    ("route", "keep_alive", "end"),
+    [
+        ("chat/completions", ": keep-alive", "data: [DONE]"),
+        ("responses", "event: response.in_progress", "event: response.completed"),
+        ("messages", "event: ping", "event: message_stop"),
+    ],
+)
+def test_a_waiting_stream_is_kept_alive(
+    start_server, executor, monkeypatch, max_in_flight, route, keep_alive, end
+):
+    monkeypatch.setattr("ropeway.server.answer.KEEP_ALIVE_INTERVAL_S", 0.01)
+    server = start_server(executor, max_in_flight=max_in_flight)
+    messages = [{"role": "user", "content": "red"}]
+    body = {"stream": True, "input" if route == "responses" else "messages": messages}
+    with ExitStack() as stack:
+        with held_at_step(executor, 1) as reached:
+            if max_in_flight == 1:
+                stack.enter_context(server.send_without_reading())
+                assert reached.wait(30)
+            response = stack.enter_context(server.http.stream("POST", f"/v1/{route}", json=body))
+            lines = response.iter_lines()
+            assert all(keep_alive in lines for _ in range(3))
+        assert end in lines
+
+
+def test_a_retry_reuses_the_prefill_of_a_client_that_gave_up(start_server, executor):
+    server = start_server(executor, prefill_token_budget=32)
+    with held_at_step(executor, 4) as reached:
+        with server.send_without_reading(prompt=[5] * 200, stream=True):
+            assert reached.wait(30)
+        wait_until(lambda: count(server, "aborted") == 1)
+    assert server.complete([5] * 200).usage.prompt_tokens_details.cached_tokens >= 96

@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from ropeway.cli.batch import batch
 from ropeway.cli.bench import bench
 from ropeway.cli.repository import ServeCommand
 from ropeway.cli.serve import serve
@@ -21,6 +22,7 @@ app = typer.Typer(
 app.command(cls=ServeCommand)(serve)
 app.command()(generate)
 app.command()(chat)
+app.command()(batch)
 app.command()(bench)
 
 

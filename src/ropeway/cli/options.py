@@ -1,9 +1,10 @@
 """Flags that several commands share."""
 
+import json
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 
 class WeightType(StrEnum):
@@ -22,6 +23,14 @@ Dtype = Annotated[WeightType, Option(help="How the weights are held.")]
 Quantize = Annotated[
     Quantization | None,
     Option(help="Hold the weights as integers. They are made once, and cached on disk."),
+]
+Speculate = Annotated[
+    str,
+    Option(
+        metavar="ngram|MODEL|off",
+        help="Guess tokens from the request's own text, or also with a smaller model. It "
+        "changes only the speed.",
+    ),
 ]
 Threads = Annotated[
     int | None,
@@ -43,6 +52,10 @@ MaxModelLen = Annotated[
         show_default="the model's own",
     ),
 ]
+TemplateArguments = Annotated[
+    str | None,
+    Option(metavar="JSON", help='For the chat template, such as {"enable_thinking": false}.'),
+]
 
 System = Annotated[str | None, Option(help="A system message.")]
 MaxTokens = Annotated[int | None, Option(min=1, help="Most tokens in an answer.")]
@@ -55,3 +68,13 @@ TopP = Annotated[
     Option(min=0, max=1, help="Sample among the likeliest tokens that add up to this probability."),
 ]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
+
+
+def parse_template_arguments(text: str | None) -> dict[str, Any]:
+    try:
+        arguments = json.loads(text or "{}")
+    except ValueError:
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise BadParameter("--default-chat-template-kwargs must be a JSON object.")
+    return arguments

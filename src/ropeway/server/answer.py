@@ -1,7 +1,9 @@
-"""Runs one generation request for an HTTP client, whichever dialect it speaks."""
+"""Runs generation requests for an HTTP client, whichever dialect it speaks."""
 
 import asyncio
-from typing import Protocol
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -13,6 +15,9 @@ from ropeway.generation.bulk import GenerationHandle
 from ropeway.generation.engine import InferenceEngine
 from ropeway.server.json_io import json_response
 
+KEEP_ALIVE_INTERVAL_S = 10.0
+"""Also how long a queued stream's headers wait, in the hope of giving a real status."""
+
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -21,78 +26,129 @@ _STREAM_HEADERS = (
 
 
 class AnswerWriter(Protocol):
-    """Words one request's output in a dialect. Stream methods return server-sent events."""
+    """Words the output in a dialect. Stream methods return server-sent events."""
+
+    def stream_start(self) -> bytes: ...
+
+    def stream_keep_alive(self) -> bytes: ...
 
     def stream_chunk(self, chunk: TokenChunk) -> bytes:
         """Runs for every token. Empty if there is nothing to say yet."""
 
-    def stream_end(self, result: GenerationResult) -> bytes: ...
+    def stream_end(self, results: Sequence[GenerationResult]) -> bytes: ...
 
     def stream_error(self, error: RopewayError) -> bytes: ...
 
-    def whole(self, result: GenerationResult) -> object:
+    def whole(self, results: Sequence[GenerationResult]) -> dict[str, Any]:
         """The JSON of an answer that is not streamed."""
 
 
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    """What every dialect translates a body to: a prepared request for each prompt, and a writer.
+
+    The writer sees the choices of all the requests numbered in a row.
+    """
+
+    requests: Sequence[GenerationRequest]
+    writer: AnswerWriter
+    stream: bool
+
+
 class Answer(Response):
-    """Submits a prepared request and sends its output. The request never outlives the client.
+    """Submits an exchange's requests and sends their output. They never outlive the client.
 
     An error from before the response begins is raised, to become a real HTTP status.
     """
 
-    def __init__(
-        self,
-        engine: InferenceEngine,
-        request: GenerationRequest,
-        writer: AnswerWriter,
-        *,
-        stream: bool,
-    ) -> None:
+    def __init__(self, engine: InferenceEngine, exchange: Exchange) -> None:
         super().__init__()
         self._engine = engine
-        self._request = request
-        self._writer = writer
-        self._stream = stream
+        self._exchange = exchange
+        self._writer = exchange.writer
+        self._handles: list[GenerationHandle] = []
+        self._tasks: list[asyncio.Task[None]] = []
+        self._is_silent = True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        handle = self._engine.submit(self._request)
-        watcher = asyncio.create_task(_abort_on_disconnect(handle, receive))
         try:
-            if self._stream:
-                await self._send_stream(handle, send)
+            for request in self._exchange.requests:
+                self._handles.append(self._engine.submit(request))
+            self._tasks.append(asyncio.create_task(self._abort_on_disconnect(receive)))
+            if self._exchange.stream:
+                await self._send_stream(send)
             else:
-                response = await self._whole_response(handle)
+                response = await self._whole_response()
                 await response(scope, receive, send)
         except RequestAbortedError:
-            pass  # Only the watcher aborts, so nobody is left to tell.
+            pass  # Only a disconnect aborts, so nobody is left to tell.
         finally:
-            watcher.cancel()
-            handle.abort()
+            self._cancel_tasks()
+            self._abort()
 
-    async def _whole_response(self, handle: GenerationHandle) -> Response:
-        result = await asyncio.wrap_future(handle.future)
-        if result.logprobs is None and result.prompt_logprobs is None:
-            return json_response(self._writer.whole(result))
+    async def _whole_response(self) -> Response:
+        results = await asyncio.gather(*(asyncio.wrap_future(h.future) for h in self._handles))
+        if results[0].logprobs is None and results[0].prompt_logprobs is None:
+            return json_response(self._writer.whole(results))
         # Thousands of positions with 20 alternatives each would hold up the loop's other streams.
-        return json_response(await asyncio.to_thread(self._writer.whole, result))
+        return json_response(await asyncio.to_thread(self._writer.whole, results))
 
-    async def _send_stream(self, handle: GenerationHandle, send: Send) -> None:
-        await handle.wait_admitted()
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        stream_chunk = self._writer.stream_chunk
+    async def _send_stream(self, send: Send) -> None:
+        writer, handles = self._writer, self._handles
         try:
-            # A client that stops reading parks this task in `send`, and nothing else: its chunks
-            # wait in the handle, and there are never more of them than `max_tokens`.
-            async for chunk in handle:
-                if events := stream_chunk(chunk):
-                    await send({"type": "http.response.body", "body": events, "more_body": True})
-            events = self._writer.stream_end(handle.result())
+            async with asyncio.timeout(KEEP_ALIVE_INTERVAL_S):
+                await handles[0].wait_admitted()
+            opening = writer.stream_start()
+        except TimeoutError:
+            opening = writer.stream_start() + writer.stream_keep_alive()
+        for handle in handles[1:]:
+            if handle.future.done():
+                handle.result()  # A full queue turned it away, which can still be a 429.
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        if opening:
+            await send({"type": "http.response.body", "body": opening, "more_body": True})
+        self._tasks.append(asyncio.create_task(self._keep_alive(send)))
+        choice_count = self._exchange.requests[0].n
+        relays = [
+            asyncio.create_task(self._relay(handle, i * choice_count, send))
+            for i, handle in enumerate(handles)
+        ]
+        self._tasks += relays
+        try:
+            await asyncio.gather(*relays)
+            events = writer.stream_end([handle.result() for handle in handles])
         except RopewayError as error:
-            events = self._writer.stream_error(error)
+            events = writer.stream_error(error)
+        self._cancel_tasks()
         await send({"type": "http.response.body", "body": events})
 
+    async def _relay(self, handle: GenerationHandle, first_index: int, send: Send) -> None:
+        # A client that stops reading parks this task in `send`, and nothing else: its chunks
+        # wait in the handle, and there are never more of them than `max_tokens` a choice.
+        stream_chunk = self._writer.stream_chunk
+        async for chunk in handle:
+            chunk.index += first_index
+            if events := stream_chunk(chunk):
+                self._is_silent = False
+                await send({"type": "http.response.body", "body": events, "more_body": True})
 
-async def _abort_on_disconnect(handle: GenerationHandle, receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    handle.abort()
+    async def _keep_alive(self, send: Send) -> None:
+        while True:
+            self._is_silent = True
+            await asyncio.sleep(KEEP_ALIVE_INTERVAL_S)
+            if self._is_silent:
+                events = self._writer.stream_keep_alive()
+                await send({"type": "http.response.body", "body": events, "more_body": True})
+
+    async def _abort_on_disconnect(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._abort()
+
+    def _abort(self) -> None:
+        for handle in self._handles:
+            handle.abort()
+
+    def _cancel_tasks(self) -> None:
+        for task in self._tasks:
+            task.cancel()

@@ -13,8 +13,10 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
 from ropeway.core.errors import RopewayError
+from ropeway.server.anthropic import errors as anthropic_errors
+from ropeway.server.errors import error_headers, status_and_code
 from ropeway.server.json_io import json_response
-from ropeway.server.openai.errors import error_response
+from ropeway.server.openai import errors as openai_errors
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,11 +62,13 @@ def create_app(services: Sequence[Service]) -> Starlette:
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
-    return error_response(error)
+    is_anthropic = request.scope["path"].startswith("/v1/messages")
+    body = (anthropic_errors if is_anthropic else openai_errors).error_body(error)
+    return json_response(body, status_and_code(error)[0], error_headers(error))
 
 
 async def _on_http_error(request: Request, error: Exception) -> Response:
     """The router's own 404 and 405 say nothing of what was asked for."""
     assert isinstance(error, HTTPException)
     detail = f"{error.detail}: {request.method} {request.scope['path']}"
-    return error_response(HTTPException(error.status_code, detail, error.headers))
+    return await _on_error(request, HTTPException(error.status_code, detail, error.headers))

@@ -27,6 +27,8 @@ class EngineCollector(Collector):
         yield gauge("requests_decoding", "Decoded in the last tick.", engine.active_decode_count)
         yield counter("prompt_tokens", "Prompt tokens of admitted requests.", stats.prompt_tokens)
         yield counter("generated_tokens", "Tokens generated.", stats.generated_tokens)
+        yield counter("drafted_tokens", "Tokens guessed by speculation.", stats.drafted_tokens)
+        yield counter("accepted_tokens", "Guessed tokens that were right.", stats.accepted_tokens)
         yield counter("preemptions", "Running requests sent back to the queue.", stats.preemptions)
         yield counter("ticks", "Forward passes.", stats.ticks)
         yield counter("queue_wait_seconds", "Time spent queued.", stats.queue_wait_ms / 1000)

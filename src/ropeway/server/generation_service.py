@@ -1,16 +1,22 @@
 """What a language model adds to the server."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from typing import Any
 
 from ropeway.generation.engine import InferenceEngine
 from ropeway.server.app import Service
 from ropeway.server.engine_metrics import EngineCollector
-from ropeway.server.openai.routes import OpenAIRoutes
+from ropeway.server.routes import model_routes
+from ropeway.server.served_model import ServedModel
 
 
-def generation_service(engine: InferenceEngine, model_names: Sequence[str]) -> Service:
+def generation_service(
+    engine: InferenceEngine,
+    model_names: Sequence[str],
+    template_arguments: Mapping[str, Any] | None = None,
+) -> Service:
     """The service closes the engine when the server stops."""
 
     @asynccontextmanager
@@ -21,7 +27,7 @@ def generation_service(engine: InferenceEngine, model_names: Sequence[str]) -> S
             await asyncio.to_thread(engine.close)
 
     return Service(
-        routes=OpenAIRoutes(engine, model_names).routes(),
+        routes=model_routes(ServedModel(engine, model_names, template_arguments)),
         collectors=[EngineCollector(engine, model_names[0])],
         lifespan=lifespan,
         is_healthy=lambda: engine.is_alive,

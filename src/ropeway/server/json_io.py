@@ -24,7 +24,6 @@ def json_response(
 
 
 async def read_json_object(request: Request) -> dict[str, Any]:
-    """The body's fields, less those that are null: clients send null for "not set"."""
     body = bytearray()
     _check_size(int(request.headers.get("content-length", 0)))
     async for piece in request.stream():
@@ -36,13 +35,13 @@ async def read_json_object(request: Request) -> dict[str, Any]:
         raise InvalidRequestError(f"The request body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise InvalidRequestError("The request body must be a JSON object.")
-    return {name: value for name, value in fields.items() if value is not None}
+    return fields
 
 
 def validate(body_type: type[_Body], fields: dict[str, Any]) -> _Body:
-    """Raises `InvalidRequestError` for the first field at fault."""
+    """Raises `InvalidRequestError` for the first field at fault. Null means unset."""
     try:
-        return body_type.model_validate(fields)
+        return body_type.model_validate({k: v for k, v in fields.items() if v is not None})
     except pydantic.ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
     path = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"])

@@ -12,6 +12,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from ropeway.core.errors import InvalidRequestError
+from ropeway.text.tool_prompt import fit_tools
 
 _Message = dict[str, Any]
 
@@ -29,9 +30,9 @@ def render_chat(
     add_generation_prompt: bool = True,
 ) -> str:
     """The prompt for the assistant's next turn. Raises `InvalidRequestError`."""
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise InvalidRequestError("`messages` must be a list of at least one message.", "messages")
-    plain = [_plain_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+    plain = plain_messages(messages)
+    if tools and "tools" not in template:
+        plain, tools = fit_tools(template, plain, tools)
     variables = {
         "documents": None,
         **variables,
@@ -42,6 +43,13 @@ def render_chat(
     text = render(template, plain, variables)
     _check_none_dropped(template, plain, variables)
     return text
+
+
+def plain_messages(messages: Sequence[Mapping[str, Any]]) -> list[_Message]:
+    """Copies of the messages, each with its content as one string."""
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise InvalidRequestError("`messages` must be a list of at least one message.", "messages")
+    return [_plain_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
 
 
 def _render_open_ended(
@@ -60,7 +68,6 @@ def _render_open_ended(
 
 
 def _plain_message(message: object, field: str) -> _Message:
-    """A copy of the message with its content as one string."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InvalidRequestError(f"`{field}` must be an object with a `role`.", field)
     content = message.get("content")

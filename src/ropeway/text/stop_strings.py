@@ -24,7 +24,7 @@ class StopStrings:
                 continue
             if stop in text:
                 return self._stop_in(text)
-            safe_length = min(safe_length, _start_of_partial_match(text, stop))
+            safe_length = min(safe_length, start_of_partial_match(text, stop))
         self._held = text[safe_length:]
         return text[:safe_length]
 
@@ -44,7 +44,7 @@ class StopStrings:
         return text[:start]
 
 
-def _start_of_partial_match(text: str, stop: str) -> int:
+def start_of_partial_match(text: str, stop: str) -> int:
     """Where the longest tail of `text` that begins `stop` starts; `len(text)` if there is none."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0:

@@ -1,140 +1,134 @@
-"""The request bodies of the completion routes, and the engine request that each stands for.
+"""Request fields that several of OpenAI's routes share."""
 
-Types are checked here. Ranges are the engine's to check, for the library and HTTP alike.
-"""
+from collections.abc import Sequence
+from typing import Any, Literal
 
-from typing import Annotated, Any, Literal
+import orjson
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+from ropeway.core.constraint import Constraint
+from ropeway.core.request import GenerationRequest
+from ropeway.server.bodies import Count, SamplingBody, Strict
+from ropeway.server.conversation import Json, ToolChoice, function_definition
+from ropeway.server.errors import refusal
+from ropeway.server.unsupported import skip_tool
 
-from ropeway.core.errors import InvalidRequestError
-from ropeway.core.priority import Priority
-from ropeway.core.request import MAX_TOP_LOGPROBS, GenerationRequest
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
-MAX_STOP_STRINGS = 64  # Each is looked for after every token, inside the tick.
-MAX_STOP_STRING_LENGTH = 1024
-
-_PRIORITY_OF_NAME = {priority.name.lower(): priority for priority in Priority}
-
-
-def _parse_priority(value: object) -> Priority:
-    if type(value) is int:  # As in vLLM, where lower goes first.
-        return Priority.HIGH if value < 0 else Priority.BACKGROUND if value else Priority.NORMAL
-    if isinstance(value, str) and value in _PRIORITY_OF_NAME:
-        return _PRIORITY_OF_NAME[value]
-    raise ValueError(f"Input should be an integer or one of {', '.join(_PRIORITY_OF_NAME)}")
+_ANY_OBJECT = Constraint(json_schema={"type": "object"})
 
 
-def _parse_prompt(value: object) -> str | list[int]:
-    match value:
-        case [str() | list() as only_prompt]:
-            value = only_prompt
-        case [str() | list(), _, *_]:
-            raise ValueError("A list of several prompts is not supported; send one per request")
-    if isinstance(value, str) or (isinstance(value, list) and set(map(type, value)) <= {int}):
-        return value
-    raise ValueError("Input should be a string or a list of token ids")
-
-
-def _as_list(value: object) -> object:
-    return ([value] if value else []) if isinstance(value, str) else value
-
-
-_Count = Annotated[int, Field(ge=0)]
-_StopString = Annotated[str, Field(max_length=MAX_STOP_STRING_LENGTH)]
-
-
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True, extra="allow")
-
-
-class StreamOptions(_Strict):
+class StreamOptions(Strict):
     include_usage: bool | None = None
 
 
-class Body(_Strict):
-    """What both routes take."""
+class ChoicesBody(SamplingBody):
+    """What chat and text completions both take."""
 
-    model: str | None = None
-    stream: bool = False
     stream_options: StreamOptions | None = None
-    max_tokens: _Count | None = None
-    max_completion_tokens: _Count | None = None
-    priority: Annotated[Priority, PlainValidator(_parse_priority)] = Priority.NORMAL
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    stop: Annotated[
-        list[_StopString], Field(max_length=MAX_STOP_STRINGS), BeforeValidator(_as_list)
-    ] = []
-    stop_token_ids: list[int] = []
-    ignore_eos: bool = False
+    n: int = 1
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
     prompt_logprobs: int | None = None
-    cache_salt: str | None = None
+    response_format: Json | None = None
+    structured_outputs: Json | None = None
 
     @property
     def include_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
 
-    def to_request(self) -> GenerationRequest:
+    def sampling(self, **fields: Any) -> GenerationRequest:
         if self.stream and self.prompt_logprobs is not None:
-            raise InvalidRequestError(
-                "`prompt_logprobs` is not available in a stream.", "prompt_logprobs"
-            )
-        fields = {name: getattr(self, name) for name in _SAME_IN_ENGINE}
-        if self.max_completion_tokens is not None:
-            fields["max_tokens"] = self.max_completion_tokens
-        return GenerationRequest(**fields | self._route_fields())
-
-    def _route_fields(self) -> dict[str, Any]:
-        raise NotImplementedError
-
-
-_SAME_IN_ENGINE = Body.model_fields.keys() & GenerationRequest.__dataclass_fields__.keys()
-
-
-class CompletionBody(Body):
-    prompt: Annotated[str | list[int], PlainValidator(_parse_prompt)]
-    max_tokens: _Count | None = 16
-    echo: bool = False
-    logprobs: int | None = None
-
-    def _route_fields(self) -> dict[str, Any]:
-        is_text = isinstance(self.prompt, str)
-        fields = {
-            "prompt" if is_text else "prompt_token_ids": self.prompt,
-            "logprobs": self.logprobs,
+            raise refusal("prompt_logprobs", "is not available in a stream")
+        constraint = format_constraint(self.response_format, "response_format")
+        if self.structured_outputs is not None:
+            if constraint:
+                raise refusal("structured_outputs", "can't be combined with `response_format`")
+            constraint = _structured_constraint(self.structured_outputs)
+        limit = self.max_completion_tokens
+        shared = {
+            "n": self.n,
+            "max_tokens": self.max_tokens if limit is None else limit,
+            "prompt_logprobs": self.prompt_logprobs,
+            "constraint": constraint,
         }
-        if self.echo and self.logprobs is not None:
-            fields["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
-        return fields
+        return super().sampling(**shared | fields)
+
+    def constraint_field(self) -> str:
+        """The field to blame for a grammar that does not compile."""
+        if self.structured_outputs is not None:
+            return "structured_outputs"
+        return "response_format" if format_constraint(self.response_format, "") else "tools"
 
 
-class Message(_Strict):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Any = None  # Checked where the template is applied.
+def format_constraint(answer_format: Json | None, field: str) -> Constraint | None:
+    """Chat nests the schema under `json_schema`, and Responses does not."""
+    match answer_format:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return _ANY_OBJECT
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return Constraint(json_schema=schema)
+        case {"type": "json_schema", "schema": dict(schema)}:
+            return Constraint(json_schema=schema)
+    raise refusal(field, "must have the type text, json_object, or json_schema with a `schema`")
 
-    def for_template(self, field: str) -> dict[str, Any]:
-        extra = {key: value for key, value in (self.model_extra or {}).items() if value is not None}
-        for key in ("tool_calls", "function_call", "audio"):
-            if extra.pop(key, None):
-                raise InvalidRequestError(f"`{field}.{key}` is not supported.", f"{field}.{key}")
-        role = "system" if self.role == "developer" else self.role  # OpenAI's newer name for it
-        return {**extra, "role": role, "content": self.content}
+
+def _structured_constraint(fields: Json) -> Constraint:
+    given = [(key, value) for key, value in fields.items() if value not in (None, False)]
+    match given:
+        case [("json", dict(schema))]:
+            return Constraint(json_schema=schema)
+        case [("json", str(text))]:
+            try:
+                return _structured_constraint({"json": orjson.loads(text)})
+            except orjson.JSONDecodeError as error:
+                raise refusal(
+                    "structured_outputs", f"has a schema that is no JSON: {error}"
+                ) from None
+        case [("json_object", True)]:
+            return _ANY_OBJECT
+        case [("regex" | "choice" | "grammar" as kind, value)]:
+            return Constraint(**{str(kind): value})
+    raise refusal(
+        "structured_outputs", "must have one of json, json_object, regex, choice and grammar, alone"
+    )
 
 
-class ChatBody(Body):
-    messages: list[Message]
-    logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+def function_definitions(tools: Sequence[Json]) -> list[Json]:
+    """Chat nests each definition under `function`, and Responses does not."""
+    functions = []
+    for index, tool in enumerate(tools):
+        field = f"tools[{index}]"
+        match tool:
+            case {"type": "function", "function": dict(fields)}:
+                functions.append(function_definition(fields, f"{field}.function", "parameters"))
+            case {"type": "function"}:
+                functions.append(function_definition(tool, field, "parameters"))
+            case {"type": str(kind)}:
+                skip_tool(kind)
+            case _:
+                raise refusal(field, "must have a `type`")
+    return functions
 
-    def _route_fields(self) -> dict[str, Any]:
-        if self.top_logprobs and not self.logprobs:
-            raise InvalidRequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
-        return {
-            "messages": [m.for_template(f"messages[{i}]") for i, m in enumerate(self.messages)],
-            "logprobs": self.top_logprobs if self.logprobs else None,
-        }
+
+def tool_choice(choice: object, *, parallel: bool) -> ToolChoice:
+    match choice:
+        case "none" | "auto" | "required":
+            return ToolChoice(choice, None, parallel)
+        case {"type": "allowed_tools", "allowed_tools": dict(nested)}:
+            return tool_choice({**nested, "type": "allowed_tools"}, parallel=parallel)
+        case {"type": "allowed_tools", "mode": "auto" | "required" as mode, "tools": list(tools)}:
+            return ToolChoice(mode, list(filter(None, map(_function_name, tools))), parallel)
+    if name := _function_name(choice):
+        return ToolChoice("required", [name], parallel=False)
+    raise refusal("tool_choice", "must be none, auto, required, a function, or allowed_tools")
+
+
+def _function_name(reference: object) -> str | None:
+    match reference:
+        case {"type": "function", "function": {"name": str(name)}}:
+            return name
+        case {"type": "function", "name": str(name)}:
+            return name
+    return None

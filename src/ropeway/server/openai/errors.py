@@ -2,49 +2,14 @@
 
 from typing import Any
 
-from starlette.exceptions import HTTPException
-from starlette.responses import Response
-
-from ropeway.core.errors import (
-    AdmissionTimeoutError,
-    BackpressureError,
-    ContextLengthError,
-    EngineClosedError,
-    InvalidRequestError,
-    RopewayError,
-)
-from ropeway.server.json_io import json_response
-
-
-class ModelNotFoundError(InvalidRequestError):
-    """The request names a model that this server does not serve."""
-
-
-# The first match wins, so subclasses come first.
-_STATUS_AND_CODE: list[tuple[type[Exception], int, str | None]] = [
-    (ContextLengthError, 400, "context_length_exceeded"),
-    (ModelNotFoundError, 404, "model_not_found"),
-    (InvalidRequestError, 400, None),
-    (BackpressureError, 429, "queue_full"),
-    (AdmissionTimeoutError, 503, "admission_timeout"),
-    (EngineClosedError, 503, "shutting_down"),
-    (Exception, 500, None),
-]
-
-
-def error_status(error: Exception) -> int:
-    return _status_and_code(error)[0]
+from ropeway.core.errors import ContextLengthError, InvalidRequestError
+from ropeway.server.errors import public_message, status_and_code
 
 
 def error_body(error: Exception) -> dict[str, Any]:
-    status, code = _status_and_code(error)
-    if isinstance(error, HTTPException):
-        message = error.detail
-    elif isinstance(error, RopewayError):
-        message = str(error)
-    else:
-        message = "The server failed unexpectedly. Its log has the details."
+    status, code = status_and_code(error)
     kind = "invalid_request_error" if status < 500 else "server_error"
+    message = _overflow(error) if isinstance(error, ContextLengthError) else public_message(error)
     return {
         "error": {
             "message": message,
@@ -55,15 +20,15 @@ def error_body(error: Exception) -> dict[str, Any]:
     }
 
 
-def error_response(error: Exception) -> Response:
-    status = error_status(error)
-    headers = error.headers if isinstance(error, HTTPException) else None
-    if status in (429, 503):
-        headers = {"Retry-After": "1"}
-    return json_response(error_body(error), status, headers)
-
-
-def _status_and_code(error: Exception) -> tuple[int, str | None]:
-    if isinstance(error, HTTPException):
-        return error.status_code, None
-    return next(row[1:] for row in _STATUS_AND_CODE if isinstance(error, row[0]))
+def _overflow(error: ContextLengthError) -> str:
+    """Agents match on these phrases to know that they must shorten their history."""
+    size = f"{'at least ' * error.at_least}{error.prompt_tokens} tokens"
+    limit = f"This model's maximum context length is {error.max_model_len} tokens"
+    if error.field == "input":
+        return f"Your input exceeds the context window of this model. {limit}, and it has {size}."
+    if error.field == "messages":
+        return (
+            f"{limit}. However, your messages resulted in {size}. "
+            "Please reduce the length of the messages."
+        )
+    return f"{limit}, however you requested {size}. Please reduce your prompt."

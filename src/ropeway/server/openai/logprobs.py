@@ -15,7 +15,7 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 def chat_logprobs(tokenizer: Tokenizer, entries: Sequence[TokenLogprob]) -> dict[str, Any]:
     def describe(token_id: int, logprob: float) -> dict[str, Any]:
         return {
-            "token": _token_text(tokenizer, token_id),
+            "token": token_text(tokenizer, token_id),
             "logprob": max(logprob, _LEAST_LOGPROB),
             "bytes": list(tokenizer.token_bytes(token_id)),
         }
@@ -39,7 +39,7 @@ def prompt_logprobs(
             str(token_id): {
                 "logprob": logprob,
                 "rank": ranks.get(token_id),
-                "decoded_token": _token_text(tokenizer, token_id),
+                "decoded_token": token_text(tokenizer, token_id),
             }
             for token_id, logprob in _candidates(entry, top_count).items()
         }
@@ -79,7 +79,7 @@ class CompletionLogprobs:
         self, token_ids: Sequence[int], entries: Sequence[TokenLogprob | None], offsets: list[int]
     ) -> dict[str, list[Any]]:
         return {
-            "tokens": [_token_text(self._tokenizer, token_id) for token_id in token_ids],
+            "tokens": [token_text(self._tokenizer, token_id) for token_id in token_ids],
             "token_logprobs": [entry and max(entry.logprob, _LEAST_LOGPROB) for entry in entries],
             "top_logprobs": [entry and self._top(entry) for entry in entries],
             "text_offset": offsets,
@@ -87,7 +87,7 @@ class CompletionLogprobs:
 
     def _top(self, entry: TokenLogprob) -> dict[str, float]:
         candidates = _candidates(entry, self._top_count)
-        return {_token_text(self._tokenizer, id_): value for id_, value in candidates.items()}
+        return {token_text(self._tokenizer, id_): value for id_, value in candidates.items()}
 
 
 def _candidates(entry: TokenLogprob, top_count: int) -> dict[int, float]:
@@ -96,7 +96,7 @@ def _candidates(entry: TokenLogprob, top_count: int) -> dict[int, float]:
     return {token_id: max(logprob, _LEAST_LOGPROB) for token_id, logprob in pairs}
 
 
-def _token_text(tokenizer: Tokenizer, token_id: int) -> str:
+def token_text(tokenizer: Tokenizer, token_id: int) -> str:
     """Part of a character is spelled out as OpenAI does, so that no two such tokens look alike."""
     token_bytes = tokenizer.token_bytes(token_id)
     try:

@@ -1,11 +1,11 @@
-"""Parameters of OpenAI's API and of other servers that Ropeway does not act on."""
+"""Parameters that Ropeway does not act on, or not on every route."""
 
 import functools
 import logging
 from collections.abc import Mapping
 from typing import Any
 
-from ropeway.core.errors import InvalidRequestError
+from ropeway.server.errors import refusal
 
 logger = logging.getLogger(__name__)
 
@@ -14,20 +14,17 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     # OpenAI
     "audio": (),
     "best_of": (1,),
-    "frequency_penalty": (0,),
     "function_call": ("none", "auto"),
     "functions": ([],),
-    "logit_bias": ({},),
     "modalities": (["text"],),
     "n": (1,),
-    "presence_penalty": (0,),
     "reasoning_effort": ("none",),
     "response_format": ({"type": "text"},),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
+    "top_logprobs": (0,),
     "verbosity": ("medium",),
-    "web_search_options": (),
     # vLLM
     "add_generation_prompt": (True,),
     "add_special_tokens": (),
@@ -45,11 +42,9 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "include_stop_str_in_output": (False,),
     "length_penalty": (1,),
     "logits_processors": ([],),
-    "min_tokens": (0,),
     "prompt_embeds": (),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
-    "skip_special_tokens": (True,),
     "structured_outputs": (),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
@@ -68,32 +63,44 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 # These concern bookkeeping or speed, never the answer.
 _HARMLESS = frozenset(
     {
+        "cache_control",
         "cache_prompt",
+        "client_metadata",
+        "context_management",
+        "max_tool_calls",
         "metadata",
         "parallel_tool_calls",
         "prediction",
         "prompt_cache_key",
+        "prompt_cache_options",
         "prompt_cache_retention",
         "safety_identifier",
-        "service_tier",
         "store",
+        "stream_options",
+        "truncation",
         "user",
     }
 )
 
 
-def refuse_unsupported(fields: Mapping[str, Any]) -> None:
-    """Judges the fields that a route has no use for."""
+def refuse_unsupported(fields: Mapping[str, Any] | None, **of_route: tuple[object, ...]) -> None:
+    """Judges the fields that a route has no use for. `of_route` adds to the neutral values."""
+    if not fields:
+        return
+    neutral_values = _NEUTRAL_VALUES | of_route
     for name, value in fields.items():
-        if name in _NEUTRAL_VALUES and value not in _NEUTRAL_VALUES[name]:
-            raise InvalidRequestError(
-                f"`{name}` is not supported, and ignoring it would change the answer.", name
-            )
+        if name in neutral_values and value not in neutral_values[name]:
+            raise refusal(name, "is not supported, and ignoring it would change the answer")
     # Applications attach fields of their own, so an unknown one is no reason to refuse.
-    if unknown := sorted(fields.keys() - _NEUTRAL_VALUES.keys() - _HARMLESS):
-        _warn_once(repr(unknown)[:200])
+    if unknown := sorted(fields.keys() - neutral_values.keys() - _HARMLESS):
+        _warn_once(f"Ignoring unknown request fields: {unknown!r:.200}")
+
+
+def skip_tool(kind: str) -> None:
+    """Agents offer hosted tools with every request, and work without them."""
+    _warn_once(f"Skipping a tool of the type {kind[:80]!r}: only functions can be called.")
 
 
 @functools.lru_cache(maxsize=256)
-def _warn_once(names: str) -> None:
-    logger.warning("Ignoring unknown request fields: %s", names)
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)

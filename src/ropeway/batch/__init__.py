@@ -1,0 +1,1 @@
+"""Runs files in OpenAI's batch format."""

@@ -1,0 +1,37 @@
+"""Reads a batch's requests, a line at a time."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ropeway.core.errors import RopewayError
+from ropeway.server.json_io import MAX_BODY_BYTES
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    number: int
+    """As an editor counts: from 1, blank lines included."""
+    id: str
+    """Its rank among the requests and a hash of its text, so an output line proves its origin."""
+    text: str
+    is_too_long: bool
+
+
+def read_lines(path: Path) -> Iterator[Line]:
+    """Skips blank lines. Bytes that are not UTF-8 spoil only their own line."""
+    rank = 0
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        for number, text in enumerate(iter(lambda: file.readline(MAX_BODY_BYTES), ""), start=1):
+            if number == 1 and "\0" in text:
+                raise RopewayError(f"{path} is not UTF-8 text. If it is UTF-16, save it as UTF-8.")
+            is_too_long = len(text) == MAX_BODY_BYTES and not text.endswith("\n")
+            rest = text
+            while rest and not rest.endswith("\n"):
+                rest = file.readline(MAX_BODY_BYTES)
+            # Joining files that each have a BOM leaves some at the start of a line.
+            if text := text.removeprefix("\ufeff").strip():
+                rank += 1
+                digest = hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()
+                yield Line(number, f"batch_req_{rank}_{digest[:16]}", text, is_too_long)

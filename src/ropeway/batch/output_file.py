@@ -1,0 +1,69 @@
+"""A batch's results. They are in the input's order, so the file is also the record of progress."""
+
+import fcntl
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import orjson
+
+from ropeway.batch.input_file import Line
+from ropeway.core.errors import RopewayError
+
+
+class OutputFile:
+    """`file` is open for reading and appending. Only one process at a time can hold it."""
+
+    def __init__(self, file: BinaryIO, path: Path) -> None:
+        self._file = file
+        self._path = path
+        self.line_count = 0
+        self.error_count = 0
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RopewayError(f"Another `ropeway batch` is writing to {path}.") from None
+
+    def resume(self, lines: Iterator[Line]) -> Iterator[Line]:
+        """Returns the lines that have no result yet, and drops a result that was cut short.
+
+        Raises `RopewayError`, and changes nothing, if the file holds anything else.
+        """
+        self._file.seek(0)
+        whole_bytes = 0
+        for saved in self._file:
+            line = next(lines, None)
+            opening = line and orjson.dumps({"id": line.id}).removesuffix(b"}")
+            if not (line and opening and opening.startswith(saved[: len(opening)])):
+                raise self._foreign_line()
+            if not saved.endswith(b"\n"):
+                self._file.truncate(whole_bytes)
+                return itertools.chain([line], lines)
+            try:
+                self._count(orjson.loads(saved))
+            except orjson.JSONDecodeError:
+                raise self._foreign_line() from None
+            whole_bytes += len(saved)
+        return lines
+
+    def append(self, result: dict[str, Any]) -> None:
+        """`id` must be the result's first key."""
+        self._file.write(orjson.dumps(result, option=orjson.OPT_APPEND_NEWLINE))
+        self._file.flush()
+        self._count(result)
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def _count(self, result: dict[str, Any]) -> None:
+        self.line_count += 1
+        self.error_count += result.get("error") is not None
+
+    def _foreign_line(self) -> RopewayError:
+        number = self.line_count + 1
+        return RopewayError(
+            f"Line {number} of {self._path} is not the result of the input's request {number}. "
+            "Delete it and all that follows to run those again, or name another output file."
+        )

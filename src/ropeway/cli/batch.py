@@ -1,0 +1,89 @@
+"""`ropeway batch`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, BadParameter, Option, echo
+
+from ropeway.cli import options
+from ropeway.core.errors import RopewayError
+from ropeway.generation.settings import DEFAULT_SPECULATION, EngineSettings
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from ropeway.batch.input_file import Line
+    from ropeway.batch.output_file import OutputFile
+    from ropeway.server.served_model import ServedModel
+
+
+def batch(
+    model: options.Model,
+    input_path: Annotated[
+        Path, Argument(metavar="IN.jsonl", exists=True, help="One request on each line.")
+    ],
+    output_path: Annotated[
+        Path, Argument(metavar="OUT.jsonl", help="Results. If it exists, the run resumes.")
+    ],
+    dtype: options.Dtype = options.WeightType.BFLOAT16,
+    quantize: options.Quantize = None,
+    speculate: options.Speculate = DEFAULT_SPECULATION,
+    threads: options.Threads = None,
+    kv_cache_tokens: options.KvCacheTokens = None,
+    max_model_len: options.MaxModelLen = None,
+    max_in_flight: Annotated[
+        int, Option(help="Most requests running at once.", min=1)
+    ] = EngineSettings.max_in_flight,
+    default_chat_template_kwargs: options.TemplateArguments = None,
+) -> None:
+    """Run a file of requests in OpenAI's batch format."""
+    for path in (input_path, output_path):
+        if path.exists() and not path.is_file():
+            raise BadParameter(f"{path} must be a regular file, so that a run can resume.")
+    template_arguments = options.parse_template_arguments(default_chat_template_kwargs)
+
+    from ropeway.batch.input_file import read_lines
+    from ropeway.batch.output_file import OutputFile
+    from ropeway.generation.engine import InferenceEngine
+    from ropeway.server.served_model import ServedModel
+
+    try:
+        total = sum(1 for _ in read_lines(input_path))
+        with output_path.open("a+b") as file:
+            output = OutputFile(file, output_path)
+            lines = output.resume(read_lines(input_path))
+            earlier_count = output.line_count
+            if earlier_count < total:
+                with InferenceEngine.from_pretrained(
+                    model,
+                    dtype=dtype.value,
+                    quantize=quantize and quantize.value,
+                    speculate=speculate,
+                    threads=threads,
+                    kv_cache_tokens=kv_cache_tokens,
+                    max_model_len=max_model_len,
+                    max_in_flight=max_in_flight,
+                    max_queue_size=sys.maxsize,  # The runner bounds what it submits.
+                    admission_timeout_ms=0,
+                ) as engine:
+                    _run(ServedModel(engine, [model], template_arguments), lines, output, total)
+    except OSError as error:
+        raise RopewayError(f"{error.filename or output_path}: {error.strerror}.") from None
+    resumed = f", {earlier_count} from an earlier run" if earlier_count else ""
+    echo(f"{output_path}: {total} results, {output.error_count} failed{resumed}.", err=True)
+
+
+def _run(model: "ServedModel", lines: "Iterator[Line]", output: "OutputFile", total: int) -> None:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from ropeway.batch.runner import run_lines
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as bar:
+        task = bar.add_task("Running", total=total, completed=output.line_count)
+        for result in run_lines(model, lines):
+            output.append(result)
+            bar.advance(task)
+    output.sync()

@@ -1,0 +1,92 @@
+"""The request fields that every dialect takes.
+
+Types are checked here. Ranges are the engine's to check, for the library and HTTP alike.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+
+from ropeway.core.priority import Priority
+from ropeway.core.request import GenerationRequest
+
+MAX_STOP_STRINGS = 64  # Each is looked for after every token, inside the tick.
+MAX_STOP_STRING_LENGTH = 1024
+
+_PRIORITY_OF_NAME = {priority.name.lower(): priority for priority in Priority}
+_PRIORITY_OF_TIER = {"flex": Priority.BACKGROUND, "priority": Priority.HIGH, "fast": Priority.HIGH}
+
+
+def _parse_priority(value: object) -> Priority:
+    if type(value) is int:  # As in vLLM, where lower goes first.
+        return Priority.HIGH if value < 0 else Priority.BACKGROUND if value else Priority.NORMAL
+    if isinstance(value, str) and value in _PRIORITY_OF_NAME:
+        return _PRIORITY_OF_NAME[value]
+    raise ValueError(f"Input should be an integer or one of {', '.join(_PRIORITY_OF_NAME)}")
+
+
+def _with_integer_keys(value: object) -> object:
+    try:
+        return {int(key): bias for key, bias in value.items()} if isinstance(value, dict) else value
+    except ValueError:
+        raise ValueError("Its keys should be token ids") from None
+
+
+def _as_list(value: object) -> object:
+    return ([value] if value else []) if isinstance(value, str) else value
+
+
+_Tier = Literal["auto", "default", "standard_only", "scale", "flex", "priority", "fast"]
+Count = Annotated[int, Field(ge=0)]
+StopStrings = Annotated[
+    list[Annotated[str, Field(max_length=MAX_STOP_STRING_LENGTH)]],
+    Field(max_length=MAX_STOP_STRINGS),
+    BeforeValidator(_as_list),
+]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow")
+
+
+class SamplingBody(Strict):
+    model: str | None = None
+    stream: bool = False
+    priority: Annotated[Priority | None, PlainValidator(_parse_priority)] = None
+    service_tier: _Tier = "auto"
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Annotated[dict[int, float] | None, BeforeValidator(_with_integer_keys)] = None
+    seed: int | None = None
+    stop: StopStrings = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    speculative: bool = True
+    cache_salt: str | None = None
+
+    @property
+    def tier_served(self) -> str:
+        return {Priority.BACKGROUND: "flex", Priority.NORMAL: "default"}.get(
+            self._priority_class(), "priority"
+        )
+
+    def sampling(self, **fields: Any) -> GenerationRequest:
+        """A request that lacks only its prompt. `fields` are those that dialects spell apart."""
+        shared = {name: getattr(self, name) for name in _SAME_IN_ENGINE}
+        shared["priority"] = self._priority_class()
+        return GenerationRequest(**shared | fields)
+
+    def _priority_class(self) -> Priority:
+        if self.priority is not None:
+            return self.priority
+        return _PRIORITY_OF_TIER.get(self.service_tier, Priority.NORMAL)
+
+
+_SAME_IN_ENGINE = SamplingBody.model_fields.keys() & GenerationRequest.__dataclass_fields__.keys()

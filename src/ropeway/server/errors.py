@@ -1,0 +1,54 @@
+"""What an error means over HTTP, before a dialect words it."""
+
+from collections.abc import Mapping
+
+from starlette.exceptions import HTTPException
+
+from ropeway.core.errors import (
+    AdmissionTimeoutError,
+    BackpressureError,
+    ContextLengthError,
+    EngineClosedError,
+    InvalidRequestError,
+    RopewayError,
+)
+
+
+class ModelNotFoundError(InvalidRequestError):
+    """The request names a model that this server does not serve."""
+
+
+# The first match wins, so subclasses come first.
+_STATUS_AND_CODE: list[tuple[type[Exception], int, str | None]] = [
+    (ContextLengthError, 400, "context_length_exceeded"),
+    (ModelNotFoundError, 404, "model_not_found"),
+    (InvalidRequestError, 400, None),
+    (BackpressureError, 429, "queue_full"),
+    (AdmissionTimeoutError, 503, "admission_timeout"),
+    (EngineClosedError, 503, "shutting_down"),
+    (Exception, 500, None),
+]
+
+
+def status_and_code(error: Exception) -> tuple[int, str | None]:
+    if isinstance(error, HTTPException):
+        return error.status_code, None
+    return next(row[1:] for row in _STATUS_AND_CODE if isinstance(error, row[0]))
+
+
+def public_message(error: Exception) -> str:
+    if isinstance(error, HTTPException):
+        return error.detail
+    if isinstance(error, RopewayError):
+        return str(error)
+    return "The server failed unexpectedly. Its log has the details."
+
+
+def error_headers(error: Exception) -> Mapping[str, str] | None:
+    if status_and_code(error)[0] in (429, 503):
+        return {"Retry-After": "1"}
+    return error.headers if isinstance(error, HTTPException) else None
+
+
+def refusal(field: str, problem: str) -> InvalidRequestError:
+    return InvalidRequestError(f"`{field}` {problem}.", field)

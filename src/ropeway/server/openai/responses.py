@@ -1,0 +1,117 @@
+"""`/v1/responses`: the request. Nothing is stored, so each one carries its whole history."""
+
+from typing import Any
+
+from pydantic import Field
+
+from ropeway.server.answer import Exchange
+from ropeway.server.bodies import Count, SamplingBody, Strict
+from ropeway.server.conversation import Conversation, Json, append_merged, joined_text, tool_call
+from ropeway.server.errors import refusal
+from ropeway.server.json_io import validate
+from ropeway.server.openai.bodies import (
+    ReasoningEffort,
+    format_constraint,
+    function_definitions,
+    tool_choice,
+)
+from ropeway.server.openai.response_writer import ResponseWriter
+from ropeway.server.served_model import ServedModel, fields_named
+from ropeway.server.unsupported import refuse_unsupported
+
+_TEXT_TYPES = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
+
+
+class _Reasoning(Strict):
+    effort: ReasoningEffort | None = None
+
+
+class _Text(Strict):
+    format: Json | None = None
+
+
+class ResponsesBody(SamplingBody):
+    input: Any
+    instructions: str | None = None
+    max_output_tokens: Count | None = None
+    tools: list[Json] = Field(default_factory=list)
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: _Reasoning = _Reasoning()
+    text: _Text = _Text()
+    include: list[str] = Field(default_factory=list)
+    metadata: dict[str, str] = Field(default_factory=dict)
+    chat_template_kwargs: Json = Field(default_factory=dict)
+
+    def conversation(self) -> Conversation:
+        items = [{"role": "user", "content": self.input}] if type(self.input) is str else self.input
+        if not (isinstance(items, list) and items):
+            raise refusal("input", "must be a string or a list of at least one item")
+        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        for index, item in enumerate(items):
+            append_merged(messages, _message(item, f"input[{index}]"))
+        return Conversation(
+            messages=messages,
+            functions=function_definitions(self.tools),
+            tool_choice=tool_choice(self.tool_choice, parallel=self.parallel_tool_calls),
+            reasoning_effort=self.reasoning.effort,
+            template_arguments=self.chat_template_kwargs,
+        )
+
+    def echoed_fields(self, functions: list[Json]) -> Json:
+        """The settings that a response repeats. Skipped tools are not among them."""
+        return {
+            "instructions": self.instructions,
+            "max_output_tokens": self.max_output_tokens,
+            "metadata": self.metadata,
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "reasoning": {"effort": self.reasoning.effort, "summary": None},
+            "service_tier": self.tier_served,
+            "text": {"format": self.text.format or {"type": "text"}},
+            "tool_choice": self.tool_choice,
+            "tools": [{"type": "function", **function} for function in functions],
+            "truncation": "disabled",
+        }
+
+
+def prepare(model: ServedModel, fields: Json) -> Exchange:
+    body = validate(ResponsesBody, fields)
+    model_name = model.resolve(body.model)
+    refuse_unsupported(
+        body.model_extra, background=(False,), conversation=(), previous_response_id=(), prompt=()
+    )
+    if "message.output_text.logprobs" in body.include:
+        raise refusal("include", "asks for logprobs, which only the completion routes give")
+    constraint = format_constraint(body.text.format, "text.format")
+    sampling = body.sampling(max_tokens=body.max_output_tokens, constraint=constraint)
+    conversation = body.conversation()
+    blamed = "text.format" if constraint else "tools"
+    with fields_named(prompt_token_ids="input", messages="input", constraint=blamed):
+        turn = model.prepare_turn(conversation, sampling)
+    settings = body.echoed_fields(conversation.functions) | {
+        "model": model_name,
+        "temperature": turn.request.temperature,
+        "top_p": turn.request.top_p,
+    }
+    writer = ResponseWriter(settings, model.tokenizer, turn.reply_format)
+    return Exchange([turn.request], writer, body.stream)
+
+
+def _message(item: object, field: str) -> Json:
+    match item:
+        case {"type": "function_call", "name": str(name), "arguments": str(arguments), **rest}:
+            call = tool_call(rest.get("call_id"), name, arguments)
+            return {"role": "assistant", "content": "", "tool_calls": [call]}
+        case {"type": "function_call_output", "call_id": str(call_id), "output": output}:
+            content = joined_text(output, f"{field}.output", _TEXT_TYPES)
+            return {"role": "tool", "tool_call_id": call_id, "content": content}
+        case {"type": "reasoning", **rest}:
+            parts = rest.get("content") or rest.get("summary") or ""
+            reasoning = joined_text(parts, f"{field}.content", _TEXT_TYPES)
+            return {"role": "assistant", "content": "", "reasoning_content": reasoning}
+        case {"role": "system" | "developer" | "user" | "assistant" as role, "content": parts}:
+            content = joined_text(parts, f"{field}.content", _TEXT_TYPES)
+            return {"role": "system" if role == "developer" else role, "content": content}
+    raise refusal(
+        field, "must be a whole message, function_call, function_call_output or reasoning item"
+    )

@@ -1,0 +1,100 @@
+"""Fits tools, earlier calls and their results to what a chat template can show."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ropeway.text.reply_format import CallFormat, call_format_of
+
+_Message = dict[str, Any]
+_Tools = Sequence[Mapping[str, Any]]
+
+_TOOLS_INSTRUCTION = """\
+You can call these tools:
+<tools>
+{tools}
+</tools>
+To call one, write:
+<tool_call>
+{{"name": "the tool's name", "arguments": {{its arguments as JSON}}}}
+</tool_call>
+Its result comes back inside <tool_response>. Use the result to answer the user."""
+_MISTRAL_ID_LENGTH = 9
+
+
+def fit_tools(
+    template: str, messages: list[_Message], tools: _Tools
+) -> tuple[list[_Message], _Tools]:
+    """The messages and tools to render. Each message's content must be a string.
+
+    A template with no call format that we read gets all of it as plain text, in Hermes' format.
+    """
+    call_format = call_format_of(template)
+    if call_format is None:
+        return _with_tools_described(_with_calls_as_text(messages), tools), ()
+    if "tool_calls" not in template:
+        return _with_calls_as_text(messages), tools
+    if call_format is CallFormat.LLAMA3:
+        return [single for message in messages for single in _one_call_each(message)], tools
+    if call_format is not CallFormat.HERMES:
+        return [_with_mistral_ids(message) for message in messages], tools
+    return messages, tools
+
+
+def _with_tools_described(messages: list[_Message], tools: _Tools) -> list[_Message]:
+    if not tools:
+        return messages
+    listing = "\n".join(_json(tool.get("function", tool)) for tool in tools)
+    instruction = _TOOLS_INSTRUCTION.format(tools=listing)
+    first, *others = messages
+    if first["role"] == "system":
+        return [{**first, "content": f"{first['content']}\n\n{instruction}"}, *others]
+    return [{"role": "system", "content": instruction}, *messages]
+
+
+def _with_calls_as_text(messages: list[_Message]) -> list[_Message]:
+    """Results become the user's turn. Many templates insist that the two sides alternate."""
+    plain: list[_Message] = []
+    follows_result = False
+    for message in messages:
+        role, content = message["role"], message["content"]
+        if role == "tool":
+            content = f"<tool_response>\n{content}\n</tool_response>"
+        if calls := message.get("tool_calls"):
+            text = "\n".join(filter(None, [content, *map(_call_text, calls)]))
+            plain.append({"role": role, "content": text})
+        elif follows_result and role in ("tool", "user"):
+            plain[-1]["content"] += f"\n{content}"
+        else:
+            plain.append({"role": "user", "content": content} if role == "tool" else message)
+        follows_result = role == "tool"
+    return plain
+
+
+def _call_text(call: Mapping[str, Any]) -> str:
+    function = call.get("function", call)
+    fields = {"name": function.get("name"), "arguments": function.get("arguments")}
+    return f"{CallFormat.HERMES.start}\n{_json(fields)}\n{CallFormat.HERMES.end}"
+
+
+def _one_call_each(message: _Message) -> list[_Message]:
+    """Llama 3's template refuses a message with several calls."""
+    return [{**message, "tool_calls": [c]} for c in message.get("tool_calls", ())] or [message]
+
+
+def _with_mistral_ids(message: _Message) -> _Message:
+    """Mistral's templates take only ids of nine letters and digits."""
+
+    def shorten(call_id: object) -> str:
+        return hashlib.sha256(str(call_id).encode()).hexdigest()[:_MISTRAL_ID_LENGTH]
+
+    if calls := message.get("tool_calls"):
+        return {**message, "tool_calls": [{**c, "id": shorten(c.get("id"))} for c in calls]}
+    if message["role"] == "tool":
+        return {**message, "tool_call_id": shorten(message.get("tool_call_id"))}
+    return message
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
