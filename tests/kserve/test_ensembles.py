@@ -52,3 +52,7 @@ def test_cancelling_in_one_steps_backlog_frees_the_other_steps(server):
 def test_a_decoupled_step_drives_the_next_once_for_each_response(stream):
     stream.send("counting_chain", 6)
     assert stream.values(6, "Y") == [2, 4, 6, 8, 10, 12]
+
+
+def test_an_output_looser_than_its_declared_shape_reaches_the_client_as_it_is(client):
+    assert client.infer("chain", 1, "a", "SE").as_numpy("ENDS").shape == (1,)

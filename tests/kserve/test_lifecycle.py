@@ -114,4 +114,4 @@ def test_serving_a_language_model_imports_nothing_of_this():
     modules = "ropeway.cli.main, ropeway.server.http_server, ropeway.server.generation_service"
     script = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert not {"grpc", "h2", "google.protobuf", "onnxruntime"} & set(loaded)
+    assert not {"grpc", "hpack", "google.protobuf", "onnxruntime"} & set(loaded)

@@ -12,7 +12,7 @@ from ropeway.core.errors import (
     RopewayError,
 )
 from ropeway.sequences.config.ensemble_steps import Step
-from ropeway.sequences.errors import UnknownSequenceError
+from ropeway.sequences.errors import ReportedError, UnknownSequenceError, code_of
 from ropeway.sequences.model import Model
 from ropeway.sequences.request import Request, Response
 from ropeway.sequences.scheduling.scheduler import cancelled_error
@@ -125,6 +125,9 @@ class EnsembleRun:
     def _on_response(self, step: Step, response: Response) -> None:
         if response.final:
             del self._children[step]
+        if isinstance(response.error, ExecutionError):
+            message = f"in ensemble '{self._ensemble.name}', {response.error}"
+            response.error = ReportedError(message, code_of(response.error))
         if response.error:
             self._error = self._error or response.error
         elif response.outputs is not None:
@@ -135,10 +138,19 @@ class EnsembleRun:
 
     def _outputs_of(self, number: int) -> Tensors | None:
         tensors = self._rounds.get(number, {})
-        names, specs = self.request.output_names, self._ensemble.signature.outputs
+        names = self.request.output_names
         if number not in self._rounds or any(name not in tensors for name in names):
             return None
-        return {name: _adapted(tensors[name], specs[name]) for name in names}
+        return {name: self._as_output(name, tensors[name]) for name in names}
+
+    def _as_output(self, name: str, tensor: Tensor) -> Tensor:
+        """Clients count on a loose shape staying as it is, unless only one of the two batches."""
+        own = self._ensemble.signature
+        for step, model in self._models.items():
+            differs = bool(model.signature.max_batch_size) != bool(own.max_batch_size)
+            if differs and name in step.outputs.values():
+                return _adapted(tensor, own.outputs[name])
+        return tensor
 
     def _stream_outputs(self) -> None:
         while self._error is None and (outputs := self._outputs_of(self._rounds_sent)) is not None:

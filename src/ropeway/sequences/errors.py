@@ -35,7 +35,7 @@ class ReportedError(ExecutionError):
     """A Python model answered with a `TritonError`, whose code the client gets."""
 
     def __init__(self, message: str, code: str) -> None:
-        super().__init__(message)
+        super().__init__(message.encode(errors="replace").decode())  # Both wires need UTF-8.
         self.code = code
 
 

@@ -17,9 +17,10 @@ from ropeway.sequences.config.messages import Message
 from ropeway.sequences.repository import Repository
 from ropeway.server.kserve import descriptions
 from ropeway.server.kserve.answering import control, only_response, statuses_of
+from ropeway.server.kserve.grpc_call import Call, Handler
 from ropeway.server.kserve.grpc_codec import decode_request, encode_response
 from ropeway.server.kserve.grpc_stream import InferenceStream
-from ropeway.server.kserve.grpc_transport import Call, GrpcConnection, Handler
+from ropeway.server.kserve.http2 import Http2Connection, Stream
 from ropeway.server.listener import address_of
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ _Answer = Callable[[Message], Awaitable[bytes]]
 async def serve_grpc(repository: Repository, listener: socket.socket) -> AsyncIterator[None]:
     answers = _unary_methods(repository)
 
-    def open_call(path: str, call: Call) -> Handler:
+    def handler_for(path: str, call: Call) -> Handler:
         method = path.removeprefix(_PATH_PREFIX)
         if method == "ModelStreamInfer":
             return InferenceStream(repository, call)
@@ -40,9 +41,13 @@ async def serve_grpc(repository: Repository, listener: socket.socket) -> AsyncIt
             call.finish(StatusCode.UNIMPLEMENTED, f"{path} is not supported")
         return _UnaryCall(call, method, answers)
 
-    connections: set[GrpcConnection] = set()
+    def open_call(headers: dict[bytes, bytes], stream: Stream) -> Call:
+        path = headers.get(b":path", b"").decode(errors="replace")
+        return Call(stream, partial(handler_for, path))
+
+    connections: set[Http2Connection] = set()
     server = await asyncio.get_running_loop().create_server(
-        partial(GrpcConnection, open_call, connections), sock=listener, backlog=2048
+        partial(Http2Connection, open_call, connections), sock=listener, backlog=2048
     )
     logger.info("gRPC at %s", address_of(listener))
     try:

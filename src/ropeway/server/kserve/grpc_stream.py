@@ -10,8 +10,8 @@ from ropeway.sequences.model import Model
 from ropeway.sequences.repository import Repository
 from ropeway.sequences.request import Request, Response
 from ropeway.sequences.response_order import ResponseOrder
+from ropeway.server.kserve.grpc_call import Call
 from ropeway.server.kserve.grpc_codec import decode_request, encode_response, encode_stream_error
-from ropeway.server.kserve.grpc_transport import Call
 from ropeway.server.kserve.parameters import EMPTY_FINAL_RESPONSE
 
 

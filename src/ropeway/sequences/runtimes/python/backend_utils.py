@@ -211,8 +211,8 @@ class InferenceRequest:
     def parameters(self) -> str:
         return json.dumps(self._parameters)
 
-    def requested_output_names(self) -> list[str]:
-        return list(self._output_names)
+    def requested_output_names(self) -> set[str]:
+        return set(self._output_names)
 
     def exec(self, decoupled: bool = False) -> InferenceResponse | Iterator[InferenceResponse]:
         sequence_id = self._sequence_id

@@ -2,12 +2,12 @@
 
 import asyncio
 import importlib
-import inspect
 import json
 import logging
 import sys
 from pathlib import Path
 from threading import Thread
+from types import CoroutineType
 from typing import Any
 
 from ropeway.sequences.runtimes.python import backend_utils
@@ -84,7 +84,7 @@ class Host:
         requests = [ReceivedRequest(row) for row in rows]
         try:
             responses = self._model.execute(requests[:])
-            if inspect.iscoroutine(responses):
+            if isinstance(responses, CoroutineType):
                 responses = self._await(responses)
             answers = self._answers(requests, responses)
             rescheduled = [request.key for request in requests if request.rescheduled]
