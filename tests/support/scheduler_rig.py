@@ -5,9 +5,9 @@ from collections import Counter
 from ropeway import GenerationRequest, RequestHandle
 from ropeway.core.channel import Channel
 from ropeway.generation.preparation import prepare_request
+from ropeway.generation.runner import TickRunner
 from ropeway.generation.scheduler import StepScheduler
 from ropeway.generation.settings import EngineSettings
-from ropeway.generation.tick import run_tick
 from ropeway.generation.transcript import TokenTranscript
 from tests.support.fake_executor import FakeExecutor
 
@@ -17,18 +17,38 @@ def prompt(length, tag=0):
     return [3 + tag % 250, 3 + tag // 250, *(3 + index % 200 for index in range(length))][:length]
 
 
+class TimedExecutor:
+    """Moves a rig's clock as it steps."""
+
+    def __init__(self, executor, rig, step_s):
+        self._executor, self._rig, self._step_s = executor, rig, step_s
+
+    def __getattr__(self, name):
+        return getattr(self._executor, name)
+
+    def step(self, batch):
+        self._rig.now += self._step_s(batch)
+        return self._executor.step(batch)
+
+
 class Rig:
     """`step_s` says how long a batch takes."""
 
-    def __init__(self, executor=None, *, step_s=lambda batch: 0.01, **settings):
+    def __init__(
+        self, executor=None, *, step_s=lambda batch: 0.01, speculate=False, draft=None, **settings
+    ):
         self.executor = executor = executor or FakeExecutor()
         self.scheduler = StepScheduler(
             EngineSettings(**settings),
             page_count=executor.page_count,
             page_tokens=executor.page_tokens,
             attention_break_even_tokens=executor.attention_break_even_tokens,
+            speculates=speculate or draft is not None,
         )
-        self.step_s = step_s
+        timed_draft = draft and TimedExecutor(draft, self, lambda batch: 0.002)
+        self.runner = TickRunner(
+            TimedExecutor(executor, self, step_s), timed_draft, lambda: self.now
+        )
         self.now = 1000.0
         self.uncommitted = []
 
@@ -61,8 +81,8 @@ class Rig:
 
     def commit(self):
         tick = self.uncommitted.pop(0)
-        self.now += self.step_s(tick.batch)
-        self.scheduler.commit(tick, run_tick(self.executor, tick), self.now)
+        outcome = self.runner.run(tick)
+        self.scheduler.commit(tick, outcome, self.now)
         self._deliver()
 
     def tick(self):

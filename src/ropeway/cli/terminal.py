@@ -10,6 +10,7 @@ from typer import Argument, BadParameter, Option, secho
 from ropeway.cli import options
 from ropeway.core.errors import ContextLengthError, RopewayError
 from ropeway.core.request import GenerationRequest
+from ropeway.generation.settings import DEFAULT_SPECULATION
 
 if TYPE_CHECKING:
     from ropeway.generation.engine import InferenceEngine
@@ -28,6 +29,7 @@ def generate(
     seed: options.Seed = None,
     dtype: options.Dtype = options.WeightType.BFLOAT16,
     quantize: options.Quantize = None,
+    speculate: options.Speculate = DEFAULT_SPECULATION,
     threads: options.Threads = None,
     kv_cache_tokens: options.KvCacheTokens = None,
     max_model_len: options.MaxModelLen = None,
@@ -42,7 +44,9 @@ def generate(
     request = GenerationRequest(
         max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed
     )
-    with _load(model, dtype, quantize, threads, kv_cache_tokens, max_model_len) as engine:
+    with _load(
+        model, dtype, quantize, speculate, threads, kv_cache_tokens, max_model_len
+    ) as engine:
         if system is None and (raw or engine.model.tokenizer.chat_template is None):
             request = replace(request, prompt=prompt)
         else:
@@ -59,6 +63,7 @@ def chat(
     seed: options.Seed = None,
     dtype: options.Dtype = options.WeightType.BFLOAT16,
     quantize: options.Quantize = None,
+    speculate: options.Speculate = DEFAULT_SPECULATION,
     threads: options.Threads = None,
     kv_cache_tokens: options.KvCacheTokens = None,
     max_model_len: options.MaxModelLen = None,
@@ -70,7 +75,9 @@ def chat(
     request = GenerationRequest(
         max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed
     )
-    with _load(model, dtype, quantize, threads, kv_cache_tokens, max_model_len) as engine:
+    with _load(
+        model, dtype, quantize, speculate, threads, kv_cache_tokens, max_model_len
+    ) as engine:
         if engine.model.tokenizer.chat_template is None:
             raise RopewayError(f"{model} has no chat template. Try `ropeway generate`.")
         _note("Ctrl-C stops an answer. /clear starts over. /exit or Ctrl-D leaves.")
@@ -86,6 +93,7 @@ def _load(
     model: str,
     dtype: options.WeightType,
     quantize: options.Quantization | None,
+    speculate: str,
     threads: int | None,
     kv_cache_tokens: int | None,
     max_model_len: int | None,
@@ -96,6 +104,7 @@ def _load(
         model,
         dtype=dtype.value,
         quantize=quantize and quantize.value,
+        speculate=speculate,
         threads=threads,
         kv_cache_tokens=kv_cache_tokens,
         max_model_len=max_model_len,

@@ -36,6 +36,7 @@ class ContextLengthError(InvalidRequestError):
         )
         self.prompt_tokens = prompt_tokens
         self.max_model_len = max_model_len
+        self.at_least = at_least
 
 
 class BackpressureError(RopewayError):

@@ -114,6 +114,8 @@ class GenerationRequest:
             raise _invalid("logit_bias", f"a map of token ids to numbers within ±{_MAX_BIAS}")
         if self.constraint is not None:
             _validate_constraint(self.constraint)
+            if self.min_tokens:
+                raise _invalid("min_tokens", "0 with a constraint, which says when to end")
         self._validate_chat_fields()
         if self.cache_salt is not None and not _is_text(self.cache_salt):
             raise _invalid("cache_salt", "a non-empty string")

@@ -7,7 +7,6 @@ end of some lane: nothing is scanned or re-sorted, and no cost grows with the nu
 
 from collections import OrderedDict
 from collections.abc import Iterator
-from itertools import count
 from typing import Any, Generic, TypeVar
 
 from ropeway.core.priority import Priority, PriorityRequest
@@ -22,11 +21,11 @@ class RequestQueue(Generic[EntryT]):
         self._max_size = max_size
         self._aging_s = aging_s
         self._timeout_s = timeout_s
-        self._arrivals = count()
+        self._arrival_count = 0
         self._bounded_lanes = [OrderedDict[int, EntryT]() for _ in Priority]
         self._exempt_lanes = [OrderedDict[int, EntryT]() for _ in Priority]
         self._lanes = self._bounded_lanes + self._exempt_lanes
-        # Out of arrival order, so in no lane. They are few: each once held a place in the batch.
+        # Out of arrival order, so in no lane. They are few: each is of a request that has run.
         self._requeued: dict[int, EntryT] = {}
         self._home_of: dict[int, dict[int, EntryT]] = {}
 
@@ -36,9 +35,10 @@ class RequestQueue(Generic[EntryT]):
     def __contains__(self, entry: EntryT) -> bool:
         return entry.arrival in self._home_of
 
-    def next_arrival(self) -> int:
-        """The arrival number for the entry about to be pushed."""
-        return next(self._arrivals)
+    def next_arrival(self, count: int = 1) -> int:
+        """The arrival number for the entry about to be pushed, the first of `count` in a row."""
+        self._arrival_count += count
+        return self._arrival_count - count
 
     def push(self, entry: EntryT, now: float, *, exempt: bool = False) -> EntryT | None:
         """Add a new entry. If that overfills the queue, drop and return the least urgent, newest.

@@ -62,6 +62,8 @@ class Choice:
     """Every generated token, including one that stopped the answer."""
     finish_reason: FinishReason
     logprobs: list[TokenLogprob] | None = None
+    stop_string: str | None = None
+    """The stop string that ended it, if one did."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

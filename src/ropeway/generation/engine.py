@@ -4,6 +4,7 @@ import os
 import uuid
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Self, Unpack
 
@@ -17,13 +18,16 @@ from ropeway.core.worker import Worker
 from ropeway.generation.bulk import GenerationHandle, generate_in_bulk
 from ropeway.generation.intake import GenerationChannel, Intake
 from ropeway.generation.preparation import prepare_request
+from ropeway.generation.runner import TickRunner
 from ropeway.generation.scheduler import StepScheduler
 from ropeway.generation.serial import SerialRunner, SerialScheduler
-from ropeway.generation.settings import EngineOptions, EngineSettings
+from ropeway.generation.settings import DEFAULT_SPECULATION, EngineOptions, EngineSettings
 from ropeway.generation.stats import EngineStats, KVCacheStats
-from ropeway.generation.tick import run_tick
 from ropeway.generation.transcript import TextTranscript, TokenTranscript, Transcript
 from ropeway.models.language_model import LanguageModel
+
+_MODELLESS_SPECULATION = ("ngram", "off")
+_DRAFT_QUANTIZATION = "int4"
 
 
 class InferenceEngine:
@@ -32,7 +36,9 @@ class InferenceEngine:
     Args:
         executor: What runs the model. One of your own is served a request at a time.
         max_in_flight: How many requests may run at once.
-        max_decode_batch: How many of them one step decodes; at most, and by default, all.
+        speculate: "ngram" guesses tokens from a request's own text, and "off" guesses none.
+            `from_pretrained` also takes a draft model.
+        max_decode_batch: How many requests one step decodes; at most, and by default, all.
         prefill_token_budget: New prompt tokens per tick. 0 is no cap. Left unset, it is chosen at
             each tick so that running streams keep flowing.
         max_queue_size: How many requests may wait (1024).
@@ -40,21 +46,30 @@ class InferenceEngine:
         admit_coalesce_ms: How long an idle engine waits for a burst to gather (0).
         priority_aging_ms: The wait that raises a request one class (30,000). 0 is off.
         prefix_cache: Whether requests reuse each other's KV pages (True).
+        max_speculative_concurrency: With more speculative requests than this in a tick, it guesses
+            for none of them (`max_in_flight`).
     """
 
     def __init__(
         self,
         executor: ModelExecutor | StepExecutor[LanguageModel],
         max_in_flight: int = EngineSettings.max_in_flight,
+        *,
+        speculate: str | StepExecutor[LanguageModel] = DEFAULT_SPECULATION,
         **options: Unpack[EngineOptions],
     ) -> None:
+        if not isinstance(speculate, StepExecutor) and speculate not in _MODELLESS_SPECULATION:
+            raise ValueError(
+                f"speculate must be ngram or off, not {speculate!r}. Only from_pretrained loads a "
+                "draft model."
+            )
         self._settings = EngineSettings(max_in_flight, **options)
         self._executor = executor
         self._owned: list[Callable[[], None]] = []
         self._scheduler: Intake[Any, Any]
         self._worker: Worker[Any, Any]
         if isinstance(executor, StepExecutor):
-            self._start_batching(executor)
+            self._start_batching(executor, speculate)
         else:
             self._start_serially(executor)
         # Also closes an engine that is dropped while idle, or still open at interpreter exit.
@@ -67,6 +82,7 @@ class InferenceEngine:
         *,
         dtype: str = "bfloat16",
         quantize: str | None = None,
+        speculate: str | os.PathLike[str] = DEFAULT_SPECULATION,
         threads: int | None = None,
         kv_cache_tokens: int | None = None,
         max_model_len: int | None = None,
@@ -77,16 +93,30 @@ class InferenceEngine:
         from ropeway.models.loader import load_executor
 
         EngineSettings(max_in_flight, **options)  # refuse a bad setting before the slow part
-        executor = load_executor(
-            model,
-            dtype=dtype,
-            quantize=quantize,
-            threads=threads,
-            kv_cache_tokens=kv_cache_tokens,
-            max_model_len=max_model_len,
-        )
-        engine = cls(executor, max_in_flight, **options)
-        engine._owned.append(executor.close)
+        if not isinstance(speculate, str | os.PathLike):
+            raise ValueError(f"speculate must be ngram, off or a model, not {speculate!r}.")
+        with ExitStack() as loaded:
+            executor = load_executor(
+                model,
+                dtype=dtype,
+                quantize=quantize,
+                threads=threads,
+                kv_cache_tokens=kv_cache_tokens,
+                max_model_len=max_model_len,
+            )
+            loaded.callback(executor.close)
+            if isinstance(speculate, str) and speculate in _MODELLESS_SPECULATION:
+                engine = cls(executor, max_in_flight, speculate=speculate, **options)
+            else:
+                draft = load_executor(
+                    speculate,
+                    quantize=_DRAFT_QUANTIZATION,
+                    threads=threads,
+                    kv_cache_tokens=executor.page_count * executor.page_tokens,
+                )
+                loaded.callback(draft.close)
+                engine = cls(executor, max_in_flight, speculate=draft, **options)
+            engine._owned.append(loaded.pop_all().close)
         return engine
 
     def prepare(self, request: GenerationRequest) -> GenerationRequest:
@@ -100,6 +130,8 @@ class InferenceEngine:
         request.validate()
         if isinstance(self._executor, StepExecutor):
             return prepare_request(request, self._executor.model)
+        if request.n > 1:
+            raise InvalidRequestError("n must be 1 for a model that is served serially.", "n")
         return request
 
     def submit(
@@ -158,6 +190,18 @@ class InferenceEngine:
         return self._settings.decode_limit
 
     @property
+    def max_speculative_concurrency(self) -> int:
+        """It can be set, to 1 or more, and holds from the next tick."""
+        return self._settings.speculative_limit
+
+    @max_speculative_concurrency.setter
+    def max_speculative_concurrency(self, limit: int) -> None:
+        with self._worker.editing():
+            self._settings = replace(self._settings, max_speculative_concurrency=limit)
+            if isinstance(self._scheduler, StepScheduler):
+                self._scheduler.speculative_limit = self._settings.speculative_limit
+
+    @property
     def admit_coalesce_ms(self) -> float:
         return self._settings.admit_coalesce_ms
 
@@ -213,7 +257,10 @@ class InferenceEngine:
     def decode_ms_total(self) -> float:
         return self._scheduler.stats.decode_ms
 
-    def _start_batching(self, executor: StepExecutor[LanguageModel]) -> None:
+    def _start_batching(
+        self, executor: StepExecutor[LanguageModel], speculate: str | StepExecutor[LanguageModel]
+    ) -> None:
+        runner = TickRunner(executor, speculate if isinstance(speculate, StepExecutor) else None)
         owned = self._owned  # the worker must not refer to the engine, or it is never collected
 
         def clean_up() -> None:
@@ -225,10 +272,9 @@ class InferenceEngine:
             page_count=executor.page_count,
             page_tokens=executor.page_tokens,
             attention_break_even_tokens=executor.attention_break_even_tokens,
+            speculates=speculate != "off",
         )
-        self._worker = Worker(
-            scheduler, lambda tick: run_tick(executor, tick), name="ropeway", clean_up=clean_up
-        )
+        self._worker = Worker(scheduler, runner.run, name="ropeway", clean_up=clean_up)
 
     def _start_serially(self, executor: ModelExecutor) -> None:
         if not callable(getattr(getattr(executor, "model", None), "generate", None)):

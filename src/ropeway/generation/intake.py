@@ -23,7 +23,10 @@ GenerationChannel = Channel[TokenChunk, GenerationResult]
 
 
 class Intake(ABC, Generic[EntryT, TranscriptT]):
-    """Every open request is in either `queue` or `running`, and leaves through `_end` alone."""
+    """An open request has an entry for each unfinished choice, in either `queue` or `running`.
+
+    It arrives as one entry, and leaves through `_end` alone.
+    """
 
     def __init__(self, settings: EngineSettings) -> None:
         self.outbox = Outbox()
@@ -37,7 +40,7 @@ class Intake(ABC, Generic[EntryT, TranscriptT]):
         """By arrival number."""
         self.active_decode_count = 0
         self._settings = settings
-        self._open: dict[GenerationChannel, EntryT] = {}
+        self._open: dict[GenerationChannel, list[EntryT]] = {}
         burst_size = min(settings.max_in_flight, settings.max_queue_size)
         self._burst = Gathering(burst_size, settings.admit_coalesce_ms / 1000)
         self._is_idle = True
@@ -47,22 +50,23 @@ class Intake(ABC, Generic[EntryT, TranscriptT]):
     ) -> None:
         if channel.ended:  # aborted by its `on_created`
             return
-        entry = self._open[channel] = self._new_entry(transcript, channel)
+        entry = self._new_entry(transcript, channel)
+        self._open[channel] = [entry]
         if dropped := self.queue.push(entry, now, exempt=exempt):
             size = self._settings.max_queue_size
             self._end(dropped, BackpressureError(f"The queue is full ({size} waiting)."), now)
 
     def abort(self, channel: GenerationChannel, now: float) -> None:
         error = RequestAbortedError("The request was aborted.")
-        if entry := self._open.get(channel):
-            self._end(entry, error, now)
+        if entries := self._open.get(channel):
+            self._end(entries[0], error, now)
         elif not channel.ended:
             self.stats.count_error(error)
             channel.end(error)
 
     def fail_all(self, make_error: Callable[[], RopewayError], now: float) -> None:
-        for entry in list(self._open.values()):
-            self._end(entry, make_error(), now)
+        for entries in list(self._open.values()):
+            self._end(entries[0], make_error(), now)
 
     def next_deadline(self) -> float | None:
         deadlines = (self.queue.next_expiry(), self._burst.deadline)
@@ -96,20 +100,27 @@ class Intake(ABC, Generic[EntryT, TranscriptT]):
 
     def _emit(self, entry: EntryT, chunk: TokenChunk, now: float) -> None:
         entry.channel.put(chunk)
-        if chunk.finish_reason:
-            self._end(entry, entry.work.result(chunk.finish_reason), now)
+        if not chunk.finish_reason:
+            return
+        entries = self._open[entry.channel]
+        if len(entries) == 1:
+            self._end(entry, entry.work.result(), now)
+        else:
+            entries.remove(entry)
+            self._stop_running(entry)
 
     def _end(self, entry: EntryT, outcome: GenerationResult | RopewayError, now: float) -> None:
-        del self._open[entry.channel]
+        entries = self._open.pop(entry.channel)
         entry.channel.end(outcome)
         if isinstance(outcome, RopewayError):
             self.stats.count_error(outcome)
         else:
             self.stats.requests_by_outcome[outcome.finish_reason] += 1
-        if entry in self.queue:
-            self.queue.remove(entry, now)
-        elif entry.arrival in self.running:
-            self._stop_running(entry)
+        for each in entries:
+            if each in self.queue:
+                self.queue.remove(each, now)
+            elif each.arrival in self.running:
+                self._stop_running(each)
         if not self._open:
             self._is_idle = True
             self._burst.reset()

@@ -1,9 +1,10 @@
-"""A request as the step scheduler sees it: the tokens it knows, and how many are computed."""
+"""One choice of a request, as the step scheduler sees it: its tokens, and how many are done."""
 
 from dataclasses import dataclass, field
 
 from ropeway.compute.batch import SAMPLE, Segment
 from ropeway.core.priority import PriorityRequest
+from ropeway.generation.speculation.draft import DraftHistory
 from ropeway.generation.transcript import TokenTranscript
 
 _SAMPLE_ONLY = (SAMPLE,)
@@ -24,6 +25,7 @@ class Job(PriorityRequest[TokenTranscript]):
     page_ids: list[int] = field(default_factory=list)
     """Replaced, never emptied, when the job stops running: that marks its segments as stale."""
     page_hashes: list[bytes] = field(default_factory=list)
+    draft_history: DraftHistory | None = None
 
     @property
     def owed(self) -> int:
@@ -34,12 +36,6 @@ class Job(PriorityRequest[TokenTranscript]):
         """Whether all that it owes is the token it sampled last."""
         work = self.work
         return work.completion_tokens > 0 and len(work.token_ids) - self.planned == 1
-
-    @property
-    def skippable_tokens(self) -> int:
-        """How many leading positions it needs no logits for, and so could take from the cache."""
-        unscored = self.work.first_unscored_position
-        return len(self.work.token_ids) - 1 if unscored is None else unscored
 
     def place(self) -> tuple[int, int]:
         """Sorts the most urgent, oldest job first."""

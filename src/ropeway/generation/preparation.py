@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ropeway.core.constraint import Constraint
 from ropeway.core.errors import ContextLengthError, InvalidRequestError
 from ropeway.core.request import GenerationRequest
 from ropeway.models.language_model import LanguageModel
@@ -21,15 +22,23 @@ def prepare_request(request: GenerationRequest, model: LanguageModel) -> Generat
         raise ContextLengthError(len(token_ids), model.max_model_len, field)
     _require_known_ids(token_ids, field, model)
     _require_known_ids(request.stop_token_ids, "stop_token_ids", model)
+    _require_known_ids(list(request.logit_bias or ()), "logit_bias", model)
     defaults = model.generation_defaults
     max_tokens = defaults.max_tokens if request.max_tokens is None else request.max_tokens
+    max_tokens = room if max_tokens is None else min(max_tokens, room)
     unset = [name for name in _DEFAULTED_FIELDS if getattr(request, name) is None]
     return replace(
         request,
         prompt=None,
         messages=None,
+        tools=None,
+        chat_template_kwargs=None,
+        add_generation_prompt=None,
+        continue_final_message=False,
         prompt_token_ids=list(map(int, token_ids)),
-        max_tokens=room if max_tokens is None else min(max_tokens, room),
+        max_tokens=max_tokens,
+        min_tokens=min(request.min_tokens, max_tokens),
+        constraint=request.constraint and _compiled(request.constraint, model),
         seed=secrets.randbits(64) if request.seed is None else request.seed,
         **{name: getattr(defaults, name) for name in unset},
     )
@@ -39,8 +48,22 @@ def _prompt_tokens(request: GenerationRequest, model: LanguageModel) -> tuple[st
     if request.prompt is not None:
         return "prompt", model.tokenizer.encode(request.prompt, model.max_model_len)
     if request.messages is not None:
-        return "messages", model.tokenizer.encode_chat(request.messages, model.max_model_len)
+        return "messages", model.tokenizer.encode_chat(
+            request.messages,
+            model.max_model_len,
+            tools=request.tools,
+            template_arguments=request.chat_template_kwargs,
+            continue_final_message=request.continue_final_message,
+            add_generation_prompt=request.add_generation_prompt is not False,
+        )
     return "prompt_token_ids", request.prompt_token_ids or ()
+
+
+def _compiled(constraint: Constraint, model: LanguageModel) -> Constraint:
+    from ropeway.text.grammar import compile_constraint  # few requests need llguidance
+
+    eos_token_ids = model.generation_defaults.eos_token_ids
+    return compile_constraint(constraint, model.tokenizer, model.vocab_size, eos_token_ids)
 
 
 def _require_known_ids(token_ids: Sequence[int], field: str, model: LanguageModel) -> None:

@@ -1,6 +1,7 @@
 """Continuous batching: decides which tokens of which requests each tick computes.
 
 A tick gives decoding jobs their next page, admits, then funds decodes and, up to a budget, prefill.
+It also grants room for drafts: tokens, guessed or forced, that count only if they are then sampled.
 `plan` may run ahead of `commit`. A job that stops running meanwhile leaves a stale segment, which
 is ignored, and its pages are released only when the last batch that could use them commits.
 """
@@ -9,18 +10,24 @@ from collections import deque
 from itertools import count
 
 from ropeway.compute.batch import NO_TOKEN, SAMPLE, Segment, StepResult
-from ropeway.core.errors import ExecutionError
+from ropeway.core.errors import ExecutionError, RopewayError
+from ropeway.core.results import GenerationResult
 from ropeway.generation.intake import GenerationChannel, Intake
 from ropeway.generation.job import Job
 from ropeway.generation.kv_cache import KVCache
 from ropeway.generation.pacing import Pacer
 from ropeway.generation.settings import EngineSettings
+from ropeway.generation.speculation.draft import Draft, DraftHistory
 from ropeway.generation.tick import Tick, TickOutcome
 from ropeway.generation.transcript import TokenTranscript
 
+_MAX_DRAFT_TOKENS = 16
+_DRAFT_TOKENS_PER_TICK = 32  # shared out, so that drafts add little to any pause
+_LEAST_DRAFT_TOKENS = 2
+
 
 class StepScheduler(Intake[Job, TokenTranscript]):
-    """Each request's prompt and output together must fit in the pool."""
+    """Each choice's prompt and output together must fit in the pool."""
 
     def __init__(
         self,
@@ -29,9 +36,12 @@ class StepScheduler(Intake[Job, TokenTranscript]):
         page_count: int,
         page_tokens: int,
         attention_break_even_tokens: int,
+        speculates: bool = False,
     ) -> None:
         super().__init__(settings)
         self.cache = KVCache(page_count, page_tokens, reuse_prefixes=settings.prefix_cache)
+        self.speculative_limit = settings.speculative_limit
+        self._speculates = speculates
         self._pacer = Pacer(settings.prefill_token_budget, attention_break_even_tokens)
         self._uncommitted: deque[Tick] = deque()
         self._turns = count()
@@ -48,6 +58,7 @@ class StepScheduler(Intake[Job, TokenTranscript]):
             self._fund_prefill(tick)
         if not tick.jobs:
             return None
+        self._grant_drafts(tick)
         self.stats.ticks += 1
         self._uncommitted.append(tick)
         return tick
@@ -62,7 +73,8 @@ class StepScheduler(Intake[Job, TokenTranscript]):
                     self._end(job, ExecutionError.caused_by(outcome.failures[index]), now)
                 continue
             if is_current:
-                self._apply(job, segment, outcome.result, first_target, now)
+                draft = tick.drafts.get(index)
+                self._apply(job, segment, draft, outcome.result, first_target, now)
             first_target += len(segment.targets)
         for pages in tick.releases:
             self.cache.pool.release(pages)
@@ -126,6 +138,10 @@ class StepScheduler(Intake[Job, TokenTranscript]):
         entry.page_ids = []
         entry.planned = entry.computed = 0
 
+    def _end(self, entry: Job, outcome: GenerationResult | RopewayError, now: float) -> None:
+        super()._end(entry, outcome, now)
+        self.cache.forget_private_pages(entry)
+
     def _pending_releases(self) -> list[list[int]]:
         return [pages for tick in self._uncommitted for pages in tick.releases]
 
@@ -168,26 +184,89 @@ class StepScheduler(Intake[Job, TokenTranscript]):
         tick.jobs.append(job)
         tick.batch.segments.append(job.take_segment(token_count))
 
+    def _grant_drafts(self, tick: Tick) -> None:
+        """A tick that holds prefill has no rows to spare for guesses."""
+        jobs = tick.jobs
+        guesses = (
+            self._speculates
+            and not tick.prefill_units
+            and sum([job.work.request.speculative for job in jobs]) <= self.speculative_limit
+        )
+        share = max(_DRAFT_TOKENS_PER_TICK // len(jobs), _LEAST_DRAFT_TOKENS)
+        for index, job in enumerate(jobs):
+            history = None
+            if guesses and job.work.request.speculative:
+                history = job.draft_history = job.draft_history or DraftHistory()
+            if history or (job.work.grammar and not job.owed):
+                wanted = min(share, _MAX_DRAFT_TOKENS, job.work.tokens_left - 1)
+                room = self.cache.room_ahead(job, wanted, spared_pages=len(self.running))
+                tick.drafts[index] = Draft(room, history)
+
     def _apply(
-        self, job: Job, segment: Segment, result: StepResult, first_target: int, now: float
+        self,
+        job: Job,
+        segment: Segment,
+        draft: Draft | None,
+        result: StepResult,
+        row: int,
+        now: float,
     ) -> None:
-        token_ids, logprobs, top_logprobs = result
-        if NO_TOKEN in token_ids[first_target : first_target + len(segment.targets)]:
-            message = "The model gave no token: its logits were not finite, or all were ruled out."
-            self._end(job, ExecutionError(message), now)
+        """`row` is where the segment's targets start in the result."""
+        drafted = draft.token_ids if draft else ()
+        samples = SAMPLE in segment.targets[-1:]
+        for _ in range(len(segment.targets) - len(drafted) - samples):
+            if result.token_ids[row] == NO_TOKEN:
+                self._fail_for_want_of_a_token(job, now)
+                return
+            job.work.add_prompt_score(result.logprobs[row], result.top_logprobs[row])
+            row += 1
+        end = segment.start_position + len(segment.token_ids) - len(drafted)
+        if not samples:
+            self.cache.advance(job, end)
             return
-        self.cache.advance(job, segment.start_position + len(segment.token_ids))
-        for index, target in enumerate(segment.targets, first_target):
-            if target == SAMPLE:
-                chunk = job.work.add_token(token_ids[index], logprobs[index], top_logprobs[index])
-                self.stats.generated_tokens += len(chunk.token_ids)
-                self._emit(job, chunk, now)
-            else:
-                job.work.add_prompt_score(logprobs[index], top_logprobs[index])
+        if job.work.request.n > 1 and not (job.work.completion_tokens or job.work.sampling.choice):
+            self._fork(job, now)
+        self._add_token(job, end, result, row, now)
+        accepted = 0
+        for token_id in drafted:
+            if not job.page_ids or token_id != result.token_ids[row + accepted]:
+                break
+            accepted += 1
+            job.planned += 1
+            self._add_token(job, end + accepted, result, row + accepted, now)
+        if draft and draft.chances:
+            self.stats.drafted_tokens += len(drafted)
+            self.stats.accepted_tokens += accepted
+
+    def _add_token(self, job: Job, computed: int, result: StepResult, row: int, now: float) -> None:
+        token_id = result.token_ids[row]
+        if token_id == NO_TOKEN:
+            self._fail_for_want_of_a_token(job, now)
+            return
+        self.cache.advance(job, computed)
+        chunk = job.work.add_token(token_id, result.logprobs[row], result.top_logprobs[row])
+        self.stats.generated_tokens += len(chunk.token_ids)
+        self._emit(job, chunk, now)
+
+    def _fail_for_want_of_a_token(self, job: Job, now: float) -> None:
+        message = "The model gave no token: its logits were not finite, or all were ruled out."
+        if job.work.grammar and job.work.grammar.error:
+            message = f"The constraint could not be followed: {job.work.grammar.error}"
+        self._end(job, ExecutionError(message), now)
+
+    def _fork(self, first: Job, now: float) -> None:
+        """Queue the other choices as if they had been preempted with the prompt just computed."""
+        for index in range(1, first.work.request.n):
+            job = Job(first.priority, first.arrival + index, first.work.fork(), first.channel)
+            job.waited_s, job.ever_computed = first.waited_s, first.work.prompt_length
+            job.page_hashes = first.page_hashes.copy()
+            self._open[first.channel].append(job)
+            self.queue.requeue(job, now)
 
     def _account_for_time(self, tick: Tick, now: float, *, is_typical: bool) -> None:
         elapsed_s = now - max(tick.planned_at_s, self._last_commit_s)
         self._last_commit_s = now
+        tick.decode_units += sum([len(draft.token_ids) for draft in tick.drafts.values()])
         units = tick.decode_units + tick.prefill_units
         self.stats.decode_ms += elapsed_s * 1000 * tick.decode_units / units
         self.stats.prefill_ms += elapsed_s * 1000 * tick.prefill_units / units
@@ -200,4 +279,5 @@ class StepScheduler(Intake[Job, TokenTranscript]):
                 job.aged_class = self.queue.aged_class(job.priority, job.waited_s)
 
     def _new_entry(self, transcript: TokenTranscript, channel: GenerationChannel) -> Job:
-        return Job(transcript.request.priority, self.queue.next_arrival(), transcript, channel)
+        request = transcript.request
+        return Job(request.priority, self.queue.next_arrival(request.n), transcript, channel)

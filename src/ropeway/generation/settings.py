@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import TypedDict
 
+DEFAULT_SPECULATION = "ngram"
+
 
 class EngineOptions(TypedDict, total=False):
     """The keyword arguments that become `EngineSettings`."""
@@ -16,6 +18,7 @@ class EngineOptions(TypedDict, total=False):
     admit_coalesce_ms: float
     priority_aging_ms: float
     prefix_cache: bool
+    max_speculative_concurrency: int | None
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class EngineSettings:
     admit_coalesce_ms: float = 0
     priority_aging_ms: float = 30_000
     prefix_cache: bool = True
+    max_speculative_concurrency: int | None = None
 
     def __post_init__(self) -> None:
         self._require("max_in_flight", Integral, least=1)
@@ -37,8 +41,9 @@ class EngineSettings:
         self._require("admission_timeout_ms", Real)
         self._require("admit_coalesce_ms", Real, least=0)
         self._require("priority_aging_ms", Real, least=0)
-        if self.max_decode_batch is not None:
-            self._require("max_decode_batch", Integral, least=1)
+        for name in ("max_decode_batch", "max_speculative_concurrency"):
+            if getattr(self, name) is not None:
+                self._require(name, Integral, least=1)
         if self.prefill_token_budget is not None:
             self._require("prefill_token_budget", Integral, least=0)
 
@@ -46,6 +51,11 @@ class EngineSettings:
     def decode_limit(self) -> int:
         """`max_decode_batch`, which is at most, and by default, `max_in_flight`."""
         return min(self.max_decode_batch or self.max_in_flight, self.max_in_flight)
+
+    @property
+    def speculative_limit(self) -> int:
+        """`max_speculative_concurrency`, which is by default `max_in_flight`."""
+        return self.max_speculative_concurrency or self.max_in_flight
 
     def _require(self, name: str, kind: type, least: float = -math.inf) -> None:
         value = getattr(self, name)

@@ -21,6 +21,9 @@ class EngineStats:
     prompt_tokens: int = 0
     """Of the requests that were admitted, cached tokens included."""
     generated_tokens: int = 0
+    drafted_tokens: int = 0
+    """Guesses that the model checked. Tokens that a grammar forced are not among them."""
+    accepted_tokens: int = 0
     preemptions: int = 0
     ticks: int = 0
     queue_wait_ms: float = 0.0

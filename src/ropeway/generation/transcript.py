@@ -1,7 +1,9 @@
 """A request's output so far: turns what the model gives into chunks, and decides when it ends."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from ropeway.compute.batch import Sampling
 from ropeway.core.request import GenerationRequest
@@ -17,10 +19,13 @@ from ropeway.models.language_model import LanguageModel
 from ropeway.text.output_text import OutputText
 from ropeway.text.stop_strings import StopStrings
 
+if TYPE_CHECKING:
+    from ropeway.text.grammar import GrammarCursor
+
 TopLogprobs = Sequence[tuple[int, float]]
 
 
-class Transcript:
+class Transcript(ABC):
     """What both kinds keep. `token_ids` starts with the prompt's, if they are known."""
 
     def __init__(self, request_id: str, request: GenerationRequest) -> None:
@@ -33,35 +38,71 @@ class Transcript:
         self.prompt_logprobs: list[TokenLogprob | None] | None = None
         self._logprobs: list[TokenLogprob] | None = None if request.logprobs is None else []
         self._texts: list[str] = []
+        self._finish_reason: FinishReason | None = None
+        self._choices = [self]
 
-    def result(self, finish_reason: FinishReason) -> GenerationResult:
-        return GenerationResult(
+    def result(self) -> GenerationResult:
+        """Of the whole request, once every choice has finished."""
+        choices, first = self._choices, self._choices[0]
+        completion_tokens = sum(choice.completion_tokens for choice in choices)
+        result = GenerationResult(
             request_id=self.request_id,
-            choices=[
-                Choice(
-                    index=0,
-                    text="".join(self._texts),
-                    token_ids=self.token_ids[self.prompt_length :],
-                    finish_reason=finish_reason,
-                    logprobs=self._logprobs,
-                )
-            ],
-            usage=Usage(self.prompt_length, self.completion_tokens, self.cached_tokens),
+            choices=[choice._as_choice(index) for index, choice in enumerate(choices)],
+            usage=Usage(self.prompt_length, completion_tokens, first.cached_tokens),
             prompt_logprobs=self.prompt_logprobs,
         )
+        choices.clear()  # a cycle, which would keep their memory until the next collection
+        return result
+
+    def _as_choice(self, index: int) -> Choice:
+        assert self._finish_reason
+        text = "".join(self._texts)
+        cut = self._uncut_text()[len(text) :] if self.request.stop else ""
+        return Choice(
+            index=index,
+            text=text,
+            token_ids=self.token_ids[self.prompt_length :],
+            finish_reason=self._finish_reason,
+            logprobs=self._logprobs,
+            stop_string=min(
+                filter(cut.startswith, self.request.stop_strings), key=len, default=None
+            ),
+        )
+
+    @abstractmethod
+    def _uncut_text(self) -> str:
+        """The text as it would be without stop strings."""
 
 
 class TokenTranscript(Transcript):
-    """Of a prepared request, whose tokens the engine samples one by one."""
+    """Of one choice of a prepared request, whose tokens the engine samples one by one."""
 
-    def __init__(self, request_id: str, request: GenerationRequest, model: LanguageModel) -> None:
+    def __init__(
+        self, request_id: str, request: GenerationRequest, model: LanguageModel, index: int = 0
+    ) -> None:
         super().__init__(request_id, request)
-        self.sampling = _sampling_of(request, model.vocab_size)
+        self._model = model
+        self._index = index
+        ignores_eos = request.ignore_eos and not request.constraint
+        eos_ids = () if ignores_eos else model.generation_defaults.eos_token_ids
+        self.stop_ids = frozenset((*eos_ids, *request.stop_token_ids))
+        self.sampling = _sampling_of(request, model.vocab_size, index, self.stop_ids)
+        self.grammar = _grammar_cursor(request) if request.constraint else None
         if request.prompt_logprobs is not None:
             self.prompt_logprobs = [None]
-        self._output_text = OutputText(model.tokenizer, self.token_ids, request.stop_strings)
-        eos_ids = () if request.ignore_eos else model.generation_defaults.eos_token_ids
-        self._stop_ids = frozenset((*eos_ids, *request.stop_token_ids))
+        self._output_text = self._open_text()
+
+    def fork(self) -> "TokenTranscript":
+        """The request's next choice. The prompt must be scored already."""
+        other = TokenTranscript(self.request_id, self.request, self._model, len(self._choices))
+        other.prompt_logprobs = self.prompt_logprobs
+        other._choices = self._choices
+        self._choices.append(other)
+        return other
+
+    @property
+    def tokens_left(self) -> int:
+        return (self.request.max_tokens or 0) - self.completion_tokens
 
     @property
     def first_unscored_position(self) -> int | None:
@@ -78,24 +119,45 @@ class TokenTranscript(Transcript):
 
     def add_token(self, token_id: int, logprob: float, top: TopLogprobs) -> TokenChunk:
         """The chunk that carries this token. It has a `finish_reason` if it is the last."""
-        max_tokens = self.request.max_tokens
-        if max_tokens == 0:
-            return TokenChunk(prompt_logprobs=self.prompt_logprobs, finish_reason="length")
+        request = self.request
+        if request.max_tokens == 0:
+            self._finish_reason = "length"
+            scores = self.prompt_logprobs
+            return TokenChunk(index=self._index, prompt_logprobs=scores, finish_reason="length")
         self.token_ids.append(token_id)
-        self.completion_tokens += 1
-        is_stop_id = token_id in self._stop_ids
-        chunk = TokenChunk("" if is_stop_id else self._output_text.push(token_id), (token_id,))
-        if self.completion_tokens == 1:
+        self.completion_tokens = count = self.completion_tokens + 1
+        is_stop_id = token_id in self.stop_ids
+        text = "" if is_stop_id else self._output_text.push(token_id)
+        chunk = TokenChunk(text, (token_id,), index=self._index)
+        if count == 1:
             chunk.prompt_logprobs = self.prompt_logprobs
         if self._logprobs is not None:
-            chunk.logprobs = (TokenLogprob(token_id, logprob, top[: self.request.logprobs]),)
+            chunk.logprobs = (TokenLogprob(token_id, logprob, top[: request.logprobs]),)
             self._logprobs += chunk.logprobs
         has_stopped = is_stop_id or self._output_text.stopped
-        if has_stopped or self.completion_tokens == max_tokens:
+        if has_stopped or count == request.max_tokens:
             chunk.text += self._output_text.finish()
-            chunk.finish_reason = "stop" if has_stopped else "length"
+            chunk.finish_reason = self._finish_reason = "stop" if has_stopped else "length"
+        elif count == request.min_tokens:
+            self._output_text = self._open_text()
         self._texts.append(chunk.text)
         return chunk
+
+    def _uncut_text(self) -> str:
+        prompt, answer = self.token_ids[: self.prompt_length], self.token_ids[self.prompt_length :]
+        keeps = not self.request.skip_special_tokens
+        text = OutputText(self._model.tokenizer, prompt, keep_special_tokens=keeps)
+        return "".join(text.push(token_id) for token_id in answer if token_id not in self.stop_ids)
+
+    def _open_text(self) -> OutputText:
+        """Continues the text so far. Stop strings count only once `min_tokens` is reached."""
+        request = self.request
+        return OutputText(
+            self._model.tokenizer,
+            self.token_ids,
+            request.stop_strings if self.completion_tokens >= request.min_tokens else (),
+            keep_special_tokens=not request.skip_special_tokens,
+        )
 
 
 class TextTranscript(Transcript):
@@ -104,9 +166,11 @@ class TextTranscript(Transcript):
     def __init__(self, request_id: str, request: GenerationRequest) -> None:
         super().__init__(request_id, request)
         self._stop_strings = StopStrings(request.stop_strings)
+        self._pieces: list[str] = []
 
     def add_piece(self, piece: TokenChunk) -> TokenChunk:
         """The piece as the caller may see it. Text without token ids counts as one token."""
+        self._pieces.append(piece.text)
         self.token_ids += piece.token_ids
         self.completion_tokens += len(piece.token_ids) or bool(piece.text)
         if piece.logprobs is not None:
@@ -122,11 +186,25 @@ class TextTranscript(Transcript):
             chunk.finish_reason = chunk.finish_reason or "length"
         if chunk.finish_reason:
             chunk.text += self._stop_strings.finish()
+            self._finish_reason = chunk.finish_reason
         self._texts.append(chunk.text)
         return chunk
 
+    def _uncut_text(self) -> str:
+        return "".join(self._pieces)
 
-def _sampling_of(request: GenerationRequest, vocab_size: int) -> Sampling:
+
+def _grammar_cursor(request: GenerationRequest) -> "GrammarCursor":
+    from ropeway.text.grammar import CompiledConstraint, GrammarCursor
+
+    assert isinstance(request.constraint, CompiledConstraint)
+    return GrammarCursor(request.constraint, len(request.prompt_token_ids or ()))
+
+
+def _sampling_of(
+    request: GenerationRequest, vocab_size: int, choice: int, stop_ids: frozenset[int]
+) -> Sampling:
+    prompt_length = len(request.prompt_token_ids or ())
     counts = [count for count in (request.logprobs, request.prompt_logprobs) if count is not None]
     top_k = int(request.top_k or 0)
     return Sampling(
@@ -135,7 +213,13 @@ def _sampling_of(request: GenerationRequest, vocab_size: int) -> Sampling:
         top_p=float(request.top_p or 0),
         min_p=float(request.min_p or 0),
         seed=int(request.seed or 0) % 2**64,
+        choice=choice,
         top_logprob_count=min(int(max(counts)), vocab_size) if counts else None,
         repetition_penalty=float(request.repetition_penalty or 1),
-        prompt_length=len(request.prompt_token_ids or ()),
+        presence_penalty=float(request.presence_penalty),
+        frequency_penalty=float(request.frequency_penalty),
+        prompt_length=prompt_length,
+        logit_bias=[(int(id_), float(bias)) for id_, bias in (request.logit_bias or {}).items()],
+        suppressed_ids=[int(id_) for id_ in stop_ids if request.min_tokens and id_ < vocab_size],
+        suppressed_until=prompt_length + int(request.min_tokens),
     )

@@ -1,0 +1,168 @@
+"""Guesses with a smaller model, which has a KV pool of its own but uses the same page ids."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ropeway.compute.batch import SAMPLE, Batch, Segment, StepResult
+from ropeway.compute.step_executor import StepExecutor
+from ropeway.core.errors import ModelLoadError
+from ropeway.generation.job import Job
+from ropeway.generation.speculation.draft import TYPICAL_MODEL_CHANCE, Draft
+from ropeway.generation.speculation.odds import moved_toward
+from ropeway.models.language_model import LanguageModel
+
+logger = logging.getLogger(__name__)
+
+# Reading this many tokens costs the draft model about what it saves on one token of output.
+_READ_TOKENS_PER_OUTPUT_TOKEN = 16
+_MAX_READ_TOKENS = 128  # in one tick
+_UP_TO_DATE_TOKENS = 4
+_RECOVERY_RATE = 0.01  # or a request that it stopped guessing for could never win it back
+_VOCABULARY_STRIDE = 7  # a mismatch costs only speed, so a sample of the tokens is proof enough
+
+
+class Guesser:
+    """The draft model's work for one job in one tick."""
+
+    def __init__(self, job: Job, page_ids: Sequence[int], draft: Draft) -> None:
+        assert draft.history
+        self.job, self.page_ids, self.draft, self.history = job, page_ids, draft, draft.history
+        self.sampling = replace(job.work.sampling, top_logprob_count=0)
+        self.token_ids: list[int] = []
+        self.chances: list[float] = []
+        self.kinds: list[int] = []
+        self.has_ended = False
+
+
+class DraftModel:
+    """It samples with the request's own noise, so that it agrees more often than by chance."""
+
+    def __init__(
+        self, executor: StepExecutor[LanguageModel], target: StepExecutor[LanguageModel]
+    ) -> None:
+        _require_same_vocabulary(executor.model, target.model)
+        if executor.page_tokens != target.page_tokens or executor.page_count < target.page_count:
+            raise ValueError("A draft model needs as many pages as its target, of the same size.")
+        self._executor = executor
+        self._vocab_size = min(executor.model.vocab_size, target.model.vocab_size)
+        self._page_contents: dict[int, bytes] = {}
+
+    def join(self, job: Job, page_ids: Sequence[int], draft: Draft) -> Guesser | None:
+        """Learn how the last guesses fared. None if the draft model can't serve the job now."""
+        guesser = Guesser(job, page_ids, draft)
+        history, text = guesser.history, job.work.token_ids
+        for is_right in history.model_odds.settle(text):
+            history.model_chance = moved_toward(history.model_chance, is_right)
+        history.model_chance = moved_toward(
+            history.model_chance, TYPICAL_MODEL_CHANCE, _RECOVERY_RATE
+        )
+        if history.model_has_failed or len(text) + draft.room > self._executor.model.max_model_len:
+            return None
+        self._find_computed(guesser)
+        # Reading a long prompt waits until the answer is long enough to have paid for it.
+        work = job.work
+        affordable = _READ_TOKENS_PER_OUTPUT_TOKEN * min(work.completion_tokens, work.tokens_left)
+        return guesser if len(text) - history.model_computed <= affordable else None
+
+    def catch_up(self, guessers: list[Guesser]) -> list[Guesser]:
+        """Read what these jobs wrote unseen, as far as one tick allows. Returns those ready."""
+        budget = _MAX_READ_TOKENS
+        readers, segments = [], []
+        for guesser in guessers:
+            start, text = guesser.history.model_computed, guesser.job.work.token_ids
+            if budget and len(text) - start > _UP_TO_DATE_TOKENS:
+                unread = text[start : min(start + budget, len(text) - 1)]
+                budget -= len(unread)
+                readers.append(guesser)
+                segments.append(Segment(unread, start, guesser.page_ids, (), guesser.sampling))
+        if segments and self._run(readers, segments):
+            for guesser, segment in zip(readers, segments, strict=True):
+                self._advance(guesser, segment.start_position + len(segment.token_ids))
+        return [
+            guesser
+            for guesser in guessers
+            if len(guesser.job.work.token_ids) - guesser.history.model_computed
+            <= _UP_TO_DATE_TOKENS
+        ]
+
+    def guess(self, guessers: list[Guesser]) -> None:
+        """Add one token to each."""
+        segments = []
+        for guesser in guessers:
+            known = guesser.job.work.token_ids
+            unread = guesser.token_ids[-1:] or known[guesser.history.model_computed :]
+            start = len(known) + len(guesser.token_ids) - len(unread)
+            text = known + guesser.token_ids if guesser.sampling.needs_history else ()
+            segments.append(
+                Segment(unread, start, guesser.page_ids, (SAMPLE,), guesser.sampling, text)
+            )
+        if result := self._run(guessers, segments):
+            for sampled in zip(guessers, result.token_ids, result.logprobs, strict=True):
+                self._add(*sampled)
+
+    def _add(self, guesser: Guesser, token_id: int, logprob: float) -> None:
+        history = guesser.history
+        self._advance(guesser, len(guesser.job.work.token_ids))
+        history.model_guessed = guesser.token_ids.copy()
+        if not 0 <= token_id < self._vocab_size:
+            guesser.has_ended = True
+            return
+        chances = history.model_odds.chances
+        kind = min(int(math.exp(logprob) * len(chances)), len(chances) - 1)
+        guesser.token_ids.append(token_id)
+        guesser.kinds.append(kind)
+        guesser.chances.append(chances[kind])
+        history.model_odds.expect(history.model_computed, guesser.token_ids, guesser.kinds)
+        is_full = len(guesser.token_ids) == guesser.draft.room
+        guesser.has_ended = is_full or token_id in guesser.job.work.stop_ids
+
+    def _run(self, guessers: list[Guesser], segments: list[Segment]) -> StepResult | None:
+        """A draft model that fails costs its requests their guesses, and nothing else."""
+        page_tokens = self._executor.page_tokens
+        for guesser, segment in zip(guessers, segments, strict=True):
+            end = segment.start_position + len(segment.token_ids)
+            for index in range(segment.start_position // page_tokens, -(-end // page_tokens)):
+                self._page_contents.pop(guesser.page_ids[index], None)
+        try:
+            return self._executor.step(Batch(segments))
+        except Exception:
+            logger.exception("The draft model failed; its requests go on without it")
+            for guesser in guessers:
+                guesser.has_ended = guesser.history.model_has_failed = True
+            return None
+
+    def _advance(self, guesser: Guesser, computed: int) -> None:
+        page_tokens, hashes = self._executor.page_tokens, guesser.job.page_hashes
+        first = guesser.history.model_computed // page_tokens
+        for index in range(first, min(computed // page_tokens, len(hashes))):
+            self._page_contents[guesser.page_ids[index]] = hashes[index]
+        guesser.history.model_computed = computed
+
+    def _find_computed(self, guesser: Guesser) -> None:
+        """Count its right guesses as read, and the pages that it filled for another request."""
+        history, text = guesser.history, guesser.job.work.token_ids
+        if history.model_page_ids is not guesser.page_ids:  # new, or resumed after a preemption
+            history.model_page_ids = guesser.page_ids
+            history.model_computed, history.model_guessed = 0, ()
+        for token_id in history.model_guessed:
+            if history.model_computed >= len(text) - 1 or text[history.model_computed] != token_id:
+                break
+            self._advance(guesser, history.model_computed + 1)
+        history.model_guessed = ()
+        page_tokens, hashes = self._executor.page_tokens, guesser.job.page_hashes
+        last = min(len(hashes), (len(text) - 1) // page_tokens)
+        for index in range(history.model_computed // page_tokens, last):
+            if self._page_contents.get(guesser.page_ids[index]) != hashes[index]:
+                break
+            history.model_computed = (index + 1) * page_tokens
+
+
+def _require_same_vocabulary(draft: LanguageModel, target: LanguageModel) -> None:
+    for token_id in range(0, max(draft.vocab_size, target.vocab_size), _VOCABULARY_STRIDE):
+        if draft.tokenizer.token_bytes(token_id) != target.tokenizer.token_bytes(token_id):
+            raise ModelLoadError(
+                f"{draft.name} can't draft for {target.name}: their vocabularies differ, "
+                f"as at token {token_id}."
+            )
