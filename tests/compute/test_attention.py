@@ -1,0 +1,88 @@
+"""Paged attention and rotary positions, against the slow reference."""
+
+import numpy as np
+import pytest
+
+from tests.support import slow_kernels
+from tests.support.kernel_rig import Rig, end_with_probe, noise, program_fed_with, segment
+
+# For values near 1. Queries, keys, shares and values are each rounded once to the format.
+TOLERANCE = {"float32": 32 * 2**-24 * 4, "bfloat16": 8 * 2**-8}
+ROPE_SCALE = 1.1
+
+
+def attention_case(heads, head_count, kv_head_count, rope=False):
+    """A program that attends over `heads`, [position, head, dim], and its right answer."""
+    head_dim = heads.shape[2]
+    program, value = program_fed_with(heads.reshape(len(heads), -1))
+    frequencies = np.geomspace(1, 1e-4, max(head_dim // 2, 1), dtype=np.float32)
+    output = program.attention(
+        value,
+        head_count=head_count,
+        kv_head_count=kv_head_count,
+        scale=head_dim**-0.5,
+        angles=program.angles(frequencies, ROPE_SCALE) if rope else None,
+    )
+    queries, keys, values = np.split(
+        heads.astype(np.float64), [head_count, head_count + kv_head_count], axis=1
+    )
+    if rope:
+        queries, keys = (slow_kernels.rotate(x, frequencies, ROPE_SCALE) for x in (queries, keys))
+    expected = slow_kernels.attend(queries, keys, values, head_dim**-0.5)
+    return end_with_probe(program, output), expected
+
+
+@pytest.mark.parametrize("kv_format", TOLERANCE)
+@pytest.mark.parametrize(
+    ("head_count", "kv_head_count", "head_dim", "rope"),
+    [
+        (1, 1, 1, False),
+        (2, 2, 7, False),
+        (6, 2, 22, True),
+        (3, 1, 64, True),
+        (17, 1, 16, True),
+        (2, 1, 81, False),
+        (1, 1, 256, True),
+    ],
+)
+def test_attention_over_scattered_pages(
+    instruction_set, kv_format, head_count, kv_head_count, head_dim, rope
+):
+    random = np.random.default_rng(2)
+    heads = noise(random, 530, head_count + 2 * kv_head_count, head_dim)
+    program, expected = attention_case(heads, head_count, kv_head_count, rope)
+    rig = Rig(program, instruction_set, kv_format, threads=2, page_count=50)
+    pages = random.permutation(50).tolist()
+    # Chunks end just before, on and just after the ends of pages and of blocks of keys.
+    ends = [1, 15, 16, 17, 40, 255, 256, 257, 511, 513, 514, 530]
+    chunks = [
+        rig.probe(segment([0] * (end - start), start, pages))
+        for start, end in zip([0, *ends], ends, strict=False)
+    ]
+    np.testing.assert_allclose(np.concatenate(chunks), expected, atol=TOLERANCE[kv_format])
+    # Late outputs average many values and so are small: they must be as right for their size.
+    late_error = np.linalg.norm(chunks[-1] - expected[-16:]) / np.linalg.norm(expected[-16:])
+    assert late_error <= TOLERANCE[kv_format] / 2
+
+
+@pytest.mark.parametrize("kv_format", TOLERANCE)
+@pytest.mark.parametrize("loud_position", [0, 255, 256, 299])
+def test_one_huge_score_takes_all_the_weight(instruction_set, kv_format, loud_position):
+    heads = noise(np.random.default_rng(3), 300, 3, 8)
+    heads[:, 0], heads[:, 1] = 100, -100
+    heads[loud_position, 1] = 100
+    program, expected = attention_case(heads, 1, 1)
+    actual = Rig(program, instruction_set, kv_format).probe(segment([0] * 300))
+    np.testing.assert_allclose(actual, expected, atol=TOLERANCE[kv_format])
+
+
+@pytest.mark.parametrize("kv_format", TOLERANCE)
+def test_nan_in_one_request_reaches_no_other(instruction_set, kv_format):
+    heads = noise(np.random.default_rng(4), 24, 3, 8)
+    heads[21] = np.nan
+    rig = Rig(attention_case(heads, 1, 1)[0], instruction_set, kv_format)
+    healthy = segment([0] * 21, pages=[2, 3])
+    alone = rig.probe(healthy)
+    together = rig.probe(segment([0] * 24), healthy)
+    assert np.isnan(together[21:24]).all()
+    assert together[24:].tolist() == alone.tolist()

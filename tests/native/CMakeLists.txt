@@ -1,0 +1,13 @@
+# Checks the kernels where Python cannot go: under emulation and sanitizers.
+cmake_minimum_required(VERSION 3.18...3.31)
+project(ropeway_native_tests LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(REQUIRED_INSTRUCTION_SET portable CACHE STRING "The check fails if this one does not run")
+
+add_subdirectory(../../native native)
+add_executable(check_kernels check_kernels.cpp)
+target_link_libraries(check_kernels PRIVATE ropeway_cpu)
+add_custom_target(check COMMAND check_kernels ${REQUIRED_INSTRUCTION_SET})
