@@ -4,9 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from ropeway.models.loader import load_executor
 
-from ropeway import GenerationRequest, InferenceEngine, Priority
+from ropeway import Constraint, GenerationRequest, InferenceEngine, Priority
+from ropeway.models.loader import load_executor
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROSE = (Path(__file__).parents[1] / "data" / "prose.txt").read_text(encoding="utf-8")
@@ -34,7 +34,9 @@ def executor():
 
 @pytest.fixture(scope="module")
 def alone(executor):
-    with InferenceEngine(executor, 1, prefill_token_budget=0, prefix_cache=False) as engine:
+    with InferenceEngine(
+        executor, 1, speculate="off", prefill_token_budget=0, prefix_cache=False
+    ) as engine:
         return bits(engine.generate(REQUESTS, progress=False))
 
 
@@ -67,7 +69,7 @@ def test_preempted(executor, alone, prefix_cache, monkeypatch):
     with InferenceEngine(executor, 1, prefix_cache=prefix_cache) as engine:
 
         def interrupting_step(batch, step=executor.step):
-            if engine.stats.ticks % 12 == 0:
+            if engine.stats.ticks % 6 == 0:
                 engine.submit(urgent)
             return step(batch)
 
@@ -85,6 +87,23 @@ def test_odd_numbers_give_valid_answers_and_leave_others_unchanged(executor, alo
     assert bits([healthy]) == [alone[1]]
     assert bits(as_greedy) == [alone[0]] * len(odd)
     assert len(hot.token_ids) == 20
+
+
+@pytest.mark.parametrize("drafter", ["ngram", MODEL])
+def test_with_speculation(executor, drafter):
+    repeat = GenerationRequest("red green blue, " * 6, temperature=0, **COMMON)
+    requests = [
+        repeat,
+        replace(repeat, temperature=0.9, seed=5, frequency_penalty=0.2, repetition_penalty=1.05),
+        replace(repeat, prompt=repeat.prompt + "red", stop="blue, red green blue, red"),
+        replace(repeat, constraint=Constraint(regex="(red|green|blue,| ){6}and that is all")),
+    ]
+    with InferenceEngine(executor, speculate="off") as engine:
+        plain = bits(engine.generate(requests, progress=False))
+    speculate = drafter if drafter == "ngram" else load_executor(drafter, kv_cache_tokens=1024)
+    with InferenceEngine(executor, 2, speculate=speculate) as engine:
+        assert bits(engine.generate(requests, progress=False)) == plain
+        assert engine.stats.accepted_tokens > 0
 
 
 def test_seeds_differ(executor, alone):

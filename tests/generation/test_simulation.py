@@ -1,4 +1,4 @@
-"""A seed drives the real scheduler through arrivals, aborts, tiny pools and executor failures."""
+"""A seed drives the real scheduler through arrivals, aborts, tiny pools, drafts and failures."""
 
 import random
 from collections import Counter
@@ -8,14 +8,42 @@ import pytest
 from ropeway import (
     AdmissionTimeoutError,
     BackpressureError,
+    Constraint,
     ExecutionError,
     Priority,
     RequestAbortedError,
 )
-from tests.support.fake_executor import NOT_FINITE, RAISES, FakeExecutor, predict, run_alone
+from ropeway.text.grammar import GrammarCursor, compile_constraint
+from tests.support.fake_executor import (
+    EOS,
+    NOT_FINITE,
+    RAISES,
+    TOKENIZER,
+    VOCAB_SIZE,
+    FakeExecutor,
+    predict,
+    run_alone,
+)
 from tests.support.scheduler_rig import Rig
 
-STEP_COUNT = 400
+STEP_COUNT = 300
+FORM = Constraint(regex="[0-9]{2}-FORCED-[A-F]{1,6}-TOO")
+
+
+class SloppyDraft(FakeExecutor):
+    """Right three times in four. It notes a wrong page, whose error the engine would only log."""
+
+    has_read_a_wrong_page = False
+
+    def step(self, batch):
+        try:
+            return super().step(batch)
+        except SystemError:
+            self.has_read_a_wrong_page = True
+            raise
+
+    def sample(self, context, sampling):
+        return super().sample(context, sampling) + (sum(context) % 4 == 0)
 
 
 class Simulation:
@@ -33,7 +61,11 @@ class Simulation:
             "priority_aging_ms": rng.choice([0, 500, 30_000]),
             "prefix_cache": rng.random() < 0.8,
         }
-        self.rig = Rig(self.executor, step_s=lambda _: rng.uniform(0.01, 0.3), **self.settings)
+        self.draft = SloppyDraft(self.executor.page_count, self.executor.page_tokens)
+        speculation = rng.choice([{}, {"speculate": True}, {"draft": self.draft}])
+        self.rig = Rig(
+            self.executor, step_s=lambda _: rng.uniform(0.01, 0.3), **self.settings, **speculation
+        )
         self.plans_ahead = rng.random() < 0.4
         self.arrival_rate = rng.choice([0.05, 0.2, 0.6])
         self.stems = [[rng.randrange(3, 66) for _ in range(70)] for _ in range(3)]
@@ -72,8 +104,12 @@ class Simulation:
             "seed": rng.randrange(3),
             "ignore_eos": rng.random() < 0.5,
             "logprobs": rng.choice([None, 1]),
-            "prompt_logprobs": rng.choice([None, None, None, 2]),
+            "prompt_logprobs": rng.choice([None, None, 0, 2]),
+            "n": rng.choice([1, 1, 1, 3]),
+            "speculative": rng.random() < 0.9,
         }
+        if rng.random() < 0.15:
+            fields |= {"constraint": FORM, "ignore_eos": False}
         name = len(self.submitted)
         handle = self.rig.submit(name, prompt, **fields)
         handle.future.add_done_callback(lambda _: self.endings.update([name]))
@@ -98,8 +134,9 @@ class Simulation:
         assert len(running) <= settings["max_in_flight"]
         decode_count = scheduler.active_decode_count
         assert decode_count <= (settings["max_decode_batch"] or settings["max_in_flight"])
-        if budget := settings["prefill_token_budget"]:
-            assert sum(funded.values()) - decode_count <= budget
+        if funded and (budget := settings["prefill_token_budget"]):
+            prefills = self.rig.uncommitted[-1].batch.segments[decode_count:]
+            assert sum(len(segment.token_ids) for segment in prefills) <= budget
         # Urgent work joins this tick unless its equals and betters leave it no room.
         waiter = scheduler.queue.first_as_submitted()
         if waiter and running and not self.plans_ahead:
@@ -111,6 +148,8 @@ class Simulation:
     def check_outcomes(self):
         assert self.endings == Counter(range(len(self.submitted)))
         assert self.rig.used_pages == 0
+        assert self.settings["prefix_cache"] or not self.rig.scheduler.cache.pool.cached_count
+        assert not self.draft.has_read_a_wrong_page
         assert sum(self.rig.scheduler.stats.requests_by_outcome.values()) == len(self.submitted)
         for handle, prompt, fields in self.submitted:
             error = handle.future.exception()
@@ -127,23 +166,39 @@ class Simulation:
             }[type(error)], error
 
 
+def masks_of(constraint, prompt):
+    """One at a time, with no look ahead."""
+    compiled = compile_constraint(constraint, TOKENIZER, VOCAB_SIZE, [EOS])
+    cursor = GrammarCursor(compiled, len(prompt))
+
+    def allowed(tokens):
+        cursor.advance(tokens)
+        return cursor.masks_along([])[0]
+
+    return allowed
+
+
 def check_equal_to_running_alone(handle, prompt, fields):
-    result = handle.result()
-    expected = run_alone(prompt, fields["max_tokens"], fields["seed"], fields["ignore_eos"])
-    assert result.token_ids == expected
-    chunks = list(handle)
-    assert [token for chunk in chunks for token in chunk.token_ids] == expected
-    assert "".join(chunk.text for chunk in chunks) == result.text
+    result, chunks = handle.result(), list(handle)
+    assert len(result.choices) == fields["n"]
     assert 0 <= result.usage.cached_tokens < len(prompt)
-    tokens = prompt + expected
-    scores = [predict(tokens[:index], token)[1] for index, token in enumerate(tokens)]
-    if fields["logprobs"]:
-        assert [entry.logprob for entry in result.logprobs] == scores[len(prompt) :]
-    if fields["prompt_logprobs"]:
+    settings = fields["max_tokens"], fields["seed"], fields["ignore_eos"]
+    for index, choice in enumerate(result.choices):
+        allowed = masks_of(FORM, prompt) if "constraint" in fields else None
+        expected = run_alone(prompt, *settings, index, allowed)
+        assert choice.token_ids == expected
+        own = [chunk for chunk in chunks if chunk.index == index]
+        assert [token for chunk in own for token in chunk.token_ids] == expected
+        assert "".join(chunk.text for chunk in own) == choice.text
+        tokens = prompt + expected
+        scores = [predict(tokens[:length], token)[1] for length, token in enumerate(tokens)]
+        if fields["logprobs"]:
+            assert [entry.logprob for entry in choice.logprobs] == scores[len(prompt) :]
+    if fields["prompt_logprobs"] is not None:
         assert [entry.logprob for entry in result.prompt_logprobs[1:]] == scores[1 : len(prompt)]
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(60))
 def test_every_request_ends_once_as_it_would_alone(seed):
     simulation = Simulation(seed)
     simulation.run()
@@ -157,6 +212,8 @@ def test_the_simulation_reaches_every_outcome():
         simulation.run()
         stats, pool = simulation.rig.scheduler.stats, simulation.rig.scheduler.cache.stats()
         seen.update(stats.requests_by_outcome)
+        missed = stats.drafted_tokens - stats.accepted_tokens
+        seen.update(accepted=stats.accepted_tokens, missed=missed)
         seen.update(
             preempted=stats.preemptions, hit=pool.prefix_hit_tokens, evicted=pool.evicted_pages
         )

@@ -24,11 +24,23 @@ def predict(context, seed):
     return 2 + digest % 64, -(digest % 1000) / 100
 
 
-def run_alone(prompt, max_tokens, seed=0, ignore_eos=True):
-    """What the fake model generates, worked out with no engine, pages or batches."""
+def within(mask, token):
+    """The first token from this one on, wrapping round, that the mask allows."""
+    if mask is None:
+        return token
+    candidates = (*range(token, VOCAB_SIZE), *range(token))
+    return next((each for each in candidates if mask[each // 32] >> each % 32 & 1), NO_TOKEN)
+
+
+def run_alone(prompt, max_tokens, seed=0, ignore_eos=True, choice=0, allowed=None):
+    """What the fake model generates, worked out with no engine, pages or batches.
+
+    `allowed` gives the mask that follows a text.
+    """
     tokens = list(prompt)
     for _ in range(max_tokens):
-        tokens.append(predict(tokens, seed)[0])
+        token = predict(tokens, seed + 1000 * choice)[0]
+        tokens.append(within(allowed and allowed(tokens), token))
         if tokens[-1] == EOS and not ignore_eos:
             break
     return tokens[len(prompt) :]
@@ -62,15 +74,16 @@ class FakeExecutor(StepExecutor):
         for segment in batch.segments:
             context = self._store(segment)
             first_length = len(context) - len(segment.targets) + 1
-            for length, target in enumerate(segment.targets, first_length):
-                self._answer(context[:length], target, segment.sampling, result)
+            masks = segment.masks or [None] * len(segment.targets)
+            for length, row in enumerate(zip(segment.targets, masks, strict=True), first_length):
+                self._answer(context[:length], *row, segment.sampling, result)
         return result
 
     def close(self):
         self.closed = True
 
     def sample(self, context, sampling):
-        return predict(context, sampling.seed)[0]
+        return predict(context, sampling.seed + 1000 * sampling.choice)[0]
 
     def _store(self, segment):
         size = self.page_tokens
@@ -89,8 +102,8 @@ class FakeExecutor(StepExecutor):
             raise ArithmeticError("poisoned")
         return context
 
-    def _answer(self, context, target, sampling, result):
-        token = self.sample(context, sampling) if target == SAMPLE else target
+    def _answer(self, context, target, mask, sampling, result):
+        token = within(mask, self.sample(context, sampling)) if target == SAMPLE else target
         count = sampling.top_logprob_count
         logprob = math.nan if count is None else predict(context, token)[1]
         result.token_ids.append(NO_TOKEN if NOT_FINITE in context else token)

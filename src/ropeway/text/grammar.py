@@ -1,7 +1,7 @@
 """Compiles a `Constraint` with llguidance, and follows an answer through it."""
 
-import functools
 import json
+import re
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,11 +18,11 @@ from ropeway.text.tokenizer import Tokenizer
 
 MAX_CONSTRAINT_CHARACTERS = 256_000
 
-_REMEMBERED_GRAMMARS = 32
 _MAX_ERROR_CHARACTERS = 500
 _LIMITS = LLParserLimits(verbose_errors=False)
+_RULE_WITH_STOP = re.compile(r"^[ \t]*\w+[ \t]*\[[^\]\n]*\bstop[ \t]*=", re.MULTILINE)
 
-_vocabularies = WeakKeyDictionary[Tokenizer, "_Compiler"]()
+_vocabularies = WeakKeyDictionary[Tokenizer, LLTokenizer]()
 _vocabularies_lock = threading.Lock()
 
 
@@ -42,13 +42,12 @@ def compile_constraint(
         raise _refusal("This model has no end-of-sequence token to end the answer with")
     with _vocabularies_lock:
         if tokenizer not in _vocabularies:
-            vocabulary = index_vocabulary(tokenizer, vocab_size, eos_token_ids)
-            _vocabularies[tokenizer] = _Compiler(vocabulary)
-        compiler = _vocabularies[tokenizer]
-    if isinstance(constraint, CompiledConstraint) and constraint.vocabulary is compiler.vocabulary:
+            _vocabularies[tokenizer] = index_vocabulary(tokenizer, vocab_size, eos_token_ids)
+        vocabulary = _vocabularies[tokenizer]
+    if isinstance(constraint, CompiledConstraint) and constraint.vocabulary is vocabulary:
         return constraint
     try:
-        start = compiler.compile(_grammar_of(constraint))
+        start = _compile(_grammar_of(constraint), vocabulary)
     except (ValueError, TypeError, RecursionError) as error:
         raise _refusal(str(error)) from None
     return CompiledConstraint(
@@ -57,7 +56,7 @@ def compile_constraint(
         choice=constraint.choice,
         grammar=constraint.grammar,
         start=start,
-        vocabulary=compiler.vocabulary,
+        vocabulary=vocabulary,
     )
 
 
@@ -76,7 +75,7 @@ class GrammarCursor:
     @property
     def error(self) -> str:
         """Why it allows no token any more, if that is so."""
-        return self._matcher.get_error()[:_MAX_ERROR_CHARACTERS]
+        return self._matcher.get_error().partition("\n")[0][:_MAX_ERROR_CHARACTERS]
 
     def advance(self, token_ids: Sequence[int]) -> list[int]:
         """Move to the end of a request's text, and return the tokens that must come next."""
@@ -107,24 +106,22 @@ class GrammarCursor:
         return np.zeros_like(mask) if self._matcher.is_error() else mask
 
 
-class _Compiler:
-    def __init__(self, vocabulary: LLTokenizer) -> None:
-        self.vocabulary = vocabulary
-        self.compile = functools.lru_cache(_REMEMBERED_GRAMMARS)(self._compile)
-
-    def _compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self.vocabulary, grammar, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()  # some faults show only now, and the first mask is the slowest
-        if matcher.is_error():
-            raise ValueError(matcher.get_error())
-        return matcher
+def _compile(grammar: str, vocabulary: LLTokenizer) -> LLMatcher:
+    """Never cached: a matcher's copies share its lexer, so one that fails would fail the rest."""
+    matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=_LIMITS)
+    matcher.compute_bitmask()  # some faults show only now, and the first mask is the slowest
+    if matcher.is_error():
+        raise ValueError(matcher.get_error())
+    return matcher
 
 
 def _grammar_of(constraint: Constraint) -> str:
     if constraint.regex is not None:
         return grammar_from("regex", _bounded(constraint.regex))
     if constraint.grammar is not None:
-        return grammar_from("grammar", _bounded(constraint.grammar))
+        if _RULE_WITH_STOP.search(_bounded(constraint.grammar)):
+            raise ValueError("a rule's stop= would take back text already sent; use suffix=")
+        return grammar_from("grammar", constraint.grammar)
     if constraint.choice is not None:
         # One lexeme: as rules, a few thousand alternatives would pass the parser's limit.
         options = (json.dumps(option, ensure_ascii=False) for option in constraint.choice)
