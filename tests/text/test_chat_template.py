@@ -1,7 +1,8 @@
 import pytest
 
 from ropeway.core.errors import InvalidRequestError
-from tests.support.tokenizers import byte_level_tokenizer
+from tests.support.chat_models import MODELS, TOOLS
+from tests.support.tokenizers import byte_level_backend, byte_level_tokenizer
 
 USER_ONLY = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
 
@@ -80,3 +81,21 @@ def test_trimming_a_message_is_not_dropping_it():
 
 def test_a_message_is_never_run_as_a_template():
     assert render(USER_ONLY, [user("{{ 1 + 1 }}")]) == "{{ 1 + 1 }}"
+
+
+@pytest.mark.parametrize("content", ["m.content", "m.content | trim"])
+@pytest.mark.parametrize("is_continued", [False, True])
+def test_tools_arguments_and_continuing_give_the_ids_of_transformers(content, is_continued):
+    from transformers import PreTrainedTokenizerFast
+
+    template = MODELS["hermes"][0].replace("m.content", content)
+    messages = [user("hello"), {"role": "assistant", "content": "red "}]
+    options = {"tools": TOOLS, "continue_final_message": is_continued}
+    options["add_generation_prompt"] = not is_continued
+    reference = PreTrainedTokenizerFast(tokenizer_object=byte_level_backend())
+    expected = reference.apply_chat_template(
+        messages, chat_template=template, enable_thinking=False, **options
+    )
+    assert expected["input_ids"] == byte_level_tokenizer(template).encode_chat(
+        messages, template_arguments={"enable_thinking": False}, **options
+    )
