@@ -54,7 +54,8 @@ class Launch:
 
 def ropeway(setting: Setting, workload: Workload) -> Launch:
     command = [str(Path(sys.executable).with_name("ropeway")), "serve", setting.model]
-    command += ["--port", PORT, "--threads", str(setting.threads), "--no-prefix-cache"]
+    command += ["--port", PORT, "--threads", str(setting.threads)]
+    command += ["--no-prefix-cache", "--speculate", "off"]
     if setting.width != 16:
         command += ["--quantize", f"int{setting.width}"]
     if workload.streams > 16:

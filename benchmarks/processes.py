@@ -81,7 +81,7 @@ class Server:
 
     async def start(self) -> float:
         """Return the seconds from starting the process to its first one-token answer."""
-        port = _free_port()
+        port = free_port()
         piped = PORT not in self.launch.command
         inherited = {k: v for k, v in os.environ.items() if k not in UNSET_VARIABLES}
         started_at = time.perf_counter()
@@ -150,6 +150,6 @@ class Server:
             os.killpg(self._process.pid, number)
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
