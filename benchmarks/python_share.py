@@ -64,9 +64,8 @@ def main() -> None:
     ticks = [(a, b) for a, b in pairwise(steps) if a.is_full_decode and b.is_full_decode]
     tick_ms = 1000 * sum(b.started_s - a.started_s for a, b in ticks) / len(ticks)
     python_ms = 1000 * sum(b.python_cpu_s - a.python_cpu_s for a, b in ticks) / len(ticks)
-    print(
-        f"{len(ticks)} ticks of {tick_ms:.1f} ms, Python {python_ms:.2f} ms: {python_ms / tick_ms:.1%}"
-    )
+    share = python_ms / tick_ms
+    print(f"{len(ticks)} ticks of {tick_ms:.1f} ms, Python {python_ms:.2f} ms: {share:.1%}")
 
 
 if __name__ == "__main__":
