@@ -21,7 +21,7 @@ import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
 HOST = "127.0.0.1"
-MAX_FAILURES = 5
+MAX_FAILURES = 20
 
 
 class Server:
@@ -52,17 +52,17 @@ class Server:
 
     def measure(self, workload):
         """A run that fails or hangs is counted, and repeated on a fresh server."""
-        try:
-            return workload(self.addresses)
-        except (InferenceServerException, subprocess.TimeoutExpired, Empty) as error:
-            print(f"{self._command[0]}: {error!r:.200}", file=sys.stderr)
+        while self.failures < MAX_FAILURES:
+            try:
+                return workload(self.addresses)
+            except (InferenceServerException, subprocess.TimeoutExpired, Empty) as error:
+                state = "running" if self._process.poll() is None else self._process.returncode
+                print(f"{self._command[0]} ({state}): {type(error).__name__}", file=sys.stderr)
             self.failures += 1
-            if self.failures > MAX_FAILURES:
-                raise
             self._process.kill()
             self._process.wait()
             self._start()
-            return self.measure(workload)
+        sys.exit(f"{self._command[0]} failed {self.failures} runs")
 
     def close(self):
         self._process.terminate()
@@ -85,7 +85,7 @@ def perf_analyzer(command, protocol, seconds, addresses):
     flags += ["--concurrency-range", "64", "--stability-percentage", "999"]
     flags += ["--measurement-interval", str(round(seconds * 1000 / 3))]  # It takes three windows.
     flags += ["--streaming"] if protocol == "grpc" else []
-    output = subprocess.run([*command, *flags], capture_output=True, text=True, timeout=seconds + 6)
+    output = subprocess.run([*command, *flags], capture_output=True, text=True, timeout=seconds + 3)
     found = re.search(r"Throughput: ([\d.]+) infer/sec", output.stdout)
     if not found:
         raise InferenceServerException(output.stdout + output.stderr)
@@ -123,7 +123,7 @@ def main():
     parser.add_argument("--triton", type=shlex.split, default="tritonserver")
     parser.add_argument("--perf-analyzer", type=shlex.split, default="perf_analyzer")
     parser.add_argument("--only", nargs="+", choices=workloads(None), default=workloads(None))
-    parser.add_argument("--seconds", type=float, default=2.0, help="the length of one run")
+    parser.add_argument("--seconds", type=float, default=1.5, help="the length of one run")
     parser.add_argument("--runs", type=int, default=5)
     arguments = parser.parse_args()
     commands = {"Ropeway": [sys.executable, "-m", "ropeway", "serve"], "Triton": arguments.triton}

@@ -60,6 +60,10 @@ def speech_probabilities(url, chunks):
     answers = SimpleQueue()
     sequence_id = secrets.token_hex(8)
     with triton.InferenceServerClient(url) as client:
+        try:
+            client.get_model_metadata("vad")
+        except triton.InferenceServerException as error:
+            sys.exit(f"error: {url}: {error.message()}")
         client.start_stream(lambda result, error: answers.put(error or result))
         for index, chunk in enumerate(chunks):
             audio = triton.InferInput("input", chunk.shape, "FP32").set_data_from_numpy(chunk)
