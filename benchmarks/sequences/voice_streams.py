@@ -7,67 +7,103 @@ from when a chunk was due, so a client or a server that falls behind cannot hide
 """
 
 import argparse
-import asyncio
+import select
+import socket
 import statistics
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
-import tritonclient.grpc.aio as triton
+from h2.connection import H2Connection
+from h2.events import DataReceived
+from tritonclient.grpc import service_pb2
 
 sys.path.append(str(Path(__file__).parents[2] / "examples" / "voice_activity"))
 from detect_speech import CHUNK_S, own_server
 
 WARM_UP_S = 0.5
+TICK_S = 0.001
 
 
-async def latencies_s(address, streams, seconds):
+class Call:
+    """One ModelStreamInfer call on a plain socket.
+
+    tritonclient spends more on a message than the server does, and would measure itself.
+    """
+
+    def __init__(self, address):
+        host, port = address.rsplit(":", 1)
+        self.socket = socket.create_connection((host, int(port)))
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._unsent, self._unread = bytearray(), bytearray()
+        self._h2 = H2Connection()
+        self._h2.initiate_connection()
+        path = "/inference.GRPCInferenceService/ModelStreamInfer"
+        headers = {":method": "POST", ":scheme": "http", ":authority": address, ":path": path}
+        self._h2.send_headers(1, [*headers.items(), ("content-type", "application/grpc")])
+
+    def send(self, message):
+        data = message.SerializeToString()
+        self._unsent += len(data).to_bytes(5) + data
+
+    def exchange(self, wait_s):
+        """Write what has been sent, and yield the responses that arrive within `wait_s`."""
+        h2, unsent, unread = self._h2, self._unsent, self._unread
+        while size := min(len(unsent), h2.local_flow_control_window(1), h2.max_outbound_frame_size):
+            h2.send_data(1, bytes(unsent[:size]))
+            del unsent[:size]
+        self.socket.sendall(h2.data_to_send())
+        if select.select([self.socket], [], [], wait_s)[0]:
+            for event in h2.receive_data(self.socket.recv(1 << 16) or sys.exit("The server left")):
+                if isinstance(event, DataReceived):
+                    unread += event.data
+                    h2.acknowledge_received_data(event.flow_controlled_length, 1)
+        while len(unread) >= (end := 5 + int.from_bytes(unread[1:5])):
+            yield service_pb2.ModelStreamInferResponse.FromString(bytes(unread[5:end]))
+            del unread[:end]
+
+
+def latencies_s(address, streams, seconds):
     steps = round((WARM_UP_S + seconds) / CHUNK_S)
-    audio = np.random.default_rng(0).normal(0, 0.1, (1, 576)).astype(np.float32)
-    inputs = [triton.InferInput("input", audio.shape, "FP32").set_data_from_numpy(audio)]
-    began_s = time.perf_counter() + 0.1
+    request = service_pb2.ModelInferRequest(
+        model_name="vad",
+        inputs=[{"name": "input", "datatype": "FP32", "shape": [1, 576]}],
+        raw_input_contents=[np.random.default_rng(0).normal(0, 0.1, 576).astype("f4").tobytes()],
+    )
+    call, measured, sent = Call(address), [], 0
+    began_s = time.perf_counter()
 
     def due_s(number):
         return began_s + number * CHUNK_S / streams
 
-    async def requests():
-        for number in range(steps * streams):
-            if (wait_s := due_s(number) - time.perf_counter()) > 0:
-                await asyncio.sleep(wait_s)
-            step, stream = divmod(number, streams)
-            yield {
-                "model_name": "vad",
-                "inputs": inputs,
-                "request_id": str(number),
-                "sequence_id": stream + 1,
-                "sequence_start": step == 0,
-                "sequence_end": step == steps - 1,
-            }
-
-    measured = []
-    async with triton.InferenceServerClient(address) as client:
-        async for result, error in client.stream_infer(requests()):
-            if error:
-                raise error
-            was_due_s = due_s(int(result.get_response().id))
-            if was_due_s > began_s + WARM_UP_S:
-                measured.append(time.perf_counter() - was_due_s)
-    return measured
+    with call.socket:
+        while len(measured) < steps * streams:
+            while sent < steps * streams and due_s(sent) <= time.perf_counter():
+                step, stream = divmod(sent, streams)
+                request.id = str(sent)
+                request.parameters["sequence_id"].int64_param = stream + 1
+                request.parameters["sequence_start"].bool_param = step == 0
+                request.parameters["sequence_end"].bool_param = step == steps - 1
+                call.send(request)
+                sent += 1
+            for response in call.exchange(TICK_S):
+                if response.error_message:
+                    sys.exit(response.error_message)
+                measured.append(time.perf_counter() - due_s(int(response.infer_response.id)))
+    return measured[round(WARM_UP_S / CHUNK_S) * streams :]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--streams", type=int, nargs="+", default=range(100, 1001, 50))
-    parser.add_argument("--seconds", type=float, default=3.0, help="the length of one run")
+    parser.add_argument("--streams", type=int, nargs="+", default=range(100, 1001, 100))
+    parser.add_argument("--seconds", type=float, default=2.0, help="the length of one run")
     parser.add_argument("--runs", type=int, default=5)
     arguments = parser.parse_args()
     with own_server() as address:
         for streams in arguments.streams:
             runs = [
-                np.percentile(
-                    asyncio.run(latencies_s(address, streams, arguments.seconds)), [50, 99]
-                )
+                np.percentile(latencies_s(address, streams, arguments.seconds), [50, 99])
                 for _ in range(arguments.runs)
             ]
             p50s_ms, p99s_ms = np.transpose(runs) * 1000
