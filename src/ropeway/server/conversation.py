@@ -17,7 +17,8 @@ class ToolChoice:
     mode: Literal["none", "auto", "required"] = "auto"
     names: Sequence[str] | None = None
     """The tools that may be called. None is all."""
-    parallel: bool = True
+    parallel: bool | None = None
+    """Whether a reply may make several calls. None leaves that to the server."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -64,11 +64,14 @@ class ServedModel:
     def prepare_turn(self, conversation: Conversation, sampling: GenerationRequest) -> Turn:
         token_ids, thinking = self.encode(conversation, self.max_model_len)
         functions, choice = conversation.offered_functions(), conversation.tool_choice
+        call_format = call_format_of(self._template)
+        # Made to call in a format that it never learned, a model may not know when to stop.
+        can_stop = call_format is not None or choice.mode != "required"
         reply_format = ReplyFormat(
             thinking,
-            (call_format_of(self._template) or CallFormat.HERMES) if functions else None,
+            (call_format or CallFormat.HERMES) if functions else None,
             frozenset(function["name"] for function in functions),
-            choice.parallel,
+            can_stop if choice.parallel is None else choice.parallel,
         )
         added_token_ids = self.tokenizer.added_token_ids
         request = replace(sampling, prompt_token_ids=token_ids)

@@ -39,7 +39,8 @@ class _ToolChoice(Strict):
         if self.type == "tool":
             return ToolChoice("required", [self.name], parallel=False)
         mode = "required" if self.type == "any" else self.type
-        return ToolChoice(mode, None, parallel=not self.disable_parallel_tool_use)
+        is_single = self.disable_parallel_tool_use
+        return ToolChoice(mode, None, parallel=None if is_single is None else not is_single)
 
 
 class _Thinking(Strict):

@@ -112,7 +112,7 @@ def function_definitions(tools: Sequence[Json]) -> list[Json]:
     return functions
 
 
-def tool_choice(choice: object, *, parallel: bool) -> ToolChoice:
+def tool_choice(choice: object, *, parallel: bool | None) -> ToolChoice:
     match choice:
         case "none" | "auto" | "required":
             return ToolChoice(choice, None, parallel)

@@ -66,7 +66,7 @@ class ChatBody(ChoicesBody):
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     tools: list[Json] = Field(default_factory=list)
     tool_choice: Any = "auto"
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = None
     web_search_options: Json | None = None
     reasoning_effort: ReasoningEffort | None = None
     chat_template_kwargs: Json = Field(default_factory=dict)

@@ -36,7 +36,7 @@ class ResponsesBody(SamplingBody):
     max_output_tokens: Count | None = None
     tools: list[Json] = Field(default_factory=list)
     tool_choice: Any = "auto"
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = None
     reasoning: _Reasoning = _Reasoning()
     text: _Text = _Text()
     include: list[str] = Field(default_factory=list)
@@ -64,7 +64,7 @@ class ResponsesBody(SamplingBody):
             "instructions": self.instructions,
             "max_output_tokens": self.max_output_tokens,
             "metadata": self.metadata,
-            "parallel_tool_calls": self.parallel_tool_calls,
+            "parallel_tool_calls": self.parallel_tool_calls is not False,
             "reasoning": {"effort": self.reasoning.effort, "summary": None},
             "service_tier": self.tier_served,
             "text": {"format": self.text.format or {"type": "text"}},
