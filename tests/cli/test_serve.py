@@ -1,14 +1,19 @@
 """The real `ropeway serve` process, the real model and the stock `openai` client."""
 
+import json
 import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
+import anthropic
 import httpx
 import openai
+import pydantic
 import pytest
 
+from tests.support.chat_models import CITY, TOOLS
 from tests.support.http_server import ROPEWAY, serve_process
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -45,6 +50,60 @@ def test_a_question_is_answered_whole_and_streamed(client):
     assert streamed == whole.choices[0].message.content
     assert last.usage.total_tokens == whole.usage.total_tokens
     assert last.usage.prompt_tokens_details.cached_tokens > 0
+
+
+class Capital(pydantic.BaseModel):
+    city: str
+    continent: Literal["Africa", "America", "Asia", "Europe", "Oceania"]
+
+
+def test_each_client_parses_a_pydantic_model(client):
+    question = "What is the capital of France, and on which continent is it? Answer in JSON."
+    messages = [{"role": "user", "content": question}]
+    greedy = {"model": MODEL, "extra_body": {"temperature": 0}}
+    chat = client.chat.completions.parse(messages=messages, response_format=Capital, **greedy)
+    response = client.responses.parse(input=messages, text_format=Capital, **greedy)
+    with anthropic.Anthropic(base_url=str(client.base_url.join("/")), api_key="none") as other:
+        message = other.messages.parse(
+            messages=messages, output_format=Capital, max_tokens=64, **greedy
+        )
+    parsed = [chat.choices[0].message.parsed, response.output_parsed, message.parsed_output]
+    assert parsed == [Capital(city="Paris", continent="Europe")] * 3
+
+
+def test_a_tool_round_trip_on_a_template_that_knows_no_tools(client):
+    messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
+    fields = {"model": MODEL, "tools": TOOLS[:1], "temperature": 0, "max_tokens": 60}
+    first = client.chat.completions.create(messages=messages, tool_choice="required", **fields)
+    [call] = first.choices[0].message.tool_calls
+    assert first.choices[0].finish_reason == "tool_calls"
+    assert (call.function.name, json.loads(call.function.arguments)) == (
+        "weather",
+        {"city": "Oslo"},
+    )
+    result = {"role": "tool", "tool_call_id": call.id, "content": "Snow, 17 degrees below zero."}
+    messages += [first.choices[0].message, result]
+    assert (
+        "17"
+        in client.chat.completions.create(messages=messages, **fields).choices[0].message.content
+    )
+
+
+def test_a_required_call_says_length_whenever_the_limit_ended_it(client):
+    fields = {"tools": TOOLS, "tool_choice": TOOLS[0], "temperature": 0}
+    whole = ask(client, "Weather in Oslo?", **fields)
+    assert json.loads(whole.choices[0].message.tool_calls[0].function.arguments).keys() == {
+        *CITY["required"]
+    }
+
+    def finish_reason(limit):
+        answer = ask(client, "Weather in Oslo?", max_tokens=limit, stream=limit % 2 == 0, **fields)
+        return (answer if limit % 2 else list(answer)[-1]).choices[0].finish_reason
+
+    with ThreadPoolExecutor(16) as pool:
+        reasons = list(pool.map(finish_reason, range(1, 41)))
+    cut = whole.usage.completion_tokens - 1
+    assert reasons == ["length"] * cut + ["tool_calls"] * (40 - cut)
 
 
 def test_a_seeded_answer_is_the_same_alone_and_among_others(client):

@@ -86,3 +86,13 @@ def test_nan_in_one_request_reaches_no_other(instruction_set, kv_format):
     together = rig.probe(segment([0] * 24), healthy)
     assert np.isnan(together[21:24]).all()
     assert together[24:].tolist() == alone.tolist()
+
+
+@pytest.mark.parametrize("kv_format", TOLERANCE)
+@pytest.mark.parametrize("position", [20, 21])
+def test_nan_in_a_later_token_reaches_no_earlier_one(instruction_set, kv_format, position):
+    heads = noise(np.random.default_rng(4), 24, 3, 8)
+    heads[position] = np.nan
+    rig = Rig(attention_case(heads, 1, 1)[0], instruction_set, kv_format)
+    without = rig.probe(segment([0] * position))
+    assert rig.probe(segment([0] * 24))[:position].tolist() == without.tolist()

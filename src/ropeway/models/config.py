@@ -43,6 +43,12 @@ class Config:
             raise self.refusal(name, "must be a number that is not negative")
         return float(value)
 
+    def positive(self, name: str, default: float | None = None) -> float:
+        value = self.number(name, default)
+        if value == 0:
+            raise self.refusal(name, "must be above zero")
+        return value
+
     def flag(self, name: str, default: bool) -> bool:
         value = self._get(name, default)
         if value not in (False, True):

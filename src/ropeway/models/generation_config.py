@@ -22,6 +22,6 @@ def read_generation_defaults(
         top_k=config.size("top_k", 0, minimum=0),
         top_p=config.number("top_p", 1),
         min_p=config.number("min_p", 0),
-        repetition_penalty=config.number("repetition_penalty", 1),
+        repetition_penalty=config.positive("repetition_penalty", 1),
         max_tokens=config.size("max_new_tokens") if "max_new_tokens" in config else None,
     )

@@ -14,6 +14,8 @@ def build(checkpoint: Checkpoint) -> Program:
     head_dim = config.size("head_dim", width // head_count)
     if head_count % kv_head_count:
         raise config.refusal("num_key_value_heads", "must divide num_attention_heads")
+    if head_dim % 2:
+        raise config.refusal("head_dim", "must be even")
     query_width, kv_width = head_count * head_dim, kv_head_count * head_dim
     prefix = "model." if "model.norm.weight" in checkpoint else ""
 

@@ -29,7 +29,7 @@ def read_rope(config: Config, head_dim: int, max_positions: int) -> Rope:
     }
     parameters = Config(config.path, defaults | declared)
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
-    wavelengths = parameters.number("rope_theta") ** exponents.astype(np.float64)
+    wavelengths = parameters.positive("rope_theta") ** exponents.astype(np.float64)
     return parameters.choice("rope_type", _SCALINGS)(1 / wavelengths.astype(np.float32), parameters)
 
 
@@ -38,7 +38,7 @@ def _unscaled(frequencies: _Frequencies, parameters: Config) -> Rope:
 
 
 def _linear(frequencies: _Frequencies, parameters: Config) -> Rope:
-    return Rope(frequencies / np.float32(parameters.number("factor")))
+    return Rope(frequencies / np.float32(parameters.positive("factor")))
 
 
 def _slowed(frequencies: _Frequencies, factor: float, shares: NDArray[np.floating]) -> _Frequencies:
@@ -51,18 +51,18 @@ def _llama3(frequencies: _Frequencies, parameters: Config) -> Rope:
     turns = frequencies * parameters.size("original_max_position_embeddings") / (2 * math.pi)
     low, high = parameters.number("low_freq_factor"), parameters.number("high_freq_factor")
     shares = (high - turns) / max(high - low, 1e-9)
-    return Rope(_slowed(frequencies, parameters.number("factor"), shares))
+    return Rope(_slowed(frequencies, parameters.positive("factor"), shares))
 
 
 def _yarn(frequencies: _Frequencies, parameters: Config) -> Rope:
     trained_positions = parameters.size("original_max_position_embeddings")
     stretch = parameters.size("max_position_embeddings") / trained_positions
-    factor = parameters.number("factor", stretch)
+    factor = parameters.positive("factor", stretch)
     count = len(frequencies)
 
     def index_that_turns(times: float) -> float:
         wavelength = trained_positions / (times * 2 * math.pi)
-        return count * math.log(wavelength, parameters.number("rope_theta"))
+        return count * math.log(wavelength, parameters.positive("rope_theta"))
 
     first = index_that_turns(parameters.number("beta_fast", 0) or 32)
     last = index_that_turns(parameters.number("beta_slow", 0) or 1)

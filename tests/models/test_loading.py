@@ -1,0 +1,136 @@
+"""Generation defaults, and checkpoints that must be refused with their fault named."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from ropeway.core.errors import ModelLoadError
+from ropeway.models.language_model import GenerationDefaults
+from ropeway.models.loader import load_executor
+from tests.support.checkpoints import POSITIONS, edit_json
+
+
+def refusal(model):
+    with pytest.raises(ModelLoadError) as caught:
+        load_executor(model)
+    return str(caught.value)
+
+
+def last_shard(folder):
+    return max(folder.glob("model-*.safetensors"))
+
+
+def test_a_missing_shard_is_named(llama):
+    shard = last_shard(llama)
+    shard.unlink()
+    assert f"{shard} is missing" in refusal(llama)
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 5, 100, -1])
+def test_a_truncated_shard_is_named(llama, kept_bytes):
+    shard = last_shard(llama)
+    shard.write_bytes(shard.read_bytes()[:kept_bytes])
+    assert f"{shard} is damaged or incomplete" in refusal(llama)
+
+
+def test_pickled_weights_are_never_loaded(llama):
+    for path in llama.glob("model*"):
+        path.unlink()
+    (llama / "pytorch_model.bin").touch()
+    assert "pytorch_model.bin is a pickle" in refusal(llama)
+
+
+def test_integer_tensors_are_refused(llama):
+    shard = last_shard(llama)
+    save_file({name: array.astype(np.int8) for name, array in load_file(shard).items()}, shard)
+    assert "is stored as I8" in refusal(llama)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"model_type": "mamba"}, '"model_type" is "mamba", but must be one that Ropeway supports'),
+        ({"model_type": None}, '"model_type" is missing'),
+        ({"rope_parameters": {"rope_type": "longrope"}}, '"rope_type" is "longrope"'),
+        ({"rope_scaling": {"type": "linear"}}, '"factor" is missing'),
+        ({"rope_scaling": {"type": "linear", "factor": 0}}, '"factor" is 0'),
+        ({"rope_parameters": {"rope_theta": 0}}, '"rope_theta" is 0'),
+        ({"rope_scaling": "yarn"}, '"rope_scaling" is "yarn"'),
+        ({"hidden_act": "mish"}, '"hidden_act" is "mish"'),
+        ({"hidden_size": "72"}, '"hidden_size" is "72"'),
+        ({"head_dim": 11}, '"head_dim" is 11'),
+        ({"num_key_value_heads": 4}, "must divide num_attention_heads"),
+        ({"intermediate_size": 99}, "has the shape [100, 72], but config.json implies [99, 72]"),
+        ({"num_hidden_layers": 3}, "lack the tensor model.layers.2."),
+        ({"quantization_config": {"quant_method": "awq"}}, "already quantized (awq)"),
+    ],
+    ids=str,
+)
+def test_a_config_that_cannot_be_run(llama, fields, words):
+    edit_json(llama / "config.json", **fields)
+    assert words in refusal(llama)
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "generation_config.json", "model.safetensors.index.json"]
+)
+@pytest.mark.parametrize("content", [b"", b"[]", b'{"a": 1,}', b"\x80"])
+def test_a_broken_json_file_is_named(llama, name, content):
+    (llama / name).write_bytes(content)
+    assert str(llama / name) in refusal(llama)
+
+
+def test_paths_that_hold_no_model(llama, tmp_path):
+    assert "Give the folder" in refusal(llama / "config.json")
+    assert "no model folder" in refusal(str(tmp_path / "nowhere"))
+    assert "no model folder" in refusal("")
+    assert str(tmp_path / "config.json") in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("option", ["dtype", "quantize"])
+def test_an_unknown_format_is_refused(llama, option):
+    with pytest.raises(ValueError, match=f"{option} must be"):
+        load_executor(llama, **{option: "fp8"})
+
+
+def test_the_context_is_what_both_the_model_and_the_pool_hold(llama):
+    assert load_executor(llama).model.max_model_len == POSITIONS
+    assert load_executor(llama, kv_cache_tokens=32).model.max_model_len == 32
+
+
+@pytest.mark.parametrize(
+    ("published", "expected"),
+    [
+        ({}, GenerationDefaults((2,))),
+        ({"eos_token_id": [7, 2, 9], "top_k": None}, GenerationDefaults((7, 2, 9))),
+        ({"do_sample": False, "temperature": 0.7}, GenerationDefaults((2,), temperature=0)),
+        (
+            {"eos_token_id": 5, "do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.9},
+            GenerationDefaults((5, 2), temperature=0.6, top_k=20, top_p=0.9),
+        ),
+        (
+            {"min_p": 0.1, "repetition_penalty": 1.1, "max_new_tokens": 50},
+            GenerationDefaults((2,), min_p=0.1, repetition_penalty=1.1, max_tokens=50),
+        ),
+    ],
+)
+def test_generation_defaults(llama, published, expected):
+    (llama / "generation_config.json").write_text(json.dumps(published))
+    assert load_executor(llama).model.generation_defaults == expected
+
+
+def test_generation_defaults_fall_back_on_the_config(llama):
+    (llama / "generation_config.json").unlink()
+    edit_json(llama / "config.json", eos_token_id=9, top_k=3)
+    assert load_executor(llama).model.generation_defaults == GenerationDefaults((9, 2), top_k=3)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("eos_token_id", "</s>"), ("temperature", -1), ("top_k", 0.5), ("repetition_penalty", 0)],
+)
+def test_a_bad_generation_default_is_named(llama, name, value):
+    edit_json(llama / "generation_config.json", **{name: value})
+    assert f'generation_config.json: "{name}"' in refusal(llama)
