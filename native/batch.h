@@ -11,6 +11,7 @@ namespace ropeway {
 
 inline constexpr int32_t kSample = -1;
 inline constexpr int32_t kNoToken = -2;
+inline constexpr int32_t kNoPage = -1;
 
 struct Sampling {
   double temperature;
@@ -41,6 +42,7 @@ struct Segment {
   Sampling sampling;
   std::vector<int32_t> history;
   std::vector<std::span<const int32_t>> masks;  // An empty one allows every token.
+  int state_slot = -1;
 };
 
 // One token of a segment.
@@ -54,6 +56,23 @@ struct TokenRow {
     return index - static_cast<int>(segment->token_ids.size() - segment->targets.size());
   }
 };
+
+// The rows of a pass that belong to one segment.
+struct RowRun {
+  const Segment* segment;
+  int first;
+  int count;
+};
+
+inline std::vector<RowRun> runs_by_segment(std::span<const TokenRow> tokens) {
+  std::vector<RowRun> runs;
+  for (int row = 0; row < std::ssize(tokens); ++row) {
+    const Segment* segment = tokens[row].segment;
+    if (runs.empty() || runs.back().segment != segment) runs.push_back({segment, row, 0});
+    ++runs.back().count;
+  }
+  return runs;
+}
 
 struct Outcome {
   int32_t token_id;

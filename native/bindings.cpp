@@ -26,8 +26,9 @@ std::span<Element> as_span(const Vector<Element>& vector) {
   return {vector.data(), vector.size()};
 }
 
-std::span<const float> as_span(const OptionalFloats& vector) {
-  return vector ? as_span(*vector) : std::span<const float>{};
+template <class Element>
+std::span<Element> as_span(const std::optional<Vector<Element>>& vector) {
+  return vector ? as_span(*vector) : std::span<Element>{};
 }
 
 template <class Work>
@@ -69,6 +70,7 @@ Segment read_segment(nb::handle from, std::vector<Vector<const int32_t>>& borrow
   read(from[3], to.targets);
   to.sampling = read_sampling(nb::object(from[4]));
   read(from[5], to.history);
+  read(from[7], to.state_slot);
   for (nb::handle mask : nb::object(from[6])) {
     to.masks.emplace_back();
     if (mask.is_none()) continue;
@@ -183,17 +185,18 @@ void bind_matrix(nb::module_& module) {
            "input_means"_a = nb::none(), "input_scales"_a = nb::none());
 }
 
-void bind_program(nb::module_& module) {
+void bind_steps(nb::module_& module) {
   using Floats = std::vector<float>;
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::kNone)
       .value("silu", Activation::kSilu)
       .value("gelu", Activation::kGelu)
       .value("gelu_tanh", Activation::kGeluTanh)
-      .value("relu", Activation::kRelu);
+      .value("relu", Activation::kRelu)
+      .value("sigmoid", Activation::kSigmoid);
   nb::class_<Embed>(module, "Embed")
-      .def(nb::init<std::shared_ptr<Matrix>, int, bool, bool>(), "table"_a, "output"_a,
-           "by_position"_a, "accumulate"_a);
+      .def(nb::init<std::shared_ptr<Matrix>, int, bool, bool, float>(), "table"_a, "output"_a,
+           "by_position"_a, "accumulate"_a, "scale"_a);
   nb::class_<Angles>(module, "Angles")
       .def(nb::init<Floats, float, int>(), "frequencies"_a, "scale"_a, "output"_a);
   nb::class_<Norm>(module, "Norm")
@@ -203,25 +206,49 @@ void bind_program(nb::module_& module) {
       .def(nb::init<std::shared_ptr<Matrix>, int, int, std::optional<Norm>, Activation, bool>(),
            "matrix"_a, "input"_a, "output"_a, "norm"_a.none(), "activation"_a, "accumulate"_a);
   nb::class_<Attention>(module, "Attention")
-      .def(nb::init<int, int, std::optional<int>, int, int, int, float>(), "input"_a, "output"_a,
-           "angles"_a.none(), "head_count"_a, "kv_head_count"_a, "head_dim"_a, "scale"_a);
+      .def(nb::init<int, int, std::optional<int>, int, int, int, float, int, std::optional<Norm>,
+                    std::optional<Norm>>(),
+           "input"_a, "output"_a, "angles"_a.none(), "head_count"_a, "kv_head_count"_a,
+           "head_dim"_a, "scale"_a, "cache_group"_a, "query_norm"_a.none(), "key_norm"_a.none());
+  nb::class_<Normalize>(module, "Normalize")
+      .def(nb::init<int, int, Norm, bool>(), "input"_a, "output"_a, "norm"_a, "accumulate"_a);
+  nb::class_<Multiply>(module, "Multiply").def(nb::init<int, int>(), "input"_a, "output"_a);
+  nb::class_<Experts>(module, "Experts")
+      .def(nb::init<int, int, int, std::vector<Linear>, std::vector<Linear>, int, bool>(),
+           "input"_a, "scores"_a, "output"_a, "expansions"_a, "contractions"_a, "active_count"_a,
+           "renormalize"_a);
+  nb::class_<Convolution>(module, "Convolution")
+      .def(nb::init<int, int, int, Floats, Floats, Activation>(), "input"_a, "output"_a,
+           "tap_count"_a, "taps"_a, "biases"_a, "activation"_a);
+  nb::class_<DeltaRule>(module, "DeltaRule")
+      .def(nb::init<int, int, int, int, int, int, Floats, Floats>(), "input"_a, "controls"_a,
+           "output"_a, "key_head_count"_a, "key_dim"_a, "value_dim"_a, "decay_rates"_a,
+           "step_biases"_a);
+}
+
+void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Program")
       .def(
           "__init__",
-          [](Program* self, const Cpu& cpu, std::vector<int> widths, std::vector<Step> steps) {
-            new (self) Program(cpu.kernels, std::move(widths), std::move(steps));
+          [](Program* self, const Cpu& cpu, std::vector<int> widths, std::vector<Step> steps,
+             std::vector<std::optional<int>> windows) {
+            new (self)
+                Program(cpu.kernels, std::move(widths), std::move(steps), std::move(windows));
           },
-          "cpu"_a, "buffer_widths"_a, "steps"_a)
+          "cpu"_a, "buffer_widths"_a, "steps"_a, "cache_windows"_a)
+      .def("state_slot_bytes", RecurrentState::slot_bytes)
       .def("page_bytes", PagedAttention::page_bytes, "kv_format"_a);
   nb::class_<BoundRunner>(module, "Runner")
       .def(
           "__init__",
           [](BoundRunner* self, Cpu& cpu, const Program& program, Format kv_format,
-             const Vector<uint8_t>& kv_memory) {
-            new (self) BoundRunner{cpu, Runner(cpu, program, kv_format, as_span(kv_memory))};
+             const Vector<uint8_t>& kv_memory, const std::optional<Vector<uint8_t>>& state_memory) {
+            new (self) BoundRunner{
+                cpu, Runner(cpu, program, kv_format, as_span(kv_memory), as_span(state_memory))};
           },
-          "cpu"_a, "program"_a, "kv_format"_a, "kv_memory"_a.noconvert(), nb::keep_alive<1, 2>(),
-          nb::keep_alive<1, 3>(), nb::keep_alive<1, 5>())
+          "cpu"_a, "program"_a, "kv_format"_a, "kv_memory"_a.noconvert(),
+          "state_memory"_a.noconvert() = nb::none(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(),
+          nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>())
       .def("run", &BoundRunner::run, "segments"_a, "observer"_a = nb::none());
 }
 
@@ -234,5 +261,6 @@ NB_MODULE(_native, module) {
   module.attr("MAX_HEAD_DIM") = ropeway::kMaxHeadDim;
   ropeway::bind_processor(module);
   ropeway::bind_matrix(module);
+  ropeway::bind_steps(module);
   ropeway::bind_program(module);
 }

@@ -13,7 +13,7 @@ namespace ropeway {
 using Word = uint32_t;
 
 enum class Format { kFloat32, kBFloat16, kInt8, kInt4 };
-enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu };
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kSigmoid };
 
 // Widths are padded to this, so that no kernel has a tail. It is also the size of the rotation.
 inline constexpr int kWidthStep = 64;
@@ -126,6 +126,8 @@ struct HeadCache {
 struct QueryTile {
   HeadCache cache;
   const int32_t* page_ids;
+  int page_id_stride;
+  int window;  // The most keys that a query sees, its own included.
   const float* queries;
   size_t query_stride;
   float* output;
@@ -141,13 +143,55 @@ struct QueryTile {
 // of weights, in a line of their own.
 inline constexpr int kPartialExtraFloats = 16;
 
+// The blocks of keys that some query of a tile sees.
+struct BlockRange {
+  int first;
+  int end;
+};
+
 struct AttentionKernels {
   int values_per_word;
   void (*store)(const HeadCache&, int page_id, int slot, const float* key, const float* value);
   void (*attend)(const QueryTile&);
   // The same bits in two steps, so that threads can share one long context.
+  BlockRange (*find_blocks)(const QueryTile&);
   void (*attend_block)(const QueryTile&, int block, float* partials);
   void (*merge_blocks)(const QueryTile&, const float* partials);
+};
+
+// Some channels of a causal convolution, over consecutive tokens of one request.
+struct ConvolutionTask {
+  const float* input;
+  size_t input_stride;
+  float* output;
+  size_t output_stride;
+  int token_count;
+  int channel_count;
+  size_t channel_stride;  // From one row of `taps` or `past_inputs` to the next.
+  int tap_count;
+  const float* taps;  // The last row meets the token's own input.
+  const float* biases;
+  float* past_inputs;  // `tap_count - 1` rows, oldest first
+  Activation activation;
+};
+
+// One head of a DeltaRule step, over consecutive tokens of one request.
+struct DeltaTask {
+  const float* queries;
+  const float* keys;
+  const float* values;
+  size_t heads_stride;
+  const float* strengths;
+  const float* steps;
+  size_t controls_stride;
+  float* output;
+  size_t output_stride;
+  int token_count;
+  int key_dim;
+  int value_dim;
+  float decay_rate;
+  float step_bias;
+  float* state;  // `key_dim` by the padded `value_dim`, in an order of the kernel's own
 };
 
 struct LogitPeak {
@@ -165,7 +209,15 @@ struct Kernels {
   bool (*squeeze_panel)(const Word* plain, int input_width, Word* squeezed);
   AttentionKernels attention[2];  // by Format
 
-  void (*rotate_heads)(float* heads, int head_count, int head_dim, const float* cosines_and_sines);
+  void (*convolve)(const ConvolutionTask&);
+  void (*apply_delta_rule)(const DeltaTask&);
+  void (*rotate_heads)(float* heads, int head_count, int head_dim, int rotated_dim,
+                       const float* cosines_and_sines);
+  // RMSNorm of each head. `output` may be `heads`.
+  void (*normalize_heads)(const float* heads, int head_count, int head_dim, const float* gains,
+                          float epsilon, bool accumulate, float* output);
+  void (*multiply)(float* values, const float* factors, int count);
+  void (*add_scaled)(float* sums, const float* values, float scale, int count);
   LogitPeak (*find_peak)(const float* logits, int padded_count);
   // Writes `exp((logit - peak) * scale)` and returns the sum.
   float (*exponentiate)(const float* logits, int padded_count, float peak, float scale,

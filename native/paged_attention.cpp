@@ -28,21 +28,28 @@ size_t head_words(const Kernels& kernels, const AttentionKernels& format, const 
 std::vector<size_t> lay_out_page(const Program& program, Format format) {
   const AttentionKernels& kernels = attention_kernels(program.kernels, format);
   std::vector<size_t> offsets;
+  std::vector<size_t> group_words(program.cache_windows.size());
   size_t words = 0;
   for (const Step& step : program.steps) {
-    offsets.push_back(words);
-    if (const auto* attention = std::get_if<Attention>(&step)) {
-      words += attention->kv_head_count * head_words(program.kernels, kernels, *attention);
-    }
+    const auto* attention = std::get_if<Attention>(&step);
+    offsets.push_back(attention ? group_words[attention->cache_group] : 0);
+    if (!attention) continue;
+    size_t& used = group_words[attention->cache_group];
+    used += attention->kv_head_count * head_words(program.kernels, kernels, *attention);
+    words = std::max(words, used);
   }
   // An odd multiple of 4 KiB, or one head's pages would all fall in the same few cache sets.
-  offsets.push_back(((words + kWordsPer4KiB - 1) / kWordsPer4KiB | 1) * kWordsPer4KiB);
+  offsets.push_back(words ? ((words + kWordsPer4KiB - 1) / kWordsPer4KiB | 1) * kWordsPer4KiB : 0);
   return offsets;
 }
 
-int block_count(const QueryTile& tile) {
-  const int last_token = (tile.first_query + tile.query_count - 1) / tile.group_size;
-  return (tile.first_position + last_token) / kBlockKeys + 1;
+void prepare_heads(const Kernels& kernels, const std::optional<Norm>& norm, float* heads,
+                   int head_count, const float* angles, int rotated_dim, int head_dim) {
+  if (norm) {
+    kernels.normalize_heads(heads, head_count, head_dim, norm->gains.data(), norm->epsilon, false,
+                            heads);
+  }
+  if (rotated_dim) kernels.rotate_heads(heads, head_count, head_dim, rotated_dim, angles);
 }
 
 }  // namespace
@@ -57,9 +64,29 @@ PagedAttention::PagedAttention(Cpu& cpu, const Program& program, Format format,
       program_(program),
       kernels_(attention_kernels(cpu.kernels, format)),
       step_offsets_words_(lay_out_page(program, format)),
-      pages_(reinterpret_cast<Word*>(memory.data())),
-      page_count_(std::min<size_t>(INT_MAX, memory.size() / page_bytes(program, format))) {
-  require(reinterpret_cast<uintptr_t>(pages_) % 64 == 0, "the KV memory is not aligned");
+      pages_(reinterpret_cast<Word*>(memory.data())) {
+  const size_t bytes = page_bytes(program, format);
+  page_count_ = bytes ? std::min<size_t>(INT_MAX, memory.size() / bytes) : 0;
+  require(!page_count_ || reinterpret_cast<uintptr_t>(pages_) % 64 == 0,
+          "the KV memory is not aligned");
+}
+
+void PagedAttention::check(const Segment& segment) const {
+  const std::vector<int32_t>& page_ids = segment.page_ids;
+  const int64_t end_index =
+      divide_up(segment.start_position + segment.token_ids.size(), kPageTokens);
+  require(std::ssize(page_ids) >= end_index * group_count() && page_ids.size() <= INT_MAX,
+          "too few pages for the tokens");
+  for (int group = 0; group < group_count(); ++group) {
+    const int expired_count = segment.start_position + 1 - program_.cache_windows[group];
+    const int first_index = std::max(0, expired_count) / kPageTokens;
+    for (int64_t index = 0; index * group_count() + group < std::ssize(page_ids); ++index) {
+      const int32_t page_id = page_ids[index * group_count() + group];
+      const bool is_needed = index >= first_index && index < end_index;
+      require(page_id >= (is_needed ? 0 : kNoPage) && page_id < page_count_,
+              "page id out of range");
+    }
+  }
 }
 
 HeadCache PagedAttention::head_cache(int step_index, int kv_head) const {
@@ -73,15 +100,18 @@ HeadCache PagedAttention::head_cache(int step_index, int kv_head) const {
 void PagedAttention::store(int step_index, std::span<const TokenRow> tokens, Rows heads,
                            Rows angles) {
   const auto& step = std::get<Attention>(program_.steps[step_index]);
+  const int rotated_dim = step.angles ? program_.buffer_widths[*step.angles] : 0;
   for_each_row(cpu_.pool, heads.count, [&](int row, int) {
-    if (step.angles) {
-      cpu_.kernels.rotate_heads(heads[row], step.head_count + step.kv_head_count, step.head_dim,
-                                angles[row]);
-    }
+    float* keys = heads[row] + step.head_count * step.head_dim;
+    prepare_heads(cpu_.kernels, step.query_norm, heads[row], step.head_count, angles[row],
+                  rotated_dim, step.head_dim);
+    prepare_heads(cpu_.kernels, step.key_norm, keys, step.kv_head_count, angles[row], rotated_dim,
+                  step.head_dim);
     const int position = tokens[row].position();
-    const int page_id = tokens[row].segment->page_ids[position / kPageTokens];
+    const int page_id =
+        tokens[row].segment->page_ids[position / kPageTokens * group_count() + step.cache_group];
     for (int head = 0; head < step.kv_head_count; ++head) {
-      const float* key = heads[row] + (step.head_count + head) * step.head_dim;
+      const float* key = keys + head * step.head_dim;
       kernels_.store(head_cache(step_index, head), page_id, position % kPageTokens, key,
                      key + step.kv_head_count * step.head_dim);
     }
@@ -92,16 +122,17 @@ void PagedAttention::cut_tiles(int step_index, std::span<const TokenRow> tokens,
                                Rows output) {
   const auto& step = std::get<Attention>(program_.steps[step_index]);
   const int group_size = step.head_count / step.kv_head_count;
+  const std::vector<RowRun> runs = runs_by_segment(tokens);
   tiles_.clear();
   // Heads outermost, so that each thread's share has some of every request, long or short.
   for (int head = 0; head < step.kv_head_count; ++head) {
     const HeadCache cache = head_cache(step_index, head);
     const int offset = head * group_size * step.head_dim;
-    for (int first = 0, end = 0; first < heads.count; first = end) {
-      while (end < heads.count && tokens[end].segment == tokens[first].segment) ++end;
-      const int query_count = (end - first) * group_size;
+    for (const auto [segment, first, count] : runs) {
+      const int query_count = count * group_size;
       for (int query = 0; query < query_count; query += cpu_.kernels.tile_rows) {
-        tiles_.push_back({cache, tokens[first].segment->page_ids.data(), heads[first] + offset,
+        tiles_.push_back({cache, &segment->page_ids[step.cache_group], group_count(),
+                          program_.cache_windows[step.cache_group], heads[first] + offset,
                           heads.stride, output[first] + offset, output.stride, group_size,
                           tokens[first].position(), query,
                           std::min(cpu_.kernels.tile_rows, query_count - query), step.scale});
@@ -114,7 +145,10 @@ void PagedAttention::attend(int step_index, std::span<const TokenRow> tokens, Ro
                             Rows output) {
   cut_tiles(step_index, tokens, heads, output);
   const int thread_count = cpu_.pool.thread_count();
-  const auto is_long = [](const QueryTile& tile) { return block_count(tile) > 1; };
+  const auto is_long = [&](const QueryTile& tile) {
+    const BlockRange blocks = kernels_.find_blocks(tile);
+    return blocks.end - blocks.first > 1;
+  };
   if (thread_count > 1 && std::ssize(tiles_) < kMinTilesPerThread * thread_count &&
       std::any_of(tiles_.begin(), tiles_.end(), is_long)) {
     return attend_by_blocks();
@@ -129,7 +163,8 @@ void PagedAttention::attend_by_blocks() {
   for (int index = 0; index < std::ssize(tiles_); ++index) {
     const QueryTile& tile = tiles_[index];
     tile_partials_offsets_.push_back(float_count);
-    for (int block = 0; block < block_count(tile); ++block) {
+    const BlockRange blocks = kernels_.find_blocks(tile);
+    for (int block = blocks.first; block < blocks.end; ++block) {
       block_tasks_.push_back({index, block, float_count});
       float_count += tile.query_count * (tile.cache.padded_dim + kPartialExtraFloats);
     }

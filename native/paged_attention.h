@@ -7,16 +7,20 @@
 
 namespace ropeway {
 
-// A page holds 16 tokens of every layer, so that the pool's memory is touched page by page.
+// A page holds 16 tokens of every layer in one cache group, so that the pool's memory is touched
+// page by page.
 class PagedAttention {
  public:
+  // Zero for a program with no attention.
   static size_t page_bytes(const Program& program, Format format);
 
   PagedAttention(Cpu& cpu, const Program& program, Format format, std::span<uint8_t> memory);
 
-  int page_count() const { return page_count_; }
+  // Every page that the segment could read or write must be in the pool.
+  void check(const Segment& segment) const;
 
-  // Rotates the queries and keys in `heads`, and writes keys and values to their pages.
+  // Normalizes and rotates the queries and keys in `heads`, and writes keys and values to their
+  // pages.
   void store(int step_index, std::span<const TokenRow> tokens, Rows heads, Rows angles);
 
   void attend(int step_index, std::span<const TokenRow> tokens, Rows heads, Rows output);
@@ -31,6 +35,7 @@ class PagedAttention {
   HeadCache head_cache(int step_index, int kv_head) const;
   void cut_tiles(int step_index, std::span<const TokenRow> tokens, Rows heads, Rows output);
   void attend_by_blocks();
+  int group_count() const { return program_.cache_windows.size(); }
 
   Cpu& cpu_;
   const Program& program_;

@@ -6,6 +6,7 @@ namespace ropeway {
 namespace {
 
 constexpr int kMaxPositions = 1 << 24;  // Exact in a float.
+constexpr size_t kMaxCacheGroups = 1024;
 
 struct Checker {
   Program& program;
@@ -50,19 +51,93 @@ struct Checker {
             "query heads must be a multiple of KV heads");
     require(width(step.input) == (step.head_count + 2 * step.kv_head_count) * step.head_dim &&
                 width(step.output) == step.head_count * step.head_dim &&
-                (!step.angles || width(*step.angles) == step.head_dim),
+                (!step.angles || width(*step.angles) <= step.head_dim),
             "attention does not fit its buffers");
+    require(step.cache_group >= 0 && step.cache_group < std::ssize(program.cache_windows),
+            "no such cache group");
+    for (const auto& norm : {step.query_norm, step.key_norm}) {
+      require(!norm || head_dim(*norm) == step.head_dim, "a norm does not fit its heads");
+    }
+  }
+
+  void operator()(const Normalize& step) const {
+    require(width(step.input) == width(step.output) && width(step.input) % head_dim(step.norm) == 0,
+            "a norm does not fit its buffers");
+  }
+
+  void operator()(const Multiply& step) const {
+    require(width(step.input) == width(step.output), "factors do not fit");
+  }
+
+  void operator()(const Experts& step) const {
+    const int count = width(step.scores), row_width = width(step.input);
+    require(std::ssize(step.expansions) == count && std::ssize(step.contractions) == count &&
+                step.active_count > 0 && step.active_count <= count,
+            "experts do not fit their scores");
+    require(step.input != step.output && width(step.output) == row_width,
+            "experts do not fit their buffers");
+    for (int expert = 0; expert < count; ++expert) {
+      const Linear &expansion = step.expansions[expert], &contraction = step.contractions[expert];
+      const MatrixShape &up = shape(expansion.matrix), &down = shape(contraction.matrix);
+      require(up.input_width == row_width && up.output_width == down.input_width &&
+                  down.output_width == row_width,
+              "an expert's matrices do not fit");
+      require(
+          !expansion.norm && !contraction.norm && !expansion.accumulate && !contraction.accumulate,
+          "an expert has no norm or residual of its own");
+    }
+  }
+
+  void operator()(const Convolution& step) const {
+    const int64_t channels = width(step.input);
+    require(width(step.output) == channels && std::ssize(step.biases) == channels &&
+                step.tap_count > 0 && std::ssize(step.taps) == step.tap_count * channels,
+            "a convolution does not fit its buffers");
+  }
+
+  void operator()(const DeltaRule& step) const {
+    const int64_t head_count = std::ssize(step.decay_rates);
+    require(step.key_head_count > 0 && step.key_dim > 0 && step.value_dim > 0 &&
+                head_count % step.key_head_count == 0,
+            "value heads must be a multiple of key heads");
+    require(std::ssize(step.step_biases) == head_count && width(step.controls) == 2 * head_count &&
+                width(step.output) == head_count * step.value_dim &&
+                width(step.input) - width(step.output) ==
+                    int64_t{2} * step.key_head_count * step.key_dim,
+            "a delta rule does not fit its buffers");
+  }
+
+  static int64_t head_dim(const Norm& norm) {
+    require(!norm.gains.empty() && norm.biases.empty() && !norm.subtract_mean,
+            "only a Linear step's norm may have a mean or biases");
+    return norm.gains.size();
   }
 };
 
+void pad_channels(Convolution& step) {
+  const size_t width = step.biases.size(), padded_width = round_up(width, kWidthStep);
+  std::vector<float> taps(step.tap_count * padded_width);
+  for (int tap = 0; tap < step.tap_count; ++tap) {
+    std::copy_n(&step.taps[tap * width], width, &taps[tap * padded_width]);
+  }
+  step.taps = std::move(taps);
+  step.biases.resize(padded_width);
+}
+
 }  // namespace
 
-Program::Program(const Kernels& kernels, std::vector<int> widths, std::vector<Step> all_steps)
+Program::Program(const Kernels& kernels, std::vector<int> widths, std::vector<Step> all_steps,
+                 std::vector<std::optional<int>> windows)
     : kernels(kernels),
       buffer_widths(std::move(widths)),
       steps(std::move(all_steps)),
       max_positions(kMaxPositions) {
   for (int width : buffer_widths) require(width > 0 && width <= 1 << 24, "bad buffer width");
+  require(windows.size() <= kMaxCacheGroups, "too many cache groups");
+  for (const std::optional<int>& window : windows) {
+    cache_windows.push_back(window.value_or(kMaxPositions));
+    require(cache_windows.back() > 0, "a window must hold a key");
+  }
   require(!steps.empty() && std::holds_alternative<Linear>(steps.back()),
           "a program must end in its logits");
   const Checker checker{*this};
@@ -70,6 +145,7 @@ Program::Program(const Kernels& kernels, std::vector<int> widths, std::vector<St
   for (const Step& step : steps) std::visit(checker, step);
   require(vocab_size == logit_count, "the logits outnumber the embeddings");
   for (Step& step : steps) {
+    if (auto* convolution = std::get_if<Convolution>(&step)) pad_channels(*convolution);
     if (auto* linear = std::get_if<Linear>(&step); linear && linear->norm) {
       linear->norm->gains.resize(linear->matrix->view().input_width);
       linear->norm->biases.resize(linear->matrix->view().input_width);

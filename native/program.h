@@ -16,6 +16,7 @@ struct Embed {
   int output;
   bool by_position;
   bool accumulate;
+  float scale = 1;
 };
 
 // The cosines, and then the sines, of each token's position times the frequencies.
@@ -50,22 +51,83 @@ struct Attention {
   int kv_head_count;
   int head_dim;
   float scale;
+  int cache_group = 0;
+  std::optional<Norm> query_norm = {};
+  std::optional<Norm> key_norm = {};
 };
 
-using Step = std::variant<Embed, Angles, Linear, Attention>;
+// RMSNorm of each run of `norm.gains.size()` values in a row.
+struct Normalize {
+  int input;
+  int output;
+  Norm norm;
+  bool accumulate;
+};
+
+// Multiplies `output` by `input`, in place.
+struct Multiply {
+  int input;
+  int output;
+};
+
+// Adds to `output` the experts with the highest scores, each weighed by its share of their softmax.
+struct Experts {
+  int input;
+  int scores;
+  int output;
+  std::vector<Linear> expansions;  // Their own buffer numbers are unused.
+  std::vector<Linear> contractions;
+  int active_count;
+  bool renormalize;  // Whether the chosen shares are scaled to add up to 1.
+};
+
+// Each channel's causal convolution over tokens.
+struct Convolution {
+  int input;
+  int output;
+  int tap_count;
+  std::vector<float> taps;  // [tap][channel], oldest first. A Program pads these two.
+  std::vector<float> biases;
+  Activation activation;
+};
+
+// The gated delta rule, which ropeway/compute/program.py writes out.
+struct DeltaRule {
+  int input;
+  int controls;
+  int output;
+  int key_head_count;
+  int key_dim;
+  int value_dim;
+  std::vector<float> decay_rates;  // One for each value head,
+  std::vector<float> step_biases;  // as here.
+};
+
+using Step = std::variant<Embed, Angles, Linear, Attention, Normalize, Multiply, Experts,
+                          Convolution, DeltaRule>;
+
+inline bool is_recurrent(const Step& step) {
+  return std::holds_alternative<Convolution>(step) || std::holds_alternative<DeltaRule>(step);
+}
 
 // Checked on construction, so that running it stays within its buffers.
 struct Program {
-  Program(const Kernels& kernels, std::vector<int> buffer_widths, std::vector<Step> steps);
+  Program(const Kernels& kernels, std::vector<int> buffer_widths, std::vector<Step> steps,
+          std::vector<std::optional<int>> cache_windows = {std::nullopt});
 
   const Linear& head() const { return std::get<Linear>(steps.back()); }
 
   const Kernels& kernels;
   std::vector<int> buffer_widths;
   std::vector<Step> steps;
-  int vocab_size;     // Token ids and
-  int max_positions;  // positions are below these.
+  std::vector<int> cache_windows;  // By cache group. With no window, more than any position.
+  int vocab_size;                  // Token ids and
+  int max_positions;               // positions are below these.
 };
+
+// One line more than the padded width: kernels may read a little past a row, and rows that are a
+// power of two apart would share cache sets.
+constexpr size_t row_stride(int width) { return round_up(width, kWidthStep) + 2 * kChunkWords; }
 
 // A buffer's rows, some of them.
 struct Rows {

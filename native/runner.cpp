@@ -10,10 +10,6 @@ namespace {
 constexpr int kMaxPassRows = 576;
 constexpr int kMaxLogitRows = 72;
 
-// One line more than the padded width: kernels may read a little past a row, and rows that are a
-// power of two apart would share cache sets.
-size_t row_stride(int width) { return round_up(width, kWidthStep) + 2 * kChunkWords; }
-
 bool all_within(std::span<const int32_t> values, int low, int end) {
   return std::all_of(values.begin(), values.end(),
                      [&](int32_t value) { return value >= low && value < end; });
@@ -21,15 +17,19 @@ bool all_within(std::span<const int32_t> values, int low, int end) {
 
 }  // namespace
 
-Runner::Runner(Cpu& cpu, const Program& program, Format kv_format, std::span<uint8_t> kv_memory)
+Runner::Runner(Cpu& cpu, const Program& program, Format kv_format, std::span<uint8_t> kv_memory,
+               std::span<uint8_t> state_memory)
     : cpu_(cpu),
       program_(program),
       linear_(cpu),
       attention_(cpu, program, kv_format, kv_memory),
+      recurrent_(cpu, program, state_memory),
+      experts_(cpu, linear_),
       buffers_(program.buffer_widths.size()) {
   require(&cpu.kernels == &program.kernels, "the program is for another instruction set");
   for (int index = 0; index < std::ssize(program.steps); ++index) {
-    if (std::holds_alternative<Attention>(program.steps[index])) last_attention_index_ = index;
+    const Step& step = program.steps[index];
+    if (std::holds_alternative<Attention>(step) || is_recurrent(step)) last_keeping_index_ = index;
   }
   for (int thread = 0; thread < cpu.pool.thread_count(); ++thread) {
     samplers_.emplace_back(cpu.kernels, program.vocab_size);
@@ -41,8 +41,7 @@ void Runner::check(const Segment& segment) const {
   const int vocab_size = program_.vocab_size;
   const int64_t end = int64_t{segment.start_position} + std::ssize(segment.token_ids);
   require(segment.start_position >= 0 && end <= program_.max_positions, "position out of range");
-  require(std::ssize(segment.page_ids) * kPageTokens >= end, "too few pages for the tokens");
-  require(all_within(segment.page_ids, 0, attention_.page_count()), "page id out of range");
+  attention_.check(segment);
   require(segment.targets.size() <= segment.token_ids.size(), "more targets than tokens");
   require(segment.masks.empty() || segment.masks.size() == segment.targets.size(),
           "masks do not match the targets");
@@ -73,6 +72,8 @@ std::vector<Outcome> Runner::run(std::span<const Segment> segments, const Observ
       outcomes.emplace_back().top_logprobs.reserve(std::min(top_count, program_.vocab_size));
     }
   }
+  recurrent_.check(segments);
+  recurrent_.begin(segments);
   const size_t pass_count = observer ? 1 : (tokens.size() + kMaxPassRows - 1) / kMaxPassRows;
   Outcome* next_outcome = outcomes.data();
   for (size_t pass = 0; pass < pass_count; ++pass) {
@@ -81,6 +82,7 @@ std::vector<Outcome> Runner::run(std::span<const Segment> segments, const Observ
     run_pass(observer, next_outcome);
     next_outcome += tokens_.size();
   }
+  recurrent_.finish(segments);
   return outcomes;
 }
 
@@ -99,6 +101,7 @@ void Runner::run_pass(const Observer& observer, Outcome* outcomes) {
     if (observer) observe(index, observer);
     if (index == head_index) break;
     std::visit([&](const auto& step) { run_step(index, step); }, program_.steps[index]);
+    if (index == last_keeping_index_) keep_target_rows();
   }
   keep_target_rows();
   decide_targets(outcomes);
@@ -115,6 +118,7 @@ void Runner::run_step(int, const Embed& step) {
     table.kernels().read_row(
         table.view(), step.by_position ? token.position() : token.segment->token_ids[token.index],
         values);
+    for (size_t i = 0; step.scale != 1 && i < width; ++i) values[i] *= step.scale;
     for (size_t i = 0; step.accumulate && i < width; ++i) output[row][i] += values[i];
   });
 }
@@ -140,16 +144,48 @@ void Runner::run_step(int index, const Linear& step) {
 
 void Runner::run_step(int index, const Attention& step) {
   attention_.store(index, tokens_, buffer(step.input), step.angles ? buffer(*step.angles) : Rows{});
-  // Once its last keys are stored, a token matters only if it has a target.
-  if (index == last_attention_index_) keep_target_rows();
+  if (index == last_keeping_index_) keep_target_rows();  // Its keys are all that it keeps.
   attention_.attend(index, tokens_, buffer(step.input), buffer(step.output));
 }
 
+void Runner::run_step(int, const Normalize& step) {
+  const Rows input = buffer(step.input), output = buffer(step.output);
+  const int head_dim = step.norm.gains.size();
+  const int head_count = program_.buffer_widths[step.input] / head_dim;
+  for_each_row(cpu_.pool, input.count, [&](int row, int) {
+    cpu_.kernels.normalize_heads(input[row], head_count, head_dim, step.norm.gains.data(),
+                                 step.norm.epsilon, step.accumulate, output[row]);
+  });
+}
+
+void Runner::run_step(int, const Multiply& step) {
+  const Rows input = buffer(step.input), output = buffer(step.output);
+  for_each_row(cpu_.pool, input.count, [&](int row, int) {
+    cpu_.kernels.multiply(output[row], input[row], program_.buffer_widths[step.input]);
+  });
+}
+
+void Runner::run_step(int, const Experts& step) {
+  experts_.run(step, buffer(step.input), buffer(step.scores), buffer(step.output));
+}
+
+void Runner::run_step(int index, const Convolution& step) {
+  recurrent_.convolve(index, tokens_, buffer(step.input), buffer(step.output));
+}
+
+void Runner::run_step(int index, const DeltaRule& step) {
+  recurrent_.apply_delta_rule(index, tokens_, buffer(step.input), buffer(step.controls),
+                              buffer(step.output));
+}
+
 void Runner::observe(int index, const Observer& observer) {
-  const auto* step = std::get_if<Linear>(&program_.steps[index]);
-  if (!step) return;
-  observer(index, linear_.read_inputs(*step, buffer(step->input)),
-           step->matrix->view().input_width);
+  const auto show = [&](const Linear& linear, int input) {
+    observer(index, linear_.read_inputs(linear, buffer(input)), linear.matrix->view().input_width);
+  };
+  const Step& step = program_.steps[index];
+  if (const auto* linear = std::get_if<Linear>(&step)) show(*linear, linear->input);
+  if (const auto* experts = std::get_if<Experts>(&step))
+    show(experts->expansions[0], experts->input);
 }
 
 void Runner::keep_target_rows() {

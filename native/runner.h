@@ -3,18 +3,21 @@
 
 #include <functional>
 
+#include "experts.h"
 #include "linear.h"
 #include "paged_attention.h"
+#include "recurrent_state.h"
 #include "sampler.h"
 
 namespace ropeway {
 
 class Runner {
  public:
-  // Is shown the input of a Linear step, as its matrix will see it, before that step runs.
+  // Is shown the input of a Linear or Experts step, as its matrices will see it, before it runs.
   using Observer = std::function<void(int step_index, const std::vector<float>& rows, int width)>;
 
-  Runner(Cpu& cpu, const Program& program, Format kv_format, std::span<uint8_t> kv_memory);
+  Runner(Cpu& cpu, const Program& program, Format kv_format, std::span<uint8_t> kv_memory,
+         std::span<uint8_t> state_memory = {});
 
   // One outcome per target. An observed batch runs as one pass, however long it is.
   std::vector<Outcome> run(std::span<const Segment> segments, const Observer& observer = {});
@@ -26,6 +29,11 @@ class Runner {
   void run_step(int index, const Angles& step);
   void run_step(int index, const Linear& step);
   void run_step(int index, const Attention& step);
+  void run_step(int index, const Normalize& step);
+  void run_step(int index, const Multiply& step);
+  void run_step(int index, const Experts& step);
+  void run_step(int index, const Convolution& step);
+  void run_step(int index, const DeltaRule& step);
   void observe(int index, const Observer& observer);
   void keep_target_rows();
   void decide_targets(Outcome* outcomes);
@@ -35,7 +43,10 @@ class Runner {
   const Program& program_;
   LinearRunner linear_;
   PagedAttention attention_;
-  int last_attention_index_ = -1;
+  RecurrentState recurrent_;
+  ExpertRunner experts_;
+  // Past the last step that keeps anything for later tokens, only those with a target matter.
+  int last_keeping_index_ = -1;
   std::vector<Scratch<float>> buffers_;
   Scratch<float> thread_rows_;
   Scratch<float> logits_;

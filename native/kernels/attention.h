@@ -61,6 +61,15 @@ ROPEWAY_INLINE int block_count(const QueryTile& tile, int row) {
   return (visible_keys(tile, row) + kBlockKeys - 1) / kBlockKeys;
 }
 
+// How many keys have left a query's window.
+ROPEWAY_INLINE int expired_keys(const QueryTile& tile, int row) {
+  return larger(0, visible_keys(tile, row) - tile.window);
+}
+
+BlockRange find_blocks(const QueryTile& tile) {
+  return {expired_keys(tile, 0) / kBlockKeys, block_count(tile, tile.query_count - 1)};
+}
+
 ROPEWAY_INLINE size_t head_offset(const QueryTile& tile, int row, size_t token_stride) {
   const int query = tile.first_query + row;
   return query / tile.group_size * token_stride + query % tile.group_size * tile.cache.head_dim;
@@ -119,8 +128,10 @@ ROPEWAY_INLINE void score_keys(const HeadCache& cache, const BlockPages& pages, 
 
 // Turns one query's scores into weights, in place, and notes their peak and sum.
 template <class F>
-void weigh_scores(float* scores, int visible_count, int key_count, float* peak_and_sum) {
+void weigh_scores(float* scores, int expired_count, int visible_count, int key_count,
+                  float* peak_and_sum) {
   constexpr int kDegree = F::kInputsPerWord == 2 ? 3 : 6;
+  for (int i = 0; i < smaller(expired_count, key_count); ++i) scores[i] = -kInfinity;
   for (int i = visible_count / kLanes * kLanes; i < key_count; i += kLanes) {
     const Ints visible = kLaneNumbers + i < visible_count;
     store(scores + i, visible ? load<Floats>(scores + i) : splat(-kInfinity));
@@ -177,18 +188,22 @@ template <class F, int Rows>
 __attribute__((noinline)) void attend_rows(const QueryTile& tile, const Word* queries, int block,
                                            float* partials) {
   const HeadCache& cache = tile.cache;
-  const int first_key = block * kBlockKeys, end_key = visible_keys(tile, Rows - 1);
-  const int key_count = smaller(kBlockKeys, end_key - first_key);
+  // Skipping whole pages leaves each key in its lane, and so each sum in its order.
+  const int first_key =
+      larger(block * kBlockKeys, expired_keys(tile, 0) / kPageTokens * kPageTokens);
+  const int end_key = visible_keys(tile, Rows - 1);
+  const int key_count = smaller((block + 1) * kBlockKeys, end_key) - first_key;
   BlockPages pages;
   for (int i = 0; i < kBlockKeys / kPageTokens + BlockPages::kAhead; ++i) {
     const int index = smaller(first_key / kPageTokens + i, (end_key - 1) / kPageTokens);
-    pages.keys[i] = cache.first_page + tile.page_ids[index] * cache.page_stride_words;
+    pages.keys[i] =
+        cache.first_page + tile.page_ids[index * tile.page_id_stride] * cache.page_stride_words;
   }
   alignas(64) float scores[Rows * kScoreStride];
   score_keys<F, Rows>(cache, pages, key_count, queries, scores);
   for (int row = 0; row < Rows; ++row) {
-    weigh_scores<F>(scores + row * kScoreStride, larger(0, visible_keys(tile, row) - first_key),
-                    key_count,
+    weigh_scores<F>(scores + row * kScoreStride, expired_keys(tile, row) - first_key,
+                    larger(0, visible_keys(tile, row) - first_key), key_count,
                     partials + row * (cache.padded_dim + kPartialExtraFloats) + cache.padded_dim);
   }
   sum_values<F, Rows>(cache, pages, key_count, reinterpret_cast<Word*>(scores), partials);
@@ -200,7 +215,8 @@ void attend_encoded(const QueryTile& tile, const Word* queries, int block, float
       tile.query_count, [&]<int Rows>() { attend_rows<F, Rows>(tile, queries, block, partials); });
 }
 
-// Folds a block's partials into `totals`, for the queries that reach that block.
+// Folds a block's partials into `totals`, for the queries that reach that block. Totals from blocks
+// that have left a query's window are zeros, under a peak so low that they count for nothing.
 void merge_block(const QueryTile& tile, int block, const float* partials, float* totals) {
   const int dim = tile.cache.padded_dim;
   for (int row = 0; row < tile.query_count; ++row) {
@@ -234,8 +250,9 @@ void attend(const QueryTile& tile) {
   alignas(64) Word queries[kTileRows * kQueryStride];
   alignas(64) float totals[kTileRows * kMaxPartialFloats], partials[kTileRows * kMaxPartialFloats];
   encode_queries<F>(tile, queries);
-  attend_encoded<F>(tile, queries, 0, totals);
-  for (int block = 1; block < block_count(tile, tile.query_count - 1); ++block) {
+  const BlockRange blocks = find_blocks(tile);
+  attend_encoded<F>(tile, queries, blocks.first, totals);
+  for (int block = blocks.first + 1; block < blocks.end; ++block) {
     attend_encoded<F>(tile, queries, block, partials);
     merge_block(tile, block, partials, totals);
   }
@@ -253,8 +270,9 @@ void merge_blocks(const QueryTile& tile, const float* partials) {
   const size_t block_floats = tile.query_count * (tile.cache.padded_dim + kPartialExtraFloats);
   alignas(64) float totals[kTileRows * kMaxPartialFloats];
   __builtin_memcpy(totals, partials, block_floats * sizeof(float));
-  for (int block = 1; block < block_count(tile, tile.query_count - 1); ++block) {
-    merge_block(tile, block, partials + block * block_floats, totals);
+  const BlockRange blocks = find_blocks(tile);
+  for (int block = blocks.first + 1; block < blocks.end; ++block) {
+    merge_block(tile, block, partials + (block - blocks.first) * block_floats, totals);
   }
   write_output(tile, totals);
 }

@@ -64,6 +64,8 @@ ROPEWAY_INLINE Floats activate(Activation activation, Floats x) {
       return times_sigmoid(x, 1.59576912f * x * (1.0f + 0.044715f * x * x));
     case Activation::kRelu:
       return larger(Floats{}, x);
+    case Activation::kSigmoid:
+      return times_sigmoid(splat(1), x);
   }
   return x;
 }

@@ -1,4 +1,4 @@
-// Kernels that work along one row: rotary positions and logits.
+// Kernels that work along one row: norms, gates, rotary positions and logits.
 #pragma once
 
 #include "elementary.h"
@@ -6,9 +6,55 @@
 namespace ropeway {
 namespace {
 
-// Turns dimension `i` of each head against dimension `i + head_dim / 2`.
-void rotate_heads(float* heads, int head_count, int head_dim, const float* cosines_and_sines) {
-  const int half = head_dim / 2;
+// Heads lie side by side and may end within a vector, so these two touch only `count` floats.
+ROPEWAY_INLINE Floats load_first(const float* from, int count) {
+  if (__builtin_expect(count >= kLanes, true)) return load<Floats>(from);
+  float values[kLanes] = {};
+  for (int i = 0; i < count; ++i) values[i] = from[i];
+  return load<Floats>(values);
+}
+
+ROPEWAY_INLINE void store_first(float* to, Floats vector, int count) {
+  if (__builtin_expect(count >= kLanes, true)) return store(to, vector);
+  float values[kLanes];
+  store(values, vector);
+  for (int i = 0; i < count; ++i) to[i] = values[i];
+}
+
+float sum_squares(const float* values, int count) {
+  Floats sums = {};
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats vector = load_first(values + i, count - i);
+    sums = multiply_add(vector, vector, sums);
+  }
+  return lane_sum(sums);
+}
+
+void normalize_heads(const float* heads, int head_count, int head_dim, const float* gains,
+                     float epsilon, bool accumulate, float* output) {
+  for (int head = 0; head < head_count; ++head, heads += head_dim, output += head_dim) {
+    const float scale = 1 / __builtin_sqrtf(sum_squares(heads, head_dim) / head_dim + epsilon);
+    for (int i = 0; i < head_dim; i += kLanes) {
+      const int left = head_dim - i;
+      Floats vector = load_first(heads + i, left) * scale * load_first(gains + i, left);
+      if (accumulate) vector += load_first(output + i, left);
+      store_first(output + i, vector, left);
+    }
+  }
+}
+
+void multiply(float* values, const float* factors, int count) {
+  for (int i = 0; i < count; ++i) values[i] *= factors[i];
+}
+
+void add_scaled(float* sums, const float* values, float scale, int count) {
+  for (int i = 0; i < count; ++i) sums[i] += values[i] * scale;
+}
+
+// Turns dimension `i` of each head against dimension `i + rotated_dim / 2`.
+void rotate_heads(float* heads, int head_count, int head_dim, int rotated_dim,
+                  const float* cosines_and_sines) {
+  const int half = rotated_dim / 2;
   const float* __restrict cosines = cosines_and_sines;
   const float* __restrict sines = cosines_and_sines + half;
   for (int head = 0; head < head_count; ++head) {

@@ -4,6 +4,7 @@
 #include "matmul.h"
 #include "packing.h"
 #include "probes.h"
+#include "recurrent.h"
 #include "rows.h"
 
 #define ROPEWAY_QUOTE(name) #name
@@ -17,8 +18,8 @@ constexpr MatrixKernels kMatrix = {F::kWeightsPerWord, F::kInputsPerWord, pack_p
                                    read_row<F>,        encode_row<F>,     multiply_panel<F>};
 
 template <class F>
-constexpr AttentionKernels kAttention = {F::kWeightsPerWord, store_token<F>, attend<F>,
-                                         attend_block<F>, merge_blocks};
+constexpr AttentionKernels kAttention = {F::kWeightsPerWord, store_token<F>,  attend<F>,
+                                         find_blocks,        attend_block<F>, merge_blocks};
 
 }  // namespace
 
@@ -38,7 +39,12 @@ extern const Kernels kKernels = {
 #endif
     .attention = {kAttention<Float32>, kAttention<BFloat16>},
 
+    .convolve = convolve,
+    .apply_delta_rule = apply_delta_rule,
     .rotate_heads = rotate_heads,
+    .normalize_heads = normalize_heads,
+    .multiply = multiply,
+    .add_scaled = add_scaled,
     .find_peak = find_peak,
     .exponentiate = exponentiate,
     .read_memory = read_memory,

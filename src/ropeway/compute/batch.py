@@ -13,6 +13,12 @@ SAMPLE = -1
 NO_TOKEN = -2
 """Sampled in place of a token when the logits were not finite or every token was ruled out."""
 
+NO_PAGE = -1
+"""Stands in a page table for a page that has been given back, or not taken yet."""
+
+NO_SLOT = -1
+"""The state slot of a request to a model that has none."""
+
 TokenMask = NDArray[np.int32]
 """Bit `id % 32` of word `id // 32` is set for each token that may be sampled."""
 
@@ -52,7 +58,12 @@ class Segment(NamedTuple):
     token_ids: Sequence[int]
     start_position: int
     page_ids: Sequence[int]
-    """The request's pages in order, covering at least the last of `token_ids`."""
+    """A page table for each of the executor's `cache_windows`, interleaved: of `n` groups, group
+    `g` keeps position `p` in page `page_ids[p // page_tokens * n + g]`.
+
+    A group needs its pages from the one with position `start_position - window + 1`, or 0 if it has
+    no window, to the one with the last of `token_ids`. No other is read, and any may be `NO_PAGE`.
+    """
     targets: Sequence[int]
     """One for each of the last `len(targets)` tokens: `SAMPLE`, or the next token to score."""
     sampling: Sampling
@@ -60,6 +71,12 @@ class Segment(NamedTuple):
     """Tokens from position 0 through `token_ids`, if `sampling.needs_history`."""
     masks: Sequence[TokenMask | None] = ()
     """Empty, or one for each target."""
+    state_slot: int = NO_SLOT
+    """The request's recurrent state, if the executor has slots. No other segment may share it.
+
+    A segment that starts at position 0 clears the slot. Any other must start exactly where the slot
+    stopped, which the slot itself records: state can be neither rewound nor skipped ahead.
+    """
 
 
 @dataclass(slots=True)
@@ -68,6 +85,9 @@ class Batch:
     segment may read pages that an earlier segment of the same batch fills."""
 
     segments: list[Segment] = field(default_factory=list)
+    slot_copies: list[tuple[int, int]] = field(default_factory=list)
+    """(source, destination) state slots, copied in order before any segment is checked or run. This
+    takes a snapshot, or resumes from one. A batch may have copies and no segments."""
 
 
 class StepResult(NamedTuple):

@@ -1,5 +1,6 @@
 """A model's forward pass, recorded once as a few coarse ops for any back end to run."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -7,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,17 @@ class Weight:
     read: Callable[[], NDArray[Any]] = field(compare=False)
 
     def transposed(self) -> "Weight":
-        return Weight(f"{self.name}.T", self.shape[::-1], lambda: self.read().T)
+        return self.derived("T", self.shape[::-1], np.transpose)
+
+    def rows(self, start: int, end: int) -> "Weight":
+        shape = (end - start, *self.shape[1:])
+        return self.derived(f"{start}:{end}", shape, lambda tensor: tensor[start:end])
+
+    def derived(
+        self, label: str, shape: tuple[int, ...], change: Callable[[NDArray[Any]], NDArray[Any]]
+    ) -> "Weight":
+        """`label` tells it from the others that are derived from this one."""
+        return Weight(f"{self.name}.{label}", shape, lambda: change(self.read()).reshape(shape))
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,8 @@ class Matrix:
     biases: tuple[Weight, ...] = ()
     gated: bool = False
     """The first half of the outputs, once activated, multiplies the second."""
+    quantizable: bool = True
+    """False for a small matrix whose outputs steer much larger ones."""
 
     @property
     def input_width(self) -> int:
@@ -63,6 +76,7 @@ class Embed:
     table: Matrix
     by_position: bool
     accumulate: bool
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -84,7 +98,11 @@ class Linear:
 
 @dataclass(frozen=True)
 class Attention:
-    """Causal attention. Each one declares a paged cache of its own."""
+    """Causal attention, over a paged cache of its own.
+
+    Query and key heads are normalized, then their first `angles.width` dimensions are rotated. A
+    token sees the last `window` keys, its own included.
+    """
 
     output: Value
     input: Value
@@ -93,9 +111,85 @@ class Attention:
     kv_head_count: int
     head_dim: int
     scale: float
+    window: int | None
+    query_norm: Norm | None
+    key_norm: Norm | None
 
 
-Op = Embed | Angles | Linear | Attention
+@dataclass(frozen=True)
+class Normalize:
+    output: Value
+    input: Value
+    norm: Norm
+    accumulate: bool
+
+
+@dataclass(frozen=True)
+class Multiply:
+    output: Value
+    input: Value
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Adds to `output` the `active_count` MLPs with the highest scores, in the order of their
+    numbers. Each is weighed by the softmax of all scores or, if it renormalizes, of the chosen."""
+
+    output: Value
+    input: Value
+    scores: Value
+    expansions: tuple[Matrix, ...]
+    contractions: tuple[Matrix, ...]
+    activation: Activation
+    active_count: int
+    renormalize: bool
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """Each channel's causal convolution over tokens. Its last inputs are kept in the state slot."""
+
+    output: Value
+    input: Value
+    taps: Weight
+    """[channels, 1, taps], the oldest token's first."""
+    bias: Weight | None
+    activation: Activation
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """The gated delta rule. Each value head keeps a matrix S in the state slot, and at each token:
+
+        S *= exp(-exp(log_decay_rate) * softplus(step + step_bias))
+        S += outer(key, sigmoid(strength) * (value - key @ S))
+        output = query @ S / sqrt(key_dim)
+
+    `input` holds the query, key and value heads, and the first two are scaled to length 1.
+    `controls` holds every value head's strength, and then every one's step.
+    """
+
+    output: Value
+    input: Value
+    controls: Value
+    key_head_count: int
+    key_dim: int
+    log_decay_rates: Weight
+    step_biases: Weight
+
+
+Op = Embed | Angles | Linear | Attention | Normalize | Multiply | Experts | Convolution | DeltaRule
+
+
+def multiplied_matrices(op: Op) -> tuple[Matrix, ...]:
+    if isinstance(op, Experts):
+        return op.expansions + op.contractions
+    return (op.matrix,) if isinstance(op, Linear) else ()
+
+
+def _products_per_token(op: Op) -> int:
+    total = sum(math.prod(w.shape) for matrix in multiplied_matrices(op) for w in matrix.weights)
+    return total * op.active_count // op.scores.width if isinstance(op, Experts) else total
 
 
 class Program:
@@ -109,17 +203,19 @@ class Program:
     def vocab_size(self) -> int:
         return self.ops[-1].output.width
 
-    def embed(self, table: Weight, positions: Weight | None = None) -> Value:
-        """Each token's row of `table`, plus its position's row of `positions`."""
+    def embed(self, table: Weight, positions: Weight | None = None, scale: float = 1.0) -> Value:
+        """Each token's row of `table` times `scale`, plus its position's row of `positions`."""
         hidden = Value(table.shape[1])
-        self.ops.append(Embed(hidden, Matrix((table,)), by_position=False, accumulate=False))
+        self.ops.append(
+            Embed(hidden, Matrix((table,)), by_position=False, accumulate=False, scale=scale)
+        )
         if positions:
             self.ops.append(Embed(hidden, Matrix((positions,)), by_position=True, accumulate=True))
         return hidden
 
     def angles(self, frequencies: NDArray[np.float32], scale: float) -> Value:
         """Rotary position angles, for `attention`."""
-        return self._record(Angles(Value(2 * len(frequencies)), frequencies, scale))
+        return self.record(Angles(Value(2 * len(frequencies)), frequencies, scale))
 
     def linear(
         self,
@@ -132,7 +228,7 @@ class Program:
     ) -> Value:
         """`activation(matrix @ norm(value))`, added in place to `add_to` if that is given."""
         output = add_to or Value(matrix.output_width)
-        return self._record(Linear(output, value, matrix, norm, activation, add_to is not None))
+        return self.record(Linear(output, value, matrix, norm, activation, add_to is not None))
 
     def attention(
         self,
@@ -142,24 +238,45 @@ class Program:
         kv_head_count: int,
         scale: float,
         angles: Value | None = None,
+        window: int | None = None,
+        head_norms: tuple[Norm, Norm] | None = None,
     ) -> Value:
-        """`heads` holds the query, key and value heads, in that order."""
+        """`heads` holds the query, key and value heads, and `head_norms` is for the first two."""
         head_dim = heads.width // (head_count + 2 * kv_head_count)
         output = Value(head_count * head_dim)
-        return self._record(
-            Attention(output, heads, angles, head_count, kv_head_count, head_dim, scale)
+        norms = head_norms or (None, None)
+        return self.record(
+            Attention(
+                output, heads, angles, head_count, kv_head_count, head_dim, scale, window, *norms
+            )
         )
+
+    def normalize(self, value: Value, norm: Norm, *, add_to: Value | None = None) -> Value:
+        """RMSNorm of each stretch of `value` that is as wide as the norm's gain."""
+        return self.record(Normalize(add_to or Value(value.width), value, norm, add_to is not None))
+
+    def multiply(self, value: Value, factors: Value) -> Value:
+        """Changes `value` in place."""
+        return self.record(Multiply(value, factors))
+
+    def convolve(
+        self,
+        value: Value,
+        taps: Weight,
+        bias: Weight | None = None,
+        activation: Activation = "none",
+    ) -> Value:
+        return self.record(Convolution(Value(value.width), value, taps, bias, activation))
 
     def attention_break_even_tokens(self) -> int:
         """The context length at which a token's attention has as many products as its layers."""
-        layer_products = sum(
-            op.matrix.input_width * sum(weight.shape[0] for weight in op.matrix.weights)
-            for op in self.ops[:-1]
-            if isinstance(op, Linear)
-        )
-        products_per_key = sum(2 * op.output.width for op in self.ops if isinstance(op, Attention))
-        return max(1, layer_products // max(1, products_per_key))
+        layer_products = sum(map(_products_per_token, self.ops[:-1]))
+        layers = [op for op in self.ops if isinstance(op, Attention)]
+        soonest = layer_products // max(1, sum(2 * op.output.width for op in layers))
+        # A layer whose window is full by then costs no more as the context grows.
+        growing = [op for op in layers if op.window is None or op.window > soonest]
+        return max(1, layer_products // max(1, sum(2 * op.output.width for op in growing)))
 
-    def _record(self, op: Op) -> Value:
+    def record(self, op: Op) -> Value:
         self.ops.append(op)
         return op.output

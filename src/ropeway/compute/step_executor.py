@@ -3,6 +3,9 @@
 from abc import ABC, abstractmethod
 from typing import Generic, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ropeway.compute.batch import Batch, StepResult
 
 ModelT = TypeVar("ModelT")
@@ -14,12 +17,28 @@ class StepExecutor(ABC, Generic[ModelT]):
     model: ModelT
     page_tokens: int
     page_count: int
+    """Pages are all of one size, and any cache group may use any of them."""
+    cache_windows: tuple[int | None, ...] = (None,)
+    """For each cache group, how many keys a token sees, its own included, or None for all of them.
+    A model with no attention has no groups, and no pages."""
+    state_slot_count: int = 0
+    """Zero unless the model has recurrent layers. Then every segment needs a slot."""
+    state_slot_bytes: int = 0
+    page_memory: NDArray[np.uint8]
+    """A writable row of bytes for each page, to be touched only between steps. A row may be copied
+    to any page of an executor with the same release, model, formats and instruction set."""
+    slot_memory: NDArray[np.uint8]
+    """Likewise for each state slot."""
     attention_break_even_tokens: int
     """The context length at which a token's attention costs as much as the rest of its pass."""
 
     @abstractmethod
     def step(self, batch: Batch) -> StepResult:
-        """Run the batch. Running a position again overwrites its place in its page."""
+        """Run the batch. Running a position again overwrites its place in its page.
+
+        A batch refused with `ValueError` has changed nothing but the destinations of its copies.
+        After any other error its segments' slots must be cleared or copied over before they go on.
+        """
 
     @abstractmethod
     def close(self) -> None:

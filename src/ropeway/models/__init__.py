@@ -1,1 +1,1 @@
-"""Checkpoints, and one file per family that records its forward pass."""
+"""Checkpoints, and the layers and families that record their forward passes."""

@@ -8,6 +8,8 @@ from ropeway.core.errors import ModelLoadError
 
 ChoiceT = TypeVar("ChoiceT")
 
+_WHOLE_MODEL_FIELDS = ("tie_word_embeddings", "eos_token_id")
+
 
 class Config:
     """A field that is missing or null takes the default. With no default it is required."""
@@ -54,6 +56,32 @@ class Config:
         if value not in (False, True):
             raise self.refusal(name, "must be true or false")
         return bool(value)
+
+    def numbers(
+        self, name: str, count: int | None = None, default: list[int] | None = None
+    ) -> list[float]:
+        values = self._get(name, default)
+        if not isinstance(values, list) or count not in (None, len(values)):
+            raise self.refusal(name, f"must be a list of {count or 'some'} numbers")
+        return [Config(self.path, {name: value}).number(name) for value in values]
+
+    def choices(self, name: str, options: dict[str, ChoiceT], default: list[str]) -> list[ChoiceT]:
+        """As many as `default` has."""
+        values = self._get(name, default)
+        if not isinstance(values, list) or len(values) != len(default):
+            raise self.refusal(name, f"must be a list of {len(default)} names")
+        return [Config(self.path, {name: value}).choice(name, options) for value in values]
+
+    def with_defaults(self, defaults: dict[str, Any]) -> "Config":
+        """These fill only the fields that are missing: one that is null stays so."""
+        return Config(self.path, defaults | self.fields)
+
+    def text_half(self) -> "Config":
+        """The language model's fields, where the checkpoint also has a vision model."""
+        if "text_config" not in self:
+            return self
+        shared = {name: self.fields[name] for name in _WHOLE_MODEL_FIELDS if name in self}
+        return Config(self.path, self.section("text_config").fields | shared)
 
     def section(self, name: str) -> "Config":
         value = self._get(name, {})

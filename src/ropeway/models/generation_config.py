@@ -10,7 +10,7 @@ def read_generation_defaults(
 ) -> GenerationDefaults:
     """From generation_config.json or, where there is none, from config.json."""
     path = checkpoint.folder / "generation_config.json"
-    config = Config.read(path) if path.exists() else checkpoint.config
+    config = Config.read(path) if path.exists() else checkpoint.config.text_half()
     listed = config.fields.get("eos_token_id")
     eos_ids = [*(listed if isinstance(listed, list) else [listed]), tokenizer_eos]
     if not all(token_id is None or type(token_id) is int for token_id in eos_ids):

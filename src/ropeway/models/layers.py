@@ -15,16 +15,17 @@ ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
 }
 
-_HEAD = "lm_head.weight"
+_HEADS = ("lm_head.weight", "language_model.lm_head.weight")
 
 
 def embedding_and_head(
-    checkpoint: Checkpoint, embedding_name: str, shape: tuple[int, int], tied_by_default: bool
+    checkpoint: Checkpoint, embedding_name: str, shape: tuple[int, int], is_tied: bool
 ) -> tuple[Weight, Weight]:
     """A tied pair may be saved under either name or both. Two that differ are not tied."""
-    if not checkpoint.config.flag("tie_word_embeddings", tied_by_default):
-        return checkpoint.weight(embedding_name, *shape), checkpoint.weight(_HEAD, *shape)
-    names = [name for name in (embedding_name, _HEAD) if name in checkpoint] or [embedding_name]
+    head_name = next((name for name in _HEADS if name in checkpoint), _HEADS[0])
+    if not is_tied:
+        return checkpoint.weight(embedding_name, *shape), checkpoint.weight(head_name, *shape)
+    names = [name for name in (embedding_name, head_name) if name in checkpoint] or [embedding_name]
     embedding, head = checkpoint.weight(names[0], *shape), checkpoint.weight(names[-1], *shape)
     if embedding == head or np.array_equal(*(w.read().view(np.uint8) for w in (embedding, head))):
         return embedding, embedding

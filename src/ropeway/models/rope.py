@@ -18,17 +18,27 @@ class Rope:
     scale: float = 1.0
 
 
-def read_rope(config: Config, head_dim: int, max_positions: int) -> Rope:
-    """Reads `rope_parameters`, or the older `rope_theta` with `rope_scaling`."""
-    declared = config.section("rope_scaling").fields or config.section("rope_parameters").fields
+def declared_rope(config: Config) -> Config:
+    """`rope_parameters`, or the older `rope_scaling`."""
+    scaling = config.section("rope_scaling")
+    return scaling if scaling.fields else config.section("rope_parameters")
+
+
+def read_rope(
+    config: Config, rotated_dim: int, max_positions: int, max_model_len: int | None = None
+) -> Rope:
+    declared = declared_rope(config).fields
     defaults = {
         "rope_type": declared.get("type", "default"),
         "rope_theta": config.number("rope_theta", 10_000),
         "original_max_position_embeddings": max_positions,
         "max_position_embeddings": max_positions,
     }
-    parameters = Config(config.path, defaults | declared)
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+    overrides = {"max_model_len": max_model_len or max_positions}
+    if (name := "original_max_position_embeddings") in config:
+        overrides[name] = config.size(name)
+    parameters = Config(config.path, defaults | declared | overrides)
+    exponents = np.arange(0, rotated_dim, 2, dtype=np.float32) / np.float32(rotated_dim)
     wavelengths = parameters.positive("rope_theta") ** exponents.astype(np.float64)
     return parameters.choice("rope_type", _SCALINGS)(1 / wavelengths.astype(np.float32), parameters)
 
@@ -77,10 +87,24 @@ def _yarn(frequencies: _Frequencies, parameters: Config) -> Rope:
     return Rope(_slowed(frequencies, factor, shares), parameters.number("attention_factor", scale))
 
 
+def _longrope(frequencies: _Frequencies, parameters: Config) -> Rope:
+    """transformers switches factors when a batch grows past the trained length. That would make a
+    request's bits depend on the others, and its cached keys stale, so the choice is made once."""
+    trained_positions = parameters.size("original_max_position_embeddings", minimum=2)
+    name = "long_factor" if parameters.size("max_model_len") > trained_positions else "short_factor"
+    factors = np.array(parameters.numbers(name, len(frequencies)), np.float32)
+    if not factors.all():
+        raise parameters.refusal(name, "may not hold a zero")
+    stretch = parameters.size("max_position_embeddings") / trained_positions
+    growth = math.log(max(parameters.number("factor", stretch), 1), trained_positions)
+    return Rope(frequencies / factors, parameters.number("attention_factor", math.sqrt(1 + growth)))
+
+
 _SCALINGS: dict[str, Callable[[_Frequencies, Config], Rope]] = {
     "default": _unscaled,
     "linear": _linear,
     "dynamic": _unscaled,  # It differs only past `max_position_embeddings`, where we never go.
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
 }

@@ -1,4 +1,4 @@
-"""Decides the KV pool's size and the context length, and refuses what will not fit."""
+"""Sizes the KV pool, the state pool and the context, and refuses what will not fit."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,8 @@ from ropeway.core.errors import ModelLoadError
 _RUNTIME_BYTES = 250_000_000  # Python, the tokenizer and the kernels' working memory.
 _ROOMY_POOL_BYTES = 4 << 30
 _ROOMY_POOL_CONTEXTS = 64
+_ROOMY_STATE_BYTES = 4 << 30
+_ROOMY_STATE_SLOTS = 1024
 
 
 @dataclass(frozen=True)
@@ -15,12 +17,45 @@ class Footprint:
     page_bytes: int
     page_tokens: int
     max_positions: int
+    cache_group_count: int = 1
+    state_slot_bytes: int = 0
+
+    def spare_bytes(self, memory_bytes: int) -> int:
+        """What is left for the pools, which is at least enough for one short request."""
+        spare_bytes = memory_bytes - self.weight_bytes - _RUNTIME_BYTES
+        least_bytes = self.page_bytes * self.cache_group_count + self.state_slot_bytes
+        if spare_bytes < least_bytes:
+            raise ModelLoadError(
+                f"The weights need {gigabytes(self.weight_bytes)} and the rest "
+                f"{gigabytes(_RUNTIME_BYTES + least_bytes)}, but only {gigabytes(memory_bytes)} of "
+                "memory is available. --quantize int8 or int4 makes the weights smaller."
+            )
+        return spare_bytes
+
+    def describe_pools(self, page_count: int, slot_count: int) -> str:
+        tokens = page_count // max(1, self.cache_group_count) * self.page_tokens
+        pools = [
+            (f"KV cache of {tokens} tokens", page_count * self.page_bytes),
+            (f"{slot_count} state slots", slot_count * self.state_slot_bytes),
+        ]
+        return ", ".join(f"{name} (up to {gigabytes(size)})" for name, size in pools if size)
+
+
+def count_state_slots(model: Footprint, memory_bytes: int) -> int:
+    """Slots serve running requests and snapshots, and get up to a quarter of what is spare."""
+    if not model.state_slot_bytes:
+        return 0
+    budget_bytes = min(_ROOMY_STATE_BYTES, model.spare_bytes(memory_bytes) // 4)
+    return max(1, min(_ROOMY_STATE_SLOTS, budget_bytes // model.state_slot_bytes))
 
 
 def size_pool(
     model: Footprint, memory_bytes: int, kv_cache_tokens: int | None, max_model_len: int | None
 ) -> tuple[int, int]:
-    """The number of pages, and the longest that a request may be."""
+    """The number of pages, and the longest that a request may be.
+
+    Tokens are counted as if every cache group kept them, so windows only ever leave pages over.
+    """
     for name, value in (("kv_cache_tokens", kv_cache_tokens), ("max_model_len", max_model_len)):
         if value is not None and value < 2:
             raise ValueError(f"{name} must be at least 2, not {value}.")
@@ -29,13 +64,12 @@ def size_pool(
             f"--max-model-len is {max_model_len}, but the model has only {model.max_positions} "
             "positions."
         )
-    spare_pages = (memory_bytes - model.weight_bytes - _RUNTIME_BYTES) // model.page_bytes
-    if spare_pages < 1:
-        raise ModelLoadError(
-            f"The weights need {gigabytes(model.weight_bytes)} and the rest "
-            f"{gigabytes(_RUNTIME_BYTES)}, but only {gigabytes(memory_bytes)} of memory is "
-            "available. --quantize int8 or int4 makes the weights smaller."
-        )
+    state_bytes = count_state_slots(model, memory_bytes) * model.state_slot_bytes
+    spare_bytes = model.spare_bytes(memory_bytes) - state_bytes
+    if not model.cache_group_count:
+        return 0, max_model_len or model.max_positions
+    page_bytes = model.page_bytes * model.cache_group_count  # From here on, a page of each group.
+    spare_pages = spare_bytes // page_bytes
 
     def pages_for(tokens: int) -> int:
         return -(-tokens // model.page_tokens)
@@ -44,14 +78,14 @@ def size_pool(
     if kv_cache_tokens:
         page_count = pages_for(kv_cache_tokens)
     else:
-        roomy = min(_ROOMY_POOL_BYTES // model.page_bytes, _ROOMY_POOL_CONTEXTS * context_pages)
+        roomy = min(_ROOMY_POOL_BYTES // page_bytes, _ROOMY_POOL_CONTEXTS * context_pages)
         page_count = min(max(roomy, context_pages), spare_pages // 2)
         page_count = max(page_count, context_pages if max_model_len else 1)
 
     pool_tokens = page_count * model.page_tokens
     if page_count > spare_pages:
         raise ModelLoadError(
-            f"A KV cache of {pool_tokens} tokens needs {gigabytes(page_count * model.page_bytes)}, "
+            f"A KV cache of {pool_tokens} tokens needs {gigabytes(page_count * page_bytes)}, "
             f"but there is room for {spare_pages * model.page_tokens} beside the weights. Lower "
             f"{'--kv-cache-tokens' if kv_cache_tokens else '--max-model-len'}."
         )
@@ -59,7 +93,9 @@ def size_pool(
         raise ModelLoadError(
             f"--max-model-len is {max_model_len}, but --kv-cache-tokens holds only {pool_tokens}."
         )
-    return page_count, max_model_len or min(model.max_positions, pool_tokens)
+    return page_count * model.cache_group_count, max_model_len or min(
+        model.max_positions, pool_tokens
+    )
 
 
 def gigabytes(byte_count: int) -> str:

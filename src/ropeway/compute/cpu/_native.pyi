@@ -1,6 +1,6 @@
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +33,7 @@ class Activation(enum.Enum):
     gelu = 2
     gelu_tanh = 3
     relu = 4
+    sigmoid = 5
 
 class MatrixShape:
     def __init__(
@@ -52,7 +53,9 @@ class Matrix:
     ) -> None: ...
 
 class Embed:
-    def __init__(self, table: Matrix, output: int, by_position: bool, accumulate: bool) -> None: ...
+    def __init__(
+        self, table: Matrix, output: int, by_position: bool, accumulate: bool, scale: float
+    ) -> None: ...
 
 class Angles:
     def __init__(self, frequencies: Sequence[float], scale: float, output: int) -> None: ...
@@ -83,20 +86,77 @@ class Attention:
         kv_head_count: int,
         head_dim: int,
         scale: float,
+        cache_group: int,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
     ) -> None: ...
+
+class Normalize:
+    def __init__(self, input: int, output: int, norm: Norm, accumulate: bool) -> None: ...
+
+class Multiply:
+    def __init__(self, input: int, output: int) -> None: ...
+
+class Experts:
+    def __init__(
+        self,
+        input: int,
+        scores: int,
+        output: int,
+        expansions: Sequence[Linear],
+        contractions: Sequence[Linear],
+        active_count: int,
+        renormalize: bool,
+    ) -> None: ...
+
+class Convolution:
+    def __init__(
+        self,
+        input: int,
+        output: int,
+        tap_count: int,
+        taps: Sequence[float],
+        biases: Sequence[float],
+        activation: Activation,
+    ) -> None: ...
+
+class DeltaRule:
+    def __init__(
+        self,
+        input: int,
+        controls: int,
+        output: int,
+        key_head_count: int,
+        key_dim: int,
+        value_dim: int,
+        decay_rates: Sequence[float],
+        step_biases: Sequence[float],
+    ) -> None: ...
+
+# For annotations only: the module has no such name.
+Step: TypeAlias = (
+    Embed | Angles | Linear | Attention | Normalize | Multiply | Experts | Convolution | DeltaRule
+)
 
 class Program:
     def __init__(
         self,
         cpu: Cpu,
         buffer_widths: Sequence[int],
-        steps: Sequence[Embed | Angles | Linear | Attention],
+        steps: Sequence[Step],
+        cache_windows: Sequence[int | None],
     ) -> None: ...
+    def state_slot_bytes(self) -> int: ...
     def page_bytes(self, kv_format: Format) -> int: ...
 
 class Runner:
     def __init__(
-        self, cpu: Cpu, program: Program, kv_format: Format, kv_memory: NDArray[np.uint8]
+        self,
+        cpu: Cpu,
+        program: Program,
+        kv_format: Format,
+        kv_memory: NDArray[np.uint8],
+        state_memory: NDArray[np.uint8] | None = None,
     ) -> None: ...
     def run(
         self,

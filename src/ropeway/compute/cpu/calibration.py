@@ -6,10 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ropeway.compute.batch import SAMPLE, Sampling, Segment
+from ropeway.compute.cache_groups import group_caches
 from ropeway.compute.cpu import _native
 from ropeway.compute.cpu.memory import allocate
 from ropeway.compute.cpu.weights import PackedWeights
-from ropeway.compute.program import Embed, Linear, Program
+from ropeway.compute.program import Embed, Experts, Linear, Program
 
 # A short sample can miss a channel, so none is taken to be much quieter than the typical one.
 _FLOOR_SHARE_OF_MEAN = 0.3
@@ -29,23 +30,36 @@ def quantize(
     """
     segments: list[Segment] = []
     page_count = 0
-    for token_ids in samples:
-        pages = range(page_count, page_count + len(token_ids) // _native.PAGE_TOKENS + 1)
-        segments.append(Segment(token_ids, 0, pages, [SAMPLE] * len(token_ids), Sampling()))
+    group_count = len(group_caches(program).windows)
+    for slot, token_ids in enumerate(samples):
+        table_length = (len(token_ids) // _native.PAGE_TOKENS + 1) * group_count
+        pages = range(page_count, page_count + table_length)
+        targets = [SAMPLE] * len(token_ids)
+        segments.append(Segment(token_ids, 0, pages, targets, Sampling(), state_slot=slot))
         page_count = pages.stop
     is_first = np.concatenate([np.arange(len(token_ids)) == 0 for token_ids in samples])
 
     def pack_for_inputs(op_index: int, padded_rows: NDArray[np.float32]) -> None:
         op = program.ops[op_index]
-        assert isinstance(op, Linear)
-        weights.pack(op.matrix, *_even_out(padded_rows[:, : op.input.width], is_first))
+        assert isinstance(op, Linear | Experts)
+        means, scales = _even_out(padded_rows[:, : op.input.width], is_first)
+        if isinstance(op, Linear):
+            weights.pack(op.matrix, means, scales)
+            return
+        # A sample sends an expert few rows or none. So all take the whole layer's statistics for
+        # their inputs, and leave their inner activations to the rotation alone.
+        for expansion, contraction in zip(op.expansions, op.contractions, strict=True):
+            weights.pack(expansion, means, scales)
+            weights.pack(contraction)
 
     for op in program.ops:
         if isinstance(op, Embed):
             weights.pack(op.table)
     kv_format = _native.Format.bfloat16
     kv_memory = allocate(page_count * lowered.page_bytes(kv_format))
-    _native.Runner(weights.cpu, lowered, kv_format, kv_memory).run(segments, pack_for_inputs)
+    state_memory = allocate(len(samples) * lowered.state_slot_bytes())
+    runner = _native.Runner(weights.cpu, lowered, kv_format, kv_memory, state_memory)
+    runner.run(segments, pack_for_inputs)
 
 
 def _even_out(

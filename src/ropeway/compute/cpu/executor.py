@@ -5,7 +5,11 @@ import math
 from collections.abc import Sequence
 from typing import TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ropeway.compute.batch import Batch, StepResult
+from ropeway.compute.cache_groups import group_caches
 from ropeway.compute.cpu import _native, calibration
 from ropeway.compute.cpu.lowering import lower
 from ropeway.compute.cpu.memory import allocate
@@ -29,7 +33,9 @@ class CpuProgram:
     def __init__(
         self, program: Program, cpu: _native.Cpu, weight_format: str, kv_format: str
     ) -> None:
-        widest_head = max(op.head_dim for op in program.ops if isinstance(op, Attention))
+        widest_head = max(
+            (op.head_dim for op in program.ops if isinstance(op, Attention)), default=0
+        )
         if widest_head > _native.MAX_HEAD_DIM:
             raise ModelLoadError(
                 f"Attention heads of {widest_head} dimensions are not supported: the most is "
@@ -42,6 +48,8 @@ class CpuProgram:
         self._lowered = lower(program, self._weights)
         self.weight_bytes = self._weights.memory.nbytes
         self.page_bytes = self._lowered.page_bytes(self._kv_format)
+        self.state_slot_bytes = self._lowered.state_slot_bytes()
+        self.cache_windows = group_caches(program).windows
         speed_up = _MATRIX_SPEED_UPS.get(weight_format, 1)
         self.attention_break_even_tokens = math.ceil(
             program.attention_break_even_tokens() / speed_up
@@ -60,25 +68,44 @@ class CpuProgram:
         calibration.quantize(self.program, self._lowered, self._weights, samples)
         cached.save(self._weights.memory)
 
-    def new_runner(self, page_count: int) -> _native.Runner:
-        kv_memory = allocate(page_count * self.page_bytes)
-        return _native.Runner(self.cpu, self._lowered, self._kv_format, kv_memory)
+    def new_runner(self, pages: NDArray[np.uint8], slots: NDArray[np.uint8]) -> _native.Runner:
+        return _native.Runner(
+            self.cpu, self._lowered, self._kv_format, pages.ravel(), slots.ravel()
+        )
+
+
+def _allocate_rows(count: int, row_bytes: int) -> NDArray[np.uint8]:
+    return allocate(count * row_bytes).reshape(count, row_bytes)
 
 
 class CpuExecutor(StepExecutor[ModelT]):
     page_tokens = _native.PAGE_TOKENS
 
-    def __init__(self, model: ModelT, program: CpuProgram, page_count: int) -> None:
+    def __init__(
+        self, model: ModelT, program: CpuProgram, page_count: int, state_slot_count: int = 0
+    ) -> None:
         self.model = model
         self.page_count = page_count
+        self.cache_windows = program.cache_windows
+        self.state_slot_count = state_slot_count
+        self.state_slot_bytes = program.state_slot_bytes
+        self.page_memory = _allocate_rows(page_count, program.page_bytes)
+        self.slot_memory = _allocate_rows(state_slot_count, program.state_slot_bytes)
         self.attention_break_even_tokens = program.attention_break_even_tokens
-        self._runner: _native.Runner | None = program.new_runner(page_count)
+        self._runner: _native.Runner | None = program.new_runner(self.page_memory, self.slot_memory)
 
     def step(self, batch: Batch) -> StepResult:
         runner = self._runner
         if runner is None:
             raise EngineClosedError("The executor is closed.")
+        if not all(
+            0 <= slot < self.state_slot_count for pair in batch.slot_copies for slot in pair
+        ):
+            raise ValueError("state slot out of range")
+        for source, destination in batch.slot_copies:
+            self.slot_memory[destination] = self.slot_memory[source]
         return StepResult(*runner.run(batch.segments))
 
     def close(self) -> None:
+        self.page_memory = self.slot_memory = np.empty((0, 0), np.uint8)
         self._runner = None  # It holds the last references to the weights, pages and threads.

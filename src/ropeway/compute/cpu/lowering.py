@@ -2,18 +2,37 @@
 
 from collections import defaultdict
 
+import numpy as np
+
+from ropeway.compute.cache_groups import CacheGroups, group_caches
 from ropeway.compute.cpu import _native
 from ropeway.compute.cpu.weights import PackedWeights, read_floats
-from ropeway.compute.program import Angles, Attention, Embed, Linear, Norm, Op, Program, Value
+from ropeway.compute.program import (
+    Activation,
+    Angles,
+    Attention,
+    Convolution,
+    DeltaRule,
+    Embed,
+    Experts,
+    Linear,
+    Matrix,
+    Multiply,
+    Norm,
+    Normalize,
+    Op,
+    Program,
+    Value,
+)
 
-_Step = _native.Embed | _native.Angles | _native.Linear | _native.Attention
 _NO_BUFFER = -1
 
 
 def lower(program: Program, weights: PackedWeights) -> _native.Program:
     buffers, buffer_widths = _assign_buffers(program)
-    steps = [_lower_op(op, buffers, weights) for op in program.ops]
-    return _native.Program(weights.cpu, buffer_widths, steps)
+    groups = group_caches(program)
+    steps = [_lower_op(op, buffers, weights, groups) for op in program.ops]
+    return _native.Program(weights.cpu, buffer_widths, steps, groups.windows)
 
 
 def _values(op: Op) -> list[Value]:
@@ -39,11 +58,15 @@ def _assign_buffers(program: Program) -> tuple[dict[Value, int], list[int]]:
     return buffers, buffer_widths
 
 
-def _lower_op(op: Op, buffers: dict[Value, int], weights: PackedWeights) -> _Step:
+def _lower_op(
+    op: Op, buffers: dict[Value, int], weights: PackedWeights, groups: CacheGroups
+) -> "_native.Step":
     output = buffers[op.output]
     match op:
         case Embed():
-            return _native.Embed(weights.matrices[op.table], output, op.by_position, op.accumulate)
+            return _native.Embed(
+                weights.matrices[op.table], output, op.by_position, op.accumulate, op.scale
+            )
         case Angles():
             return _native.Angles(op.frequencies.tolist(), op.scale, output)
         case Linear():
@@ -64,7 +87,65 @@ def _lower_op(op: Op, buffers: dict[Value, int], weights: PackedWeights) -> _Ste
                 op.kv_head_count,
                 op.head_dim,
                 op.scale,
+                groups.group_by_op[op],
+                _lower_norm(op.query_norm) if op.query_norm else None,
+                _lower_norm(op.key_norm) if op.key_norm else None,
             )
+        case Normalize():
+            return _native.Normalize(buffers[op.input], output, _lower_norm(op.norm), op.accumulate)
+        case Multiply():
+            return _native.Multiply(buffers[op.input], output)
+        case Experts():
+            return _lower_experts(op, buffers, weights)
+        case Convolution():
+            return _lower_convolution(op, buffers)
+        case DeltaRule():
+            return _lower_delta_rule(op, buffers)
+
+
+def _lower_experts(
+    op: Experts, buffers: dict[Value, int], weights: PackedWeights
+) -> _native.Experts:
+    def linears(matrices: tuple[Matrix, ...], activation: Activation) -> list[_native.Linear]:
+        function = _native.Activation[activation]
+        return [
+            _native.Linear(weights.matrices[matrix], _NO_BUFFER, _NO_BUFFER, None, function, False)
+            for matrix in matrices
+        ]
+
+    return _native.Experts(
+        buffers[op.input],
+        buffers[op.scores],
+        buffers[op.output],
+        linears(op.expansions, op.activation),
+        linears(op.contractions, "none"),
+        op.active_count,
+        op.renormalize,
+    )
+
+
+def _lower_convolution(op: Convolution, buffers: dict[Value, int]) -> _native.Convolution:
+    return _native.Convolution(
+        buffers[op.input],
+        buffers[op.output],
+        op.taps.shape[-1],
+        read_floats(op.taps).T.ravel().tolist(),
+        read_floats(op.bias).tolist() if op.bias else [0.0] * op.input.width,
+        _native.Activation[op.activation],
+    )
+
+
+def _lower_delta_rule(op: DeltaRule, buffers: dict[Value, int]) -> _native.DeltaRule:
+    return _native.DeltaRule(
+        buffers[op.input],
+        buffers[op.controls],
+        buffers[op.output],
+        op.key_head_count,
+        op.key_dim,
+        op.output.width // op.step_biases.shape[0],
+        np.exp(read_floats(op.log_decay_rates)).tolist(),
+        read_floats(op.step_biases).tolist(),
+    )
 
 
 def _lower_norm(norm: Norm) -> _native.Norm:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ropeway.compute.cpu import _native
 from ropeway.compute.cpu.memory import allocate
-from ropeway.compute.program import Embed, Linear, Matrix, Program, Weight
+from ropeway.compute.program import Embed, Matrix, Program, Weight, multiplied_matrices
 
 
 def matrix_shapes(
@@ -21,11 +21,16 @@ def matrix_shapes(
         for op in program.ops
         if isinstance(op, Embed)
     }
-    linears = [op for op in program.ops if isinstance(op, Linear)]
-    for index, op in enumerate(linears):
+    float_format = (
+        weight_format if weight_format == _native.Format.float32 else _native.Format.bfloat16
+    )
+    products = [op for op in program.ops if multiplied_matrices(op)]
+    for index, op in enumerate(products):
         # The first layers' errors grow through all the others, and the head's are the logits' own.
-        is_sensitive = index < len(linears) // 16 or op is linears[-1]
-        formats[op.matrix] = fine_format if is_sensitive else weight_format
+        is_sensitive = index < len(products) // 16 or op is products[-1]
+        held_as = fine_format if is_sensitive else weight_format
+        for matrix in multiplied_matrices(op):
+            formats[matrix] = held_as if matrix.quantizable else float_format
     return {
         matrix: _native.MatrixShape(held_as, matrix.input_width, matrix.output_width, matrix.gated)
         for matrix, held_as in formats.items()

@@ -5,7 +5,7 @@ from ropeway.models.checkpoint import Checkpoint
 from ropeway.models.layers import ACTIVATIONS, embedding_and_head
 
 
-def build(checkpoint: Checkpoint) -> Program:
+def build(checkpoint: Checkpoint, max_model_len: int | None) -> Program:
     config = checkpoint.config
     # transformers also takes the names that other families use.
     width = config.size("hidden_size", config.size("n_embd", 768))
@@ -32,7 +32,7 @@ def build(checkpoint: Checkpoint) -> Program:
     program = Program(max_positions)
     table_shape = (config.size("vocab_size", 50257), width)
     embedding, head = embedding_and_head(
-        checkpoint, f"{prefix}wte.weight", table_shape, tied_by_default=True
+        checkpoint, f"{prefix}wte.weight", table_shape, config.flag("tie_word_embeddings", True)
     )
 
     hidden = program.embed(

@@ -1,0 +1,1 @@
+"""One file per model family. Each has a `build` that records its forward pass."""

@@ -1,0 +1,17 @@
+"""Qwen3: Llama with a norm on each query and key head."""
+
+from ropeway.compute.program import Program
+from ropeway.models.checkpoint import Checkpoint
+from ropeway.models.decoder import Decoder
+from ropeway.models.families import qwen2
+
+
+def build(checkpoint: Checkpoint, max_model_len: int | None) -> Program:
+    decoder = Decoder(checkpoint, max_model_len, qwen2.DEFAULTS | {"head_dim": 128})
+    bias = decoder.config.flag("attention_bias", False)
+    decoder.embed()
+    angles = decoder.angles()
+    for layer, window in zip(decoder.layers, qwen2.layer_windows(decoder), strict=True):
+        decoder.attention(layer, angles, window, bias=bias, norms_heads=True)
+        decoder.mlp(layer)
+    return decoder.finish()
