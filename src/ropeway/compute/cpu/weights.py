@@ -21,9 +21,9 @@ def matrix_shapes(
         for op in program.ops
         if isinstance(op, Embed)
     }
-    float_format = (
-        weight_format if weight_format == _native.Format.float32 else _native.Format.bfloat16
-    )
+    # Beside integers it is float32, as packed bfloat16 cannot be restored from its memory alone.
+    is_bfloat16 = weight_format == _native.Format.bfloat16
+    float_format = weight_format if is_bfloat16 else _native.Format.float32
     products = [op for op in program.ops if multiplied_matrices(op)]
     for index, op in enumerate(products):
         # The first layers' errors grow through all the others, and the head's are the logits' own.
