@@ -20,9 +20,9 @@ from ropeway.compute.cpu.limits import MachineLimits, measure_limits
 from ropeway.compute.cpu.machine import open_cpu
 from ropeway.compute.cpu.weights import matrix_shapes
 from ropeway.compute.program import Attention, Linear
-from ropeway.models import llama
 from ropeway.models.checkpoint import Checkpoint
 from ropeway.models.hub import find_model_folder
+from ropeway.models.registry import record_program
 
 FORMATS = {16: _native.Format.bfloat16, 8: _native.Format.int8, 4: _native.Format.int4}
 
@@ -39,7 +39,7 @@ class Costs:
 
     @classmethod
     def of(cls, model: str, width: int) -> "Costs":
-        program = llama.build(Checkpoint(find_model_folder(model)))
+        program = record_program(Checkpoint(find_model_folder(model)))
         shapes, cpu = matrix_shapes(program, FORMATS[width]), open_cpu(1)
         matrices = [op.matrix for op in program.ops if isinstance(op, Linear)]
         operations = [2 * m.input_width * m.output_width * (1 + m.gated) for m in matrices]

@@ -1,4 +1,4 @@
-"""Writes a llama checkpoint of random bfloat16 weights in the shape of a 3B model (6 GB).
+"""Writes a checkpoint of random bfloat16 weights in the shape of a published model.
 
 Speed does not depend on what the weights say, so this stands in for a large download.
 """
@@ -13,10 +13,14 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import save_file
 
+from ropeway.compute.program import Weight
+from ropeway.models.config import Config
+from ropeway.models.registry import record_program
+
 TOKENIZER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 # Llama 3.2 3B's layers, with the tokenizer's smaller vocabulary.
-CONFIG = {
+LLAMA = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
     "hidden_act": "silu",
@@ -34,26 +38,43 @@ CONFIG = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+QWEN3 = LLAMA | {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_attention_heads": 16,
+    "head_dim": 128,
+    "vocab_size": 151_936,
+}
+QWEN3_5 = QWEN3 | {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "vocab_size": 248_320,
+}
+SHAPES = {"llama-3b": LLAMA, "qwen3-0.6b": QWEN3, "qwen3.5-0.8b": QWEN3_5}
 
 
-def tensor_shapes(config: dict) -> dict[str, tuple[int, ...]]:
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
-    keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
-    layer = {
-        "input_layernorm": (hidden,),
-        "self_attn.q_proj": (hidden, hidden),
-        "self_attn.k_proj": (keys, hidden),
-        "self_attn.v_proj": (keys, hidden),
-        "self_attn.o_proj": (hidden, hidden),
-        "post_attention_layernorm": (hidden,),
-        "mlp.gate_proj": (inner, hidden),
-        "mlp.up_proj": (inner, hidden),
-        "mlp.down_proj": (hidden, inner),
-    }
-    shapes = {"embed_tokens": (config["vocab_size"], hidden), "norm": (hidden,)}
-    for index in range(config["num_hidden_layers"]):
-        shapes |= {f"layers.{index}.{name}": shape for name, shape in layer.items()}
-    return {f"model.{name}.weight": shape for name, shape in shapes.items()}
+class WantedTensors:
+    """Stands in for a checkpoint, to note the tensors that its family asks for."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.shapes: dict[str, tuple[int, ...]] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def weight(self, name: str, *shape: int) -> Weight:
+        self.shapes[name] = shape
+        return Weight(name, shape, lambda: np.zeros(shape))
 
 
 def random_tensor(generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
@@ -65,16 +86,19 @@ def random_tensor(generator: np.random.Generator, shape: tuple[int, ...]) -> np.
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--layers", type=int, default=CONFIG["num_hidden_layers"])
+    parser.add_argument("--layers", type=int)
+    parser.add_argument("--shape", choices=SHAPES, default="llama-3b")
     options = parser.parse_args()
-    config = CONFIG | {"num_hidden_layers": options.layers}
+    config = SHAPES[options.shape]
+    config |= {"num_hidden_layers": options.layers or config["num_hidden_layers"]}
     options.folder.mkdir(parents=True, exist_ok=True)
     for name in TOKENIZER_FILES:
         shutil.copyfile(hf_hub_download(TOKENIZER_MODEL, name), options.folder / name)
     (options.folder / "config.json").write_text(json.dumps(config, indent=2))
     generator = np.random.default_rng(0)
-    shapes = tensor_shapes(config)
-    tensors = {name: random_tensor(generator, shape) for name, shape in shapes.items()}
+    wanted = WantedTensors(Config.read(options.folder / "config.json"))
+    record_program(wanted)
+    tensors = {name: random_tensor(generator, shape) for name, shape in wanted.shapes.items()}
     save_file(tensors, options.folder / "model.safetensors", {"format": "pt"})
 
 

@@ -1,10 +1,12 @@
 """Every family gives transformers' logprobs, and the same bits however it is run."""
 
 import json
+import math
 import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from ropeway.compute.cpu import _native
 from ropeway.core.errors import ModelLoadError
@@ -132,3 +134,22 @@ def test_older_configs_and_defaults_give_the_same_model(saved_model, case, tmp_p
 def test_what_cannot_run_is_refused_by_name(saved_model, case, fields, message, tmp_path):
     with pytest.raises(ModelLoadError, match=message):
         load_executor(respelled(saved_model(case)[0], tmp_path / "changed", **fields))
+
+
+def test_a_model_larger_than_the_machine_is_refused_before_it_is_read(saved_model, tmp_path):
+    width = 1 << 15  # With the largest vocabulary, the table alone is a sparse file of 1.1 TB.
+    fields = {"vocab_size": 1 << 24, "hidden_size": width, "attention_bias": False}
+    folder = respelled(saved_model("qwen3")[0], tmp_path / "huge", **fields)
+    larger = {VOCAB_SIZE: 1 << 24, 72: width}
+    header, end = {}, 0
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        shape = [larger.get(size, size) for size in tensor.shape]
+        start, end = end, end + 2 * math.prod(shape)
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+    with (folder / "model.safetensors").open("wb") as file:
+        text = json.dumps(header).encode()
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)
+    with pytest.raises(ModelLoadError, match=r"weights need 1\d{3}\.\d+ GB.*--quantize"):
+        load_executor(folder)
+    shutil.rmtree(folder)
