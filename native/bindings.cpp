@@ -126,6 +126,39 @@ void pack(Matrix& matrix, Cpu& cpu, const std::vector<Tensor>& tensors,
   });
 }
 
+bool pack_blocks(Matrix& matrix, Cpu& cpu, const std::vector<Vector<const uint8_t>>& tensors,
+                 const OptionalFloats& biases) {
+  std::vector<std::span<const uint8_t>> sources;
+  for (const auto& tensor : tensors) sources.push_back(as_span(tensor));
+  return without_gil(cpu, [&] { return matrix.pack_blocks(cpu, sources, as_span(biases)); });
+}
+
+bool dequantize(BlockType type, const Vector<const uint8_t>& blocks, int width,
+                const Vector<float>& values) {
+  const size_t stride = row_bytes(type, width), row_count = blocks.size() / stride;
+  require(values.size() == row_count * width, "the values do not fit the blocks");
+  bool finite = true;
+  for (size_t row = 0; row < row_count; ++row) {
+    finite &=
+        dequantize_row(type, blocks.data() + row * stride, width, values.data() + row * width);
+  }
+  return finite;
+}
+
+void bind_blocks(nb::module_& module) {
+  nb::enum_<BlockType>(module, "BlockType")
+      .value("Q4_0", BlockType::kQ4_0)
+      .value("Q4_1", BlockType::kQ4_1)
+      .value("Q5_0", BlockType::kQ5_0)
+      .value("Q5_1", BlockType::kQ5_1)
+      .value("Q8_0", BlockType::kQ8_0)
+      .value("Q4_K", BlockType::kQ4_K)
+      .value("Q5_K", BlockType::kQ5_K)
+      .value("Q6_K", BlockType::kQ6_K);
+  nb::class_<Band>(module, "Band").def(nb::init<BlockType, int>(), "type"_a, "row_count"_a);
+  module.def("dequantize", dequantize, "type"_a, "blocks"_a, "width"_a, "values"_a.noconvert());
+}
+
 void read_memory(Cpu& cpu, const Vector<const Word>& words, int stream_count) {
   const size_t share = words.size() / cpu.pool.thread_count();
   require(stream_count > 0 && share / stream_count >= kChunkWords, "too little memory to read");
@@ -170,6 +203,13 @@ void bind_matrix(nb::module_& module) {
   nb::class_<MatrixShape>(module, "MatrixShape")
       .def(nb::init<Format, int, int, bool>(), "format"_a, "input_width"_a, "output_width"_a,
            "gated"_a)
+      .def_static(
+          "grouped",
+          [](std::vector<Band> bands, int input_width, int output_width, bool gated) {
+            return MatrixShape{Format::kGrouped, input_width, output_width, gated, bands};
+          },
+          "bands"_a, "input_width"_a, "output_width"_a, "gated"_a)
+      .def_prop_ro("is_grouped", [](const MatrixShape& shape) { return !shape.bands.empty(); })
       .def("byte_count", [](const MatrixShape& shape, const Cpu& cpu) {
         return Matrix::byte_count(cpu.kernels, shape);
       });
@@ -181,6 +221,7 @@ void bind_matrix(nb::module_& module) {
             new (self) Matrix(cpu.kernels, shape, as_span(memory));
           },
           "cpu"_a, "shape"_a, "memory"_a.noconvert(), nb::keep_alive<1, 4>())
+      .def("pack_blocks", pack_blocks, "cpu"_a, "tensors"_a, "biases"_a = nb::none())
       .def("pack", pack, "cpu"_a, "tensors"_a, "biases"_a = nb::none(),
            "input_means"_a = nb::none(), "input_scales"_a = nb::none());
 }
@@ -260,6 +301,7 @@ NB_MODULE(_native, module) {
   module.attr("PAGE_TOKENS") = ropeway::kPageTokens;
   module.attr("MAX_HEAD_DIM") = ropeway::kMaxHeadDim;
   ropeway::bind_processor(module);
+  ropeway::bind_blocks(module);
   ropeway::bind_matrix(module);
   ropeway::bind_steps(module);
   ropeway::bind_program(module);

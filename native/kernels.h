@@ -7,12 +7,14 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "block_layout.h"
+
 namespace ropeway {
 
 // Kernels move numbers in 32-bit words: 1 float32, 2 bfloat16, 4 int8 or 8 int4.
 using Word = uint32_t;
 
-enum class Format { kFloat32, kBFloat16, kInt8, kInt4 };
+enum class Format { kFloat32, kBFloat16, kInt8, kInt4, kGrouped };
 enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kSigmoid };
 
 // Widths are padded to this, so that no kernel has a tail. It is also the size of the rotation.
@@ -23,11 +25,18 @@ inline constexpr int kMaxHeadDim = 256;
 // Attention finishes each block of keys alone and merges the blocks in order.
 inline constexpr int kBlockKeys = 256;
 
+// One vector's columns of a grouped matrix, laid out [word][column]. A panel's strips follow one
+// another, and each has a type of its own.
+struct Strip {
+  size_t first_word;
+  BlockType type;
+};
+
 // Weights, as panels of `panel_columns` outputs laid out [input word][column]. A gated matrix has
 // twice the columns, its gate and up vectors alternating, and its per-column arrays hold the gate's
 // half and then the other.
 //
-// The integer formats hold `rotate(weights / input_scales)` and meet
+// Int8 and int4 hold `rotate(weights / input_scales)` and meet
 // `rotate((input - input_means) * input_scales)`, where `rotate` is a Hadamard transform. That
 // evens out the magnitudes enough for one scale per row on either side, so the inner loop is
 // nothing but integer dot products.
@@ -35,7 +44,7 @@ struct MatrixView {
   int input_width;   // padded
   int output_width;  // padded
   bool gated;
-  size_t panel_words;
+  size_t panel_words;  // The mean, where there are strips.
   Word* panels;
   float* biases;
   float* column_scales;
@@ -43,6 +52,7 @@ struct MatrixView {
   int32_t* column_pair_offsets;  // Stands in for those in paired products.
   float* input_means;
   float* input_scales;
+  const Strip* strips;  // Null but in the grouped format.
 };
 
 // The words before a squeezed panel's weights (see kernels/squeezed.h): its table, and room for
@@ -201,9 +211,10 @@ struct LogitPeak {
 
 struct Kernels {
   const char* name;
+  int lanes;
   int panel_columns;
   int tile_rows;
-  MatrixKernels matrix[4];  // by Format
+  MatrixKernels matrix[5];  // by Format
   // Bfloat16 in 12 bits, where that pays. Otherwise `squeeze_panel` is null.
   MatrixKernels squeezed;
   bool (*squeeze_panel)(const Word* plain, int input_width, Word* squeezed);

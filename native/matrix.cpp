@@ -18,6 +18,8 @@ Matrix::Matrix(const Kernels& kernels, const MatrixShape& shape)
   view_.output_width = round_up(shape.output_width, kWidthStep);
   view_.gated = shape.gated;
   view_.panel_words = plain_panel_words();
+  weight_words_ = panel_count() * view_.panel_words;
+  if (shape.format == Format::kGrouped) lay_out_strips();
 }
 
 size_t Matrix::plain_panel_words() const {
@@ -25,7 +27,7 @@ size_t Matrix::plain_panel_words() const {
 }
 
 size_t Matrix::word_count() const {
-  return panel_count() * plain_panel_words() + 4 * column_count() + 2 * view_.input_width;
+  return weight_words_ + 4 * column_count() + 2 * view_.input_width;
 }
 
 size_t Matrix::byte_count(const Kernels& kernels, const MatrixShape& shape) {
@@ -37,7 +39,7 @@ Matrix::Matrix(const Kernels& kernels, const MatrixShape& shape, std::span<uint8
   require(memory.size() == word_count() * sizeof(Word), "the memory does not fit the matrix");
   require(reinterpret_cast<uintptr_t>(memory.data()) % 64 == 0, "the memory is not aligned");
   view_.panels = reinterpret_cast<Word*>(memory.data());
-  view_.biases = reinterpret_cast<float*>(view_.panels + panel_count() * view_.panel_words);
+  view_.biases = reinterpret_cast<float*>(view_.panels + weight_words_);
   view_.column_scales = view_.biases + column_count();
   view_.column_offsets = reinterpret_cast<int32_t*>(view_.column_scales + column_count());
   view_.column_pair_offsets = view_.column_offsets + column_count();
@@ -47,6 +49,7 @@ Matrix::Matrix(const Kernels& kernels, const MatrixShape& shape, std::span<uint8
 
 void Matrix::pack(Cpu& cpu, std::span<const SourceRows> sources, std::span<const float> biases,
                   std::span<const float> input_means, std::span<const float> input_scales) {
+  require(strips_.empty(), "a grouped matrix is packed from blocks");
   const size_t row_count = shape_.output_width * (shape_.gated ? 2 : 1);
   const auto fits = [](std::span<const float> values, size_t size) {
     return values.empty() || values.size() == size;

@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "blocks.h"
 #include "cpu.h"
 
 namespace ropeway {
@@ -12,6 +13,7 @@ struct MatrixShape {
   int input_width;
   int output_width;
   bool gated;
+  std::vector<Band> bands = {};  // The stacked rows of a grouped matrix.
 };
 
 // Rows of a checkpoint's tensor, each `input_width` long.
@@ -28,11 +30,15 @@ class Matrix {
   // In an integer format, `memory` may already hold what `pack` wrote there for the same shape and
   // instruction set.
   Matrix(const Kernels& kernels, const MatrixShape& shape, std::span<uint8_t> memory);
+  Matrix(const Matrix&) = delete;
 
   // The sources are stacked, the gate's before the others, and `biases` follows their rows. The
   // spans may be empty, and only integer formats use the last two.
   void pack(Cpu& cpu, std::span<const SourceRows> sources, std::span<const float> biases,
             std::span<const float> input_means, std::span<const float> input_scales);
+  // For a grouped matrix: the blocks of each band. False if a scale is infinite or NaN.
+  bool pack_blocks(Cpu& cpu, std::span<const std::span<const uint8_t>> sources,
+                   std::span<const float> biases);
 
   const MatrixShape& shape() const { return shape_; }
   const MatrixView& view() const { return view_; }
@@ -41,7 +47,10 @@ class Matrix {
     return is_squeezed_ ? kernels_.squeezed : kernels_.matrix[static_cast<int>(shape_.format)];
   }
   int panel_count() const { return column_count() / kernels_.panel_columns; }
-  const Word* panel(int index) const { return view_.panels + index * view_.panel_words; }
+  const Word* panel(int index) const {
+    if (strips_.empty()) return view_.panels + index * view_.panel_words;
+    return view_.panels + strips_[index * kernels_.panel_columns / kernels_.lanes].first_word;
+  }
 
  private:
   Matrix(const Kernels& kernels, const MatrixShape& shape);
@@ -49,11 +58,16 @@ class Matrix {
   size_t plain_panel_words() const;
   size_t word_count() const;
   bool fill_panels(Cpu& cpu, const SourceRow* columns, bool squeeze);
+  void lay_out_strips();
+  std::pair<int, int> rows_of_strip(int strip) const;
+  std::pair<int, int> find_row(int row) const;
 
   const Kernels& kernels_;
   MatrixShape shape_;
   MatrixView view_{};
   bool is_squeezed_ = false;
+  size_t weight_words_;
+  std::vector<Strip> strips_;
 };
 
 }  // namespace ropeway

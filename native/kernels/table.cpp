@@ -1,6 +1,7 @@
 // Compiled once per instruction set, with ROPEWAY_ISA as its name.
 #include "attention.h"
 #include "encoding.h"
+#include "grouped.h"
 #include "matmul.h"
 #include "packing.h"
 #include "probes.h"
@@ -27,9 +28,10 @@ namespace ROPEWAY_ISA {
 
 extern const Kernels kKernels = {
     .name = ROPEWAY_NAME(ROPEWAY_ISA),
+    .lanes = kLanes,
     .panel_columns = kPanelColumns,
     .tile_rows = kTileRows,
-    .matrix = {kMatrix<Float32>, kMatrix<BFloat16>, kMatrix<Int8>, kMatrix<Int4>},
+    .matrix = {kMatrix<Float32>, kMatrix<BFloat16>, kMatrix<Int8>, kMatrix<Int4>, kGroupedMatrix},
 #if defined(ROPEWAY_HAS_BFLOAT16_DOT)
     .squeezed = {2, 2, nullptr, read_squeezed_row, encode_row<BFloat16>, multiply_squeezed_panel},
     .squeeze_panel = squeeze_panel,

@@ -12,12 +12,22 @@ Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
 
 
 @dataclass(frozen=True)
+class Blocks:
+    """A tensor's own bytes, in one of GGUF's quantized types."""
+
+    type_name: str
+    read: Callable[[], NDArray[np.uint8]]
+
+
+@dataclass(frozen=True)
 class Weight:
     """A checkpoint's tensor, not read until a back end wants it."""
 
     name: str
     shape: tuple[int, ...]
     read: Callable[[], NDArray[Any]] = field(compare=False)
+    blocks: Blocks | None = field(default=None, compare=False)
+    """The same values, for a back end that can use them without making floats of them."""
 
     def transposed(self) -> "Weight":
         return self.derived("T", self.shape[::-1], np.transpose)

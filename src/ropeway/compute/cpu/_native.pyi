@@ -35,14 +35,43 @@ class Activation(enum.Enum):
     relu = 4
     sigmoid = 5
 
+class BlockType(enum.Enum):
+    Q4_0 = 0
+    Q4_1 = 1
+    Q5_0 = 2
+    Q5_1 = 3
+    Q8_0 = 4
+    Q4_K = 5
+    Q5_K = 6
+    Q6_K = 7
+
+class Band:
+    def __init__(self, type: BlockType, row_count: int) -> None: ...
+
+def dequantize(
+    type: BlockType, blocks: NDArray[np.uint8], width: int, values: NDArray[np.float32]
+) -> bool: ...
+
 class MatrixShape:
     def __init__(
         self, format: Format, input_width: int, output_width: int, gated: bool
     ) -> None: ...
+    @staticmethod
+    def grouped(
+        bands: Sequence[Band], input_width: int, output_width: int, gated: bool
+    ) -> MatrixShape: ...
+    @property
+    def is_grouped(self) -> bool: ...
     def byte_count(self, cpu: Cpu) -> int: ...
 
 class Matrix:
     def __init__(self, cpu: Cpu, shape: MatrixShape, memory: NDArray[np.uint8]) -> None: ...
+    def pack_blocks(
+        self,
+        cpu: Cpu,
+        tensors: Sequence[NDArray[np.uint8]],
+        biases: NDArray[np.float32] | None = None,
+    ) -> bool: ...
     def pack(
         self,
         cpu: Cpu,

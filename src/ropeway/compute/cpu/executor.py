@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 ModelT = TypeVar("ModelT")
 
 # How much faster a multiplication is in a matrix than in attention, which is always in floats.
-_MATRIX_SPEED_UPS = {"int8": 2.2, "int4": 3.0}
+_MATRIX_SPEED_UPS = {"int8": 2.2, "int4": 3.0, "grouped": 1.4}
 
 
 class CpuProgram:
@@ -50,7 +50,8 @@ class CpuProgram:
         self.page_bytes = self._lowered.page_bytes(self._kv_format)
         self.state_slot_bytes = self._lowered.state_slot_bytes()
         self.cache_windows = group_caches(program).windows
-        speed_up = _MATRIX_SPEED_UPS.get(weight_format, 1)
+        self.is_grouped = any(shape.is_grouped for shape in self._weights.shapes.values())
+        speed_up = _MATRIX_SPEED_UPS.get("grouped" if self.is_grouped else weight_format, 1)
         self.attention_break_even_tokens = math.ceil(
             program.attention_break_even_tokens() / speed_up
         )

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ropeway.compute.cpu import _native
+from ropeway.compute.cpu.blocks import grouped_shape, pack_blocks
 from ropeway.compute.cpu.memory import allocate
 from ropeway.compute.program import Embed, Matrix, Program, Weight, multiplied_matrices
 
@@ -31,10 +32,14 @@ def matrix_shapes(
         held_as = fine_format if is_sensitive else weight_format
         for matrix in multiplied_matrices(op):
             formats[matrix] = held_as if matrix.quantizable else float_format
-    return {
-        matrix: _native.MatrixShape(held_as, matrix.input_width, matrix.output_width, matrix.gated)
-        for matrix, held_as in formats.items()
-    }
+    return {matrix: _shape(matrix, held_as) for matrix, held_as in formats.items()}
+
+
+def _shape(matrix: Matrix, held_as: _native.Format) -> _native.MatrixShape:
+    """Weights that come quantized stay so, unless float32 is asked for."""
+    if held_as != _native.Format.float32 and (grouped := grouped_shape(matrix)):
+        return grouped
+    return _native.MatrixShape(held_as, matrix.input_width, matrix.output_width, matrix.gated)
 
 
 class PackedWeights:
@@ -42,6 +47,7 @@ class PackedWeights:
 
     def __init__(self, cpu: _native.Cpu, shapes: dict[Matrix, _native.MatrixShape]) -> None:
         self.cpu = cpu
+        self.shapes = shapes
         self.memory = allocate(sum(shape.byte_count(cpu) for shape in shapes.values()))
         self.matrices: dict[Matrix, _native.Matrix] = {}
         start = 0
@@ -56,9 +62,12 @@ class PackedWeights:
         input_means: NDArray[np.float32] | None = None,
         input_scales: NDArray[np.float32] | None = None,
     ) -> None:
-        tensors = [_for_kernels(weight.read()) for weight in matrix.weights]
         biases = np.concatenate([*map(read_floats, matrix.biases)]) if matrix.biases else None
-        self.matrices[matrix].pack(self.cpu, tensors, biases, input_means, input_scales)
+        if self.shapes[matrix].is_grouped:
+            pack_blocks(self.cpu, self.matrices[matrix], matrix, biases)
+        else:
+            tensors = [_for_kernels(weight.read()) for weight in matrix.weights]
+            self.matrices[matrix].pack(self.cpu, tensors, biases, input_means, input_scales)
 
 
 def read_floats(weight: Weight) -> NDArray[np.float32]:
