@@ -17,7 +17,7 @@ class Quantization(StrEnum):
     INT4 = "int4"
 
 
-MODEL_HELP = "A Hugging Face model id, or a folder."
+MODEL_HELP = "A Hugging Face model id, a folder, a GGUF file, or REPO:QUANT for one on the Hub."
 Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
 Dtype = Annotated[WeightType, Option(help="How the weights are held.")]
 Quantize = Annotated[

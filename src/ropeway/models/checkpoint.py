@@ -15,11 +15,12 @@ from safetensors import SafetensorError, safe_open
 from ropeway.compute.program import Weight
 from ropeway.core.errors import ModelLoadError
 from ropeway.models.config import Config
+from ropeway.text.tokenizer import Tokenizer
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
-_DTYPES: dict[str, Any] = {
+DTYPES: dict[str, Any] = {
     "BF16": ml_dtypes.bfloat16,
     "F16": np.float16,
     "F32": np.float32,
@@ -35,6 +36,19 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted({str(shard) for shard in shards})]
 
 
+def map_bytes(path: Path, offset_bytes: int, byte_count: int) -> NDArray[np.uint8]:
+    """Mapped on their own: they are not copied, and leave our memory once they are dropped."""
+    lead_bytes = offset_bytes % mmap.ALLOCATIONGRANULARITY
+    with path.open("rb") as file:
+        mapping = mmap.mmap(
+            file.fileno(),
+            lead_bytes + byte_count,
+            access=mmap.ACCESS_READ,
+            offset=offset_bytes - lead_bytes,
+        )
+    return np.frombuffer(mapping, np.uint8, byte_count, lead_bytes)
+
+
 @dataclass(frozen=True)
 class _StoredTensor:
     path: Path
@@ -43,22 +57,17 @@ class _StoredTensor:
     shape: tuple[int, ...]
 
     def read(self) -> NDArray[Any]:
-        """Mapped on its own: it is not copied, and leaves our memory as soon as it is dropped."""
-        dtype, count = np.dtype(_DTYPES[self.dtype]), math.prod(self.shape)
-        lead_bytes = self.offset_bytes % mmap.ALLOCATIONGRANULARITY
-        with self.path.open("rb") as file:
-            mapping = mmap.mmap(
-                file.fileno(),
-                lead_bytes + count * dtype.itemsize,
-                access=mmap.ACCESS_READ,
-                offset=self.offset_bytes - lead_bytes,
-            )
-        return np.frombuffer(mapping, dtype, count, lead_bytes).reshape(self.shape)
+        dtype = np.dtype(DTYPES[self.dtype])
+        data = map_bytes(self.path, self.offset_bytes, math.prod(self.shape) * dtype.itemsize)
+        return data.view(dtype).reshape(self.shape)
 
 
 class Checkpoint:
+    block_types: tuple[str, ...] = ()
+    """The quantized types that its tensors are stored in."""
+
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.path = folder
         self.config = Config.read(folder / "config.json")
         if "quantization_config" in self.config:
             method = self.config.section("quantization_config").fields.get("quant_method")
@@ -77,18 +86,26 @@ class Checkpoint:
     def weight(self, name: str, *shape: int) -> Weight:
         tensor = self._tensors.get(name)
         if tensor is None:
-            raise ModelLoadError(f"The weights in {self.folder} lack the tensor {name}.")
+            raise ModelLoadError(f"The weights in {self.path} lack the tensor {name}.")
         if tensor.shape != shape:
             raise ModelLoadError(
                 f"{tensor.path}: {name} has the shape {list(tensor.shape)}, but config.json "
                 f"implies {list(shape)}."
             )
-        if tensor.dtype not in _DTYPES:
+        if tensor.dtype not in DTYPES:
             raise ModelLoadError(
                 f"{tensor.path}: {name} is stored as {tensor.dtype}, but must be one of "
-                f"{', '.join(_DTYPES)}."
+                f"{', '.join(DTYPES)}."
             )
         return Weight(name, shape, tensor.read)
+
+    def read_tokenizer(self) -> Tokenizer:
+        return Tokenizer.from_folder(self.path)
+
+    def read_generation_config(self) -> Config:
+        """generation_config.json or, where there is none, config.json."""
+        path = self.path / "generation_config.json"
+        return Config.read(path) if path.exists() else self.config.text_half()
 
     def fingerprint(self) -> str:
         """Changes when the config does, or when anything writes to a weights file."""

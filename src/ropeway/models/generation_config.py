@@ -1,16 +1,13 @@
 """Reads the publisher's generation settings."""
 
 from ropeway.models.checkpoint import Checkpoint
-from ropeway.models.config import Config
 from ropeway.models.language_model import GenerationDefaults
 
 
 def read_generation_defaults(
     checkpoint: Checkpoint, tokenizer_eos: int | None
 ) -> GenerationDefaults:
-    """From generation_config.json or, where there is none, from config.json."""
-    path = checkpoint.folder / "generation_config.json"
-    config = Config.read(path) if path.exists() else checkpoint.config.text_half()
+    config = checkpoint.read_generation_config()
     listed = config.fields.get("eos_token_id")
     eos_ids = [*(listed if isinstance(listed, list) else [listed]), tokenizer_eos]
     if not all(token_id is None or type(token_id) is int for token_id in eos_ids):

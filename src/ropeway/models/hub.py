@@ -3,6 +3,8 @@
 import logging
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ropeway.core.errors import ModelLoadError
@@ -31,18 +33,20 @@ def find_model_folder(model: str | os.PathLike[str]) -> Path:
     path = Path(model).expanduser()
     if model and path.is_dir():
         return path
-    if path.is_file():
-        raise ModelLoadError(f"{path} is a file. Give the folder that holds config.json.")
     if not isinstance(model, str) or not _HUB_ID.fullmatch(model):
         raise ModelLoadError(f"There is no model folder at {os.fspath(model)!r}.")
     return _cached_snapshot(model) or _download(model)
 
 
-def _cached_snapshot(hub_id: str) -> Path | None:
+def cached_repository(hub_id: str) -> Path:
     """Reads the cache's documented layout, as importing the Hub client would slow every start."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    repository = Path(HF_HUB_CACHE) / f"models--{hub_id.replace('/', '--')}"
+    return Path(HF_HUB_CACHE) / f"models--{hub_id.replace('/', '--')}"
+
+
+def _cached_snapshot(hub_id: str) -> Path | None:
+    repository = cached_repository(hub_id)
     main = repository / "refs/main"
     if not main.is_file():
         return None
@@ -53,14 +57,23 @@ def _cached_snapshot(hub_id: str) -> Path | None:
 
 
 def _download(hub_id: str) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import snapshot_download
 
     _log.info("Fetching %s from the Hugging Face Hub", hub_id)
-    try:
+    with explaining_hub_errors(hub_id):
         # Weights come last, so that a snapshot which has them has everything.
         folder = Path(snapshot_download(hub_id, allow_patterns=_SMALL_FILES))
         weights = [str(path.relative_to(folder)) for path in weight_files(folder)]
         snapshot_download(hub_id, revision=folder.name, allow_patterns=weights)
+    return folder
+
+
+@contextmanager
+def explaining_hub_errors(hub_id: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
     except errors.GatedRepoError:
         raise ModelLoadError(
             f"{hub_id} is gated: accept its terms on huggingface.co, then set HF_TOKEN."
@@ -77,4 +90,3 @@ def _download(hub_id: str) -> Path:
         raise ModelLoadError(
             f"{hub_id} is not a folder, and could not be fetched from the Hugging Face Hub: {cause}"
         ) from error
-    return folder

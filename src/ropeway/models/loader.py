@@ -1,4 +1,4 @@
-"""From a Hub id or a folder to an executor that is ready to run."""
+"""From a Hub id, a folder or a GGUF file to an executor that is ready to run."""
 
 import logging
 import os
@@ -6,14 +6,12 @@ import os
 from ropeway.compute.cpu.executor import CpuExecutor, CpuProgram
 from ropeway.compute.cpu.machine import open_cpu, usable_memory_bytes
 from ropeway.compute.step_executor import StepExecutor
-from ropeway.models.checkpoint import Checkpoint
 from ropeway.models.generation_config import read_generation_defaults
-from ropeway.models.hub import find_model_folder
 from ropeway.models.language_model import LanguageModel
+from ropeway.models.opening import open_checkpoint
 from ropeway.models.quantization import load_quantized
 from ropeway.models.registry import record_program
 from ropeway.models.sizing import Footprint, count_state_slots, gigabytes, size_pool
-from ropeway.text.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
 
@@ -36,7 +34,7 @@ def load_executor(
     if quantize not in (None, *_QUANTIZATIONS):
         raise ValueError(f"quantize must be {' or '.join(_QUANTIZATIONS)}, not {quantize!r}.")
     cpu = open_cpu(threads)
-    checkpoint = Checkpoint(find_model_folder(model))
+    checkpoint = open_checkpoint(model, quantize)
     program = record_program(checkpoint, max_model_len)
     laid_out = CpuProgram(program, cpu, quantize or dtype, dtype)
     footprint = Footprint(
@@ -51,7 +49,7 @@ def load_executor(
     slot_count = count_state_slots(footprint, memory_bytes)
     page_count, max_model_len = size_pool(footprint, memory_bytes, kv_cache_tokens, max_model_len)
 
-    tokenizer = Tokenizer.from_folder(checkpoint.folder)
+    tokenizer = checkpoint.read_tokenizer()
     defaults = read_generation_defaults(checkpoint, tokenizer.eos_token_id)
     if quantize:
         load_quantized(laid_out, checkpoint, tokenizer, quantize)
@@ -63,7 +61,7 @@ def load_executor(
         "Loaded %s: %s of %s weights, %d threads, %s kernels, %s, context of %d tokens",
         name,
         gigabytes(laid_out.weight_bytes),
-        quantize or dtype,
+        "/".join(checkpoint.block_types) if laid_out.is_grouped else quantize or dtype,
         cpu.thread_count,
         cpu.instruction_set,
         footprint.describe_pools(page_count, slot_count),

@@ -23,8 +23,8 @@ def load_quantized(
         [token_id % vocab_size for token_id in tokenizer.encode(sample)[:max_positions]]
         for sample in text.split("----\n")
     ]
-    # One file for each folder and format, so that a changed model replaces its old one.
-    folder_digest = xxhash.xxh3_64_hexdigest(bytes(checkpoint.folder.resolve()))
-    name = f"{folder_digest}-{weight_format}-{program.cpu.instruction_set}.weights"
+    # One file for each checkpoint and format, so that a changed model replaces its old one.
+    path_digest = xxhash.xxh3_64_hexdigest(bytes(checkpoint.path.resolve()))
+    name = f"{path_digest}-{weight_format}-{program.cpu.instruction_set}.weights"
     key = json.dumps([_PACKING_VERSION, name, checkpoint.fingerprint(), samples])
     program.load_quantized_weights(samples, CachedWeights(cache_folder() / name, key))

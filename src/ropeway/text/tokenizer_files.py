@@ -40,7 +40,7 @@ def read_tokenizer_files(folder: Path) -> tuple[Tokenizer, dict[str, str], str |
     else:
         tokenizer = _gpt2_pipeline(_read_vocab_and_merges(folder), config)
         _add_tokens(tokenizer, folder, config, special_tokens)
-        _add_bos_and_eos(tokenizer, config, special_tokens)
+        add_bos_and_eos(tokenizer, config, special_tokens)
     tokenizer.no_truncation()
     tokenizer.no_padding()
     tokenizer.encode_special_tokens = bool(config.get("split_special_tokens"))
@@ -86,7 +86,7 @@ def _from_tokenizer_json(path: Path, class_name: str, config: _Config) -> Tokeni
     if class_name == "GPT2Tokenizer":
         tokenizer = _gpt2_pipeline(saved.model, config)
     elif class_name == "LlamaTokenizer" and "ByteLevel" not in repr(saved.decoder):
-        tokenizer = _llama_pipeline(saved.model, config)
+        tokenizer = llama_pipeline(saved.model, config)
     else:
         return saved
     tokenizer.post_processor = saved.post_processor
@@ -114,7 +114,7 @@ def _gpt2_pipeline(model: models.Model, config: _Config) -> Tokenizer:
     return tokenizer
 
 
-def _llama_pipeline(model: models.Model, config: _Config) -> Tokenizer:
+def llama_pipeline(model: models.Model, config: _Config) -> Tokenizer:
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     if config.get("add_prefix_space") is False:
         prepend_scheme = "never"
@@ -153,7 +153,7 @@ def _add_tokens(
     tokenizer.add_special_tokens([token for token in specials if token.content not in known])
 
 
-def _add_bos_and_eos(tokenizer: Tokenizer, config: _Config, special_tokens: dict[str, str]) -> None:
+def add_bos_and_eos(tokenizer: Tokenizer, config: _Config, special_tokens: dict[str, str]) -> None:
     """`add_bos_token` and `add_eos_token` count only where there is no `tokenizer.json`."""
     bos, eos = (
         [special_tokens[name]] if config.get(f"add_{name}") and name in special_tokens else []

@@ -1,0 +1,1 @@
+"""GGUF files, made to look like the checkpoints that they were converted from."""
