@@ -1,0 +1,170 @@
+"""Where each request's time goes. The scheduler writes this, and decides nothing by it.
+
+A request is in one phase at a time. With several choices it runs while any of them does, and
+after a preemption it is in prefill again until its next token.
+
+Writers hold the scheduler's lock. Readers take none: they copy a collection in one call, and may
+see one request a token ahead of another. Nothing here refers to a request's text or tokens.
+"""
+
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from ropeway.core.priority import Priority, PriorityRequest
+from ropeway.generation.histogram import Histogram
+
+ENDED_TRACES_KEPT = 512
+PHASE_CHANGES_KEPT = 128
+
+
+class Phase(StrEnum):
+    WAITING = "waiting"
+    PREFILL = "prefill"
+    DECODE = "decode"
+    PREEMPTED = "preempted"
+
+
+@dataclass(slots=True, eq=False)
+class Trace:
+    """One request's history. Times are on the scheduler's clock."""
+
+    number: int
+    request_id: str
+    priority: Priority
+    prompt_tokens: int
+    arrived_s: float
+    queued_on_arrival: int
+    """How many other requests were waiting when it came."""
+    changes: list[tuple[float, Phase]]
+    """When each of its latest phases began."""
+    spent_s: dict[Phase, float] = field(default_factory=lambda: dict.fromkeys(Phase, 0.0))
+    """In each phase, up to the last change."""
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    preemptions: int = 0
+    first_token_s: float | None = None
+    longest_gap_s: float = 0.0
+    decode_beside_prefill_s: float = 0.0
+    """How much of its decoding shared ticks with others' prompts."""
+    batch_request_s: float = 0.0
+    """The number of requests running, summed over the time that it ran."""
+    outcome: str | None = None
+    ended_s: float | None = None
+    end_number: int = 0
+    phase: Phase = Phase.WAITING
+    running_choices: int = 0
+    last_token_s: dict[int, float] = field(default_factory=dict)
+    """By each choice's arrival number."""
+    load_at_change: tuple[float, float] = (0.0, 0.0)
+
+    @property
+    def mean_batch(self) -> float | None:
+        ran_s = self.spent_s[Phase.PREFILL] + self.spent_s[Phase.DECODE]
+        return self.batch_request_s / ran_s if ran_s else None
+
+
+class Activity:
+    def __init__(self) -> None:
+        self.open_traces: dict[Hashable, Trace] = {}
+        """By channel, in order of arrival."""
+        self.ended_traces = deque[Trace](maxlen=ENDED_TRACES_KEPT)
+        self.on_end: Callable[[Trace], object] = lambda trace: None
+        """Runs under the scheduler's lock, so it must not block."""
+        self.queued_by_priority = dict.fromkeys(Priority, 0)
+        self.queue_wait = {priority: Histogram() for priority in Priority}
+        self.first_token = {priority: Histogram() for priority in Priority}
+        self.token_gap = Histogram()
+        self._arrival_count = self._end_count = 0
+        self._phase_counts = dict.fromkeys(Phase, 0)
+        # Running totals, whose growth during a phase says what shared it at no cost per tick.
+        self._changed_s = self._any_prefill_s = self._batch_request_s = 0.0
+
+    def arrived(self, entry: PriorityRequest[Any], now: float) -> None:
+        self._arrival_count += 1
+        self.open_traces[entry.channel] = trace = Trace(
+            self._arrival_count,
+            entry.work.request_id,
+            entry.priority,
+            entry.work.prompt_length,
+            arrived_s=now,
+            queued_on_arrival=sum(self.queued_by_priority.values()),
+            changes=[(now, Phase.WAITING)],
+        )
+        self._count(trace, +1)
+
+    def admitted(self, entry: PriorityRequest[Any], now: float) -> None:
+        trace = self.open_traces[entry.channel]
+        trace.running_choices += 1
+        if trace.phase is Phase.WAITING:
+            self.queue_wait[trace.priority].observe(now - trace.arrived_s)
+            trace.cached_tokens = entry.work.cached_tokens
+        if trace.running_choices == 1:
+            self._change(trace, Phase.PREFILL, now)
+
+    def emitted(self, entry: PriorityRequest[Any], token_count: int, now: float) -> None:
+        """Runs for every token."""
+        if not token_count:
+            return
+        trace = self.open_traces[entry.channel]
+        trace.completion_tokens += token_count
+        if (last_s := trace.last_token_s.get(entry.arrival)) is not None:
+            self.token_gap.observe(gap_s := now - last_s)
+            if gap_s > trace.longest_gap_s:
+                trace.longest_gap_s = gap_s
+        elif trace.first_token_s is None:
+            trace.first_token_s = now
+            trace.cached_tokens = entry.work.cached_tokens
+            self.first_token[trace.priority].observe(now - trace.arrived_s)
+        trace.last_token_s[entry.arrival] = now
+        if trace.phase is not Phase.DECODE:
+            self._change(trace, Phase.DECODE, now)
+
+    def preempted(self, entry: PriorityRequest[Any], now: float) -> None:
+        self.open_traces[entry.channel].preemptions += 1
+        self.choice_stopped(entry, now)
+
+    def choice_stopped(self, entry: PriorityRequest[Any], now: float) -> None:
+        """It has left the batch, and its request is still open."""
+        trace = self.open_traces[entry.channel]
+        trace.running_choices -= 1
+        if not trace.running_choices:
+            self._change(trace, Phase.PREEMPTED, now)
+
+    def ended(self, entry: PriorityRequest[Any], outcome: str, now: float) -> None:
+        trace = self.open_traces[entry.channel]
+        self._close_phase(trace, now)
+        self._end_count += 1
+        trace.outcome, trace.ended_s, trace.end_number = outcome, now, self._end_count
+        trace.last_token_s.clear()
+        self.ended_traces.append(trace)  # first, so that a reader finds it in one or in both
+        del self.open_traces[entry.channel]
+        self.on_end(trace)
+
+    def _change(self, trace: Trace, phase: Phase, now: float) -> None:
+        self._close_phase(trace, now)
+        trace.phase = phase
+        trace.load_at_change = self._any_prefill_s, self._batch_request_s
+        trace.changes.append((now, phase))
+        del trace.changes[:-PHASE_CHANGES_KEPT]
+        self._count(trace, +1)
+
+    def _close_phase(self, trace: Trace, now: float) -> None:
+        counts, elapsed_s = self._phase_counts, now - self._changed_s
+        self._changed_s = now
+        self._any_prefill_s += elapsed_s if counts[Phase.PREFILL] else 0.0
+        self._batch_request_s += elapsed_s * (counts[Phase.PREFILL] + counts[Phase.DECODE])
+        any_prefill_s, batch_request_s = trace.load_at_change
+        trace.spent_s[trace.phase] += now - trace.changes[-1][0]
+        if trace.phase in (Phase.PREFILL, Phase.DECODE):
+            trace.batch_request_s += self._batch_request_s - batch_request_s
+        if trace.phase is Phase.DECODE:
+            trace.decode_beside_prefill_s += self._any_prefill_s - any_prefill_s
+        self._count(trace, -1)
+
+    def _count(self, trace: Trace, change: int) -> None:
+        self._phase_counts[trace.phase] += change
+        if trace.phase in (Phase.WAITING, Phase.PREEMPTED):
+            self.queued_by_priority[trace.priority] += change
