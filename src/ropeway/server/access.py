@@ -1,0 +1,73 @@
+"""Who a request is from, and what they may ask for, on any transport."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ropeway.core.errors import RopewayError
+from ropeway.core.priority import Priority
+
+_PRIORITY_OF_NAME = {priority.name.lower(): priority for priority in Priority}
+
+
+class AuthenticationError(RopewayError):
+    """The request has no API key, or one that this server does not know."""
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    id: str | None = None
+    """Follows from the key alone, so it outlasts a restart. None on a server without keys."""
+    highest_priority: Priority = Priority.CRITICAL
+
+    def allowed(self, priority: Priority) -> Priority:
+        """A request that asks for more is served in the highest class that its key has."""
+        return min(priority, self.highest_priority)
+
+
+ANYONE = Caller()
+
+
+class ApiKeys:
+    """Each entry is `KEY` or `KEY:PRIORITY`. With no entries, every request is from `ANYONE`."""
+
+    def __init__(self, entries: Iterable[str] = ()) -> None:
+        self._caller_of_digest: dict[bytes, Caller] = {}
+        for number, entry in enumerate(entries, start=1):
+            key, has_priority, name = entry.partition(":")
+            if not (key and all("!" <= character <= "~" for character in key)):
+                raise ValueError(f"API key {number} must be ASCII, without spaces, and not empty.")
+            priority = _PRIORITY_OF_NAME.get(name.lower()) if has_priority else Priority.CRITICAL
+            if priority is None:
+                names = ", ".join(_PRIORITY_OF_NAME)
+                raise ValueError(
+                    f"What follows the colon in API key {number} must be one of {names}."
+                )
+            digest = hashlib.sha256(key.encode()).digest()
+            caller = Caller(digest.hex()[:16], priority)
+            if self._caller_of_digest.setdefault(digest, caller) != caller:
+                raise ValueError(f"API key {number} was given before, with another priority.")
+
+    def __bool__(self) -> bool:
+        return bool(self._caller_of_digest)
+
+    def identify(self, authorization: bytes | None, api_key: bytes | None = None) -> Caller:
+        """Takes the `authorization` and `x-api-key` headers. Raises `AuthenticationError`."""
+        if not self:
+            return ANYONE
+        scheme, _, token = (authorization or b"").partition(b" ")
+        keys = [key for key in (token if scheme.lower() == b"bearer" else None, api_key) if key]
+        for key in keys:
+            # Looked up by digest, so the time taken says nothing of how much of a key was right.
+            if caller := self._caller_of_digest.get(hashlib.sha256(key.strip()).digest()):
+                return caller
+        if keys:
+            raise AuthenticationError("The API key is not valid.")
+        raise AuthenticationError("An API key is needed. Send `Authorization: Bearer KEY`.")
+
+
+def caller_of(scope: Mapping[str, Any]) -> Caller:
+    """The caller of an HTTP request that has reached a route."""
+    caller: Caller = scope.get("caller", ANYONE)
+    return caller
