@@ -1,0 +1,7 @@
+"""What can go wrong with a state directory."""
+
+from ropeway.core.errors import RopewayError
+
+
+class StorageError(RopewayError):
+    """The state directory cannot be opened, or a record cannot be saved or deleted."""
