@@ -1,0 +1,78 @@
+// Why one request took as long as it did: the one selected, or else the slowest in view.
+
+const ENDINGS = {
+  stop: "finished",
+  length: "reached its token limit",
+  aborted: "left by its client",
+  rejected: "turned away by a full queue",
+  timed_out: "timed out in the queue",
+  closed: "ended by shutdown",
+  failed: "failed",
+};
+
+const REASONS = {
+  waiting: ({ queued_on_arrival: queued }) =>
+    "waiting for room in the batch. " +
+    (queued ? `It came to a queue of ${count(queued)}.` : "It came to an empty queue."),
+  prefill: ({ prompt_tokens: tokens, cached_tokens: cached }) =>
+    `in prefill. Its prompt has ${counted(tokens, "token")}, and the cache held ` +
+    `${cached ? count(cached) : "none"} of them.`,
+  decode: (request) => {
+    const perSecond = (1000 * (request.completion_tokens - 1)) / request.decode_ms;
+    const beside = request.decode_beside_prefill_ms;
+    const shared = percent(beside, request.decode_ms);
+    return (
+      `generating ${counted(request.completion_tokens, "token")}, at ${rate(perSecond)} a second.` +
+      (request.outcome && beside ? ` For ${shared} of that, others’ prompts shared its ticks.` : "")
+    );
+  },
+  preempted: () => "out of the batch, having given its place or its KV pages to others.",
+};
+
+function stateOf(request) {
+  const state = request.outcome ? ENDINGS[request.outcome] : `now ${request.changes.at(-1)[1]}`;
+  return `${request.priority} priority, ${state.replace(/now (prefill|decode)/, "now in $1")}`;
+}
+
+function drawDetail(view) {
+  const selected = view.requests.find((request) => request.id === view.selectedId);
+  const request = selected ?? greatest(requestsInView(view), (each) => each.total_ms);
+  byId("detail").hidden = !request?.total_ms;
+  if (!request?.total_ms) return;
+  const spentMs = (phase) => request[`${phase}_ms`];
+  const longest = greatest(PHASES, spentMs);
+  setText(byId("detail-title"), selected ? "Selected" : "Slowest in view");
+  setText(byId("detail-id"), request.id);
+  setText(byId("detail-state"), stateOf(request));
+  setText(
+    byId("detail-why"),
+    `Of its ${duration(request.total_ms)}, it spent ${percent(spentMs(longest), request.total_ms)} ` +
+      REASONS[longest](request),
+  );
+  const shares = PHASES.filter(spentMs).map((phase) => {
+    const share = element("i", phase);
+    share.style.flexGrow = (100 * spentMs(phase)) / request.total_ms;
+    return share;
+  });
+  byId("detail-bar").replaceChildren(...shares);
+  const times = request.preemptions ? ` (${request.preemptions}×)` : "";
+  const facts = {
+    Waiting: duration(request.waiting_ms),
+    Prefill: duration(request.prefill_ms),
+    Decode: duration(request.decode_ms),
+    Preempted: duration(request.preempted_ms) + times,
+    "First token": duration(request.first_token_ms),
+    "Longest gap": duration(request.longest_gap_ms),
+    "Tokens in, out": `${count(request.prompt_tokens)} → ${count(request.completion_tokens)}`,
+    "Mean batch": request.mean_batch?.toFixed(1) ?? NONE,
+  };
+  byId("detail-facts").replaceChildren(
+    ...Object.entries(facts).map(([name, value]) =>
+      element("div", "", element("dt", "", name), element("dd", "", value)),
+    ),
+  );
+}
+
+function greatest(items, measure) {
+  return items.reduce((best, item) => (measure(item) > measure(best) ? item : best), items[0]);
+}

@@ -1,0 +1,111 @@
+// Polls the server while the tab is visible, and joins the parts.
+
+const POLL_MS = 250;
+const RETRY_MS = 1000;
+const POLL_TIMEOUT_MS = 10000;
+
+let recording = new Recording();
+let engine = null;
+let isPaused = false;
+const view = { requests: [], nowS: 0, queuedCount: 0, spanS: 30, selectedId: null, ownIds: new Set() };
+const chat = new Chat((id) => {
+  view.ownIds.add(id);
+  view.selectedId = id;
+});
+
+function draw() {
+  const state = recording.latest;
+  if (!state) return;
+  if (!isPaused) {
+    view.requests = recording.requests;
+    view.nowS = state.now_s;
+    view.queuedCount = total(state, "ropeway_queue_depth");
+  }
+  byId("board").hidden = false;
+  byId("board").classList.toggle("no-engine", !engine);
+  setText(byId("model-name"), state.metrics.ropeway_ticks_total?.[0].model ?? "");
+  drawModels(recording, view.spanS, Boolean(engine));
+  if (!engine) return;
+  drawFigures(recording, view, engine.max_in_flight);
+  drawKvCache(state);
+  drawQueue(state);
+  drawDetail(view); // first, since the lanes share out the height that it leaves
+  drawTimeline(view);
+}
+
+function setStatus(state, text) {
+  byId("status").dataset.state = state;
+  setText(byId("status"), text);
+}
+
+async function poll() {
+  if (document.hidden) return document.addEventListener("visibilitychange", poll, { once: true });
+  let state;
+  try {
+    const signal = AbortSignal.timeout(POLL_TIMEOUT_MS);
+    state = await (await call(`dashboard/state?after=${engine?.cursor ?? 0}`, { signal })).json();
+  } catch (error) {
+    if (error.status === 401) return askForKey();
+    setStatus("lost", error instanceof Refusal ? error.message : "The server is not answering");
+    return setTimeout(poll, RETRY_MS);
+  }
+  setTimeout(poll, POLL_MS);
+  engine = state.timeline;
+  chat.hasTemplate = engine?.has_chat_template;
+  recording.add(state);
+  byId("forget-key").hidden = !sessionStorage.getItem(KEY_ITEM);
+  setStatus("live", "Live");
+  draw();
+}
+
+function askForKey(wasRefused = Boolean(sessionStorage.getItem(KEY_ITEM))) {
+  sessionStorage.removeItem(KEY_ITEM);
+  [recording, engine] = [new Recording(), null];
+  chat.clear();
+  setStatus("locked", "Locked");
+  setText(byId("model-name"), "");
+  setText(byId("gate-error"), wasRefused ? "The server does not accept that key." : "");
+  byId("board").hidden = byId("forget-key").hidden = true;
+  byId("gate").hidden = false;
+  byId("key").focus();
+}
+
+byId("gate").addEventListener("submit", (event) => {
+  event.preventDefault();
+  const key = byId("key").value.trim();
+  byId("key").value = "";
+  if (!/^[ -~]+$/.test(key)) return askForKey(true); // No header could carry it.
+  sessionStorage.setItem(KEY_ITEM, key);
+  byId("gate").hidden = true;
+  poll();
+});
+
+byId("forget-key").addEventListener("click", () => {
+  sessionStorage.removeItem(KEY_ITEM);
+  location.reload();
+});
+
+// Not on click: a lane may move from under the pointer before the button comes up.
+for (const type of ["pointerdown", "click"]) {
+  byId("lanes").addEventListener(type, (event) => {
+    if (type === "click" && event.detail) return; // Only the keyboard's clicks are left.
+    const id = event.target.closest(".lane")?.dataset.id;
+    view.selectedId = id === view.selectedId ? null : id;
+    draw();
+  });
+}
+
+byId("spans").addEventListener("click", ({ target }) => {
+  if (!target.dataset.span) return;
+  view.spanS = Number(target.dataset.span);
+  for (const button of byId("spans").children) button.setAttribute("aria-pressed", button === target);
+  draw();
+});
+
+byId("pause").addEventListener("click", () => {
+  isPaused = !isPaused;
+  setText(byId("pause"), isPaused ? "Resume" : "Pause");
+  draw();
+});
+
+poll();

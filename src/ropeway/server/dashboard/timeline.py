@@ -1,0 +1,39 @@
+"""The requests that the dashboard draws."""
+
+from itertools import islice, takewhile
+
+from ropeway.generation.activity import Phase, Trace
+from ropeway.generation.engine import InferenceEngine
+from ropeway.server.request_log import summary
+
+WAITING_LANES = 32  # A full queue has a thousand, all alike, and the gauges count them.
+
+
+def timeline(engine: InferenceEngine, after: int) -> dict[str, object]:
+    """The open requests, and those that have ended since the `cursor` that was `after`."""
+    open_traces = list(engine.activity.open_traces.values())
+    ended = list(engine.activity.ended_traces)
+    cursor = ended[-1].end_number if ended else 0
+    if after > cursor:  # The page outlived another server on this port.
+        after = 0
+    waiting = (trace for trace in open_traces if trace.phase is Phase.WAITING)
+    shown = {
+        *(trace for trace in open_traces if trace.phase is not Phase.WAITING),
+        *islice(waiting, WAITING_LANES),
+        *takewhile(lambda trace: trace.end_number > after, reversed(ended)),
+    }
+    return {
+        "cursor": cursor,
+        "max_in_flight": engine.max_in_flight,
+        "has_chat_template": bool(engine.model.tokenizer.chat_template),
+        "requests": list(map(_lane, shown)),
+    }
+
+
+def _lane(trace: Trace) -> dict[str, object]:
+    return summary(trace) | {
+        "number": trace.number,
+        "arrived_s": trace.arrived_s,
+        "ended_s": trace.ended_s,
+        "changes": trace.changes.copy(),
+    }

@@ -1,0 +1,93 @@
+"""One line of JSON for each request, which says where its time went and holds none of its text."""
+
+import json
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from queue import SimpleQueue
+from threading import Thread
+from typing import TYPE_CHECKING
+
+from starlette.exceptions import HTTPException
+from starlette.types import Scope
+
+from ropeway.core.errors import InvalidRequestError
+from ropeway.server.errors import status_and_code
+
+if TYPE_CHECKING:
+    from ropeway.generation.activity import Activity, Trace
+
+logger = logging.getLogger("ropeway.requests")
+
+MAX_UNWRITTEN_LINES = 4096
+_FLUSH_AT_SHUTDOWN_S = 2
+_MAX_PATH_CHARACTERS = 100
+
+
+@contextmanager
+def request_log(activity: "Activity", model_name: str) -> Iterator[None]:
+    """Logs the requests that end meanwhile, from a thread: a stalled log must not stall a tick."""
+    unwritten: SimpleQueue[Trace | None] = SimpleQueue()
+
+    def enqueue(trace: "Trace") -> None:
+        if unwritten.qsize() < MAX_UNWRITTEN_LINES:
+            unwritten.put(trace)
+
+    def write_lines() -> None:
+        expected = None
+        while trace := unwritten.get():
+            if expected and (lost := trace.end_number - expected):
+                logger.warning("The log fell behind, and %d requests have no line", lost)
+            expected = trace.end_number + 1
+            _write(time.monotonic() - trace.arrived_s, {"model": model_name} | summary(trace))
+
+    writer = Thread(target=write_lines, name="ropeway-log", daemon=True)
+    writer.start()
+    activity.on_end = enqueue
+    try:
+        yield
+    finally:
+        unwritten.put(None)
+        writer.join(_FLUSH_AT_SHUTDOWN_S)
+
+
+def log_refusal(scope: Scope, error: Exception) -> None:
+    """Logs a request that never reached the engine. Not the message, which may quote its text."""
+    if not isinstance(error, HTTPException | InvalidRequestError):
+        return
+    status, code = status_and_code(error)
+    path = scope["path"][:_MAX_PATH_CHARACTERS]
+    _write(0, {"outcome": "refused", "status": status, "code": code, "path": path})
+
+
+def summary(trace: "Trace") -> dict[str, object]:
+    """An open request's times run up to its last change of phase."""
+    first_token_s, mean_batch = trace.first_token_s, trace.mean_batch
+    return {
+        "id": trace.request_id,
+        "priority": trace.priority.name.lower(),
+        "outcome": trace.outcome,
+        "prompt_tokens": trace.prompt_tokens,
+        "cached_tokens": trace.cached_tokens,
+        "completion_tokens": trace.completion_tokens,
+        "total_ms": _ms(sum(trace.spent_s.values())),
+        **{f"{phase}_ms": _ms(spent_s) for phase, spent_s in trace.spent_s.items()},
+        "first_token_ms": None if first_token_s is None else _ms(first_token_s - trace.arrived_s),
+        "longest_gap_ms": _ms(trace.longest_gap_s),
+        "decode_beside_prefill_ms": _ms(trace.decode_beside_prefill_s),
+        "queued_on_arrival": trace.queued_on_arrival,
+        "mean_batch": mean_batch and round(mean_batch, 1),
+        "preemptions": trace.preemptions,
+    }
+
+
+def _write(age_s: float, fields: dict[str, object]) -> None:
+    arrived = datetime.fromtimestamp(time.time() - age_s, UTC).isoformat(timespec="milliseconds")
+    # As ASCII, so that no character of a path can end the line or drive a terminal.
+    logger.info("request %s", json.dumps({"arrived": arrived} | fields, separators=(",", ":")))
+
+
+def _ms(seconds: float) -> float:
+    return round(seconds * 1000, 1)
