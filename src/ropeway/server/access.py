@@ -2,11 +2,12 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ropeway.core.errors import RopewayError
 from ropeway.core.priority import Priority
+from ropeway.core.request import GenerationRequest
 
 _PRIORITY_OF_NAME = {priority.name.lower(): priority for priority in Priority}
 
@@ -20,10 +21,23 @@ class Caller:
     id: str | None = None
     """Follows from the key alone, so it outlasts a restart. None on a server without keys."""
     highest_priority: Priority = Priority.CRITICAL
+    secret: bytes = field(default=b"", repr=False)
+    """Also follows from the key, but unlike `id` is never logged or shown."""
 
     def allowed(self, priority: Priority) -> Priority:
         """A request that asks for more is served in the highest class that its key has."""
         return min(priority, self.highest_priority)
+
+    def own(self, request: GenerationRequest) -> GenerationRequest:
+        """The request as this caller's: in a class that they may use, and a cache of their own."""
+        if self.id is None:
+            return request
+        return replace(
+            request,
+            caller=self.id,
+            priority=self.allowed(request.priority),
+            cache_salt=f"{self.secret.hex()}:{request.cache_salt or ''}",
+        )
 
 
 ANYONE = Caller()
@@ -45,12 +59,16 @@ class ApiKeys:
                     f"What follows the colon in API key {number} must be one of {names}."
                 )
             digest = hashlib.sha256(key.encode()).digest()
-            caller = Caller(digest.hex()[:16], priority)
+            caller = Caller(digest.hex()[:16], priority, digest[16:])
             if self._caller_of_digest.setdefault(digest, caller) != caller:
                 raise ValueError(f"API key {number} was given before, with another priority.")
 
     def __bool__(self) -> bool:
         return bool(self._caller_of_digest)
+
+    @property
+    def callers(self) -> tuple[Caller, ...]:
+        return tuple(self._caller_of_digest.values())
 
     def identify(self, authorization: bytes | None, api_key: bytes | None = None) -> Caller:
         """Takes the `authorization` and `x-api-key` headers. Raises `AuthenticationError`."""
