@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from ropeway.core.request import GenerationRequest
     from ropeway.core.results import Choice, GenerationResult, TokenChunk, TokenLogprob, Usage
     from ropeway.generation.engine import InferenceEngine
+    from ropeway.generation.sequence import GenerationSequence
     from ropeway.sequences.batcher import SequenceBatcher, SequenceRequest
     from ropeway.sequences.config.messages import ModelSequenceBatching
 
@@ -39,6 +40,7 @@ __all__ = [
     "ExecutionError",
     "GenerationRequest",
     "GenerationResult",
+    "GenerationSequence",
     "InferenceEngine",
     "InvalidRequestError",
     "ModelExecutor",

@@ -54,7 +54,7 @@ def test_exempt_and_requeued_entries_escape_the_bound_and_the_timeout():
     queue.remove(preempted, 0)
     ordinary, _ = push(queue, NORMAL, now=1)
     exempt, dropped = push(queue, NORMAL, now=1, exempt=True)
-    queue.requeue(preempted, 2)
+    queue.requeue([preempted], 2)
     assert (dropped, len(queue), queue.next_expiry()) == (None, 3, 6)
     assert list(queue.pop_expired(5.9)) == []
     assert list(queue.pop_expired(1000)) == [ordinary]
@@ -65,7 +65,7 @@ def test_time_spent_running_does_not_age_an_entry():
     queue = RequestQueue(9, aging_s=30)
     preempted, _ = push(queue, BACKGROUND)
     queue.remove(preempted, 20)
-    queue.requeue(preempted, 500)
+    queue.requeue([preempted], 500)
     normal, _ = push(queue, NORMAL, now=500)
     assert queue.first(509) is normal
     assert queue.first(510) is preempted
@@ -88,6 +88,36 @@ def test_the_queue_agrees_with_sorting_everything(seed):
         assert queue.first(now) is waiting[0]
         if rng.random() < 0.7:
             queue.remove(waiting.pop(rng.choice([0, rng.randrange(len(waiting))])), now)
+
+
+def test_callers_take_turns_within_a_class_however_long_one_has_waited():
+    queue = RequestQueue(99, aging_s=30)
+    greedy = [push(queue, NORMAL, caller="greedy")[0] for _ in range(4)]
+    light = [push(queue, NORMAL, now=100, caller="light")[0] for _ in range(2)]
+    urgent, _ = push(queue, CRITICAL, now=100, caller="greedy")
+    assert drain(queue, 100) == [urgent, greedy[0], light[0], greedy[1], light[1], *greedy[2:]]
+
+
+def test_a_full_queue_drops_from_the_caller_with_most_waiting():
+    queue = RequestQueue(4)
+    greedy = [push(queue, NORMAL, caller="greedy")[0] for _ in range(4)]
+    assert [push(queue, NORMAL, caller="light")[1] for _ in range(2)] == [greedy[3], greedy[2]]
+    newcomer, dropped = push(queue, NORMAL, caller="light")
+    assert dropped is newcomer
+
+
+def test_finding_the_first_looks_at_no_more_entries_when_more_wait():
+    def looks(waiting_count):
+        queue, places = RequestQueue(10**6, aging_s=30), []
+        for index in range(waiting_count):
+            push(queue, Priority(index % 4), caller=str(index % 50))
+        forks = [PriorityRequest(NORMAL, 10**6 + n, None, None) for n in range(waiting_count)]
+        queue.requeue(forks, 0)
+        queue.aged_class = lambda priority, waited_s: places.append(priority) or priority
+        queue.first(1)
+        return len(places)
+
+    assert looks(10_000) == looks(100) > 0
 
 
 def test_gathering_ends_when_full_enough_or_at_the_deadline():

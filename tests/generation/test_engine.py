@@ -170,6 +170,40 @@ def test_a_worker_that_dies_fails_every_handle():
         assert not engine.is_alive
 
 
+def test_a_stuck_worker_fails_every_handle_and_close_does_not_wait_for_it():
+    executor, entered, release = held_executor()
+    with InferenceEngine(executor, max_in_flight=1, step_timeout_ms=200) as engine:
+        handles = [engine.submit(request()) for _ in range(2)]
+        assert entered.wait(PATIENCE_S)
+        for handle in handles:
+            with pytest.raises(ExecutionError, match="stuck"):
+                handle.result(PATIENCE_S)
+        assert not engine.is_alive
+    assert engine.kv_free_pages == 63, "the step has not returned"
+    release.set()
+
+
+def test_an_idle_worker_is_not_stuck():
+    options = {"admit_coalesce_ms": 900, "step_timeout_ms": 600}
+    with InferenceEngine(FakeExecutor(), **options) as engine:
+        assert engine.submit(request()).result(PATIENCE_S).finish_reason == "length"
+
+
+def test_draining_refuses_new_work_and_lets_queued_and_running_work_finish():
+    executor, _, release = held_executor()
+    with InferenceEngine(executor, max_in_flight=1) as engine:
+        sequence = engine.open_sequence()
+        handles = [engine.submit(request()), *(sequence.submit(request()) for _ in range(2))]
+        assert not engine.drain(0.01)
+        assert (engine.is_alive, engine.is_accepting) == (True, False)
+        for submit in (engine.submit, sequence.submit):
+            with pytest.raises(EngineClosedError, match="shutting down"):
+                submit(request())
+        release.set()
+        assert engine.drain()
+        assert [handle.result(0).finish_reason for handle in handles] == ["length"] * 3
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [
@@ -179,6 +213,7 @@ def test_a_worker_that_dies_fails_every_handle():
         ("prefill_token_budget", -1),
         ("max_queue_size", 0),
         ("admit_coalesce_ms", -1),
+        ("step_timeout_ms", -1),
         ("priority_aging_ms", float("nan")),
     ],
 )

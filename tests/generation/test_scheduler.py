@@ -18,6 +18,13 @@ def test_requests_join_and_leave_a_running_batch():
     assert rig.run() == [{"a": 1, "b": 7}, {"a": 1, "b": 1}, {"b": 1, "c": 9}, {"b": 1}]
 
 
+def test_callers_share_a_class():
+    rig = Rig(max_in_flight=1)
+    for name in ("a1", "a2", "a3", "b1", "b2", "c1"):
+        rig.submit(name, prompt(2), 1, caller=name[0])
+    assert [name for tick in rig.run() for name in tick] == ["a1", "b1", "c1", "a2", "b2", "a3"]
+
+
 def test_decodes_rotate_when_more_run_than_one_step_takes():
     rig = Rig(max_in_flight=3, max_decode_batch=2)
     for name in "abc":

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ropeway import GenerationRequest, RequestHandle
+from ropeway import GenerationRequest, RequestAbortedError, RequestHandle
 from ropeway.core.channel import Channel
 from ropeway.generation.preparation import prepare_request
 from ropeway.generation.runner import TickRunner
@@ -64,7 +64,7 @@ class Rig:
         self._deliver()
 
         def abort():
-            self.scheduler.abort(channel, self.now)
+            self.scheduler.fail(channel, RequestAbortedError("Aborted."), self.now)
             self._deliver()
 
         return RequestHandle(name, channel, abort)

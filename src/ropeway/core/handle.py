@@ -30,6 +30,11 @@ class RequestHandle(Generic[ChunkT, ResultT]):
         """Settles with the result or a `RopewayError`. Cancelling it aborts the request."""
         return self._channel.future
 
+    @property
+    def unread_chunk_count(self) -> int:
+        """How far the stream's reader is behind."""
+        return len(self._channel.chunks)
+
     def result(self, timeout: float | None = None) -> ResultT:
         """Wait up to `timeout` seconds for the result, or raise the error the request ended in."""
         try:

@@ -12,12 +12,20 @@ from ropeway.core.priority import Priority
 
 MAX_TOP_LOGPROBS = 20
 MAX_CHOICES = 128
+MAX_RETENTION_S = 366 * 86_400
 
 _LARGEST_FLOAT32 = 3.4e38
 _INPUT_FIELDS = ("prompt", "prompt_token_ids", "messages")
 _CHAT_FIELDS = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
 _SWITCHES = ("ignore_eos", "skip_special_tokens", "speculative", "continue_final_message")
-_NEVER_UNSET = ("n", "min_tokens", "presence_penalty", "frequency_penalty")
+_NAMES = ("cache_salt", "prompt_cache_key", "caller")
+_NEVER_UNSET = (
+    "n",
+    "min_tokens",
+    "presence_penalty",
+    "frequency_penalty",
+    "prompt_cache_retention_s",
+)
 _MAX_BIAS = 100
 # Field: the kind of number, its least and greatest value, and those limits in words.
 _NUMBER_RULES: dict[str, tuple[type, float, float, str]] = {
@@ -34,6 +42,7 @@ _NUMBER_RULES: dict[str, tuple[type, float, float, str]] = {
     "seed": (Integral, -(2**63), 2**64 - 1, "an integer that fits in 64 bits"),
     "logprobs": (Integral, 0, MAX_TOP_LOGPROBS, f"an integer from 0 to {MAX_TOP_LOGPROBS}"),
     "prompt_logprobs": (Integral, 0, MAX_TOP_LOGPROBS, f"an integer from 0 to {MAX_TOP_LOGPROBS}"),
+    "prompt_cache_retention_s": (Real, 0, MAX_RETENTION_S, "a number of seconds, up to a year"),
 }
 
 
@@ -85,6 +94,12 @@ class GenerationRequest:
     """The same for the prompt's tokens."""
     cache_salt: str | None = None
     """Requests share cached prefixes only if their salts are equal."""
+    prompt_cache_key: str | None = None
+    """With a key, its prompt and answer are evicted only after ordinary cached pages."""
+    prompt_cache_retention_s: float = 300
+    """For how long, from when it ends."""
+    caller: str | None = None
+    """Callers take turns within a priority class."""
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
@@ -117,8 +132,9 @@ class GenerationRequest:
             if self.min_tokens:
                 raise _invalid("min_tokens", "0 with a constraint, which says when to end")
         self._validate_chat_fields()
-        if self.cache_salt is not None and not _is_text(self.cache_salt):
-            raise _invalid("cache_salt", "a non-empty string")
+        for field in _NAMES:
+            if getattr(self, field) is not None and not _is_text(getattr(self, field)):
+                raise _invalid(field, "a non-empty string")
 
     def _validate_input(self) -> None:
         given = [field for field in _INPUT_FIELDS if getattr(self, field) is not None]

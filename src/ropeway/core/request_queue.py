@@ -3,15 +3,54 @@
 Entries of one class wait in a lane in order of arrival, so along a lane they are ever younger and
 ever less urgent, however far they have aged. Whatever is asked of the queue is then found at the
 end of some lane: nothing is scanned or re-sorted, and no cost grows with the number waiting.
+
+Lanes compete by their oldest entries. Within the lane that wins, callers take turns.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from ropeway.core.priority import Priority, PriorityRequest
 
 EntryT = TypeVar("EntryT", bound=PriorityRequest[Any])
+
+
+class _Lane(Generic[EntryT]):
+    __slots__ = ("_by_caller", "_entries")
+
+    def __init__(self) -> None:
+        self._entries = OrderedDict[int, tuple[EntryT, str | None]]()
+        self._by_caller = OrderedDict[str | None, OrderedDict[int, EntryT]]()  # in turn order
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def append(self, entry: EntryT, caller: str | None) -> None:
+        self._entries[entry.arrival] = entry, caller
+        self._by_caller.setdefault(caller, OrderedDict())[entry.arrival] = entry
+
+    def remove(self, entry: EntryT) -> None:
+        had_its_turn = entry is self.next_in_turn()
+        _, caller = self._entries.pop(entry.arrival)
+        del self._by_caller[caller][entry.arrival]
+        if not self._by_caller[caller]:
+            del self._by_caller[caller]
+        elif had_its_turn:
+            self._by_caller.move_to_end(caller)
+
+    def oldest(self) -> EntryT:
+        return next(iter(self._entries.values()))[0]
+
+    def newest(self) -> EntryT:
+        return next(reversed(self._entries.values()))[0]
+
+    def next_in_turn(self) -> EntryT:
+        return next(iter(next(iter(self._by_caller.values())).values()))
+
+    def newest_of_greediest(self) -> EntryT:
+        own = max(self._by_caller.values(), key=lambda own: (len(own), next(reversed(own))))
+        return next(reversed(own.values()))
 
 
 class RequestQueue(Generic[EntryT]):
@@ -22,53 +61,68 @@ class RequestQueue(Generic[EntryT]):
         self._aging_s = aging_s
         self._timeout_s = timeout_s
         self._arrival_count = 0
-        self._bounded_lanes = [OrderedDict[int, EntryT]() for _ in Priority]
-        self._exempt_lanes = [OrderedDict[int, EntryT]() for _ in Priority]
-        self._lanes = self._bounded_lanes + self._exempt_lanes
-        # Out of arrival order, so in no lane. They are few: each is of a request that has run.
-        self._requeued: dict[int, EntryT] = {}
-        self._home_of: dict[int, dict[int, EntryT]] = {}
+        self._bounded_lanes = [_Lane[EntryT]() for _ in Priority]
+        self._exempt_lanes = [_Lane[EntryT]() for _ in Priority]
+        # Those with entries. A requeued entry is out of arrival order, so it has a lane of its own.
+        # Such lanes are few: each is of a request that has run.
+        self._occupied_lanes: dict[_Lane[EntryT], None] = {}
+        self._lane_of: dict[int, _Lane[EntryT]] = {}
 
     def __len__(self) -> int:
-        return len(self._home_of)
+        return len(self._lane_of)
 
     def __contains__(self, entry: EntryT) -> bool:
-        return entry.arrival in self._home_of
+        return entry.arrival in self._lane_of
 
     def next_arrival(self, count: int = 1) -> int:
         """The arrival number for the entry about to be pushed, the first of `count` in a row."""
         self._arrival_count += count
         return self._arrival_count - count
 
-    def push(self, entry: EntryT, now: float, *, exempt: bool = False) -> EntryT | None:
-        """Add a new entry. If that overfills the queue, drop and return the least urgent, newest.
+    def push(
+        self, entry: EntryT, now: float, *, exempt: bool = False, caller: str | None = None
+    ) -> EntryT | None:
+        """Add a new entry. If that overfills the queue, drop and return one.
 
-        An `exempt` entry never times out and doesn't count toward the bound.
+        It is of the least urgent class, and the newest of the caller with most waiting in it. An
+        `exempt` entry never times out and doesn't count toward the bound.
         """
         lanes = self._exempt_lanes if exempt else self._bounded_lanes
-        self._insert(entry, lanes[entry.priority], now)
+        self._insert(entry, lanes[entry.priority], now, caller)
         if sum(map(len, self._bounded_lanes)) <= self._max_size:
             return None
-        tails = (next(reversed(lane.values())) for lane in self._bounded_lanes if lane)
-        dropped = max(tails, key=lambda tail: self._place(tail, now))
-        self.remove(dropped, now)
+        last = max(
+            filter(None, self._bounded_lanes), key=lambda lane: self._place(lane.newest(), now)
+        )
+        self.remove(dropped := last.newest_of_greediest(), now)
         return dropped
 
-    def requeue(self, entry: EntryT, now: float) -> None:
-        """Put back a preempted entry, exempt, with the arrival number and the age that it had."""
-        self._insert(entry, self._requeued, now)
+    def requeue(self, entries: Sequence[EntryT], now: float) -> None:
+        """Put back preempted entries, exempt, with the arrival numbers and the age that they had.
+
+        They are of one class and age, and in order of arrival.
+        """
+        lane = _Lane[EntryT]()
+        for entry in entries:
+            self._insert(entry, lane, now, None)
 
     def remove(self, entry: EntryT, now: float) -> None:
-        del self._home_of.pop(entry.arrival)[entry.arrival]
+        lane = self._lane_of.pop(entry.arrival)
+        lane.remove(entry)
+        if not lane:
+            del self._occupied_lanes[lane]
         entry.waited_s += now - entry.queued_at_s
 
     def first(self, now: float) -> EntryT | None:
         """The entry to serve next, counting age."""
-        return min(self._heads(), key=lambda head: self._place(head, now), default=None)
+        if not (lanes := self._occupied_lanes):
+            return None
+        return min(lanes, key=lambda lane: self._place(lane.oldest(), now)).next_in_turn()
 
     def first_as_submitted(self) -> EntryT | None:
         """The entry that would be first if none had aged."""
-        return min(self._heads(), default=None)
+        lanes = self._occupied_lanes
+        return min(lanes, key=_Lane.oldest).next_in_turn() if lanes else None
 
     def aged_class(self, priority: Priority, waited_s: float) -> int:
         """The class that a request has reached after waiting so long."""
@@ -87,19 +141,16 @@ class RequestQueue(Generic[EntryT]):
         return oldest.queued_at_s + self._timeout_s if oldest else None
 
     def _next_to_expire(self) -> EntryT | None:
-        if self._timeout_s <= 0 or not self._home_of:
+        if self._timeout_s <= 0 or not self._lane_of:
             return None
-        heads = (next(iter(lane.values())) for lane in self._bounded_lanes if lane)
+        heads = (lane.oldest() for lane in self._bounded_lanes if lane)
         return min(heads, key=lambda head: head.arrival, default=None)
 
-    def _insert(self, entry: EntryT, home: dict[int, EntryT], now: float) -> None:
+    def _insert(self, entry: EntryT, lane: _Lane[EntryT], now: float, caller: str | None) -> None:
         entry.queued_at_s = now
-        home[entry.arrival] = entry
-        self._home_of[entry.arrival] = home
-
-    def _heads(self) -> list[EntryT]:
-        heads = [next(iter(lane.values())) for lane in self._lanes if lane]
-        return [*heads, *self._requeued.values()]
+        lane.append(entry, caller)
+        self._occupied_lanes[lane] = None
+        self._lane_of[entry.arrival] = lane
 
     def _place(self, entry: EntryT, now: float) -> tuple[int, int]:
         waited_s = entry.waited_s + now - entry.queued_at_s

@@ -1,29 +1,41 @@
 """The library's front door: submit requests to a model, and read how the engine is doing."""
 
 import os
+import threading
+import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
+from math import inf
 from typing import Any, Self, Unpack
 
 from ropeway.compute.executor import ModelExecutor
 from ropeway.compute.step_executor import StepExecutor
-from ropeway.core.errors import EngineClosedError, InvalidRequestError, RopewayError
+from ropeway.core.errors import (
+    EngineClosedError,
+    InvalidRequestError,
+    RequestAbortedError,
+    RopewayError,
+)
 from ropeway.core.handle import RequestHandle
 from ropeway.core.request import GenerationRequest
 from ropeway.core.results import GenerationResult
 from ropeway.core.worker import Worker
+from ropeway.generation.activity import Activity
 from ropeway.generation.bulk import GenerationHandle, generate_in_bulk
-from ropeway.generation.intake import GenerationChannel, Intake
+from ropeway.generation.intake import GenerationChannel
 from ropeway.generation.preparation import prepare_request
 from ropeway.generation.runner import TickRunner
 from ropeway.generation.scheduler import StepScheduler
+from ropeway.generation.sequence import GenerationSequence
 from ropeway.generation.serial import SerialRunner, SerialScheduler
 from ropeway.generation.settings import DEFAULT_SPECULATION, EngineOptions, EngineSettings
 from ropeway.generation.stats import EngineStats, KVCacheStats
-from ropeway.generation.transcript import TextTranscript, TokenTranscript, Transcript
+from ropeway.generation.transcript import TextTranscript, TokenTranscript
 from ropeway.models.language_model import LanguageModel
 
 _MODELLESS_SPECULATION = ("ngram", "off")
@@ -48,6 +60,8 @@ class InferenceEngine:
         prefix_cache: Whether requests reuse each other's KV pages (True).
         max_speculative_concurrency: With more speculative requests than this in a tick, it guesses
             for none of them (`max_in_flight`).
+        step_timeout_ms: A step that runs longer is taken to be stuck, which fails every request
+            and ends the engine (300,000). 0 is never.
     """
 
     def __init__(
@@ -65,8 +79,9 @@ class InferenceEngine:
             )
         self._settings = EngineSettings(max_in_flight, **options)
         self._executor = executor
+        self._is_draining = False
         self._owned: list[Callable[[], None]] = []
-        self._scheduler: Intake[Any, Any]
+        self._scheduler: StepScheduler | SerialScheduler
         self._worker: Worker[Any, Any]
         if isinstance(executor, StepExecutor):
             self._start_batching(executor, speculate)
@@ -161,6 +176,27 @@ class InferenceEngine:
             progress=progress,
         )
 
+    def open_sequence(self, token_ids: Iterable[int] = ()) -> GenerationSequence:
+        """A context, empty or of these tokens, that each request submitted to it continues."""
+        self._require_open()
+        if not isinstance(self._executor, StepExecutor):
+            raise InvalidRequestError("A model that is served serially has no sequences.")
+        return GenerationSequence(self, token_ids)
+
+    def release_prompt_cache(self, prompt_cache_key: str, cache_salt: str | None = None) -> None:
+        """End the retention that requests with this key and salt have asked for so far."""
+
+    def drain(self, timeout_s: float | None = None) -> bool:
+        """Refuse new requests for good, and wait for the open ones. Returns whether all ended."""
+        with self._worker.editing() as now:
+            self._is_draining = True
+            futures = [channel.future for channel in self._scheduler.channels]
+        deadline_s = now + min(threading.TIMEOUT_MAX, inf if timeout_s is None else timeout_s)
+        for future in futures:
+            with suppress(CancelledError, TimeoutError):
+                future.exception(deadline_s - time.monotonic())
+        return all(future.done() for future in futures)
+
     def close(self) -> None:
         """End every open handle with `EngineClosedError`, and stop the worker."""
         self._worker.close()
@@ -178,8 +214,18 @@ class InferenceEngine:
 
     @property
     def is_alive(self) -> bool:
-        """False once the engine is closed or its worker has died."""
+        """False once the engine is closed, or its worker has died or is stuck."""
         return self._worker.is_alive
+
+    @property
+    def is_accepting(self) -> bool:
+        """Whether it is alive and not draining."""
+        return self._worker.is_alive and not self._is_draining
+
+    @property
+    def activity(self) -> Activity:
+        """Each request's phases, for the server's metrics, log and dashboard. Not public API."""
+        return self._scheduler.activity
 
     @property
     def max_in_flight(self) -> int:
@@ -267,21 +313,30 @@ class InferenceEngine:
             for close in owned:
                 close()
 
-        self._scheduler = scheduler = StepScheduler(
+        self._scheduler = StepScheduler(
             self._settings,
             page_count=executor.page_count,
             page_tokens=executor.page_tokens,
             attention_break_even_tokens=executor.attention_break_even_tokens,
             speculates=speculate != "off",
         )
-        self._worker = Worker(scheduler, runner.run, name="ropeway", clean_up=clean_up)
+        self._start_worker(runner.run, clean_up)
 
     def _start_serially(self, executor: ModelExecutor) -> None:
         if not callable(getattr(getattr(executor, "model", None), "generate", None)):
             raise TypeError("An executor needs a `model` that has a `generate(request)` method.")
         runner = SerialRunner(executor.model)
-        self._scheduler = scheduler = SerialScheduler(self._settings)
-        self._worker = Worker(scheduler, runner.advance, name="ropeway", clean_up=runner.close)
+        self._scheduler = SerialScheduler(self._settings)
+        self._start_worker(runner.advance, runner.close)
+
+    def _start_worker(self, execute: Callable[[Any], object], clean_up: Callable[[], None]) -> None:
+        self._worker = Worker(
+            self._scheduler,
+            execute,
+            name="ropeway",
+            clean_up=clean_up,
+            stuck_after_s=self._settings.step_timeout_ms / 1000,
+        )
 
     def _submit(
         self,
@@ -291,30 +346,60 @@ class InferenceEngine:
         exempt: bool,
     ) -> GenerationHandle:
         self._require_open()
-        request = self.prepare(request)
         request_id = uuid.uuid4().hex
-        channel = GenerationChannel(self._scheduler.outbox)
-        handle = RequestHandle(request_id, channel, lambda: self._abort(channel))
-        transcript: Transcript
+        transcript = self._new_transcript(request_id, request)
+        add = partial(self._scheduler.add, transcript, exempt=exempt)
+        return self._open_handle(request_id, on_created, add)[0]
+
+    def _hold_back(
+        self, on_created: Callable[[GenerationHandle], object] | None
+    ) -> tuple[GenerationHandle, GenerationChannel]:
+        """Accept a request whose prompt is not known yet. `_let_in` or `_end_early` must follow."""
+        return self._open_handle(uuid.uuid4().hex, on_created, self._scheduler.hold_back)
+
+    def _let_in(
+        self, request: GenerationRequest, request_id: str, channel: GenerationChannel
+    ) -> None:
+        transcript = self._new_transcript(request_id, request)
+        with self._worker.editing() as now:
+            self._scheduler.add(transcript, channel, now, exempt=False)
+
+    def _end_early(self, channel: GenerationChannel, error: RopewayError) -> None:
+        with self._worker.editing() as now:
+            self._scheduler.fail(channel, error, now)
+
+    def _new_transcript(self, request_id: str, request: GenerationRequest) -> Any:
+        """Of the kind that this engine's scheduler takes."""
+        request = self.prepare(request)
         if isinstance(self._executor, StepExecutor):
-            transcript = TokenTranscript(request_id, request, self._executor.model)
-        else:
-            transcript = TextTranscript(request_id, request)
+            return TokenTranscript(request_id, request, self._executor.model)
+        return TextTranscript(request_id, request)
+
+    def _open_handle(
+        self,
+        request_id: str,
+        on_created: Callable[[GenerationHandle], object] | None,
+        accept: Callable[[GenerationChannel, float], None],
+    ) -> tuple[GenerationHandle, GenerationChannel]:
+        channel = GenerationChannel(self._scheduler.outbox)
+        handle = RequestHandle(
+            request_id,
+            channel,
+            lambda: self._end_early(channel, RequestAbortedError("The request was aborted.")),
+        )
         try:
             if on_created is not None:
                 on_created(handle)
             with self._worker.editing() as now:
                 self._require_open()
-                self._scheduler.add(transcript, channel, now, exempt=exempt)
+                accept(channel, now)
         except BaseException:
             handle.abort()  # the callback may have passed it on to someone who will wait for it
             raise
-        return handle
-
-    def _abort(self, channel: GenerationChannel) -> None:
-        with self._worker.editing() as now:
-            self._scheduler.abort(channel, now)
+        return handle, channel
 
     def _require_open(self) -> None:
         if not self._worker.is_alive:
             raise EngineClosedError("The engine is closed.")
+        if self._is_draining:
+            raise EngineClosedError("The engine is shutting down, and takes no new requests.")

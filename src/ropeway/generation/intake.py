@@ -5,17 +5,13 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from ropeway.core.channel import Channel, Outbox
-from ropeway.core.errors import (
-    AdmissionTimeoutError,
-    BackpressureError,
-    RequestAbortedError,
-    RopewayError,
-)
+from ropeway.core.errors import AdmissionTimeoutError, BackpressureError, RopewayError
 from ropeway.core.gathering import Gathering
 from ropeway.core.request_queue import EntryT, RequestQueue
 from ropeway.core.results import GenerationResult, TokenChunk
+from ropeway.generation.activity import Activity
 from ropeway.generation.settings import EngineSettings
-from ropeway.generation.stats import EngineStats
+from ropeway.generation.stats import EngineStats, outcome_of
 from ropeway.generation.transcript import Transcript
 
 TranscriptT = TypeVar("TranscriptT", bound=Transcript)
@@ -25,12 +21,14 @@ GenerationChannel = Channel[TokenChunk, GenerationResult]
 class Intake(ABC, Generic[EntryT, TranscriptT]):
     """An open request has an entry for each unfinished choice, in either `queue` or `running`.
 
-    It arrives as one entry, and leaves through `_end` alone.
+    It arrives as one entry, and leaves through `_end` alone. Before it arrives it may be held back,
+    behind an earlier request of its sequence.
     """
 
     def __init__(self, settings: EngineSettings) -> None:
         self.outbox = Outbox()
         self.stats = EngineStats()
+        self.activity = Activity()
         self.queue = RequestQueue[EntryT](
             settings.max_queue_size,
             aging_s=settings.priority_aging_ms / 1000,
@@ -41,32 +39,47 @@ class Intake(ABC, Generic[EntryT, TranscriptT]):
         self.active_decode_count = 0
         self._settings = settings
         self._open: dict[GenerationChannel, list[EntryT]] = {}
+        self._held_back: set[GenerationChannel] = set()
         burst_size = min(settings.max_in_flight, settings.max_queue_size)
         self._burst = Gathering(burst_size, settings.admit_coalesce_ms / 1000)
         self._is_idle = True
+
+    @property
+    def channels(self) -> list[GenerationChannel]:
+        """Of every request that has not ended."""
+        return [*self._open, *self._held_back]
+
+    def hold_back(self, channel: GenerationChannel, now: float) -> None:
+        """Answer for a request that will be added later."""
+        if len(self._held_back) >= self._settings.max_queue_size:
+            self.fail(channel, self._backpressure(), now)
+        elif not channel.ended:
+            self._held_back.add(channel)
 
     def add(
         self, transcript: TranscriptT, channel: GenerationChannel, now: float, *, exempt: bool
     ) -> None:
         if channel.ended:  # aborted by its `on_created`
             return
+        self._held_back.discard(channel)
         entry = self._new_entry(transcript, channel)
         self._open[channel] = [entry]
-        if dropped := self.queue.push(entry, now, exempt=exempt):
-            size = self._settings.max_queue_size
-            self._end(dropped, BackpressureError(f"The queue is full ({size} waiting)."), now)
+        self.activity.arrived(entry, now)
+        if dropped := self.queue.push(entry, now, exempt=exempt, caller=transcript.request.caller):
+            self._end(dropped, self._backpressure(), now)
 
-    def abort(self, channel: GenerationChannel, now: float) -> None:
-        error = RequestAbortedError("The request was aborted.")
+    def fail(self, channel: GenerationChannel, error: RopewayError, now: float) -> None:
+        """End a request, wherever it is, unless it has ended."""
         if entries := self._open.get(channel):
             self._end(entries[0], error, now)
         elif not channel.ended:
-            self.stats.count_error(error)
+            self._held_back.discard(channel)
+            self.stats.requests_by_outcome[outcome_of(error)] += 1
             channel.end(error)
 
     def fail_all(self, make_error: Callable[[], RopewayError], now: float) -> None:
-        for entries in list(self._open.values()):
-            self._end(entries[0], make_error(), now)
+        for channel in self.channels:
+            self.fail(channel, make_error(), now)
 
     def next_deadline(self) -> float | None:
         deadlines = (self.queue.next_expiry(), self._burst.deadline)
@@ -74,6 +87,9 @@ class Intake(ABC, Generic[EntryT, TranscriptT]):
 
     @abstractmethod
     def _new_entry(self, transcript: TranscriptT, channel: GenerationChannel) -> EntryT: ...
+
+    def _backpressure(self) -> BackpressureError:
+        return BackpressureError(f"The queue is full ({self._settings.max_queue_size} waiting).")
 
     def _stop_running(self, entry: EntryT) -> None:
         del self.running[entry.arrival]
@@ -97,9 +113,11 @@ class Intake(ABC, Generic[EntryT, TranscriptT]):
         if not entry.channel.admitted:
             self.stats.prompt_tokens += entry.work.prompt_length
             entry.channel.admit()
+        self.activity.admitted(entry, now)
 
     def _emit(self, entry: EntryT, chunk: TokenChunk, now: float) -> None:
         entry.channel.put(chunk)
+        self.activity.emitted(entry, len(chunk.token_ids) or bool(chunk.text), now)
         if not chunk.finish_reason:
             return
         entries = self._open[entry.channel]
@@ -107,15 +125,14 @@ class Intake(ABC, Generic[EntryT, TranscriptT]):
             self._end(entry, entry.work.result(), now)
         else:
             entries.remove(entry)
+            self.activity.choice_stopped(entry, now)
             self._stop_running(entry)
 
     def _end(self, entry: EntryT, outcome: GenerationResult | RopewayError, now: float) -> None:
         entries = self._open.pop(entry.channel)
         entry.channel.end(outcome)
-        if isinstance(outcome, RopewayError):
-            self.stats.count_error(outcome)
-        else:
-            self.stats.requests_by_outcome[outcome.finish_reason] += 1
+        self.stats.requests_by_outcome[outcome_of(outcome)] += 1
+        self.activity.ended(entry, outcome_of(outcome), now)
         for each in entries:
             if each in self.queue:
                 self.queue.remove(each, now)

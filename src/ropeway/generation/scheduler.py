@@ -126,8 +126,9 @@ class StepScheduler(Intake[Job, TokenTranscript]):
     def _preempt(self, job: Job, now: float) -> None:
         job.ever_computed = max(job.ever_computed, job.computed)
         self._stop_running(job)
-        self.queue.requeue(job, now)
+        self.queue.requeue([job], now)
         self.stats.preemptions += 1
+        self.activity.preempted(job, now)
 
     def _stop_running(self, entry: Job) -> None:
         super()._stop_running(entry)
@@ -256,12 +257,14 @@ class StepScheduler(Intake[Job, TokenTranscript]):
 
     def _fork(self, first: Job, now: float) -> None:
         """Queue the other choices as if they had been preempted with the prompt just computed."""
+        forks = []
         for index in range(1, first.work.request.n):
             job = Job(first.priority, first.arrival + index, first.work.fork(), first.channel)
             job.waited_s, job.ever_computed = first.waited_s, first.work.prompt_length
             job.page_hashes = first.page_hashes.copy()
-            self._open[first.channel].append(job)
-            self.queue.requeue(job, now)
+            forks.append(job)
+        self._open[first.channel] += forks
+        self.queue.requeue(forks, now)
 
     def _account_for_time(self, tick: Tick, now: float, *, is_typical: bool) -> None:
         elapsed_s = now - max(tick.planned_at_s, self._last_commit_s)

@@ -19,6 +19,7 @@ class EngineOptions(TypedDict, total=False):
     priority_aging_ms: float
     prefix_cache: bool
     max_speculative_concurrency: int | None
+    step_timeout_ms: float
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class EngineSettings:
     priority_aging_ms: float = 30_000
     prefix_cache: bool = True
     max_speculative_concurrency: int | None = None
+    step_timeout_ms: float = 300_000
 
     def __post_init__(self) -> None:
         self._require("max_in_flight", Integral, least=1)
@@ -41,6 +43,7 @@ class EngineSettings:
         self._require("admission_timeout_ms", Real)
         self._require("admit_coalesce_ms", Real, least=0)
         self._require("priority_aging_ms", Real, least=0)
+        self._require("step_timeout_ms", Real, least=0)
         for name in ("max_decode_batch", "max_speculative_concurrency"):
             if getattr(self, name) is not None:
                 self._require(name, Integral, least=1)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from ropeway.core import errors
+from ropeway.core.results import GenerationResult
 
 _OUTCOME_OF_ERROR: dict[type[errors.RopewayError], str] = {
     errors.RequestAbortedError: "aborted",
@@ -11,6 +12,12 @@ _OUTCOME_OF_ERROR: dict[type[errors.RopewayError], str] = {
     errors.EngineClosedError: "closed",
 }
 OUTCOMES = ("stop", "length", *_OUTCOME_OF_ERROR.values(), "failed")
+
+
+def outcome_of(ending: GenerationResult | errors.RopewayError) -> str:
+    if isinstance(ending, errors.RopewayError):
+        return _OUTCOME_OF_ERROR.get(type(ending), "failed")
+    return ending.finish_reason
 
 
 @dataclass(slots=True)
@@ -29,9 +36,6 @@ class EngineStats:
     queue_wait_ms: float = 0.0
     prefill_ms: float = 0.0
     decode_ms: float = 0.0
-
-    def count_error(self, error: errors.RopewayError) -> None:
-        self.requests_by_outcome[_OUTCOME_OF_ERROR.get(type(error), "failed")] += 1
 
 
 @dataclass(frozen=True, slots=True)
