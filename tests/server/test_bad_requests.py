@@ -61,6 +61,8 @@ def assert_refused(response, field, status=400):
         ("structured_outputs", {"choice": ["x" * 300_000]}),
         ("suffix", "end"),
         ("best_of", 2),
+        ("moderation", {"model": "any"}),
+        ("stop_token_ids", [5] * 1025),
     ],
 )
 def test_a_bad_or_unsupported_value(server, route, field, value):

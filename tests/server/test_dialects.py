@@ -254,3 +254,54 @@ def test_each_dialect_words_an_overflow_in_its_own_way(server):
     ) as caught:
         messages_both_ways(server, messages=[{"role": "user", "content": text}])
     anthropic.types.ErrorResponse.model_validate(caught.value.body, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("model", "parallel", "count"),
+    [("no tools", None, 1), ("no tools", True, 2), ("mistral", None, 2), ("mistral", False, 1)],
+)
+def test_a_forced_call_is_single_unless_asked_where_the_model_knows_no_format(
+    saying, model, parallel, count
+):
+    server = saying(model, TWO_CALLS[model])
+    chosen = {} if parallel is None else {"parallel_tool_calls": parallel}
+    answer = chat_both_ways(server, tools=TOOLS, tool_choice="required", **chosen)
+    assert answer[2:] == (CALLS[:count], "tool_calls")
+    response = server.client.responses.create(
+        model="fake", input="hello", tools=FLAT_TOOLS, tool_choice="required", **chosen
+    )
+    assert (len(response.output), response.parallel_tool_calls) == (count, count > 1)
+    choice = {"type": "any"} | ({"disable_parallel_tool_use": not parallel} if chosen else {})
+    assert len(messages_both_ways(server, tools=ANTHROPIC_TOOLS, tool_choice=choice)[0]) == count
+
+
+def test_claude_codes_changing_first_line_does_not_reach_the_prompt(server):
+    texts = ["x-anthropic-billing-header: cc_version=2; cch=4f2a1;", "blue"]
+    blocks = [{"type": "text", "text": text} for text in texts]
+    prompts = {
+        prompt_of(server, "/v1/messages", {"messages": HELLO, "system": system})
+        for system in (blocks, "\n".join(texts), "blue")
+    }
+    assert len(prompts) == 1
+
+
+def test_text_documents_and_refusals_are_read_as_text(server):
+    document = {"type": "document", "title": "red", "source": {"type": "text", "data": "blue"}}
+    body = {"messages": [{"role": "user", "content": [document]}]}
+    assert "user\nred\nblue<" in prompt_of(server, "/v1/messages", body)
+    refused = {"role": "assistant", "content": [{"type": "refusal", "refusal": "pink"}]}
+    body = {"messages": [*HELLO, refused, *HELLO]}
+    assert "assistant\npink<" in prompt_of(server, "/v1/chat/completions", body)
+
+
+def test_responses_counts_input_tokens(server):
+    fields = {"model": "fake", "input": "hello", "instructions": "blue"}
+    counted = server.client.responses.input_tokens.count(**fields)
+    assert counted.input_tokens == server.client.responses.create(**fields).usage.input_tokens
+
+
+def test_anthropics_client_gets_models_in_its_own_shape(server):
+    listed = [model.to_dict(mode="json") for model in server.anthropic.models.list()]
+    assert [anthropic.types.ModelInfo.model_validate(m).id for m in listed] == ["fake", "org/alias"]
+    with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
+        server.anthropic.models.retrieve("other")

@@ -1,5 +1,8 @@
 """Small models that speak each format of tool calls and reasoning."""
 
+import numpy as np
+
+from ropeway.compute.batch import SAMPLE
 from ropeway.text.tokenizer import Tokenizer
 from tests.support.fake_executor import EOS, ScriptedExecutor
 from tests.support.tokenizers import CHATML_TEMPLATE, byte_level_backend
@@ -83,3 +86,14 @@ class ChatExecutor(ScriptedExecutor):
 
     def say(self, text):
         self.script = [*self.model.tokenizer.encode(text), EOS]
+
+    def _answer(self, context, target, mask, sampling, result):
+        """A grammar may split the text into other tokens, so under one it is followed by bytes."""
+        if mask is not None and target == SAMPLE:
+            spell = self.model.tokenizer.token_bytes
+            said = b"".join(map(spell, context[sampling.prompt_length :]))
+            rest = b"".join(map(spell, self.script)).removeprefix(said)
+            allowed = np.unpackbits(mask.view(np.uint8), bitorder="little").nonzero()[0].tolist()
+            fitting = [token for token in allowed if rest.startswith(spell(token))]
+            target = max(fitting, key=lambda t: len(spell(t)), default=min(allowed, default=SAMPLE))
+        super()._answer(context, target, mask, sampling, result)

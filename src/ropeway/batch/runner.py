@@ -14,7 +14,7 @@ from ropeway.core.results import GenerationResult
 from ropeway.generation.bulk import GenerationHandle
 from ropeway.server.answer import AnswerWriter
 from ropeway.server.errors import refusal, status_and_code
-from ropeway.server.json_io import MAX_BODY_BYTES
+from ropeway.server.json_io import MAX_BODY_BYTES, check_nesting
 from ropeway.server.openai.errors import error_body
 from ropeway.server.routes import GENERATING_PATHS, prepare_exchange
 from ropeway.server.served_model import ServedModel
@@ -98,6 +98,7 @@ class _Job:
             raise refusal("url", f"must be one of {', '.join(GENERATING_PATHS)}")
         if not isinstance(body := request.get("body"), dict):
             raise refusal("body", "must be an object")
+        check_nesting(body)
         # The command names the model, so a file written for another one runs as it is.
         return request["url"], body | {"model": None, "stream": False}
 

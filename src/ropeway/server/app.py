@@ -62,7 +62,7 @@ def create_app(services: Sequence[Service]) -> Starlette:
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
-    is_anthropic = request.scope["path"].startswith("/v1/messages")
+    is_anthropic = anthropic_errors.is_from_anthropic_client(request.scope)
     body = (anthropic_errors if is_anthropic else openai_errors).error_body(error)
     return json_response(body, status_and_code(error)[0], error_headers(error))
 

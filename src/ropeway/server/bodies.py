@@ -3,7 +3,7 @@
 Types are checked here. Ranges are the engine's to check, for the library and HTTP alike.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 
@@ -12,9 +12,13 @@ from ropeway.core.request import GenerationRequest
 
 MAX_STOP_STRINGS = 64  # Each is looked for after every token, inside the tick.
 MAX_STOP_STRING_LENGTH = 1024
+MAX_STOP_TOKEN_IDS = 1024
 
 _PRIORITY_OF_NAME = {priority.name.lower(): priority for priority in Priority}
-_PRIORITY_OF_TIER = {"flex": Priority.BACKGROUND, "priority": Priority.HIGH, "fast": Priority.HIGH}
+_PRIORITY_OF_TIER = {
+    "flex": Priority.BACKGROUND,
+    **dict.fromkeys(("priority", "fast", "ultrafast"), Priority.HIGH),
+}
 
 
 def _parse_priority(value: object) -> Priority:
@@ -36,10 +40,15 @@ def _as_list(value: object) -> object:
     return ([value] if value else []) if isinstance(value, str) else value
 
 
-_Tier = Literal["auto", "default", "standard_only", "scale", "flex", "priority", "fast"]
+_Tier = Literal[
+    "auto", "default", "standard_only", "scale", "flex", "priority", "fast", "ultrafast"
+]
+_Item = TypeVar("_Item")
+Items = Annotated[list[_Item], Field(fail_fast=True)]
+"""Without `fail_fast`, a million wrong items would hold the GIL while each got its own error."""
 Count = Annotated[int, Field(ge=0)]
 StopStrings = Annotated[
-    list[Annotated[str, Field(max_length=MAX_STOP_STRING_LENGTH)]],
+    Items[Annotated[str, Field(max_length=MAX_STOP_STRING_LENGTH)]],
     Field(max_length=MAX_STOP_STRINGS),
     BeforeValidator(_as_list),
 ]
@@ -65,7 +74,7 @@ class SamplingBody(Strict):
     logit_bias: Annotated[dict[int, float] | None, BeforeValidator(_with_integer_keys)] = None
     seed: int | None = None
     stop: StopStrings = []
-    stop_token_ids: list[int] = []
+    stop_token_ids: Annotated[Items[int], Field(max_length=MAX_STOP_TOKEN_IDS)] = []
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     speculative: bool = True

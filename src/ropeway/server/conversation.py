@@ -1,13 +1,16 @@
 """The one form that a chat takes, whichever dialect it came in."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, Literal
 
 import orjson
 
 from ropeway.server.errors import refusal
+from ropeway.server.json_io import check_nesting
 
 Json = dict[str, Any]
 
@@ -49,7 +52,8 @@ class Conversation:
                 raise refusal(
                     "tool_choice", f"names {name[:80]!r}, which is no function in `tools`"
                 )
-        offered = [f for f in self.functions if choice.names is None or f["name"] in choice.names]
+        names = set(by_name if choice.names is None else choice.names)
+        offered = [function for function in self.functions if function["name"] in names]
         if choice.mode == "required" and not offered:
             raise refusal("tool_choice", "demands a call, but `tools` has no function to call")
         return offered
@@ -67,11 +71,12 @@ def function_definition(fields: Mapping[str, Any], field: str, schema_key: str) 
     return {kept[key]: value for key, value in fields.items() if key in kept and value is not None}
 
 
-def tool_call(call_id: object, name: str, arguments: object) -> Json:
+def tool_call(call_id: object, name: str, arguments: object, field: str) -> Json:
     """Templates take arguments as an object. Those of a call that broke off stay a string."""
     if isinstance(arguments, str):
         with suppress(orjson.JSONDecodeError):
             arguments = orjson.loads(arguments or "{}")
+        check_nesting(arguments, field)
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
@@ -88,19 +93,29 @@ def part_text(part: object, field: str, text_types: Sequence[str] = ("text",)) -
     match part:
         case {"type": str(kind), "text": str(text)} if kind in text_types:
             return text
+        case {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": "document", "source": {"type": "text", "data": str(text)}, **rest}:
+            lines = (rest.get("title"), rest.get("context"), text)
+            return "\n".join(line for line in lines if isinstance(line, str))
         case {"type": str(kind)} if kind not in text_types:
             raise refusal(field, f"has the type {kind[:80]!r}, but this model reads only text")
     raise refusal(field, "is not a well-formed part of a message")
 
 
-def append_merged(messages: list[Json], message: Json) -> None:
-    """Joins a message to one of the same role before it, since templates expect turns."""
-    last = messages[-1] if messages else None
-    if last is None or last["role"] != message["role"] or message["role"] == "tool":
-        messages.append(message)
-        return
-    for key in ("content", "reasoning_content"):
-        if message.get(key):
-            last[key] = "\n\n".join(filter(None, [last.get(key), message[key]]))
-    if calls := message.get("tool_calls"):
-        last.setdefault("tool_calls", []).extend(calls)
+def merged(messages: Iterable[Json]) -> list[Json]:
+    """Joins neighbouring messages of one role, since templates expect turns."""
+    turns = []
+    for role, group in groupby(messages, itemgetter("role")):
+        run = list(group)
+        if role == "tool":
+            turns += run
+            continue
+        turn = {"role": role, "content": ""}
+        for key in ("content", "reasoning_content"):
+            if text := "\n\n".join(filter(None, (message.get(key) for message in run))):
+                turn[key] = text
+        if calls := [call for message in run for call in message.get("tool_calls", ())]:
+            turn["tool_calls"] = calls
+        turns.append(turn)
+    return turns

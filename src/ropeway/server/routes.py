@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import time
 from collections.abc import Callable
+from datetime import UTC, datetime
 from typing import Any
 
 from starlette.requests import Request
@@ -11,7 +12,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ropeway.server.answer import Answer, Exchange
-from ropeway.server.json_io import json_response, read_json_object
+from ropeway.server.anthropic.errors import is_from_anthropic_client
+from ropeway.server.json_io import json_response, parse_body, read_body
 from ropeway.server.served_model import ServedModel
 
 _Json = dict[str, Any]
@@ -24,6 +26,7 @@ _GENERATING = {
     "/v1/messages": "anthropic.messages:prepare",
 }
 _READING = {
+    "/v1/responses/input_tokens": "openai.responses:count_tokens",
     "/v1/messages/count_tokens": "anthropic.messages:count_tokens",
     "/tokenize": "openai.tokens:tokenize",
     "/detokenize": "openai.tokens:detokenize",
@@ -41,18 +44,28 @@ def model_routes(model: ServedModel) -> list[Route]:
     created = int(time.time())
 
     def post(path: str) -> Route:
-        def respond(fields: _Json) -> Response:
+        def respond(request: Request, body: bytes) -> Response:
+            fields = parse_body(body, request.headers.get("content-encoding"))
             if path in _GENERATING:
                 return Answer(model.engine, prepare_exchange(model, path, fields))
             return json_response(_handler(_READING[path])(model, fields))
 
         async def endpoint(request: Request) -> Response:
             # The cost of `respond` grows with the prompt, so it stays off the event loop.
-            return await asyncio.to_thread(respond, await read_json_object(request))
+            return await asyncio.to_thread(respond, request, await read_body(request))
 
         return Route(path, endpoint, methods=["POST"])
 
-    def describe(name: str) -> _Json:
+    def describe(request: Request, name: str) -> _Json:
+        if is_from_anthropic_client(request.scope):
+            return {
+                "id": name,
+                "type": "model",
+                "display_name": name,
+                "created_at": datetime.fromtimestamp(created, UTC),
+                "lifecycle": "active",
+                "max_input_tokens": model.max_model_len - 1,
+            }
         return {
             "id": name,
             "object": "model",
@@ -62,10 +75,13 @@ def model_routes(model: ServedModel) -> list[Route]:
         }
 
     async def list_models(request: Request) -> Response:
-        return json_response({"object": "list", "data": list(map(describe, model.names))})
+        page: _Json = {"object": "list"}
+        if is_from_anthropic_client(request.scope):
+            page = {"has_more": False, "first_id": model.names[0], "last_id": model.names[-1]}
+        return json_response(page | {"data": [describe(request, name) for name in model.names]})
 
     async def retrieve_model(request: Request) -> Response:
-        return json_response(describe(model.resolve(request.path_params["name"])))
+        return json_response(describe(request, model.resolve(request.path_params["name"])))
 
     return [
         *map(post, _GENERATING | _READING),

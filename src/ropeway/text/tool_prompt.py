@@ -56,20 +56,22 @@ def _with_tools_described(messages: list[_Message], tools: _Tools) -> list[_Mess
 def _with_calls_as_text(messages: list[_Message]) -> list[_Message]:
     """Results become the user's turn. Many templates insist that the two sides alternate."""
     plain: list[_Message] = []
+    texts: list[list[str]] = []
     follows_result = False
     for message in messages:
         role, content = message["role"], message["content"]
         if role == "tool":
             content = f"<tool_response>\n{content}\n</tool_response>"
         if calls := message.get("tool_calls"):
-            text = "\n".join(filter(None, [content, *map(_call_text, calls)]))
-            plain.append({"role": role, "content": text})
+            plain.append({"role": role})
+            texts.append(list(filter(None, [content, *map(_call_text, calls)])))
         elif follows_result and role in ("tool", "user"):
-            plain[-1]["content"] += f"\n{content}"
+            texts[-1].append(content)
         else:
-            plain.append({"role": "user", "content": content} if role == "tool" else message)
+            plain.append({"role": "user"} if role == "tool" else message)
+            texts.append([content])
         follows_result = role == "tool"
-    return plain
+    return [{**m, "content": "\n".join(lines)} for m, lines in zip(plain, texts, strict=True)]
 
 
 def _call_text(call: Mapping[str, Any]) -> str:

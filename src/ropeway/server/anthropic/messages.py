@@ -1,5 +1,6 @@
 """`/v1/messages` and `/v1/messages/count_tokens`: the request."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -8,14 +9,14 @@ from pydantic import Field
 from ropeway.core.constraint import Constraint
 from ropeway.server.answer import Exchange
 from ropeway.server.anthropic.writer import MessageWriter
-from ropeway.server.bodies import Count, SamplingBody, StopStrings, Strict
+from ropeway.server.bodies import Count, Items, SamplingBody, StopStrings, Strict
 from ropeway.server.conversation import (
     Conversation,
     Json,
     ToolChoice,
-    append_merged,
     function_definition,
     joined_text,
+    merged,
     part_text,
     tool_call,
 )
@@ -23,6 +24,10 @@ from ropeway.server.errors import refusal
 from ropeway.server.json_io import validate
 from ropeway.server.served_model import ServedModel, fields_named
 from ropeway.server.unsupported import refuse_unsupported, skip_tool
+
+# Claude Code opens its system prompt with this line. A hash in it changes with every request, so
+# nothing after it would ever be found in the prefix cache.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
 class _Message(Strict):
@@ -53,11 +58,11 @@ class _OutputConfig(Strict):
 
 
 class MessagesBody(SamplingBody):
-    messages: list[_Message]
+    messages: Items[_Message]
     system: Any = ""
     max_tokens: Count | None = None
     stop_sequences: StopStrings = Field(default_factory=list)
-    tools: list[Json] = Field(default_factory=list)
+    tools: Items[Json] = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     thinking: _Thinking | None = None
     output_config: _OutputConfig = _OutputConfig()
@@ -65,13 +70,13 @@ class MessagesBody(SamplingBody):
     chat_template_kwargs: Json = Field(default_factory=dict)
 
     def conversation(self) -> Conversation:
-        system = joined_text(self.system, "system")
+        system = _BILLING_LINE.sub("", joined_text(self.system, "system"))
         messages = [{"role": "system", "content": system}] if system else []
         if not self.messages:
             raise refusal("messages", "must be a list of at least one message")
         for index, message in enumerate(self.messages):
-            for part in _parts(message, f"messages[{index}].content"):
-                append_merged(messages, part)
+            messages += _parts(message, f"messages[{index}].content")
+        messages = merged(messages)
         last = messages[-1]
         effort = None
         if self.thinking:
@@ -125,7 +130,7 @@ def count_tokens(model: ServedModel, fields: Json) -> Json:
 
 def _read(fields: Json) -> MessagesBody:
     body = validate(MessagesBody, fields)
-    refuse_unsupported(body.model_extra, container=(), mcp_servers=([],))
+    refuse_unsupported(body.model_extra, compaction=(), container=(), mcp_servers=([],), thread=())
     return body
 
 
@@ -138,7 +143,7 @@ def _parts(message: _Message, field: str) -> Iterator[Json]:
     for index, block in enumerate(message.content):
         match role, block:
             case "assistant", {"type": "tool_use", "name": str(name), "input": dict(arguments)}:
-                call = tool_call(block.get("id"), name, arguments)
+                call = tool_call(block.get("id"), name, arguments, field)
                 yield {"role": role, "content": "", "tool_calls": [call]}
             case "assistant", {"type": "thinking", "thinking": str(reasoning)}:
                 yield {"role": role, "content": "", "reasoning_content": reasoning}

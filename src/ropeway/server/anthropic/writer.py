@@ -11,6 +11,7 @@ from ropeway.core.errors import RopewayError
 from ropeway.core.results import GenerationResult
 from ropeway.server.anthropic.errors import error_body
 from ropeway.server.conversation import Json
+from ropeway.server.json_io import check_nesting
 from ropeway.server.reply import Block, BlockWriter, named_event
 from ropeway.server.served_model import ServedModel, Turn
 
@@ -19,7 +20,6 @@ class MessageWriter(BlockWriter):
     def __init__(self, model: ServedModel, model_name: str, turn: Turn) -> None:
         super().__init__(turn.reply_format)
         self._model = model
-        self._request = turn.request
         self._empty_message: Json = {
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
@@ -73,18 +73,9 @@ class MessageWriter(BlockWriter):
             is_full = result.usage.total_tokens >= self._model.max_model_len
             reason = "model_context_window_exceeded" if is_full else "max_tokens"
         else:
-            stop_sequence = self._stop_sequence_met(result)
+            stop_sequence = result.choices[0].stop_string
             reason = "stop_sequence" if stop_sequence else "end_turn"
         return {"stop_reason": reason, "stop_sequence": stop_sequence}
-
-    def _stop_sequence_met(self, result: GenerationResult) -> str | None:
-        """It is what the tokens spell out just after the text."""
-        tokenizer, request = self._model.tokenizer, self._request
-        if not request.stop:
-            return None
-        spell = tokenizer.visible_bytes if request.skip_special_tokens else tokenizer.token_bytes
-        rest = b"".join(map(spell, result.token_ids)).decode(errors="replace")[len(result.text) :]
-        return min(filter(rest.startswith, request.stop_strings), key=len, default=None)
 
 
 def _content(block: Block, text: str) -> Json:
@@ -100,6 +91,7 @@ def _tool_input(arguments: str) -> Json:
     """This dialect has no place for broken JSON, so it gets the part that can be read."""
     try:
         value = pydantic_core.from_json(arguments, allow_partial=True, allow_inf_nan=False)
+        check_nesting(value)
         orjson.dumps(value)  # An integer past 64 bits could not be sent.
     except (ValueError, TypeError):
         return {}

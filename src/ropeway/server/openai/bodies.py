@@ -10,6 +10,7 @@ from ropeway.core.request import GenerationRequest
 from ropeway.server.bodies import Count, SamplingBody, Strict
 from ropeway.server.conversation import Json, ToolChoice, function_definition
 from ropeway.server.errors import refusal
+from ropeway.server.json_io import check_nesting
 from ropeway.server.unsupported import skip_tool
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -81,11 +82,13 @@ def _structured_constraint(fields: Json) -> Constraint:
             return Constraint(json_schema=schema)
         case [("json", str(text))]:
             try:
-                return _structured_constraint({"json": orjson.loads(text)})
+                parsed = orjson.loads(text)
             except orjson.JSONDecodeError as error:
                 raise refusal(
                     "structured_outputs", f"has a schema that is no JSON: {error}"
                 ) from None
+            check_nesting(parsed, "structured_outputs")
+            return _structured_constraint({"json": parsed})
         case [("json_object", True)]:
             return _ANY_OBJECT
         case [("regex" | "choice" | "grammar" as kind, value)]:

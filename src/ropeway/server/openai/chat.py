@@ -8,8 +8,8 @@ from pydantic import Field
 from ropeway.core.request import MAX_TOP_LOGPROBS
 from ropeway.core.results import GenerationResult, TokenChunk
 from ropeway.server.answer import Exchange
-from ropeway.server.bodies import Strict
-from ropeway.server.conversation import Conversation, Json, tool_call
+from ropeway.server.bodies import Items, Strict
+from ropeway.server.conversation import Conversation, Json, joined_text, tool_call
 from ropeway.server.errors import refusal
 from ropeway.server.json_io import validate
 from ropeway.server.openai.bodies import (
@@ -42,7 +42,7 @@ class _ToolCall(Strict):
 class _Message(Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Any = None  # Checked where the template is applied.
-    tool_calls: list[_ToolCall] | None = None
+    tool_calls: Items[_ToolCall] | None = None
 
     def for_template(self, field: str) -> Json:
         message = {key: v for key, v in (self.model_extra or {}).items() if v is not None}
@@ -53,18 +53,21 @@ class _Message(Strict):
             message.setdefault("reasoning_content", message["reasoning"])
         if self.tool_calls:
             message["tool_calls"] = [
-                tool_call(call.id, call.function.name, call.function.arguments)
+                tool_call(call.id, call.function.name, call.function.arguments, field)
                 for call in self.tool_calls
             ]
+        content = self.content
+        if isinstance(content, list):
+            content = joined_text(content, f"{field}.content")
         role = "system" if self.role == "developer" else self.role  # OpenAI's newer name for it
-        return {**message, "role": role, "content": self.content}
+        return {**message, "role": role, "content": content}
 
 
 class ChatBody(ChoicesBody):
-    messages: list[_Message]
+    messages: Items[_Message]
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
-    tools: list[Json] = Field(default_factory=list)
+    tools: Items[Json] = Field(default_factory=list)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool | None = None
     web_search_options: Json | None = None

@@ -5,8 +5,8 @@ from typing import Any
 from pydantic import Field
 
 from ropeway.server.answer import Exchange
-from ropeway.server.bodies import Count, SamplingBody, Strict
-from ropeway.server.conversation import Conversation, Json, append_merged, joined_text, tool_call
+from ropeway.server.bodies import Count, Items, SamplingBody, Strict
+from ropeway.server.conversation import Conversation, Json, joined_text, merged, tool_call
 from ropeway.server.errors import refusal
 from ropeway.server.json_io import validate
 from ropeway.server.openai.bodies import (
@@ -28,18 +28,19 @@ class _Reasoning(Strict):
 
 class _Text(Strict):
     format: Json | None = None
+    verbosity: str | None = None
 
 
 class ResponsesBody(SamplingBody):
     input: Any
     instructions: str | None = None
     max_output_tokens: Count | None = None
-    tools: list[Json] = Field(default_factory=list)
+    tools: Items[Json] = Field(default_factory=list)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool | None = None
     reasoning: _Reasoning = _Reasoning()
     text: _Text = _Text()
-    include: list[str] = Field(default_factory=list)
+    include: Items[str] = Field(default_factory=list)
     metadata: dict[str, str] = Field(default_factory=dict)
     chat_template_kwargs: Json = Field(default_factory=dict)
 
@@ -48,10 +49,9 @@ class ResponsesBody(SamplingBody):
         if not (isinstance(items, list) and items):
             raise refusal("input", "must be a string or a list of at least one item")
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for index, item in enumerate(items):
-            append_merged(messages, _message(item, f"input[{index}]"))
+        messages += (_message(item, f"input[{i}]") for i, item in enumerate(items))
         return Conversation(
-            messages=messages,
+            messages=merged(messages),
             functions=function_definitions(self.tools),
             tool_choice=tool_choice(self.tool_choice, parallel=self.parallel_tool_calls),
             reasoning_effort=self.reasoning.effort,
@@ -64,7 +64,6 @@ class ResponsesBody(SamplingBody):
             "instructions": self.instructions,
             "max_output_tokens": self.max_output_tokens,
             "metadata": self.metadata,
-            "parallel_tool_calls": self.parallel_tool_calls is not False,
             "reasoning": {"effort": self.reasoning.effort, "summary": None},
             "service_tier": self.tier_served,
             "text": {"format": self.text.format or {"type": "text"}},
@@ -80,6 +79,8 @@ def prepare(model: ServedModel, fields: Json) -> Exchange:
     refuse_unsupported(
         body.model_extra, background=(False,), conversation=(), previous_response_id=(), prompt=()
     )
+    if body.text.verbosity not in (None, "medium"):
+        raise refusal("text.verbosity", "is not supported, and ignoring it would change the answer")
     if "message.output_text.logprobs" in body.include:
         raise refusal("include", "asks for logprobs, which only the completion routes give")
     constraint = format_constraint(body.text.format, "text.format")
@@ -90,6 +91,7 @@ def prepare(model: ServedModel, fields: Json) -> Exchange:
         turn = model.prepare_turn(conversation, sampling)
     settings = body.echoed_fields(conversation.functions) | {
         "model": model_name,
+        "parallel_tool_calls": turn.reply_format.parallel_calls,
         "temperature": turn.request.temperature,
         "top_p": turn.request.top_p,
     }
@@ -97,10 +99,19 @@ def prepare(model: ServedModel, fields: Json) -> Exchange:
     return Exchange([turn.request], writer, body.stream)
 
 
+def count_tokens(model: ServedModel, fields: Json) -> Json:
+    body = validate(ResponsesBody, fields)
+    model.resolve(body.model)
+    refuse_unsupported(body.model_extra, conversation=(), previous_response_id=())
+    with fields_named(messages="input"):
+        token_ids, _ = model.encode(body.conversation())
+    return {"object": "response.input_tokens", "input_tokens": len(token_ids)}
+
+
 def _message(item: object, field: str) -> Json:
     match item:
         case {"type": "function_call", "name": str(name), "arguments": str(arguments), **rest}:
-            call = tool_call(rest.get("call_id"), name, arguments)
+            call = tool_call(rest.get("call_id"), name, arguments, field)
             return {"role": "assistant", "content": "", "tool_calls": [call]}
         case {"type": "function_call_output", "call_id": str(call_id), "output": output}:
             content = joined_text(output, f"{field}.output", _TEXT_TYPES)

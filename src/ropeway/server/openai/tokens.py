@@ -1,6 +1,6 @@
 """vLLM's `/tokenize` and `/detokenize`."""
 
-from ropeway.server.bodies import Strict
+from ropeway.server.bodies import Items, Strict
 from ropeway.server.conversation import Json
 from ropeway.server.errors import refusal
 from ropeway.server.json_io import validate
@@ -23,7 +23,7 @@ class _ChatBody(ChatBody):
 
 class _TokensBody(Strict):
     model: str | None = None
-    tokens: list[int]
+    tokens: Items[int]
 
 
 def tokenize(model: ServedModel, fields: Json) -> Json:
