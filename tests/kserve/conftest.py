@@ -22,6 +22,18 @@ def write_onnx_models(root):
         file_name="half.onnx",
     )
     write_onnx(
+        root / "lookup",
+        """max_batch_size: 2 dynamic_batching { max_queue_delay_microseconds: 20000000 }
+        input { name: "X" data_type: TYPE_INT32 dims: [1] }
+        output { name: "Y" data_type: TYPE_INT32 dims: [1] }""",
+        "g (int32[N,1] X) => (int32[N,1] Y) <int32[2] table = {7, 8}> { Y = Gather(table, X) }",
+    )
+    write_onnx(
+        root / "grid",
+        'input { name: "X" data_type: TYPE_INT32 dims: [-1, -1, -1] }',
+        "g (int32[A,B,C] X) => (int32[A,B,C] Y) { Y = Neg(X) }",
+    )
+    write_onnx(
         root / "ragged",
         """max_batch_size: 2 dynamic_batching { max_queue_delay_microseconds: 20000000 }
         input { name: "X" data_type: TYPE_INT32 dims: [-1] allow_ragged_batch: true }

@@ -5,54 +5,16 @@ import socket
 from contextlib import suppress
 
 import pytest
-from h2 import events
-from h2.config import H2Configuration
-from h2.connection import H2Connection
 from h2.settings import SettingCodes
 from tritonclient.grpc import service_pb2
 
-
-class Peer:
-    def __init__(self, connection):
-        self.socket = connection
-        self.h2 = H2Connection(H2Configuration(header_encoding="utf-8"))
-        self.h2.initiate_connection()
-
-    def call(self, number, method, *extra_headers, **options):
-        path = f"/inference.GRPCInferenceService/{method}"
-        headers = [(":method", "POST"), (":scheme", "http"), (":authority", "x"), (":path", path)]
-        self.h2.send_headers(number, [*headers, *extra_headers], **options)
-
-    def answer(self):
-        """The body and the status of the next call to end."""
-        body, fields = b"", {}
-        while "grpc-status" not in fields:
-            self.socket.sendall(self.h2.data_to_send())
-            data = self.socket.recv(1 << 16)
-            assert data
-            for event in self.h2.receive_data(data):
-                if isinstance(event, events.DataReceived):
-                    body += event.data
-                    self.h2.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
-                elif isinstance(event, events.ResponseReceived | events.TrailersReceived):
-                    fields |= dict(event.headers)
-        return body[5:], int(fields["grpc-status"])
-
-
-def connect(server):
-    host, port = server.grpc_address.split(":")
-    return socket.create_connection((host, int(port)), timeout=20)
+from tests.support.http2_peer import Peer, connect, framed
 
 
 @pytest.fixture
 def peer(server):
     with connect(server) as connection:
         yield Peer(connection)
-
-
-def framed(message):
-    data = message.SerializeToString()
-    return len(data).to_bytes(5) + data
 
 
 def test_a_tiny_window_and_no_header_table_are_respected(peer):
@@ -88,9 +50,7 @@ def test_a_broken_call_leaves_the_connection_usable(peer, method, data, status):
     peer.call(1, method)
     peer.h2.send_data(1, data, end_stream=True)
     assert peer.answer() == (b"", status)
-    peer.call(3, "ServerLive")
-    peer.h2.send_data(3, bytes(5), end_stream=True)
-    assert peer.answer()[1] == 0
+    assert peer.is_live(3)
 
 
 def test_damaged_bytes_cost_only_their_own_connection(server):

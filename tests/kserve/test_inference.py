@@ -158,3 +158,10 @@ def test_ragged_onnx_inputs_share_a_batch(stream):
     results = [stream.receive() for _ in range(2)]
     assert [result.as_numpy("Y").tolist() for result in results] == [[[-1, -2]], [[-3, -4, -5]]]
     assert [result.as_numpy("END").tolist() for result in results] == [[[2]], [[5]]]
+
+
+def test_a_request_that_an_onnx_graph_rejects_does_not_fail_its_batch_mate(stream):
+    stream.send("lookup", 5)
+    stream.send("lookup", 1)
+    refusal, value = stream.values(2, "Y")
+    assert ("out of data bounds" in refusal, value) == (True, 8)

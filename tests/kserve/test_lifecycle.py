@@ -44,6 +44,12 @@ def test_explicit_control(folder):
             http.load_model("doubler", config=json.dumps({"max_batch_size": -1}))
         with pytest.raises(InferenceServerException, match="no such model"):
             grpc.load_model("../models/doubler")
+        outside = {"backend": "python", "default_model_filename": "../../total/1/model.py"}
+        with pytest.raises(InferenceServerException, match="leads out of the model's folder"):
+            grpc.load_model("doubler", config=json.dumps(outside))
+        circular = {"ensemble_scheduling": {"step": [{"model_name": "counting_chain"}]}}
+        with pytest.raises(InferenceServerException, match="contains itself"):
+            grpc.load_model("doubler", config=json.dumps(circular))
         assert http.is_model_ready("doubler", "2")
 
         grpc.unload_model("counting_chain", unload_dependents=True)

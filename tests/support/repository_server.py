@@ -67,6 +67,16 @@ def steer(sequence_id, flags):
     }
 
 
+def fetch(url, body=None, headers=()):
+    """(status, text). With a body, which may be JSON, it is a POST."""
+    data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+    try:
+        with urlopen(Request(url, data, dict(headers)), timeout=20) as response:
+            return response.status, response.read().decode(errors="replace")
+    except HTTPError as error:
+        return error.code, error.read().decode()
+
+
 class Server:
     def __init__(self, process, url, log):
         self.process, self.url, self.log = process, url, log
@@ -90,13 +100,7 @@ class Server:
             stream.triton.close()
 
     def fetch(self, path, body=None, headers=()):
-        """(status, text). With a body, which may be JSON, it is a POST."""
-        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
-        try:
-            with urlopen(Request(self.url + path, data, dict(headers)), timeout=20) as response:
-                return response.status, response.read().decode()
-        except HTTPError as error:
-            return error.code, error.read().decode()
+        return fetch(self.url + path, body, headers)
 
     def metric(self, name, model):
         pattern = rf'^{name}{{model="{model}",.*}} (\S+)$'

@@ -24,7 +24,7 @@ from ropeway.core.priority import Priority
 from ropeway.sequences.config.checks import check_config
 from ropeway.sequences.config.messages import Message, ModelConfig
 from ropeway.sequences.config.reading import fill_defaults
-from ropeway.sequences.request import Request, Response, SequenceId
+from ropeway.sequences.request import WIRE_PRIORITIES, Request, Response, SequenceId
 from ropeway.sequences.runtimes.thread_instance import ThreadInstance
 from ropeway.sequences.scheduled_model import ScheduledModel
 from ropeway.sequences.scheduling.sequence_scheduler import SequenceScheduler
@@ -32,12 +32,6 @@ from ropeway.sequences.signature import OpenSignature
 from ropeway.sequences.tensors import Array, Tensors, from_array, to_array
 
 Arrays: TypeAlias = dict[str, Array]
-_WIRE_PRIORITIES = {
-    Priority.CRITICAL: 1,
-    Priority.HIGH: 2,
-    Priority.NORMAL: 3,
-    Priority.BACKGROUND: 4,
-}
 _AGING_S = 30.0
 
 
@@ -197,7 +191,7 @@ def _internal(request: SequenceRequest) -> Request:
         sequence_id=sequence_id,
         start=bool(request.start),
         end=bool(request.end),
-        priority=_WIRE_PRIORITIES[Priority(request.priority)],
+        priority=WIRE_PRIORITIES[Priority(request.priority)],
         timeout_us=max(0, round(request.timeout_ms * 1000)),
     )
 

@@ -10,6 +10,7 @@ from ropeway.core.errors import (
     RequestAbortedError,
     RopewayError,
 )
+from ropeway.storage.errors import StorageError
 
 
 class UnknownModelError(RopewayError):
@@ -28,6 +29,16 @@ class UnknownSequenceError(InvalidRequestError):
             f"inference request for sequence {sequence_id} to model '{model_name}' must specify "
             "the START flag on the first request of the sequence",
             "sequence_start",
+        )
+        self.model_name = model_name
+
+
+class MissingSequenceIdError(InvalidRequestError):
+    def __init__(self, model_name: str) -> None:
+        super().__init__(
+            f"inference request to model '{model_name}' must specify a non-zero or non-empty "
+            "correlation ID",
+            "sequence_id",
         )
 
 
@@ -51,6 +62,7 @@ _CODES: dict[type, str] = {
     ModelControlError: "UNAVAILABLE",
     ModelLoadError: "INVALID_ARG",
     RequestAbortedError: "CANCELLED",
+    StorageError: "UNAVAILABLE",
     UnknownModelError: "NOT_FOUND",
     UnsupportedRequestError: "UNSUPPORTED",
 }

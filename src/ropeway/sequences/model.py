@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from time import monotonic
 
-from ropeway.core.errors import EngineClosedError, RopewayError
+from ropeway.core.errors import BackpressureError, EngineClosedError, RopewayError
 from ropeway.sequences.config.messages import Message
 from ropeway.sequences.errors import UnsupportedRequestError
 from ropeway.sequences.request import Request, Response, SequenceId
@@ -11,10 +11,15 @@ from ropeway.sequences.signature import Signature
 from ropeway.sequences.statistics import Statistics
 
 MAX_SEQUENCE_ID_CHARACTERS = 128
+MAX_OPEN_REQUESTS = 100_000
+MAX_OPEN_BYTES = 2 << 30
 
 
 class Model(ABC):
     """Lives on one event loop, and is only ever called there."""
+
+    can_answer_once = False
+    """Whether, though decoupled, it gives one response to a request that has `streams` False."""
 
     def __init__(self, config: Message, version: int) -> None:
         self.config = config
@@ -25,6 +30,7 @@ class Model(ABC):
         self.signature = Signature(config)
         self.statistics = Statistics()
         self.open_requests: set[Request] = set()
+        self._open_bytes = 0
         self.last_arrival_s = 0.0
         self.closed = False
 
@@ -45,17 +51,28 @@ class Model(ABC):
                     "sequence_id",
                 )
             self.signature.admit(request)
+            if len(self.open_requests) >= MAX_OPEN_REQUESTS or self._open_bytes > MAX_OPEN_BYTES:
+                raise BackpressureError(
+                    f"Exceeds maximum queue size: model '{self.name}' has "
+                    f"{len(self.open_requests)} unanswered requests, of {self._open_bytes} bytes"
+                )
             self._accept(request, now)
         except RopewayError as error:
             self.statistics.add_failure(error, 0.0)
             raise
         self.last_arrival_s = now
         self.open_requests.add(request)
+        self._open_bytes += request.input_bytes
 
     def cancel(self, request: Request) -> None:
         if not request.finished and not request.cancelled:
             request.cancelled = True
             self._cancel(request)
+
+    @property
+    def is_alive(self) -> bool:
+        """False once only a restart of the server can help."""
+        return True
 
     @property
     def is_ready(self) -> bool:
@@ -94,6 +111,7 @@ class Model(ABC):
         if response.final:
             request.finished = True
             self.open_requests.remove(request)
+            self._open_bytes -= request.input_bytes
             if response.error is None:
                 self.statistics.add_success(request.rows, request.arrived_s, request.started_s, now)
             else:

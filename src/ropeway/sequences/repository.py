@@ -35,6 +35,8 @@ class RepositorySettings:
     exit_timeout_s: float = 30.0
     max_backlog: int = 1024
     aging_s: float = 30.0
+    callers: Sequence[str] = ()
+    """One name for each API key."""
 
 
 class Repository:
@@ -46,6 +48,7 @@ class Repository:
         self._why_unavailable: dict[str, str] = {}
         self._control = asyncio.Lock()
         self._stopping = False
+        self.has_several_callers = len(settings.callers) > 1
 
     async def start(self) -> None:
         names = list(self._folders())
@@ -70,6 +73,10 @@ class Repository:
         async with self._control:
             await self._retire(list(self.models()), _QUIET_S)
             self._loaded.clear()
+
+    @property
+    def is_alive(self) -> bool:
+        return all(model.is_alive for model in self.models())
 
     @property
     def is_ready(self) -> bool:
@@ -138,7 +145,11 @@ class Repository:
         """Names from clients are only ever looked up here, so none can lead anywhere else."""
         found: dict[str, Path] = {}
         for root in self._settings.folders:
-            for folder in sorted(root.absolute().iterdir()):
+            try:
+                folders = sorted(root.absolute().iterdir())
+            except OSError as error:
+                raise ModelLoadError(f"cannot read the model repository: {error}") from error
+            for folder in folders:
                 is_model = folder.is_dir() and not folder.name.startswith((".", "__"))
                 if is_model and found.setdefault(folder.name, folder) != folder:
                     raise ModelLoadError(f"model '{folder.name}' is in more than one repository")
@@ -163,7 +174,7 @@ class Repository:
             await self._load_steps(config, loads)
             for version in versions_to_serve(config, folder):
                 models.append(await self._loader.load(deepcopy(config), folder, version))
-        except (ModelLoadError, UnknownModelError, OSError) as cause:
+        except Exception as cause:  # Libraries refuse odd settings with errors of their own.
             await self._retire(models)
             where = f"{folder / CONFIG_FILE}: " if isinstance(cause, ConfigError) else ""
             if name not in self._loaded:
@@ -178,7 +189,7 @@ class Repository:
     async def _load_steps(self, config: Message, loads: dict[str, asyncio.Task[None]]) -> None:
         field = "ensemble_scheduling.step"
         missing = [name for name in _step_names(config) if name not in self._loaded]
-        if self._reaches(config.name, missing):
+        if self._reaches(config.name, _step_names(config)):
             raise ConfigError(field, "the ensemble contains itself")
         steps = (self._load_once(name, loads) for name in missing)
         for outcome in await asyncio.gather(*steps, return_exceptions=True):
@@ -189,7 +200,9 @@ class Repository:
         folders, seen = self._folders(), list(names)
         for name in seen:
             with suppress(KeyError, ModelLoadError):  # Loading that step will report it.
-                seen += {*_step_names(read_config(folders[name]))} - {*seen}
+                loaded = self._loaded.get(name)
+                config = loaded[""].config if loaded else read_config(folders[name])
+                seen += {*_step_names(config)} - {*seen}
         return goal in seen
 
     async def _retire(self, models: list[Model], quiet_s: float = 0.0) -> None:

@@ -6,10 +6,23 @@ from itertools import count
 from typing import Any, TypeAlias
 
 from ropeway.core.errors import RopewayError
+from ropeway.core.priority import Priority
 from ropeway.sequences.tensors import Tensors
 
 SequenceId: TypeAlias = int | str
 """0 and "" mean none. The integer 5 and the string "5" are different sequences."""
+
+WIRE_PRIORITIES = {
+    Priority.CRITICAL: 1,
+    Priority.HIGH: 2,
+    Priority.NORMAL: 3,
+    Priority.BACKGROUND: 4,
+}
+_CLASSES = {0: Priority.NORMAL} | {number: name for name, number in WIRE_PRIORITIES.items()}
+
+
+def class_of(wire_priority: int) -> Priority:
+    return _CLASSES.get(wire_priority, Priority.BACKGROUND)
 
 
 @dataclass(slots=True)
@@ -42,6 +55,10 @@ class Request:
     respond: Callable[[Response], None] = _ignore
     on_backlog: Callable[[], None] = _ignore
     """Called if its sequence has to wait for a slot."""
+    caller: str | None = None
+    """Stands for its API key."""
+    streams: bool | None = None
+    """Whether its route is one that streams. None for a gRPC stream, which carries both kinds."""
 
     # The model keeps the rest.
     key: int = field(default_factory=count(1).__next__)
@@ -50,6 +67,7 @@ class Request:
     """`inputs` with the controls and the state."""
     rows: int = 1
     """0 for the padding that fills an idle slot."""
+    input_bytes: int = 0
     cancelled: bool = False
     finished: bool = False
     arrived_s: float = 0.0

@@ -28,6 +28,9 @@ class ResponseOrder:
         self._main: deque[_Place] = deque()
         self._aside: dict[Hashable, deque[_Place]] = {}
 
+    def __len__(self) -> int:
+        return len(self._main)
+
     def enlist(
         self, respond: Callable[[Response], None], group: Hashable = None
     ) -> Callable[[Response], None]:

@@ -17,6 +17,10 @@ from ropeway.sequences.tensors import (
     split_strings,
 )
 
+# An empty tensor takes no bytes however long its other axes are, but a model may allocate by them.
+MAX_ELEMENTS = 1 << 31
+MAX_STRINGS = 1 << 20
+
 
 @dataclass(frozen=True, slots=True)
 class TensorSpec:
@@ -50,6 +54,7 @@ class Signature:
         # A stream sends the same layout over and over, so the last good one is not checked again.
         self._last_layout: list[tuple[str, str, Shape, int]] | None = None
         self._last_rows = 1
+        self._last_bytes = 0
         self._rewrites_inputs = any(
             spec.client_shape != spec.model_shape or spec.datatype == "BYTES"
             for spec in self.inputs.values()
@@ -60,8 +65,9 @@ class Signature:
         layout = [(name, t[0], t[1], len(t[2])) for name, t in request.inputs.items()]
         if layout != self._last_layout or self._rewrites_inputs:
             self._last_rows = self._check_inputs(request.inputs)
+            self._last_bytes = sum(tensor[-1] for tensor in layout)
             self._last_layout = layout
-        request.rows = self._last_rows
+        request.rows, request.input_bytes = self._last_rows, self._last_bytes
         if self._rewrites_inputs:
             request.inputs = {name: self._for_model(name, t) for name, t in request.inputs.items()}
         for name in request.output_names:
@@ -120,6 +126,11 @@ class Signature:
                 f"unexpected shape for input '{name}'",
                 f"Expected {show(spec.client_shape)}, got {show(shape)}",
             )
+        most = MAX_STRINGS if datatype == "BYTES" else MAX_ELEMENTS
+        if prod(size or 1 for size in shape) > most:
+            raise self._invalid(
+                f"input '{name}' is too large", f"{show(shape)} spans more than {most} elements"
+            )
         if datatype == "BYTES":
             self._check_strings(name, data, prod(shape))
         elif len(data) != (expected := prod(shape) * NUMPY_DTYPES[datatype].itemsize):
@@ -130,12 +141,13 @@ class Signature:
 
     def _check_strings(self, name: str, data: bytes, expected: int) -> None:
         try:
-            count = len(split_strings(data))
+            count = len(split_strings(data, at_most=expected + 1))
         except ValueError as error:
             raise self._invalid(f"malformed BYTES input '{name}'", str(error)) from None
         if count != expected:
             raise self._invalid(
-                f"expected {expected} string elements for inference input '{name}'", f"Got {count}"
+                f"expected {expected} string elements for inference input '{name}'",
+                f"Got {count if count < expected else 'more'}",
             )
 
     def _invalid(self, problem: str, detail: str = "") -> InvalidRequestError:

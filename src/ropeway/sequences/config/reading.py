@@ -29,11 +29,23 @@ def read_config(folder: Path, override_json: str | None = None) -> Message:
         raise ConfigError("encoding", f"the file must be saved as UTF-8 ({error})") from error
     except (text_format.ParseError, json_format.ParseError) as error:
         raise ConfigError("syntax", str(error)) from error
+    if override_json is not None:
+        _confine_files(config)
     config.name = config.name or folder.name
     if config.name != folder.name:
         raise ConfigError("name", f"'{config.name}' must equal the folder's name, '{folder.name}'")
     _choose_backend(config, folder)
     return config
+
+
+def _confine_files(config: Message) -> None:
+    """A client's configuration must not have the server run or read a file from elsewhere."""
+    names = [("default_model_filename", config.default_model_filename)]
+    for state in config.sequence_batching.state:
+        names += [("initial_state.data_file", value.data_file) for value in state.initial_state]
+    for field, name in names:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise ConfigError(field, f"'{name}' leads out of the model's folder")
 
 
 def _choose_backend(config: Message, folder: Path) -> None:

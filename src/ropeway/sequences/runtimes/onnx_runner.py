@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import orjson
 
+from ropeway.core.errors import ExecutionError
 from ropeway.sequences.config.messages import ConfigError, Message
 from ropeway.sequences.request import Request, Response
 from ropeway.sequences.runtimes.onnx_session import (
@@ -42,6 +43,16 @@ class OnnxRunner:
         }
 
     def __call__(self, requests: list[Request]) -> list[Response]:
+        try:
+            return self._run(requests)
+        except Exception as cause:  # ONNX Runtime's exceptions have no base of their own.
+            if len(requests) == 1:
+                summary = "Failed to process the request(s)"
+                return [Response(error=ExecutionError.caused_by(cause, summary))]
+        # A graph keeps nothing between runs, so each can have another try without its batch mates.
+        return [self([request])[0] if request.rows else Response() for request in requests]
+
+    def _run(self, requests: list[Request]) -> list[Response]:
         feeds = {name: self._gather(name, requests) for name in requests[0].model_inputs}
         for name, source, spec in self._batch_inputs:
             feeds[name] = batch_input(spec, [r.model_inputs[source][1] for r in requests])

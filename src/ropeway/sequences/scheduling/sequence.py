@@ -5,12 +5,10 @@ from dataclasses import dataclass, field
 from math import inf
 
 from ropeway.core.channel import Channel, Outbox
-from ropeway.core.priority import Priority, PriorityRequest
+from ropeway.core.priority import PriorityRequest
 from ropeway.core.request_queue import RequestQueue
-from ropeway.sequences.request import Request, SequenceId
+from ropeway.sequences.request import Request, SequenceId, class_of
 from ropeway.sequences.tensors import Tensors
-
-_PRIORITIES = {0: Priority.NORMAL, 1: Priority.CRITICAL, 2: Priority.HIGH, 3: Priority.NORMAL}
 
 
 @dataclass(slots=True, eq=False)
@@ -51,13 +49,13 @@ class Backlog:
 
     def push(self, sequence: Sequence, now: float) -> Sequence | None:
         """Add a sequence. If the backlog is full, return the one that has lost its place."""
-        priority = _PRIORITIES.get(sequence.queue[0].priority, Priority.BACKGROUND)
+        priority = class_of(sequence.queue[0].priority)
         arrival = self._queue.next_arrival()
         entry = PriorityRequest(priority, arrival, sequence, self._unused_channel)
         self._entries[sequence] = entry
         for request in sequence.queue:
             self.watch_timeout(sequence, request)
-        dropped = self._queue.push(entry, now)
+        dropped = self._queue.push(entry, now, caller=sequence.queue[0].caller)
         if dropped is None:
             return None
         self._forget(dropped.work)

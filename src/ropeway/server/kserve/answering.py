@@ -8,6 +8,10 @@ from ropeway.sequences.errors import UnsupportedRequestError, code_of
 from ropeway.sequences.model import Model
 from ropeway.sequences.repository import Repository
 from ropeway.sequences.request import Request, Response
+from ropeway.server.access import Caller
+from ropeway.server.kserve.callers import submit_as
+
+_MAX_ERROR_CHARACTERS = 10_000
 
 _STATUSES = {
     "ALREADY_EXISTS": ("ALREADY_EXISTS", 400),
@@ -25,16 +29,24 @@ def statuses_of(error: RopewayError) -> tuple[str, int]:
     return _STATUSES.get(code_of(error), ("UNKNOWN", 400))
 
 
-async def only_response(repository: Repository, model: Model, request: Request) -> Response:
+def message_of(error: RopewayError | None) -> str:
+    """An error may quote a name from the request, which can be as long as the request."""
+    return str(error)[:_MAX_ERROR_CHARACTERS].encode(errors="replace").decode()
+
+
+async def only_response(
+    caller: Caller, repository: Repository, model: Model, request: Request
+) -> Response:
     """Submit a request, and raise if it fails. To cancel the task is to cancel the request."""
-    if model.decoupled:
+    if model.decoupled and not model.can_answer_once:
         raise UnsupportedRequestError(
             "this call doesn't support models with decoupled transaction policy; use a gRPC "
             "stream or generate_stream"
         )
     answer: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
     request.respond = partial(_settle, answer)
-    repository.submit(model, request)
+    request.streams = False
+    submit_as(caller, repository, model, request)
     try:
         response = await answer
     finally:

@@ -1,5 +1,7 @@
 """A gRPC call: messages and a status, on one HTTP/2 stream."""
 
+import asyncio
+import logging
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Protocol
@@ -9,8 +11,10 @@ from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
 from ropeway.core.errors import InvalidRequestError
+from ropeway.server.kserve import limits
 from ropeway.server.kserve.http2 import Stream, header_block
-from ropeway.server.kserve.limits import MAX_REQUEST_BYTES, TOO_LARGE, decompressed
+
+logger = logging.getLogger(__name__)
 
 _PREFIX_BYTES = 5  # Whether the message is compressed, then its length.
 _HEAD = {
@@ -32,13 +36,14 @@ class Handler(Protocol):
     def on_last_message(self) -> None: ...
 
     def on_end(self) -> None:
-        """The call is over, whichever side ended it. Nothing more can be sent."""
+        """The call is over, whichever side ended it. Nothing more can be sent. May repeat."""
 
 
 class Call:
     def __init__(self, stream: Stream, make_handler: Callable[["Call"], Handler]) -> None:
         self._stream = stream
         self._received = bytearray()
+        self._partial_bytes = 0
         self._has_sent = False
         self._is_finished = False
         self._handler = make_handler(self)
@@ -47,6 +52,9 @@ class Call:
         if self._is_finished:
             return
         stream = self._stream
+        if stream.connection.stalled_bytes > limits.MAX_UNREAD_BYTES:
+            self.abort(StatusCode.RESOURCE_EXHAUSTED, limits.TOO_MUCH_UNREAD)
+            return
         if not self._has_sent:
             self._has_sent, stream.head = True, _HEAD_BLOCK
         stream.unsent += len(message).to_bytes(_PREFIX_BYTES) + message
@@ -59,24 +67,32 @@ class Call:
             self._stream.trailers = _trailers(status, text.strip(), with_head=not self._has_sent)
             self._stream.flush_soon()
 
+    def abort(self, status: StatusCode, details: str) -> None:
+        """Finish, and stop the handler's work without waiting for the client to read."""
+        if not self._is_finished:
+            self.finish(status, details)
+            asyncio.get_running_loop().call_soon(self._handler.on_end)
+
     def on_data(self, data: bytes) -> None:
         buffer = self._received
         buffer += data
         while len(buffer) >= _PREFIX_BYTES and not self._is_finished:
             end = _PREFIX_BYTES + int.from_bytes(buffer[1:_PREFIX_BYTES])
-            if end > _PREFIX_BYTES + MAX_REQUEST_BYTES:
-                self.finish(StatusCode.RESOURCE_EXHAUSTED, TOO_LARGE)
-                break
+            if end > _PREFIX_BYTES + limits.MAX_REQUEST_BYTES:
+                self.abort(StatusCode.RESOURCE_EXHAUSTED, limits.TOO_LARGE)
             if len(buffer) < end:
-                return
+                break
             is_compressed, message = buffer[0], bytes(buffer[_PREFIX_BYTES:end])
             del buffer[:end]
             try:
-                self._handler.on_message(decompressed(message) if is_compressed else message)
+                self._handler.on_message(limits.decompressed(message) if is_compressed else message)
             except (InvalidRequestError, DecodeError) as error:
-                self.finish(StatusCode.INVALID_ARGUMENT, str(error))
-        if self._is_finished:
-            buffer.clear()
+                self.abort(StatusCode.INVALID_ARGUMENT, str(error))
+            except Exception:  # It must not take the connection's other calls with it.
+                logger.exception("A gRPC call failed")
+                self.abort(StatusCode.INTERNAL, "the server failed; its log has the cause")
+        if buffer or self._partial_bytes:
+            self._count_partial()
 
     def on_last_data(self) -> None:
         if self._received:
@@ -86,8 +102,22 @@ class Call:
 
     def on_closed(self) -> None:
         self._is_finished = True
+        self._count_partial()
         self._handler.on_end()
         del self._handler  # They refer to each other, and would wait for the collector.
+
+    def _count_partial(self) -> None:
+        connection = self._stream.connection
+        others_bytes = connection.partial_bytes - self._partial_bytes
+        if others_bytes + len(self._received) > limits.MAX_PARTIAL_BYTES:
+            self.abort(
+                StatusCode.RESOURCE_EXHAUSTED,
+                f"the connection has over {limits.MAX_PARTIAL_BYTES} bytes of unfinished messages",
+            )
+        if self._is_finished:
+            self._received.clear()
+        self._partial_bytes = len(self._received)
+        connection.partial_bytes = others_bytes + self._partial_bytes
 
 
 @lru_cache(maxsize=16)

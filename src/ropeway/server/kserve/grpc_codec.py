@@ -11,6 +11,7 @@ from ropeway.sequences.config.messages import Message
 from ropeway.sequences.model import Model
 from ropeway.sequences.request import Request, Response
 from ropeway.sequences.tensors import NUMPY_DTYPES, Shape, Tensors, join_strings
+from ropeway.server.kserve.answering import message_of
 from ropeway.server.kserve.parameters import apply_parameters, refuse_extensions
 
 _COMPLAINT = "invalid value type for"
@@ -105,7 +106,7 @@ def encode_response(model: Model, request_id: str, response: Response, streamed:
 
 def encode_stream_error(request_id: str, response: Response) -> bytes:
     message = service_pb2.ModelStreamInferResponse(
-        error_message=str(response.error) or "the model failed",
+        error_message=message_of(response.error) or "the model failed",
         infer_response={"id": request_id, "parameters": _final_parameter(response.final)},
     )
     return bytes(message.SerializeToString())

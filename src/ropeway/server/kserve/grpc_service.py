@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -15,60 +16,93 @@ from tritonclient.grpc import service_pb2
 from ropeway.core.errors import RopewayError
 from ropeway.sequences.config.messages import Message
 from ropeway.sequences.repository import Repository
+from ropeway.server.access import ANYONE, ApiKeys, AuthenticationError, Caller
 from ropeway.server.kserve import descriptions
-from ropeway.server.kserve.answering import control, only_response, statuses_of
+from ropeway.server.kserve.answering import control, message_of, only_response, statuses_of
 from ropeway.server.kserve.grpc_call import Call, Handler
 from ropeway.server.kserve.grpc_codec import decode_request, encode_response
 from ropeway.server.kserve.grpc_stream import InferenceStream
 from ropeway.server.kserve.http2 import Http2Connection, Stream
-from ropeway.server.listener import address_of
+from ropeway.server.tls import Tls
 
 logger = logging.getLogger(__name__)
 
 _PATH_PREFIX = "/inference.GRPCInferenceService/"
-_Answer = Callable[[Message], Awaitable[bytes]]
+_STANDARD_HEALTH = "/grpc.health.v1.Health/Check"
+_SERVING, _NOT_SERVING = b"\x08\x01", b"\x08\x02"  # Its responses, encoded.
+_WITHOUT_KEY = {"ServerLive", "ServerReady", _STANDARD_HEALTH}
+_FLUSH_AT_SHUTDOWN_S = 2.0
+_FLUSH_CHECK_S = 0.01
+_Answer = Callable[[Caller, Message], Awaitable[bytes]]
 
 
 @asynccontextmanager
-async def serve_grpc(repository: Repository, listener: socket.socket) -> AsyncIterator[None]:
+async def serve_grpc(
+    repository: Repository, listener: socket.socket, keys: ApiKeys, tls: Tls | None
+) -> AsyncIterator[None]:
     answers = _unary_methods(repository)
 
-    def handler_for(path: str, call: Call) -> Handler:
-        method = path.removeprefix(_PATH_PREFIX)
-        if method == "ModelStreamInfer":
-            return InferenceStream(repository, call)
-        if method not in answers:
+    def handler_for(headers: dict[bytes, bytes], call: Call) -> Handler:
+        path = headers.get(b":path", b"").decode(errors="replace")
+        method, caller = path.removeprefix(_PATH_PREFIX), ANYONE
+        try:
+            if method not in _WITHOUT_KEY:
+                caller = keys.identify(headers.get(b"authorization"), headers.get(b"x-api-key"))
+        except AuthenticationError as error:
+            call.finish(StatusCode.UNAUTHENTICATED, str(error))
+        else:
+            if method == "ModelStreamInfer":
+                return InferenceStream(caller, repository, call)
+            if method in answers:
+                return _UnaryCall(call, method, partial(answers[method], caller))
             call.finish(StatusCode.UNIMPLEMENTED, f"{path} is not supported")
-        return _UnaryCall(call, method, answers)
+        return _RefusedCall()
 
     def open_call(headers: dict[bytes, bytes], stream: Stream) -> Call:
-        path = headers.get(b":path", b"").decode(errors="replace")
-        return Call(stream, partial(handler_for, path))
+        return Call(stream, partial(handler_for, headers))
 
     connections: set[Http2Connection] = set()
     server = await asyncio.get_running_loop().create_server(
-        partial(Http2Connection, open_call, connections), sock=listener, backlog=2048
+        partial(Http2Connection, open_call, connections),
+        sock=listener,
+        backlog=2048,
+        ssl=tls.context("h2") if tls else None,
     )
-    logger.info("gRPC at %s", address_of(listener))
     try:
         yield
     finally:
         server.close()
         await asyncio.sleep(0)  # For unary calls to pass on the errors that they have just got.
+        deadline_s = time.monotonic() + _FLUSH_AT_SHUTDOWN_S
+        while any(c.has_unsent_data for c in connections) and time.monotonic() < deadline_s:
+            await asyncio.sleep(_FLUSH_CHECK_S)
         for connection in list(connections):
             connection.close()
 
 
+class _RefusedCall:
+    """Its call is finished, so it has nothing to do."""
+
+    def on_message(self, data: bytes) -> None: ...
+
+    def on_last_message(self) -> None: ...
+
+    def on_end(self) -> None: ...
+
+
 class _UnaryCall:
-    def __init__(self, call: Call, method: str, answers: dict[str, _Answer]) -> None:
+    def __init__(
+        self, call: Call, method: str, answer: Callable[[Message], Awaitable[bytes]]
+    ) -> None:
         self._call = call
         self._method = method
-        self._answers = answers
+        self._answer_to = answer
         self._task: asyncio.Task[None] | None = None
 
     def on_message(self, data: bytes) -> None:
         if self._task is None:
-            message = getattr(service_pb2, f"{self._method}Request").FromString(data)
+            message_type = getattr(service_pb2, f"{self._method}Request", None)
+            message = message_type and message_type.FromString(data)
             self._task = asyncio.create_task(self._answer(message))
 
     def on_last_message(self) -> None:
@@ -81,27 +115,30 @@ class _UnaryCall:
 
     async def _answer(self, message: Message) -> None:
         try:
-            self._call.send(await self._answers[self._method](message))
+            self._call.send(await self._answer_to(message))
             self._call.finish()
         except RopewayError as error:
-            self._call.finish(StatusCode[statuses_of(error)[0]], str(error))
+            self._call.finish(StatusCode[statuses_of(error)[0]], message_of(error))
         except Exception:
             logger.exception("%s failed", self._method)
             self._call.finish(StatusCode.INTERNAL, "the server failed; its log has the cause")
 
 
 def _unary_methods(repository: Repository) -> dict[str, _Answer]:
-    async def infer(message: Message) -> bytes:
+    async def infer(caller: Caller, message: Message) -> bytes:
         model = repository.find(message.model_name, message.model_version)
         request = decode_request(message)
-        response = await only_response(repository, model, request)
+        response = await only_response(caller, repository, model, request)
         return encode_response(model, request.id, response, streamed=False)
 
-    async def config(message: Message) -> bytes:
+    async def config(_: Caller, message: Message) -> bytes:
         model = repository.find(message.name, message.version)
         return bytes(service_pb2.ModelConfigResponse(config=model.config).SerializeToString())
 
-    async def load_or_unload(action: str, message: Message) -> bytes:
+    async def standard_health(_: Caller, message: Message) -> bytes:
+        return _SERVING if repository.is_ready else _NOT_SERVING
+
+    async def load_or_unload(action: str, _: Caller, message: Message) -> bytes:
         given = {
             name: next((value for _, value in parameter.ListFields()), None)
             for name, parameter in message.parameters.items()
@@ -110,7 +147,7 @@ def _unary_methods(repository: Repository) -> dict[str, _Answer]:
         return b""
 
     described: dict[str, Callable[[Message], dict[str, Any]]] = {
-        "ServerLive": lambda _: {"live": True},
+        "ServerLive": lambda _: {"live": repository.is_alive},
         "ServerReady": lambda _: {"ready": repository.is_ready},
         "ServerMetadata": lambda _: descriptions.server_metadata(),
         "ModelReady": lambda m: {
@@ -122,6 +159,7 @@ def _unary_methods(repository: Repository) -> dict[str, _Answer]:
     }
     return {
         **{name: partial(_describe, name, describe) for name, describe in described.items()},
+        _STANDARD_HEALTH: standard_health,
         "ModelInfer": infer,
         "ModelConfig": config,
         "RepositoryModelLoad": partial(load_or_unload, "load"),
@@ -130,7 +168,7 @@ def _unary_methods(repository: Repository) -> dict[str, _Answer]:
 
 
 async def _describe(
-    method: str, describe: Callable[[Message], dict[str, Any]], message: Message
+    method: str, describe: Callable[[Message], dict[str, Any]], _: Caller, message: Message
 ) -> bytes:
     response = getattr(service_pb2, f"{method}Response")()
     return bytes(ParseDict(describe(message), response).SerializeToString())

@@ -3,13 +3,16 @@
 import asyncio
 from functools import partial
 
+from grpc import StatusCode
 from tritonclient.grpc import service_pb2
 
 from ropeway.core.errors import RopewayError
-from ropeway.sequences.model import Model
+from ropeway.sequences.model import MAX_OPEN_REQUESTS, Model
 from ropeway.sequences.repository import Repository
 from ropeway.sequences.request import Request, Response
 from ropeway.sequences.response_order import ResponseOrder
+from ropeway.server.access import Caller
+from ropeway.server.kserve.callers import submit_as
 from ropeway.server.kserve.grpc_call import Call
 from ropeway.server.kserve.grpc_codec import decode_request, encode_response, encode_stream_error
 from ropeway.server.kserve.parameters import EMPTY_FINAL_RESPONSE
@@ -22,7 +25,8 @@ class InferenceStream:
     would otherwise stall the very sequences whose END it waits for.
     """
 
-    def __init__(self, repository: Repository, call: Call) -> None:
+    def __init__(self, caller: Caller, repository: Repository, call: Call) -> None:
+        self._caller = caller
         self._repository = repository
         self._call = call
         self._order = ResponseOrder()
@@ -30,6 +34,10 @@ class InferenceStream:
         self._client_is_done = False
 
     def on_message(self, data: bytes) -> None:
+        if len(self._order) > MAX_OPEN_REQUESTS:  # Answered or not, they wait behind a slow one.
+            problem = f"the stream has more than {MAX_OPEN_REQUESTS} requests open"
+            self._call.abort(StatusCode.RESOURCE_EXHAUSTED, problem)
+            return
         message = service_pb2.ModelInferRequest.FromString(data)
         try:
             model = self._repository.find(message.model_name, message.model_version)
@@ -46,7 +54,7 @@ class InferenceStream:
             request.respond = self._order.enlist(partial(self._write, request.key, True), group)
             request.on_backlog = partial(self._order.step_aside, group)
         try:
-            self._repository.submit(model, request)
+            submit_as(self._caller, self._repository, model, request)
         except RopewayError as error:
             request.respond(Response(error=error))
 

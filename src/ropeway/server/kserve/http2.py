@@ -8,6 +8,7 @@ longer than on Triton.
 
 import asyncio
 import logging
+import socket
 import struct
 from collections.abc import Callable
 from typing import Protocol, cast
@@ -33,6 +34,7 @@ _MAX_HEADER_BYTES = 64 << 10
 _WINDOW_BYTES = 4 << 20
 # Calls can wait in a backlog for others on the same connection, so the usual 100 could deadlock.
 _MAX_STREAMS = 10_000
+_PREFACE_TIMEOUT_S = 30.0
 
 
 def header_block(headers: dict[str, str]) -> bytes:
@@ -63,10 +65,12 @@ class Stream:
         self.window_bytes = window_bytes
         self.uncredited_bytes = 0
         self.client_is_done = False
-        self._connection = connection
+        self.stalled_bytes = 0
+        """What the last flush had to leave in `unsent`."""
+        self.connection = connection
 
     def flush_soon(self) -> None:
-        self._connection.flush_soon(self)
+        self.connection.flush_soon(self)
 
 
 class _ProtocolError(Exception):
@@ -77,6 +81,7 @@ class Http2Connection(asyncio.Protocol):
     """All that one turn of the loop produces leaves in one write."""
 
     _transport: asyncio.Transport
+    _preface_timer: asyncio.TimerHandle
 
     def __init__(
         self,
@@ -99,9 +104,20 @@ class Http2Connection(asyncio.Protocol):
         self._is_stalled = False
         """Whether some stream has data that a window, or the socket, had no room for."""
         self._socket_is_full = False
+        self.stalled_bytes = 0
+        """Over all streams."""
+        self.partial_bytes = 0
+        """For the receivers to count what they hold of unfinished messages."""
+
+    @property
+    def has_unsent_data(self) -> bool:
+        return bool(self._to_flush or self.stalled_bytes or self._transport.get_write_buffer_size())
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        # Or a client that loses its power or its network would keep its calls open for ever.
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self._preface_timer = self._loop.call_later(_PREFACE_TIMEOUT_S, self.close)
         self._connections.add(self)
         settings = (_MAX_STREAMS_SETTING, _MAX_STREAMS), (_WINDOW_SETTING, _WINDOW_BYTES)
         self._send(_SETTINGS, 0, 0, b"".join(_SETTING.pack(*setting) for setting in settings))
@@ -110,14 +126,15 @@ class Http2Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._connections.discard(self)
-        for number in list(self._streams):
-            self._forget(number)
+        self._preface_timer.cancel()
+        self._forget_all()
 
     def close(self, code: bytes = _NO_ERROR) -> None:
         self._flush()
         self._send(_GOAWAY, 0, 0, self._last_stream.to_bytes(4) + code)
         self._write()
         self._transport.close()
+        self._forget_all()  # Now, since the transport stays open for as long as nobody reads it.
 
     def pause_writing(self) -> None:
         self._socket_is_full = True
@@ -151,6 +168,7 @@ class Http2Connection(asyncio.Protocol):
             if len(data) < len(_PREFACE):
                 return data
             self._has_preface, at = True, len(_PREFACE)
+            self._preface_timer.cancel()
         while (start := at + _FRAME_HEAD.size) <= len(data):
             length_and_kind, flags, number = _FRAME_HEAD.unpack_from(data, at)
             end = start + (length_and_kind >> 8)
@@ -198,6 +216,8 @@ class Http2Connection(asyncio.Protocol):
     def _on_headers(self, flags: int, number: int, block: bytes) -> None:
         if len(block) > _MAX_HEADER_BYTES:
             raise _ProtocolError("the headers are too large")
+        if number % 2 == 0:
+            raise _ProtocolError("a client's streams have odd numbers")
         self._open_headers = None if flags & _END_HEADERS else (flags, number, block)
         if self._open_headers:
             return
@@ -252,11 +272,15 @@ class Http2Connection(asyncio.Protocol):
             size = min(len(unsent), stream.window_bytes, self._window_bytes, _MAX_FRAME_BYTES)
             if size <= 0 or self._socket_is_full:
                 self._is_stalled = True
-                return  # With no new credit, so a client that does not read soon cannot send.
+                break
             self._send(_DATA, 0, number, unsent[:size])
             del unsent[:size]
             stream.window_bytes -= size
             self._window_bytes -= size
+        self.stalled_bytes += len(unsent) - stream.stalled_bytes
+        stream.stalled_bytes = len(unsent)
+        if unsent:
+            return  # With no new credit, so a client that does not read soon cannot send.
         if stream.trailers:
             self._send(_HEADERS, _END_HEADERS | _END_STREAM, number, stream.trailers)
             if not stream.client_is_done:
@@ -268,7 +292,13 @@ class Http2Connection(asyncio.Protocol):
 
     def _forget(self, number: int) -> None:
         if number in self._streams:
-            self._streams.pop(number)[1].on_closed()
+            stream, receiver = self._streams.pop(number)
+            self.stalled_bytes -= stream.stalled_bytes
+            receiver.on_closed()
+
+    def _forget_all(self) -> None:
+        for number in list(self._streams):
+            self._forget(number)
 
     def _send(self, kind: int, flags: int, number: int, payload: bytes | bytearray) -> None:
         self._frames.append(_FRAME_HEAD.pack(len(payload) << 8 | kind, flags, number) + payload)

@@ -1,37 +1,68 @@
 """`generate` and `generate_stream`: a flat JSON object in, one or a stream of them out."""
 
 import asyncio
+from functools import partial
 from math import prod
 from typing import Any
 
 import orjson
 
-from ropeway.core.errors import RopewayError
+from ropeway.core.errors import BackpressureError, InvalidRequestError, RopewayError
 from ropeway.sequences.model import Model
 from ropeway.sequences.repository import Repository
 from ropeway.sequences.request import Request, Response
 from ropeway.sequences.signature import TensorSpec
 from ropeway.sequences.tensors import Tensor
+from ropeway.server.kserve import limits
 from ropeway.server.kserve.answering import only_response
+from ropeway.server.kserve.callers import submit_as
 from ropeway.server.kserve.http_infer import JSON_COMPLAINT, response_head
 from ropeway.server.kserve.http_io import Exchange, error_json, member, parse_object
 from ropeway.server.kserve.json_tensors import data_as_json, data_from_json, flattened
 from ropeway.server.kserve.parameters import apply_parameters
 
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8")]
+_RESPONSE_OVERHEAD_BYTES = 500
+
+
+class _UnreadResponses:
+    """Cancels the request of a client that falls too far behind."""
+
+    def __init__(self, model: Model, request: Request) -> None:
+        self._cancel = partial(model.cancel, request)
+        self._queue = asyncio.Queue[tuple[Response, int]]()
+        self._unread_bytes = 0
+        self._is_cut_off = False
+
+    def put(self, response: Response) -> None:
+        if self._is_cut_off:
+            return
+        if self._unread_bytes > limits.MAX_UNREAD_BYTES:
+            self._is_cut_off = True
+            asyncio.get_running_loop().call_soon(self._cancel)
+            response = Response(error=BackpressureError(limits.TOO_MUCH_UNREAD))
+        outputs = response.outputs or {}
+        size = _RESPONSE_OVERHEAD_BYTES + sum(len(tensor[2]) for tensor in outputs.values())
+        self._unread_bytes += size
+        self._queue.put_nowait((response, size))
+
+    async def get(self) -> Response:
+        response, size = await self._queue.get()
+        self._unread_bytes -= size
+        return response
 
 
 async def generate(repository: Repository, exchange: Exchange) -> None:
     model, request = await _read(repository, exchange)
-    response = await only_response(repository, model, request)
+    response = await only_response(exchange.caller, repository, model, request)
     await exchange.reply(200, _encode(model, request, response))
 
 
 async def generate_stream(repository: Repository, exchange: Exchange) -> None:
     model, request = await _read(repository, exchange)
-    responses = asyncio.Queue[Response]()
-    request.respond = responses.put_nowait
-    repository.submit(model, request)
+    responses = _UnreadResponses(model, request)
+    request.respond, request.streams = responses.put, True
+    submit_as(exchange.caller, repository, model, request)
     try:
         response = await responses.get()
         if response.error:
@@ -69,7 +100,10 @@ async def _read(repository: Repository, exchange: Exchange) -> tuple[Model, Requ
 def _tensor(model: Model, name: str, spec: TensorSpec, value: object) -> Tensor:
     """The values fill the last variable axis of one row; any other variable axis has size 1."""
     if isinstance(value, dict):
-        value = orjson.dumps(value).decode()
+        try:
+            value = orjson.dumps(value).decode()
+        except TypeError as error:
+            raise InvalidRequestError(f"Unable to parse '{name}': {error}", name) from None
     values = flattened(name, value)
     shape = [1 if size == -1 else size for size in spec.client_shape]
     first = 1 if model.signature.max_batch_size else 0

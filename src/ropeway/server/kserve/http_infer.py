@@ -25,7 +25,7 @@ async def infer(repository: Repository, exchange: Exchange) -> None:
     model = repository.find(exchange.model_name, exchange.version)
     request, binary_by_default, binary = decode_request(body, exchange.headers.get(_JSON_LENGTH))
     exchange.cancel_if_client_leaves()
-    response = await only_response(repository, model, request)
+    response = await only_response(exchange.caller, repository, model, request)
     header, data = _encode(model, request, response, binary_by_default, binary)
     if data:
         headers = _BINARY_TYPE, (_JSON_LENGTH, b"%d" % len(header))

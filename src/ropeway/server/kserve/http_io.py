@@ -9,7 +9,8 @@ import orjson
 from starlette.types import Receive, Scope, Send
 
 from ropeway.core.errors import InvalidRequestError, RopewayError
-from ropeway.server.kserve.answering import statuses_of
+from ropeway.server.access import caller_of
+from ropeway.server.kserve.answering import message_of, statuses_of
 from ropeway.server.kserve.limits import check_size, decompressed
 
 JSON_TYPE = (b"content-type", b"application/json")
@@ -24,13 +25,16 @@ class _ClientLeftError(Exception):
 class Exchange:
     """One request and its response."""
 
-    __slots__ = ("_receive", "_watcher", "headers", "left", "model_name", "send", "version")
+    __slots__ = (
+        "_receive", "_watcher", "caller", "headers", "left", "model_name", "send", "version",
+    )  # fmt: skip
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._receive = receive
         self._watcher: asyncio.Task[None] | asyncio.TimerHandle | None = None
         self.send = send
         self.left = False
+        self.caller = caller_of(scope)
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.model_name: str = scope["path_params"].get("name", "")
         self.version: str = scope["path_params"].get("version", "")
@@ -97,7 +101,7 @@ class Endpoint:
 
 
 def error_json(error: RopewayError) -> bytes:
-    return orjson.dumps({"error": str(error)})
+    return orjson.dumps({"error": message_of(error)})
 
 
 def parse_object(data: bytes) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The size of a request, on either transport, before and after decompression."""
+"""How much a client may send, or leave unread, on either transport."""
 
 import zlib
 
@@ -6,6 +6,10 @@ from ropeway.core.errors import InvalidRequestError
 
 MAX_REQUEST_BYTES = 64 << 20
 TOO_LARGE = f"the request is larger than {MAX_REQUEST_BYTES >> 20} MiB"
+MAX_UNREAD_BYTES = 256 << 20
+TOO_MUCH_UNREAD = f"the client has left more than {MAX_UNREAD_BYTES >> 20} MiB of responses unread"
+MAX_PARTIAL_BYTES = 1 << 30
+"""Of the messages that one gRPC connection has begun and not finished."""
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
@@ -15,9 +19,12 @@ def check_size(size_bytes: int) -> None:
 
 
 def decompressed(data: bytes) -> bytes:
+    decompressor = zlib.decompressobj(_GZIP_OR_ZLIB)
     try:
-        data = zlib.decompressobj(_GZIP_OR_ZLIB).decompress(data, MAX_REQUEST_BYTES + 1)
+        data = decompressor.decompress(data, MAX_REQUEST_BYTES + 1)
     except zlib.error as error:
         raise InvalidRequestError(f"the request is not gzip or deflate data: {error}") from None
     check_size(len(data))
+    if not decompressor.eof or decompressor.unused_data:
+        raise InvalidRequestError("the compressed request is cut short, or has data after its end")
     return data

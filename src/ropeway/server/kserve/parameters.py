@@ -1,5 +1,6 @@
 """The request parameters that steer the batcher, which both transports carry."""
 
+import reprlib
 from typing import Any
 
 from ropeway.core.errors import InvalidRequestError
@@ -37,7 +38,8 @@ def apply_parameters(request: Request, parameters: dict[str, Any], complaint: st
         else:
             valid, request.parameters[name] = kind in (bool, int, float, str), value
         if not valid:
-            raise InvalidRequestError(f"{complaint} '{name}' parameter: {value!r:.40}", name)
+            shown = reprlib.repr(value)  # It may be huge, or nested deeper than `repr` can go.
+            raise InvalidRequestError(f"{complaint} '{name}' parameter: {shown}", name)
 
 
 def refuse_extensions(tensor_name: str, parameters: Any) -> None:
