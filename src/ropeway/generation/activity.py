@@ -33,6 +33,7 @@ class Trace:
 
     number: int
     request_id: str
+    caller: str | None
     priority: Priority
     prompt_tokens: int
     arrived_s: float
@@ -47,8 +48,9 @@ class Trace:
     preemptions: int = 0
     first_token_s: float | None = None
     longest_gap_s: float = 0.0
-    decode_beside_prefill_s: float = 0.0
-    """How much of its decoding shared ticks with others' prompts."""
+    prefill_shared_s: float = 0.0
+    decode_shared_s: float = 0.0
+    """How much of each phase passed while another request was in prefill."""
     batch_request_s: float = 0.0
     """The number of requests running, summed over the time that it ran."""
     outcome: str | None = None
@@ -58,7 +60,7 @@ class Trace:
     running_choices: int = 0
     last_token_s: dict[int, float] = field(default_factory=dict)
     """By each choice's arrival number."""
-    load_at_change: tuple[float, float] = (0.0, 0.0)
+    load_at_change: tuple[float, float, float] = (0.0, 0.0, 0.0)
 
     @property
     def mean_batch(self) -> float | None:
@@ -80,13 +82,15 @@ class Activity:
         self._arrival_count = self._end_count = 0
         self._phase_counts = dict.fromkeys(Phase, 0)
         # Running totals, whose growth during a phase says what shared it at no cost per tick.
-        self._changed_s = self._any_prefill_s = self._batch_request_s = 0.0
+        self._any_prefill_s = self._several_prefills_s = self._batch_request_s = 0.0
+        self._changed_s = 0.0
 
     def arrived(self, entry: PriorityRequest[Any], now: float) -> None:
         self._arrival_count += 1
         self.open_traces[entry.channel] = trace = Trace(
             self._arrival_count,
             entry.work.request_id,
+            entry.work.request.caller,
             entry.priority,
             entry.work.prompt_length,
             arrived_s=now,
@@ -146,7 +150,7 @@ class Activity:
     def _change(self, trace: Trace, phase: Phase, now: float) -> None:
         self._close_phase(trace, now)
         trace.phase = phase
-        trace.load_at_change = self._any_prefill_s, self._batch_request_s
+        trace.load_at_change = self._any_prefill_s, self._several_prefills_s, self._batch_request_s
         trace.changes.append((now, phase))
         del trace.changes[:-PHASE_CHANGES_KEPT]
         self._count(trace, +1)
@@ -155,13 +159,16 @@ class Activity:
         counts, elapsed_s = self._phase_counts, now - self._changed_s
         self._changed_s = now
         self._any_prefill_s += elapsed_s if counts[Phase.PREFILL] else 0.0
+        self._several_prefills_s += elapsed_s if counts[Phase.PREFILL] > 1 else 0.0
         self._batch_request_s += elapsed_s * (counts[Phase.PREFILL] + counts[Phase.DECODE])
-        any_prefill_s, batch_request_s = trace.load_at_change
+        any_prefill_s, several_prefills_s, batch_request_s = trace.load_at_change
         trace.spent_s[trace.phase] += now - trace.changes[-1][0]
         if trace.phase in (Phase.PREFILL, Phase.DECODE):
             trace.batch_request_s += self._batch_request_s - batch_request_s
-        if trace.phase is Phase.DECODE:
-            trace.decode_beside_prefill_s += self._any_prefill_s - any_prefill_s
+        if trace.phase is Phase.PREFILL:
+            trace.prefill_shared_s += self._several_prefills_s - several_prefills_s
+        elif trace.phase is Phase.DECODE:
+            trace.decode_shared_s += self._any_prefill_s - any_prefill_s
         self._count(trace, -1)
 
     def _count(self, trace: Trace, change: int) -> None:

@@ -1,11 +1,21 @@
 """The engine's read-outs as Prometheus metrics. Nothing is computed until a scrape."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
 
+from ropeway.core.priority import Priority
 from ropeway.generation.engine import InferenceEngine
+from ropeway.generation.histogram import BOUNDS_S, Histogram
+
+_BUCKET_NAMES = (*map(str, BOUNDS_S), "+Inf")
 
 
 class EngineCollector(Collector):
@@ -38,8 +48,36 @@ class EngineCollector(Collector):
             yield gauge("kv_pages", "Pages in the KV pool.", pool.total_pages)
             yield gauge("kv_pages_used", "Pages held by running requests.", pool.used_pages)
             yield gauge("kv_pages_cached", "Free pages that are matchable.", pool.cached_pages)
+            yield counter("kv_pages_evicted", "Matchable pages reused.", pool.evicted_pages)
             yield counter("prefix_query_tokens", "Tokens looked up.", pool.prefix_query_tokens)
             yield counter("prefix_hit_tokens", "Tokens found cached.", pool.prefix_hit_tokens)
+        yield from self._activity_metrics()
+
+    def _activity_metrics(self) -> Iterator[Metric]:
+        activity = self._engine.activity
+        depth = GaugeMetricFamily(
+            "ropeway_queue_depth", "Requests waiting or preempted.", labels=["model", "priority"]
+        )
+        for priority, count in activity.queued_by_priority.items():
+            depth.add_metric([self._model_name, priority.name.lower()], count)
+        yield depth
+        yield self._by_priority("time_to_admission", "The first wait.", activity.queue_wait)
+        yield self._by_priority("time_to_first_token", "Wait and prefill.", activity.first_token)
+        gaps = HistogramMetricFamily(
+            "ropeway_inter_token_seconds", "From a token to its choice's next.", labels=["model"]
+        )
+        _add(gaps, [self._model_name], activity.token_gap)
+        yield gaps
+
+    def _by_priority(
+        self, name: str, description: str, histograms: Mapping[Priority, Histogram]
+    ) -> Metric:
+        metric = HistogramMetricFamily(
+            f"ropeway_{name}_seconds", description, labels=["model", "priority"]
+        )
+        for priority, histogram in histograms.items():
+            _add(metric, [self._model_name, priority.name.lower()], histogram)
+        return metric
 
     def _gauge(self, name: str, description: str, value: float) -> Metric:
         metric = GaugeMetricFamily(f"ropeway_{name}", description, labels=["model"])
@@ -50,3 +88,8 @@ class EngineCollector(Collector):
         metric = CounterMetricFamily(f"ropeway_{name}", description, labels=["model"])
         metric.add_metric([self._model_name], value)
         return metric
+
+
+def _add(metric: HistogramMetricFamily, labels: list[str], histogram: Histogram) -> None:
+    buckets = list(zip(_BUCKET_NAMES, accumulate(histogram.counts), strict=True))
+    metric.add_metric(labels, buckets, histogram.sum_s)

@@ -41,7 +41,8 @@ def request_log(activity: "Activity", model_name: str) -> Iterator[None]:
             if expected and (lost := trace.end_number - expected):
                 logger.warning("The log fell behind, and %d requests have no line", lost)
             expected = trace.end_number + 1
-            _write(time.monotonic() - trace.arrived_s, {"model": model_name} | summary(trace))
+            origin = {"model": model_name, "caller": trace.caller}
+            _write(time.monotonic() - trace.arrived_s, origin | summary(trace))
 
     writer = Thread(target=write_lines, name="ropeway-log", daemon=True)
     writer.start()
@@ -76,7 +77,8 @@ def summary(trace: "Trace") -> dict[str, object]:
         **{f"{phase}_ms": _ms(spent_s) for phase, spent_s in trace.spent_s.items()},
         "first_token_ms": None if first_token_s is None else _ms(first_token_s - trace.arrived_s),
         "longest_gap_ms": _ms(trace.longest_gap_s),
-        "decode_beside_prefill_ms": _ms(trace.decode_beside_prefill_s),
+        "prefill_shared_ms": _ms(trace.prefill_shared_s),
+        "decode_shared_ms": _ms(trace.decode_shared_s),
         "queued_on_arrival": trace.queued_on_arrival,
         "mean_batch": mean_batch and round(mean_batch, 1),
         "preemptions": trace.preemptions,

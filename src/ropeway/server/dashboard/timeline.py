@@ -1,6 +1,6 @@
 """The requests that the dashboard draws."""
 
-from itertools import islice, takewhile
+from itertools import takewhile
 
 from ropeway.generation.activity import Phase, Trace
 from ropeway.generation.engine import InferenceEngine
@@ -16,16 +16,14 @@ def timeline(engine: InferenceEngine, after: int) -> dict[str, object]:
     cursor = ended[-1].end_number if ended else 0
     if after > cursor:  # The page outlived another server on this port.
         after = 0
-    waiting = (trace for trace in open_traces if trace.phase is Phase.WAITING)
-    shown = {
-        *(trace for trace in open_traces if trace.phase is not Phase.WAITING),
-        *islice(waiting, WAITING_LANES),
-        *takewhile(lambda trace: trace.end_number > after, reversed(ended)),
-    }
+    unlisted = [trace for trace in open_traces if trace.phase is Phase.WAITING][WAITING_LANES:]
+    shown = set(open_traces).difference(unlisted)
+    shown.update(takewhile(lambda trace: trace.end_number > after, reversed(ended)))
     return {
         "cursor": cursor,
         "max_in_flight": engine.max_in_flight,
         "has_chat_template": bool(engine.model.tokenizer.chat_template),
+        "unlisted_count": len(unlisted),
         "requests": list(map(_lane, shown)),
     }
 

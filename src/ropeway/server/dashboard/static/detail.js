@@ -14,31 +14,36 @@ const REASONS = {
   waiting: ({ queued_on_arrival: queued }) =>
     "waiting for room in the batch. " +
     (queued ? `It came to a queue of ${count(queued)}.` : "It came to an empty queue."),
-  prefill: ({ prompt_tokens: tokens, cached_tokens: cached }) =>
-    `in prefill. Its prompt has ${counted(tokens, "token")}, and the cache held ` +
-    `${cached ? count(cached) : "none"} of them.`,
-  decode: (request) => {
-    const perSecond = (1000 * (request.completion_tokens - 1)) / request.decode_ms;
-    const beside = request.decode_beside_prefill_ms;
-    const shared = percent(beside, request.decode_ms);
-    return (
-      `generating ${counted(request.completion_tokens, "token")}, at ${rate(perSecond)} a second.` +
-      (request.outcome && beside ? ` For ${shared} of that, others’ prompts shared its ticks.` : "")
-    );
-  },
+  prefill: (request) =>
+    `in prefill. Its prompt has ${counted(request.prompt_tokens, "token")}, and the cache held ` +
+    `${request.cached_tokens ? count(request.cached_tokens) : "none"} of them.` +
+    sharing(request, "prefill"),
+  decode: (request) =>
+    `generating ${counted(request.completion_tokens, "token")}, at ` +
+    `${rate((1000 * (request.completion_tokens - 1)) / request.decode_ms)} a second.` +
+    sharing(request, "decode"),
   preempted: () => "out of the batch, having given its place or its KV pages to others.",
 };
+
+/** The phase that a request is in now has not been counted yet. */
+function sharing(request, phase) {
+  const sharedMs = request[`${phase}_shared_ms`];
+  const isUnderWay = !request.outcome && request.changes.at(-1)[1] === phase;
+  const amount = `${isUnderWay ? "at least " : ""}${duration(sharedMs)}`;
+  return sharedMs ? ` For ${amount}, others’ prompts were being read too.` : "";
+}
 
 function stateOf(request) {
   const state = request.outcome ? ENDINGS[request.outcome] : `now ${request.changes.at(-1)[1]}`;
   return `${request.priority} priority, ${state.replace(/now (prefill|decode)/, "now in $1")}`;
 }
 
+/** Returns the id of the request that it explains. */
 function drawDetail(view) {
   const selected = view.requests.find((request) => request.id === view.selectedId);
   const request = selected ?? greatest(requestsInView(view), (each) => each.total_ms);
   byId("detail").hidden = !request?.total_ms;
-  if (!request?.total_ms) return;
+  if (!request?.total_ms) return null;
   const spentMs = (phase) => request[`${phase}_ms`];
   const longest = greatest(PHASES, spentMs);
   setText(byId("detail-title"), selected ? "Selected" : "Slowest in view");
@@ -71,6 +76,7 @@ function drawDetail(view) {
       element("div", "", element("dt", "", name), element("dd", "", value)),
     ),
   );
+  return request.id;
 }
 
 function greatest(items, measure) {

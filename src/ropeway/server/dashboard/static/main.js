@@ -7,7 +7,7 @@ const POLL_TIMEOUT_MS = 10000;
 let recording = new Recording();
 let engine = null;
 let isPaused = false;
-const view = { requests: [], nowS: 0, queuedCount: 0, spanS: 30, selectedId: null, ownIds: new Set() };
+const view = { requests: [], nowS: 0, unlistedCount: 0, spanS: 30, selectedId: null, ownIds: new Set() };
 const chat = new Chat((id) => {
   view.ownIds.add(id);
   view.selectedId = id;
@@ -19,7 +19,7 @@ function draw() {
   if (!isPaused) {
     view.requests = recording.requests;
     view.nowS = state.now_s;
-    view.queuedCount = total(state, "ropeway_queue_depth");
+    view.unlistedCount = engine?.unlisted_count;
   }
   byId("board").hidden = false;
   byId("board").classList.toggle("no-engine", !engine);
@@ -29,8 +29,8 @@ function draw() {
   drawFigures(recording, view, engine.max_in_flight);
   drawKvCache(state);
   drawQueue(state);
-  drawDetail(view); // first, since the lanes share out the height that it leaves
-  drawTimeline(view);
+  const explainedId = drawDetail(view); // first, since the lanes share the height that it leaves
+  drawTimeline({ ...view, explainedId });
 }
 
 function setStatus(state, text) {

@@ -25,12 +25,9 @@ function drawTimeline(view) {
   byId("no-requests").hidden = shown.length > 0;
   drawAxis(view.spanS);
 
-  const waitingInView = inView.filter((r) => !r.outcome && r.changes.at(-1)[1] === "waiting");
-  const preempted = inView.filter((r) => !r.outcome && r.changes.at(-1)[1] === "preempted");
-  const unlisted = view.queuedCount - waitingInView.length - preempted.length;
   const notes = [
     [candidates.length - shown.length, "earlier not shown"],
-    [unlisted, "more waiting"],
+    [view.unlistedCount, "more waiting"],
     [inView.length - candidates.length, "turned away by a full queue"],
   ];
   const said = notes.filter(([number]) => number > 0).map(([n, text]) => `${count(n)} ${text}`);
@@ -44,10 +41,11 @@ function mostRecent(requests, limit, nowS) {
   return requests.filter((request) => kept.has(request));
 }
 
-function drawLane(request, { nowS, spanS, selectedId, ownIds }) {
+function drawLane(request, { nowS, spanS, selectedId, explainedId, ownIds }) {
   const lane = laneNodes.get(request.id) ?? newLane(request);
   const isOwn = ownIds.has(request.id);
   lane.classList.toggle("mine", isOwn);
+  lane.classList.toggle("explained", request.id === explainedId);
   setText(lane.querySelector(".label span"), isOwn ? "yours" : request.id.slice(0, 6));
   lane.setAttribute("aria-pressed", request.id === selectedId);
   lane.setAttribute("aria-label", `${request.id.slice(0, 6)}, ${stateOf(request)}`);
