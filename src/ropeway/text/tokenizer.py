@@ -38,6 +38,7 @@ class Tokenizer:
         backend: tokenizers.Tokenizer,
         special_tokens: Mapping[str, str] | None = None,
         chat_template: str | None = None,
+        tool_template: str | None = None,
     ) -> None:
         self._backend = backend
         self._special_tokens = dict(special_tokens or {})
@@ -47,6 +48,8 @@ class Tokenizer:
         self.added_token_ids = {token.content: id_ for id_, token in added_tokens.items()}
         """Markers such as `<tool_call>`, special or not, which are always one token."""
         self.chat_template = chat_template
+        self.tool_template = tool_template or chat_template
+        """For conversations with tools. A few checkpoints have a second template for those."""
         eos_token = self._special_tokens.get("eos_token")
         self.eos_token_id: int | None = backend.token_to_id(eos_token) if eos_token else None
         self.visible_bytes = functools.cache(self._visible_bytes)
@@ -84,13 +87,14 @@ class Tokenizer:
         """
         from ropeway.text.chat_template import render_chat  # Jinja is slow to import.
 
-        if self.chat_template is None:
+        template = self.tool_template if tools else self.chat_template
+        if template is None:
             raise InvalidRequestError(
                 "This model has no chat template, so it takes a plain prompt but not messages.",
                 "messages",
             )
         text = render_chat(
-            self.chat_template,
+            template,
             messages,
             {**self._special_tokens, **(template_arguments or {})},
             tools=tools,

@@ -1,50 +1,89 @@
 """Reads a checkpoint's tokenizer files so that they give the ids that transformers 5 gives.
 
-transformers does not run `tokenizer.json` as saved when the config names its GPT-2 or Llama class:
-those keep the file's vocabulary and post-processor, and bring their own pipeline.
+transformers does not run `tokenizer.json` as saved under its GPT-2, Llama or Qwen classes: those
+keep the file's vocabulary and post-processor, and bring their own pipeline.
 """
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, models
 
 from ropeway.core.errors import ModelLoadError
+from ropeway.text import tokenizer_pipelines as pipelines
 
 _Config = dict[str, Any]
 
-_CLASS_OF_MODEL_TYPE = {"gpt2": "GPT2Tokenizer"}
+# For these model types transformers takes no notice of the class that a checkpoint names.
+_FORCED_CLASSES = {"qwen2": "Qwen2", "qwen3_5": "Qwen3_5", "mistral": "", "phi3": ""}
+_IMPLIED_CLASSES = {
+    "gpt2": "GPT2",
+    "qwen3": "Qwen2",
+    "qwen3_moe": "Qwen2",
+    "qwen3_5_text": "Qwen3_5",
+    "gemma3": "Gemma",
+    "gemma3_text": "Gemma",
+}
+_SPLITTINGS = {"GPT2": pipelines.GPT2, "Qwen2": pipelines.QWEN2, "Qwen3_5": pipelines.QWEN3_5}
+_QWEN_DEFAULTS = dict.fromkeys(("unk_token", "eos_token", "pad_token"), "<|endoftext|>")
 _DEFAULTS_OF_CLASS: dict[str, _Config] = {
-    "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
-    "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "GPT2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
+    "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "Gemma": {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")},
+    "Qwen2": _QWEN_DEFAULTS,
+    "Qwen3_5": _QWEN_DEFAULTS,
 }
 _ADDED_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def read_tokenizer_files(folder: Path) -> tuple[Tokenizer, dict[str, str], str | None]:
-    """Returns the tokenizer, its named special tokens and its chat template."""
+class TokenizerParts(NamedTuple):
+    backend: Tokenizer
+    special_tokens: dict[str, str]
+    chat_template: str | None
+    tool_template: str | None
+
+
+def read_tokenizer_files(folder: Path) -> TokenizerParts:
+    try:
+        return _read_parts(folder)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ModelLoadError(
+            f"{folder / 'tokenizer_config.json'}, or a file that goes with it, lists a token or a "
+            f"template in a form that cannot be read: {error!r}"
+        ) from error
+
+
+def _read_parts(folder: Path) -> TokenizerParts:
     config = _read_json(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in config:  # Saved before that key took over from this file.
         config |= _read_json(folder / "special_tokens_map.json")
     class_name = _class_name(folder, config)
+    saved = _read_tokenizer_json(folder / "tokenizer.json")
+    if class_name == "Llama" and saved and "ByteLevel" in repr(saved.decoder):
+        class_name = ""
     config = _DEFAULTS_OF_CLASS.get(class_name, {}) | config
+    if saved:
+        tokenizer = _with_pipeline_of_class(saved, class_name, config)
+    elif (folder / "tokenizer.model").is_file():
+        tokenizer = _from_sentencepiece(folder / "tokenizer.model", class_name, config)
+        if class_name not in _DEFAULTS_OF_CLASS:
+            config = _DEFAULTS_OF_CLASS["Llama"] | config
+    else:
+        tokenizer = _byte_level(_read_vocab_and_merges(folder), class_name, config)
     special_tokens = {
         name: _added_token(value).content
         for name, value in config.items()
         if name.endswith("_token") and isinstance(value, str | dict)
     }
-    if (folder / "tokenizer.json").is_file():
-        tokenizer = _from_tokenizer_json(folder / "tokenizer.json", class_name, config)
-        _add_tokens(tokenizer, folder, config, special_tokens)
-    else:
-        tokenizer = _gpt2_pipeline(_read_vocab_and_merges(folder), config)
-        _add_tokens(tokenizer, folder, config, special_tokens)
-        add_bos_and_eos(tokenizer, config, special_tokens)
+    _add_tokens(tokenizer, folder, config, special_tokens)
+    if not saved:  # `tokenizer.json` has a post-processor of its own.
+        pipelines.add_bos_and_eos(tokenizer, config, special_tokens)
     tokenizer.no_truncation()
     tokenizer.no_padding()
     tokenizer.encode_special_tokens = bool(config.get("split_special_tokens"))
-    return tokenizer, special_tokens, _read_chat_template(folder, config)
+    templates = _read_chat_templates(folder, config)
+    return TokenizerParts(tokenizer, special_tokens, *map(templates.get, ("default", "tool_use")))
 
 
 def _read_text(path: Path) -> str:
@@ -68,25 +107,30 @@ def _read_json(path: Path) -> _Config:
 
 
 def _class_name(folder: Path, config: _Config) -> str:
+    """Without its ending, as in `Llama` for `LlamaTokenizerFast`."""
     model_config = _read_json(folder / "config.json")
-    name: str = (
-        config.get("tokenizer_class")
-        or model_config.get("tokenizer_class")
-        or _CLASS_OF_MODEL_TYPE.get(model_config.get("model_type", ""), "")
-    )
-    return name.removesuffix("Fast")
+    model_type = model_config.get("model_type", "")
+    named: str = config.get("tokenizer_class") or model_config.get("tokenizer_class") or ""
+    chosen = named.partition("Tokenizer")[0] if named else _IMPLIED_CLASSES.get(model_type, "")
+    return _FORCED_CLASSES.get(model_type, chosen)
 
 
-def _from_tokenizer_json(path: Path, class_name: str, config: _Config) -> Tokenizer:
+def _read_tokenizer_json(path: Path) -> Tokenizer | None:
+    if not path.is_file():
+        return None
     text = _read_text(path)
     try:
         saved: Tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # The library raises nothing narrower.
         raise ModelLoadError(f"{path} is not a valid tokenizer: {error}") from error
-    if class_name == "GPT2Tokenizer":
-        tokenizer = _gpt2_pipeline(saved.model, config)
-    elif class_name == "LlamaTokenizer" and "ByteLevel" not in repr(saved.decoder):
-        tokenizer = llama_pipeline(saved.model, config)
+    return saved
+
+
+def _with_pipeline_of_class(saved: Tokenizer, class_name: str, config: _Config) -> Tokenizer:
+    if class_name in _SPLITTINGS:
+        tokenizer = _byte_level(saved.model, class_name, config)
+    elif class_name == "Llama":
+        tokenizer = _llama(saved.model, config)
     else:
         return saved
     tokenizer.post_processor = saved.post_processor
@@ -94,11 +138,27 @@ def _from_tokenizer_json(path: Path, class_name: str, config: _Config) -> Tokeni
     return tokenizer
 
 
+def _from_sentencepiece(path: Path, class_name: str, config: _Config) -> Tokenizer:
+    from ropeway.text.sentencepiece_file import read_pieces  # Few checkpoints need protobuf.
+
+    texts, types, scores, add_prefix_space = read_pieces(path)
+    model = pipelines.model_of_pieces(texts, types, scores)
+    if class_name == "Llama":
+        tokenizer = _llama(model, config)
+    elif config.get("legacy", True):
+        tokenizer = pipelines.sentencepiece_pipeline(model, add_prefix_space=add_prefix_space)
+    else:
+        tokenizer = pipelines.llama_pipeline(model, add_prefix_space=add_prefix_space)
+    tokenizer.add_tokens(pipelines.whole_tokens(texts, types))
+    return tokenizer
+
+
 def _read_vocab_and_merges(folder: Path) -> models.Model:
     vocab, merges = folder / "vocab.json", folder / "merges.txt"
     if not (vocab.is_file() and merges.is_file()):
         raise ModelLoadError(
-            f"{folder} has no tokenizer: it needs tokenizer.json, or vocab.json and merges.txt."
+            f"{folder} has no tokenizer: it needs tokenizer.json, tokenizer.model, or vocab.json "
+            "and merges.txt."
         )
     try:
         return models.BPE.from_file(str(vocab), str(merges))
@@ -106,25 +166,18 @@ def _read_vocab_and_merges(folder: Path) -> models.Model:
         raise ModelLoadError(f"Cannot read {vocab} with {merges.name}: {error}") from error
 
 
-def _gpt2_pipeline(model: models.Model, config: _Config) -> Tokenizer:
-    tokenizer = Tokenizer(model)
+def _byte_level(model: models.Model, class_name: str, config: _Config) -> Tokenizer:
+    splitting = _SPLITTINGS.get(class_name, pipelines.GPT2)
     add_prefix_space = bool(config.get("add_prefix_space"))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
-    tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer
+    return pipelines.byte_level_pipeline(model, splitting, add_prefix_space=add_prefix_space)
 
 
-def llama_pipeline(model: models.Model, config: _Config) -> Tokenizer:
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    if config.get("add_prefix_space") is False:
-        prepend_scheme = "never"
-    else:
-        prepend_scheme = "always" if config.get("legacy") else "first"
-        steps.append(decoders.Strip(content=" ", left=1))
-    tokenizer = Tokenizer(model)
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=prepend_scheme, split=False)
-    tokenizer.decoder = decoders.Sequence(steps)
-    return tokenizer
+def _llama(model: models.Model, config: _Config) -> Tokenizer:
+    return pipelines.llama_pipeline(
+        model,
+        add_prefix_space=config.get("add_prefix_space") is not False,
+        legacy=bool(config.get("legacy")),
+    )
 
 
 def _added_token(saved: str | _Config) -> AddedToken:
@@ -153,26 +206,15 @@ def _add_tokens(
     tokenizer.add_special_tokens([token for token in specials if token.content not in known])
 
 
-def add_bos_and_eos(tokenizer: Tokenizer, config: _Config, special_tokens: dict[str, str]) -> None:
-    """`add_bos_token` and `add_eos_token` count only where there is no `tokenizer.json`."""
-    bos, eos = (
-        [special_tokens[name]] if config.get(f"add_{name}") and name in special_tokens else []
-        for name in ("bos_token", "eos_token")
-    )
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single=[*bos, "$A", *eos],
-        special_tokens=[(token, tokenizer.token_to_id(token)) for token in bos + eos],
-    )
-
-
-def _read_chat_template(folder: Path, config: _Config) -> str | None:
-    for name in ("additional_chat_templates/default.jinja", "chat_template.jinja"):
-        if (folder / name).is_file():
-            return _read_text(folder / name)
+def _read_chat_templates(folder: Path, config: _Config) -> dict[str, str]:
+    """By name. Files of their own take the place of all those in the config."""
+    paths = {"default": folder / "chat_template.jinja"}
+    paths |= {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if templates := {name: _read_text(path) for name, path in paths.items() if path.is_file()}:
+        return templates
     saved = config.get("chat_template") or _read_json(folder / "chat_template.json").get(
         "chat_template"
     )
     if isinstance(saved, list):
-        saved = {entry["name"]: entry["template"] for entry in saved}
-    template: str | None = saved.get("default") if isinstance(saved, dict) else saved
-    return template
+        return {entry["name"]: entry["template"] for entry in saved}
+    return {"default": saved} if isinstance(saved, str) else dict(saved or {})
