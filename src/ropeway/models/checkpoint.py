@@ -5,7 +5,7 @@ import math
 import mmap
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -49,6 +49,30 @@ def map_bytes(path: Path, offset_bytes: int, byte_count: int) -> NDArray[np.uint
     return np.frombuffer(mapping, np.uint8, byte_count, lead_bytes)
 
 
+class FileStamp(NamedTuple):
+    """Changes when anything writes to a file, or puts another in its place."""
+
+    real_path: str
+    size_bytes: int
+    modified_ns: int
+    changed_ns: int
+    """Unlike the time above, no program can set this one."""
+
+    @classmethod
+    def of(cls, path: Path) -> "FileStamp":
+        stat = path.stat()
+        return cls(str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+
+def refuse_quantized(config: Config) -> None:
+    if "quantization_config" in config:
+        method = config.section("quantization_config").fields.get("quant_method", "no method named")
+        raise ModelLoadError(
+            f"{config.path.parent} is already quantized ({method}), which is not supported. Use "
+            "the original checkpoint with --quantize int8 or int4, or a GGUF file."
+        )
+
+
 @dataclass(frozen=True)
 class _StoredTensor:
     path: Path
@@ -57,7 +81,7 @@ class _StoredTensor:
     shape: tuple[int, ...]
 
     def read(self) -> NDArray[Any]:
-        dtype = np.dtype(DTYPES[self.dtype])
+        dtype: np.dtype[Any] = np.dtype(DTYPES[self.dtype])
         data = map_bytes(self.path, self.offset_bytes, math.prod(self.shape) * dtype.itemsize)
         return data.view(dtype).reshape(self.shape)
 
@@ -69,16 +93,13 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.path = folder
         self.config = Config.read(folder / "config.json")
-        if "quantization_config" in self.config:
-            method = self.config.section("quantization_config").fields.get("quant_method")
-            raise ModelLoadError(
-                f"{folder} is already quantized ({method}), which is not supported. Use the "
-                "original checkpoint, with --quantize int8 or int4."
-            )
-        self._files = weight_files(folder)
+        refuse_quantized(self.config)
+        self.paths = weight_files(folder)
         self._tensors = {
-            name: tensor for path in self._files for name, tensor in _list_tensors(path).items()
+            name: tensor for path in self.paths for name, tensor in _list_tensors(path).items()
         }
+        self.stamps = [FileStamp.of(path) for path in self.paths]
+        """Of `paths`, from before any weight is read."""
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -106,12 +127,6 @@ class Checkpoint:
         """generation_config.json or, where there is none, config.json."""
         path = self.path / "generation_config.json"
         return Config.read(path) if path.exists() else self.config.text_half()
-
-    def fingerprint(self) -> str:
-        """Changes when the config does, or when anything writes to a weights file."""
-        stats = [path.stat() for path in self._files]
-        stamps = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
-        return json.dumps([self.config.fields, stamps], sort_keys=True)
 
 
 def _list_tensors(path: Path) -> dict[str, _StoredTensor]:

@@ -51,6 +51,12 @@ class Config:
             raise self.refusal(name, "must be above zero")
         return value
 
+    def share(self, name: str, default: float) -> float:
+        value = self.number(name, default)
+        if value > 1:
+            raise self.refusal(name, "must be from 0 to 1")
+        return value
+
     def flag(self, name: str, default: bool) -> bool:
         value = self._get(name, default)
         if value not in (False, True):

@@ -93,10 +93,16 @@ class Decoder:
         config, name = config or self.config, "partial_rotary_factor"
         share = declared_rope(config).number(name, config.number(name, 1)) if partial else 1
         rotated_dim = int(self.head_dim * share)
+        if share == 1 and self.head_dim % 2:
+            raise self.config.refusal(
+                "head_dim", f"heads are rotated in pairs of dimensions, and have {self.head_dim}"
+            )
         if rotated_dim % 2 or not 0 < rotated_dim <= self.head_dim:
             rule = f"a head of {self.head_dim} cannot rotate {rotated_dim} dimensions"
-            raise config.refusal(name if partial else "head_dim", rule)
-        rope = read_rope(config, rotated_dim, self.program.max_positions, self._max_model_len)
+            raise Config(config.path, {name: share}).refusal(name, rule)
+        positions = self.config.size("max_position_embeddings")
+        rope = read_rope(config, rotated_dim, positions, self._max_model_len)
+        self.program.max_positions = max(self.program.max_positions, rope.reach_positions)
         return self.program.angles(rope.frequencies, rope.scale)
 
     def window(self) -> int | None:

@@ -8,21 +8,23 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ropeway.core.errors import ModelLoadError
-from ropeway.models.checkpoint import INDEX_FILE, weight_files
+from ropeway.models.checkpoint import INDEX_FILE, refuse_quantized, weight_files
+from ropeway.models.config import Config
+from ropeway.models.registry import require_family
 
 _log = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_VOCABULARY_FILES = ("tokenizer.json", "merges.txt", "tokenizer.model")
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
     INDEX_FILE,
-    "tokenizer.json",
+    *_VOCABULARY_FILES,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
-    "merges.txt",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
 ]
@@ -51,7 +53,7 @@ def _cached_snapshot(hub_id: str) -> Path | None:
     if not main.is_file():
         return None
     folder = repository / "snapshots" / main.read_text().strip()
-    has_tokenizer = (folder / "tokenizer.json").exists() or (folder / "merges.txt").exists()
+    has_tokenizer = any((folder / name).exists() for name in _VOCABULARY_FILES)
     needed = [folder / "config.json", *weight_files(folder)]
     return folder if has_tokenizer and all(path.exists() for path in needed) else None
 
@@ -63,9 +65,24 @@ def _download(hub_id: str) -> Path:
     with explaining_hub_errors(hub_id):
         # Weights come last, so that a snapshot which has them has everything.
         folder = Path(snapshot_download(hub_id, allow_patterns=_SMALL_FILES))
+        _check_before_weights(hub_id, folder)
         weights = [str(path.relative_to(folder)) for path in weight_files(folder)]
         snapshot_download(hub_id, revision=folder.name, allow_patterns=weights)
+    if not any(path.exists() for path in weight_files(folder)):
+        raise ModelLoadError(
+            f"{hub_id} has no safetensors weights. Ropeway never loads pickles, such as "
+            "pytorch_model.bin."
+        )
     return folder
+
+
+def _check_before_weights(hub_id: str, folder: Path) -> None:
+    """Nobody should wait for gigabytes that will be refused."""
+    if not (folder / "config.json").exists():
+        raise ModelLoadError(f"{hub_id} has no config.json.")
+    config = Config.read(folder / "config.json")
+    require_family(config)
+    refuse_quantized(config)
 
 
 @contextmanager
@@ -86,7 +103,22 @@ def explaining_hub_errors(hub_id: str) -> Iterator[None]:
     except ModelLoadError:
         raise
     except Exception as error:  # The client lets its HTTP library's own errors through.
-        cause = " ".join(str(error).split())
         raise ModelLoadError(
-            f"{hub_id} is not a folder, and could not be fetched from the Hugging Face Hub: {cause}"
+            f"{hub_id} is not a folder, and could not be fetched from the Hugging Face Hub: "
+            f"{_briefly(error)}."
         ) from error
+
+
+def _briefly(error: BaseException) -> str:
+    """The client wraps the cause in paragraphs of advice."""
+    from huggingface_hub import errors, is_offline_mode
+
+    if is_offline_mode():
+        return "HF_HUB_OFFLINE is set"
+    while error.__cause__ and not isinstance(error, errors.HfHubHTTPError):
+        error = error.__cause__
+    if not isinstance(error, errors.HfHubHTTPError):
+        return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+    status = error.response.status_code
+    advice = ". Check the spelling, and HF_TOKEN" if status in (401, 403, 404) else ""
+    return f"HTTP {status}{advice}"

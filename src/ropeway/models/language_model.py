@@ -1,5 +1,6 @@
 """What the engine and the server need to know about a loaded model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ropeway.text.tokenizer import Tokenizer
@@ -26,3 +27,6 @@ class LanguageModel:
     max_model_len: int
     """Prompt and output together. Never more than the KV pool holds."""
     generation_defaults: GenerationDefaults
+    fingerprint: Callable[[], bytes] | None = None
+    """Equal for two models only if each may use the other's KV pages and state slots. Its first
+    call for a checkpoint reads all the weights."""

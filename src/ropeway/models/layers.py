@@ -1,6 +1,7 @@
 """Pieces that model families share."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ropeway.compute.program import Activation, Weight
 from ropeway.models.checkpoint import Checkpoint
@@ -27,6 +28,10 @@ def embedding_and_head(
         return checkpoint.weight(embedding_name, *shape), checkpoint.weight(head_name, *shape)
     names = [name for name in (embedding_name, head_name) if name in checkpoint] or [embedding_name]
     embedding, head = checkpoint.weight(names[0], *shape), checkpoint.weight(names[-1], *shape)
-    if embedding == head or np.array_equal(*(w.read().view(np.uint8) for w in (embedding, head))):
+    if embedding == head or np.array_equal(_bytes(embedding), _bytes(head)):
         return embedding, embedding
     return embedding, head
+
+
+def _bytes(weight: Weight) -> NDArray[np.uint8]:
+    return weight.read().view(np.uint8)

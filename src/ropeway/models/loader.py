@@ -2,16 +2,19 @@
 
 import logging
 import os
+from collections.abc import Iterator
 
 from ropeway.compute.cpu.executor import CpuExecutor, CpuProgram
 from ropeway.compute.cpu.machine import open_cpu, usable_memory_bytes
 from ropeway.compute.step_executor import StepExecutor
+from ropeway.models.checkpoint import Checkpoint
+from ropeway.models.fingerprint import deferred_fingerprint
 from ropeway.models.generation_config import read_generation_defaults
 from ropeway.models.language_model import LanguageModel
 from ropeway.models.opening import open_checkpoint
-from ropeway.models.quantization import load_quantized
+from ropeway.models.quantization import calibration_samples, load_quantized
 from ropeway.models.registry import record_program
-from ropeway.models.sizing import Footprint, count_state_slots, gigabytes, size_pool
+from ropeway.models.sizing import Footprint, count_state_slots, gigabytes, require_room, size_pool
 
 _log = logging.getLogger(__name__)
 
@@ -46,13 +49,15 @@ def load_executor(
         laid_out.state_slot_bytes,
     )
     memory_bytes = usable_memory_bytes()
+    require_room(footprint, memory_bytes, _smaller_formats(checkpoint, laid_out))
     slot_count = count_state_slots(footprint, memory_bytes)
     page_count, max_model_len = size_pool(footprint, memory_bytes, kv_cache_tokens, max_model_len)
 
     tokenizer = checkpoint.read_tokenizer()
-    defaults = read_generation_defaults(checkpoint, tokenizer.eos_token_id)
+    defaults = read_generation_defaults(checkpoint, tokenizer.eos_token_id, program.vocab_size)
+    samples = calibration_samples(program, tokenizer) if quantize else []
     if quantize:
-        load_quantized(laid_out, checkpoint, tokenizer, quantize)
+        load_quantized(laid_out, checkpoint, samples, quantize)
     else:
         laid_out.load_weights()
 
@@ -67,5 +72,18 @@ def load_executor(
         footprint.describe_pools(page_count, slot_count),
         max_model_len,
     )
-    language_model = LanguageModel(name, tokenizer, program.vocab_size, max_model_len, defaults)
+    fingerprint = deferred_fingerprint(checkpoint, laid_out, [dtype, quantize, samples])
+    language_model = LanguageModel(
+        name, tokenizer, program.vocab_size, max_model_len, defaults, fingerprint
+    )
     return CpuExecutor(language_model, laid_out, page_count, slot_count)
+
+
+def _smaller_formats(checkpoint: Checkpoint, laid_out: CpuProgram) -> Iterator[tuple[str, int]]:
+    flags = {"bfloat16": "--dtype bfloat16"}
+    if not checkpoint.block_types:
+        flags |= {name: f"--quantize {name}" for name in _QUANTIZATIONS}
+    for weight_format, flag in flags.items():
+        other = CpuProgram(laid_out.program, laid_out.cpu, weight_format, "bfloat16")
+        if other.weight_bytes < laid_out.weight_bytes:
+            yield flag, other.weight_bytes

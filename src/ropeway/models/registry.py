@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from ropeway.compute.program import Program
 from ropeway.models.checkpoint import Checkpoint
+from ropeway.models.config import Config
 from ropeway.models.families import (
     gemma3,
     gpt2,
@@ -33,6 +34,10 @@ _FAMILIES: dict[str, Callable[[Checkpoint, int | None], Program]] = {
     "qwen3_moe": qwen3_moe.build,
     "smollm3": smollm3.build,
 }
+
+
+def require_family(config: Config) -> None:
+    config.choice("model_type", _FAMILIES)
 
 
 def record_program(checkpoint: Checkpoint, max_model_len: int | None = None) -> Program:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from ropeway.compute.program import Angles, Program
 from ropeway.models.config import Config
 
 _Frequencies = NDArray[np.float32]
@@ -16,6 +17,13 @@ _Frequencies = NDArray[np.float32]
 class Rope:
     frequencies: _Frequencies
     scale: float = 1.0
+    reach_positions: int = 0
+    """How far the scaling stretches the context, if the config need not say so itself."""
+
+
+def rotations(program: Program) -> list[tuple[list[float], float]]:
+    """For cache keys. Under LongRoPE the config alone does not decide them."""
+    return [(op.frequencies.tolist(), op.scale) for op in program.ops if isinstance(op, Angles)]
 
 
 def declared_rope(config: Config) -> Config:
@@ -40,7 +48,8 @@ def read_rope(
     parameters = Config(config.path, defaults | declared | overrides)
     exponents = np.arange(0, rotated_dim, 2, dtype=np.float32) / np.float32(rotated_dim)
     wavelengths = parameters.positive("rope_theta") ** exponents.astype(np.float64)
-    return parameters.choice("rope_type", _SCALINGS)(1 / wavelengths.astype(np.float32), parameters)
+    frequencies = np.reciprocal(wavelengths.astype(np.float32))
+    return parameters.choice("rope_type", _SCALINGS)(frequencies, parameters)
 
 
 def _unscaled(frequencies: _Frequencies, parameters: Config) -> Rope:
@@ -54,7 +63,7 @@ def _linear(frequencies: _Frequencies, parameters: Config) -> Rope:
 def _slowed(frequencies: _Frequencies, factor: float, shares: NDArray[np.floating]) -> _Frequencies:
     """Each frequency moves its share of the way to being `factor` times slower."""
     shares = np.clip(shares, 0, 1)
-    return (frequencies * (1 - shares) + frequencies / factor * shares).astype(np.float32)
+    return np.asarray(frequencies * (1 - shares) + frequencies / factor * shares, np.float32)
 
 
 def _llama3(frequencies: _Frequencies, parameters: Config) -> Rope:
@@ -84,7 +93,8 @@ def _yarn(frequencies: _Frequencies, parameters: Config) -> Rope:
     growth = 0.1 * math.log(max(factor, 1))
     above, below = parameters.number("mscale", 0), parameters.number("mscale_all_dim", 0)
     scale = (1 + above * growth) / (1 + below * growth) if above and below else 1 + growth
-    return Rope(_slowed(frequencies, factor, shares), parameters.number("attention_factor", scale))
+    scale = parameters.number("attention_factor", scale)
+    return Rope(_slowed(frequencies, factor, shares), scale, round(trained_positions * factor))
 
 
 def _longrope(frequencies: _Frequencies, parameters: Config) -> Rope:

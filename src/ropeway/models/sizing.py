@@ -1,5 +1,6 @@
 """Sizes the KV pool, the state pool and the context, and refuses what will not fit."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ropeway.core.errors import ModelLoadError
@@ -21,16 +22,8 @@ class Footprint:
     state_slot_bytes: int = 0
 
     def spare_bytes(self, memory_bytes: int) -> int:
-        """What is left for the pools, which is at least enough for one short request."""
-        spare_bytes = memory_bytes - self.weight_bytes - _RUNTIME_BYTES
-        least_bytes = self.page_bytes * self.cache_group_count + self.state_slot_bytes
-        if spare_bytes < least_bytes:
-            raise ModelLoadError(
-                f"The weights need {gigabytes(self.weight_bytes)} and the rest "
-                f"{gigabytes(_RUNTIME_BYTES + least_bytes)}, but only {gigabytes(memory_bytes)} of "
-                "memory is available. --quantize int8 or int4 makes the weights smaller."
-            )
-        return spare_bytes
+        """What is left for the pools."""
+        return memory_bytes - self.weight_bytes - _RUNTIME_BYTES
 
     def describe_pools(self, page_count: int, slot_count: int) -> str:
         tokens = page_count // max(1, self.cache_group_count) * self.page_tokens
@@ -39,6 +32,26 @@ class Footprint:
             (f"{slot_count} state slots", slot_count * self.state_slot_bytes),
         ]
         return ", ".join(f"{name} (up to {gigabytes(size)})" for name, size in pools if size)
+
+
+def require_room(model: Footprint, memory_bytes: int, remedies: Iterable[tuple[str, int]]) -> None:
+    """For the weights and one short request. `remedies` are flags, each with the bytes of weights
+    that it would leave, the largest first."""
+    rest_bytes = (
+        _RUNTIME_BYTES + model.page_bytes * model.cache_group_count + model.state_slot_bytes
+    )
+    if model.weight_bytes + rest_bytes <= memory_bytes:
+        return
+    advice = "Choose a smaller model, or a smaller quant of it."
+    for flag, weight_bytes in remedies:
+        if weight_bytes + rest_bytes <= memory_bytes:
+            advice = f"With {flag} the weights take {gigabytes(weight_bytes)}, which fits."
+            break
+        advice = f"Even with {flag} they take {gigabytes(weight_bytes)}: choose a smaller model."
+    raise ModelLoadError(
+        f"The weights need {gigabytes(model.weight_bytes)} and the rest {gigabytes(rest_bytes)}, "
+        f"but only {gigabytes(memory_bytes)} of memory is available. {advice}"
+    )
 
 
 def count_state_slots(model: Footprint, memory_bytes: int) -> int:

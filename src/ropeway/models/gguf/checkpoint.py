@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ropeway.compute.cpu.blocks import block_weight
 from ropeway.compute.program import Weight
 from ropeway.core.errors import ModelLoadError
-from ropeway.models.checkpoint import DTYPES, Checkpoint
+from ropeway.models.checkpoint import DTYPES, Checkpoint, FileStamp
 from ropeway.models.config import Config
 from ropeway.models.gguf import container, translation
 from ropeway.text.gguf_tokenizer import end_token_ids, read_gguf_tokenizer
@@ -19,9 +19,10 @@ from ropeway.text.tokenizer import Tokenizer
 
 class GgufCheckpoint(Checkpoint):
     def __init__(self, path: Path) -> None:
-        self._files = [path.with_name(name) for name in container.split_names(path.name)]
-        self.path = self._files[0]
-        self._metadata, tensors = container.read_files(self._files)
+        self.paths = [path.with_name(name) for name in container.split_names(path.name)]
+        self.path = self.paths[0]
+        self._metadata, tensors = container.read_files(self.paths)
+        self.stamps = [FileStamp.of(path) for path in self.paths]
         self.config = Config(self.path, translation.model_fields(self._metadata, tensors))
         for tensor in tensors.values():
             tensor.check_bounds()

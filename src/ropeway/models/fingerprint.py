@@ -1,0 +1,68 @@
+"""A digest of everything on the model's side that decides the bits of KV pages and state slots."""
+
+import hashlib
+import json
+import logging
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from ropeway.compute.cpu import _native
+from ropeway.compute.cpu.executor import CpuProgram
+from ropeway.compute.cpu.weight_cache import cache_folder
+from ropeway.models.checkpoint import Checkpoint, FileStamp
+from ropeway.models.rope import rotations
+
+_log = logging.getLogger(__name__)
+
+_FILE_DIGEST_BYTES = 16
+_READ_BYTES = 1 << 20
+
+
+def deferred_fingerprint(
+    checkpoint: Checkpoint, laid_out: CpuProgram, formats: Sequence[object]
+) -> Callable[[], bytes]:
+    """The function that it returns keeps neither the checkpoint nor the weights alive."""
+    model = [checkpoint.config.fields, rotations(laid_out.program), formats]
+    kernels = [laid_out.cpu.instruction_set, _native.KERNEL_VERSION, np.__version__]
+    settings = json.dumps([model, kernels], sort_keys=True)
+    return partial(_fingerprint, settings, checkpoint.paths, checkpoint.stamps)
+
+
+def _fingerprint(settings: str, paths: Sequence[Path], stamps: Sequence[FileStamp]) -> bytes:
+    from importlib.metadata import version
+
+    try:
+        contents = b"".join(map(_file_digest, paths, stamps))
+    except OSError as error:
+        _log.warning("The loaded weights cannot be identified, so no saved state fits: %s", error)
+        return secrets.token_bytes(32)
+    return hashlib.sha256(f"{version('ropeway')} {settings}".encode() + contents).digest()
+
+
+def _file_digest(path: Path, stamp: FileStamp) -> bytes:
+    """Of the contents, so that a copy matches. They are read once for each stamp."""
+    note = cache_folder() / "digests" / xxhash.xxh3_128_hexdigest(json.dumps(stamp).encode())
+    _require_unchanged(path, stamp)
+    with suppress(OSError):
+        if len(noted := note.read_bytes()) == _FILE_DIGEST_BYTES:
+            return noted
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while piece := file.read(_READ_BYTES):
+            digest.update(piece)
+    _require_unchanged(path, stamp)
+    with suppress(OSError):  # It costs the next start some time, and nothing else.
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_bytes(digest.digest())
+    return digest.digest()
+
+
+def _require_unchanged(path: Path, stamp: FileStamp) -> None:
+    if FileStamp.of(path) != stamp:
+        raise OSError(f"{path} has changed since it was loaded")
