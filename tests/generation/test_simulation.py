@@ -1,4 +1,7 @@
-"""A seed drives the real scheduler through arrivals, aborts, tiny pools, drafts and failures."""
+"""A seed drives the real scheduler through arrivals, aborts, tiny pools, drafts and failures.
+
+It also chooses the kind of model, and whether there is a disk, which is slow and loses things.
+"""
 
 import random
 from collections import Counter
@@ -28,6 +31,34 @@ from tests.support.scheduler_rig import Rig
 
 STEP_COUNT = 300
 FORM = Constraint(regex="[0-9]{2}-FORCED-[A-F]{1,6}-TOO")
+MODELS = {
+    "dense": [(None,)],
+    "windowed": [(5, 5, None), (20,), (2, 17)],
+    "recurrent": [(None,), (), (7, None)],
+}
+
+
+class FlakyBlobs(dict):
+    """Stands in for the state directory's cache."""
+
+    is_saving = True
+
+    def __init__(self, rng):
+        self._rng = rng
+
+    def put(self, key, contents, keep_s):
+        self[key] = bytes(contents)
+        if self._rng.random() < 0.02:
+            del self[self._rng.choice(list(self))]
+        return True
+
+    def read_into(self, key, row):
+        is_whole = key in self and self._rng.random() > 0.03
+        row[:] = self[key] if is_whole else bytes(len(row))
+        return is_whole
+
+    def touch(self, keys, keep_s):
+        pass
 
 
 class SloppyDraft(FakeExecutor):
@@ -49,7 +80,12 @@ class SloppyDraft(FakeExecutor):
 class Simulation:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
-        self.executor = FakeExecutor(rng.choice([6, 12, 40]), rng.choice([1, 4, 16]))
+        kind = list(MODELS)[seed % len(MODELS)]
+        sizes = rng.choice([6, 12, 40]), rng.choice([1, 4, 16])
+        slot_count = rng.choice([1, 3, 12]) if kind == "recurrent" else 0
+        self.executor = FakeExecutor(
+            *sizes, windows=rng.choice(MODELS[kind]), slot_count=slot_count
+        )
         self.executor.before_step = self.fail_now_and_then
         self.settings = {
             "max_in_flight": rng.choice([1, 3, 8]),
@@ -61,10 +97,15 @@ class Simulation:
             "priority_aging_ms": rng.choice([0, 500, 30_000]),
             "prefix_cache": rng.random() < 0.8,
         }
-        self.draft = SloppyDraft(self.executor.page_count, self.executor.page_tokens)
+        self.draft = SloppyDraft(*sizes, windows=rng.choice([(None,), (3, None)]))
         speculation = rng.choice([{}, {"speculate": True}, {"draft": self.draft}])
+        has_disk = self.settings["prefix_cache"] and rng.random() < 0.5
         self.rig = Rig(
-            self.executor, step_s=lambda _: rng.uniform(0.01, 0.3), **self.settings, **speculation
+            self.executor,
+            step_s=lambda _: rng.uniform(0.01, 0.3),
+            blobs=FlakyBlobs(rng) if has_disk else None,
+            **self.settings,
+            **speculation,
         )
         self.plans_ahead = rng.random() < 0.4
         self.arrival_rate = rng.choice([0.05, 0.2, 0.6])
@@ -87,7 +128,8 @@ class Simulation:
                 handle.abort()
             self.step()
         for _ in range(20_000):
-            if len(self.endings) == len(self.submitted) and not self.rig.uncommitted:
+            is_busy = self.rig.uncommitted or self.rig.scheduler.cache.loads
+            if len(self.endings) == len(self.submitted) and not is_busy:
                 return
             self.step()
         pytest.fail("Requests were still open long after the last had arrived.")
@@ -107,6 +149,9 @@ class Simulation:
             "prompt_logprobs": rng.choice([None, None, 0, 2]),
             "n": rng.choice([1, 1, 1, 3]),
             "speculative": rng.random() < 0.9,
+            "caller": rng.choice([None, "a", "b"]),
+            "prompt_cache_key": rng.choice([None, None, "a", "b"]),
+            "prompt_cache_retention_s": rng.choice([1, 300]),
         }
         if rng.random() < 0.15:
             fields |= {"constraint": FORM, "ignore_eos": False}
@@ -117,11 +162,13 @@ class Simulation:
 
     def step(self):
         rig = self.rig
+        if self.rng.random() < 0.4:
+            self.rng.choice([rig.reader, rig.writer]).run(self.rng.choice([1, 9]))
         funded = rig.plan()
         self.check_plan(funded)
         if rig.uncommitted and not (self.plans_ahead and funded and len(rig.uncommitted) == 1):
             rig.commit()
-        elif not funded:
+        elif not funded and not rig.reader:
             assert not rig.running
             deadline = rig.scheduler.next_deadline()
             assert (deadline is not None) == bool(rig.scheduler.queue), "it would sleep for ever"
@@ -139,16 +186,19 @@ class Simulation:
             assert sum(len(segment.token_ids) for segment in prefills) <= budget
         # Urgent work joins this tick unless its equals and betters leave it no room.
         waiter = scheduler.queue.first_as_submitted()
-        if waiter and running and not self.plans_ahead:
+        if waiter and running and not self.plans_ahead and not scheduler.cache.loads:
+            executor = self.executor
             kept = [job for job in running if job.aged_class >= waiter.priority]
-            free_pages = self.executor.page_count - len({p for job in kept for p in job.page_ids})
-            fits = len(waiter.work.token_ids) <= free_pages * self.executor.page_tokens
+            free_pages = executor.page_count - len({p for job in kept for p in job.page_ids})
+            length = -(-len(waiter.work.token_ids) // executor.page_tokens)
+            fits = length * len(executor.cache_windows) <= free_pages
             assert len(kept) == len(running) or not fits
 
     def check_outcomes(self):
         assert self.endings == Counter(range(len(self.submitted)))
-        assert self.rig.used_pages == 0
-        assert self.settings["prefix_cache"] or not self.rig.scheduler.cache.pool.cached_count
+        pool = self.rig.scheduler.cache.stats()
+        assert pool.used_pages == pool.used_state_slots == 0
+        assert self.settings["prefix_cache"] or pool.cached_pages == pool.snapshots == 0
         assert not self.draft.has_read_a_wrong_page
         assert sum(self.rig.scheduler.stats.requests_by_outcome.values()) == len(self.submitted)
         for handle, prompt, fields in self.submitted:
@@ -207,13 +257,15 @@ def test_every_request_ends_once_as_it_would_alone(seed):
 
 def test_the_simulation_reaches_every_outcome():
     seen = Counter()
-    for seed in range(12):
+    for seed in range(18):
         simulation = Simulation(seed)
         simulation.run()
         stats, pool = simulation.rig.scheduler.stats, simulation.rig.scheduler.cache.stats()
         seen.update(stats.requests_by_outcome)
         missed = stats.drafted_tokens - stats.accepted_tokens
         seen.update(accepted=stats.accepted_tokens, missed=missed)
+        seen.update(read=pool.disk_hit_tokens, retained=pool.retained_pages)
+        seen.update(resumed=pool.prefix_hit_tokens if pool.snapshots else 0)
         seen.update(
             preempted=stats.preemptions, hit=pool.prefix_hit_tokens, evicted=pool.evicted_pages
         )

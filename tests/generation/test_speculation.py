@@ -70,6 +70,44 @@ def test_a_draft_model_is_used_as_far_as_it_is_right():
     assert speedup(babbler, 1, 8, draft=ScriptedExecutor([99], page_count=256)) > 0.95
 
 
+@pytest.mark.parametrize("stream_count", [2, 4, 16])
+def test_a_draft_model_reads_no_prompt_for_answers_too_short_to_repay_it(stream_count):
+    times_s = []
+    for draft in (None, babbler()):
+        costs = {"step_s": machine(4), "draft_step_s": lambda batch: machine(4)(batch) / 6}
+        rig = Rig(babbler(), draft=draft, prefill_token_budget=0, **costs)
+        for name in range(stream_count):
+            rig.submit(name, prompt(60, name), 18 + name % 14)
+        rig.tick()
+        started_s = rig.now
+        rig.run()
+        times_s.append(rig.now - started_s)
+    assert times_s[0] / times_s[1] > 0.97
+
+
+def test_a_draft_model_reads_a_prefix_once_and_gives_its_pages_back():
+    draft, read_counts = FakeExecutor(page_count=12), []
+    draft.before_step = lambda batch: read_counts.extend(len(s.token_ids) for s in batch.segments)
+    rig = Rig(FakeExecutor(windows=(9, None)), draft=draft)
+    most_read = []
+    for tag in (0, 0, 1, 2):
+        read_counts.clear()
+        rig.submit("a", prompt(100, tag), 60, seed=len(most_read))
+        rig.run()
+        most_read.append(max(read_counts) > 96)
+    assert most_read == [True, False, True, True]
+
+
+def test_a_recurrent_model_is_refused_as_a_draft_and_says_that_it_gets_none(caplog):
+    with pytest.raises(ModelLoadError, match="can't be a draft model"):
+        InferenceEngine(FakeExecutor(), speculate=FakeExecutor(slot_count=2))
+    caplog.set_level("INFO")
+    with InferenceEngine(ScriptedExecutor(prompt(40), slot_count=2)) as engine:
+        engine.submit(GenerationRequest(prompt_token_ids=prompt(40))).result()
+        assert engine.stats.drafted_tokens == 0
+    assert "Speculation is off" in caplog.text
+
+
 def test_a_draft_model_that_fails_harms_no_request():
     draft = FakeExecutor()
     draft.before_step = lambda batch: 1 / 0

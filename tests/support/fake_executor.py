@@ -4,7 +4,9 @@ import math
 import zlib
 from array import array
 
-from ropeway.compute.batch import NO_TOKEN, SAMPLE, StepResult
+import numpy as np
+
+from ropeway.compute.batch import NO_PAGE, NO_TOKEN, SAMPLE, StepResult
 from ropeway.compute.step_executor import StepExecutor
 from ropeway.models.language_model import GenerationDefaults, LanguageModel
 from tests.support.tokenizers import byte_level_tokenizer
@@ -16,6 +18,9 @@ RAISES = 254
 """A step that holds this token raises."""
 NOT_FINITE = 255
 """Logits after this token are not finite."""
+_TEXTS = {}
+"""By the number that stands for a text: lists that start with its tokens and its numbers, and its
+length. A window or a state holds too little to predict from, so the text is looked up here."""
 
 
 def predict(context, seed):
@@ -47,29 +52,57 @@ def run_alone(prompt, max_tokens, seed=0, ignore_eos=True, choice=0, allowed=Non
 
 
 class FakeExecutor(StepExecutor):
-    """Stores tokens in its pages and predicts from what it reads back, so a wrong page shows.
+    """Predicts from what it reads back from its pages and slots, and raises if one is wrong.
 
     Like real keys, what is stored depends on all the text before it. `before_step` is called with
-    each batch, to block or to raise.
+    each batch that has segments, to block or to raise; that ruins their slots.
     """
 
     attention_break_even_tokens = 2000
 
-    def __init__(self, page_count=64, page_tokens=16, *, tokenizer=TOKENIZER, **model_fields):
-        self.page_count = page_count
+    def __init__(
+        self,
+        page_count=64,
+        page_tokens=16,
+        *,
+        windows=(None,),
+        slot_count=0,
+        tokenizer=TOKENIZER,
+        **model_fields,
+    ):
+        """It has `page_count` pages for each of `windows`."""
+        self.page_count = page_count * len(windows)
+        self.cache_windows = windows
+        self.state_slot_count = slot_count
         self.page_tokens = page_tokens
         fields = {
             "vocab_size": VOCAB_SIZE,
             "max_model_len": page_count * page_tokens,
             "generation_defaults": GenerationDefaults(eos_token_ids=(EOS,)),
+            "fingerprint": lambda: bytes(32),
         }
         self.model = LanguageModel("fake", tokenizer, **fields | model_fields)
-        self.pages = [[(0, None)] * page_tokens for _ in range(page_count)]
+        self._cells = np.full((self.page_count, page_tokens), -1, np.int64)
+        self._states = np.full((slot_count, 1), -1, np.int64)
+        self.page_memory, self.slot_memory = self._cells.view(np.uint8), self._states.view(np.uint8)
         self.before_step = lambda batch: None
         self.closed = False
 
     def step(self, batch):
-        self.before_step(batch)
+        for source, destination in batch.slot_copies:
+            self._states[destination] = self._states[source]
+        slots = [segment.state_slot for segment in batch.segments] if self.state_slot_count else []
+        if len(set(slots)) < len(slots) or min(slots, default=0) < 0:
+            raise SystemError("A segment has no slot of its own.")
+        try:
+            return self._run(batch)
+        except Exception:
+            self._states[slots] = -1
+            raise
+
+    def _run(self, batch):
+        if batch.segments:
+            self.before_step(batch)
         result = StepResult([], [], [])
         for segment in batch.segments:
             context = self._store(segment)
@@ -86,18 +119,33 @@ class FakeExecutor(StepExecutor):
         return predict(context, sampling.seed + 1000 * sampling.choice)[0]
 
     def _store(self, segment):
-        size = self.page_tokens
-        slots = [slot for page in segment.page_ids for slot in self.pages[page]]
-        context = [token for token, _ in slots[: segment.start_position]]
-        key = 0
-        for token, stored_key in slots[: segment.start_position]:
-            key = hash((key, token))
-            if key != stored_key:
-                raise SystemError("A page holds keys computed for another text.")
-        for position, token in enumerate(segment.token_ids, segment.start_position):
-            key = hash((key, token))
-            self.pages[segment.page_ids[position // size]][position % size] = (token, key)
+        """Returns the text through the segment, as its pages and its slot tell it."""
+        start, size = segment.start_position, self.page_tokens
+        end, group_count = start + len(segment.token_ids), len(self.cache_windows)
+        tables = [segment.page_ids[group::group_count] for group in range(group_count)]
+        remembered = []
+        for group, window in enumerate(self.cache_windows):
+            first = max(0, start - window + 1) if window else 0
+            pages = tables[group][first // size : -(-end // size)]
+            if NO_PAGE in pages or len(tables[group]) * size < end:
+                raise SystemError("A page is missing.")
+            held = self._cells[pages].ravel()[first % size :][: start - first].tolist()
+            remembered.append((first, [cell - group for cell in held]))
+        if self.state_slot_count and start:
+            remembered.append((start - 1, self._states[segment.state_slot].tolist()))
+        last = next((cells[-1] for _, cells in remembered if cells), 0)
+        context, cells, length = _TEXTS.get(last, ([], [], 0))
+        context, cells = context[:length], cells[:length]
+        if len(context) != start or any(cells[at:] != held for at, held in remembered):
+            raise SystemError("A page or a slot holds what was computed for another text.")
+        for position, token in enumerate(segment.token_ids, start):
             context.append(token)
+            cells.append(hash((cells[-1] if cells else 0, token)) >> 8 << 6)
+            _TEXTS.setdefault(cells[-1], (context, cells, position + 1))
+            for group, table in enumerate(tables):
+                self._cells[table[position // size], position % size] = cells[-1] + group
+        if self.state_slot_count:
+            self._states[segment.state_slot] = cells[-1]
         if RAISES in segment.token_ids:
             raise ArithmeticError("poisoned")
         return context

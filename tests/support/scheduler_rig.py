@@ -1,14 +1,19 @@
 """Drives the real step scheduler by hand, on a fake clock."""
 
 from collections import Counter
+from concurrent.futures import Future
 
 from ropeway import GenerationRequest, RequestAbortedError, RequestHandle
+from ropeway.compute.batch import NO_PAGE, NO_SLOT
 from ropeway.core.channel import Channel
+from ropeway.generation.disk_tier import DiskTier
+from ropeway.generation.kv_cache import KVCache
 from ropeway.generation.preparation import prepare_request
 from ropeway.generation.runner import TickRunner
 from ropeway.generation.scheduler import StepScheduler
 from ropeway.generation.settings import EngineSettings
 from ropeway.generation.transcript import TokenTranscript
+from ropeway.generation.transfers import Holding
 from tests.support.fake_executor import FakeExecutor
 
 
@@ -27,27 +32,51 @@ class TimedExecutor:
         return getattr(self._executor, name)
 
     def step(self, batch):
-        self._rig.now += self._step_s(batch)
+        self._rig.now += self._step_s(batch) if batch.segments else 0
         return self._executor.step(batch)
 
 
+class HeldThread(list):
+    """Stands in for a thread: its tasks run when `run` is called."""
+
+    def submit(self, task, *arguments):
+        self.append(lambda: task(*arguments))
+        return Future()
+
+    def run(self, most=10**9):
+        for _ in range(min(most, len(self))):
+            self.pop(0)()
+
+
 class Rig:
-    """`step_s` says how long a batch takes."""
+    """`step_s` says how long a batch takes. With `blobs` it has a disk tier."""
 
     def __init__(
-        self, executor=None, *, step_s=lambda batch: 0.01, speculate=False, draft=None, **settings
+        self,
+        executor=None,
+        *,
+        step_s=lambda batch: 0.01,
+        speculate=False,
+        draft=None,
+        draft_step_s=lambda batch: 0.002,
+        blobs=None,
+        **settings,
     ):
         self.executor = executor = executor or FakeExecutor()
+        settings = EngineSettings(**settings)
+        self.reader, self.writer = threads = HeldThread(), HeldThread()
+        disk = None
+        if blobs is not None:
+            disk = DiskTier(blobs, executor.model.fingerprint(), executor, iter(threads).__next__)
         self.scheduler = StepScheduler(
-            EngineSettings(**settings),
-            page_count=executor.page_count,
-            page_tokens=executor.page_tokens,
+            settings,
+            KVCache(executor, reuse_prefixes=settings.prefix_cache, is_on_disk=disk and disk.has),
             attention_break_even_tokens=executor.attention_break_even_tokens,
             speculates=speculate or draft is not None,
         )
-        timed_draft = draft and TimedExecutor(draft, self, lambda batch: 0.002)
+        timed_draft = draft and TimedExecutor(draft, self, draft_step_s)
         self.runner = TickRunner(
-            TimedExecutor(executor, self, step_s), timed_draft, lambda: self.now
+            TimedExecutor(executor, self, step_s), timed_draft, disk, lambda: self.now
         )
         self.now = 1000.0
         self.uncommitted = []
@@ -87,15 +116,17 @@ class Rig:
 
     def tick(self):
         funded = self.plan()
-        if funded:
+        if self.uncommitted:
             self.commit()
         return funded
 
     def run(self, max_ticks=5000):
         """Tick until there is nothing to do, and return what each tick held."""
         ticks = []
-        while funded := self.tick():
-            ticks.append(funded)
+        while (funded := self.tick()) or self.reader or self.writer:
+            self.reader.run()
+            self.writer.run()
+            ticks += [funded] if funded else []
             assert len(ticks) < max_ticks
         return ticks
 
@@ -108,15 +139,25 @@ class Rig:
         return self.scheduler.cache.stats().used_pages
 
     def audit_pages(self):
-        """Every page is held by exactly those who list it, and none in use by a batch is free."""
-        held = Counter(page for job in self.scheduler.running.values() for page in job.page_ids)
-        for tick in self.uncommitted:
-            held.update(page for pages in tick.releases for page in pages)
-        counts = self.scheduler.cache.pool.holder_counts
-        assert held == {page: count for page, count in enumerate(counts) if count}
-        assert self.used_pages == len(held)
-        for tick in self.uncommitted:
-            assert all(held[page] for segment in tick.batch.segments for page in segment.page_ids)
+        """Every page and slot is held by exactly those who list it, and none in use is free."""
+        cache, running = self.scheduler.cache, self.scheduler.running.values()
+        holdings = [Holding(job.page_ids, job.slot) for job in running]
+        holdings += [holding for tick in self.uncommitted for holding in tick.releases]
+        holdings += [load.abandoned for load in cache.loads if load.abandoned]
+        held = Counter(page for each in holdings for page in each.page_ids if page != NO_PAGE)
+        assert held == {page: count for page, count in enumerate(cache.pool.holder_counts) if count}
+        slots = [each.slot for each in holdings if each.slot != NO_SLOT]
+        stats = cache.stats()
+        assert (stats.used_pages, stats.used_state_slots) == (len(held), len(set(slots)))
+        assert len(slots) == len(set(slots))
+        for segment in (segment for tick in self.uncommitted for segment in tick.batch.segments):
+            assert all(held[page] for page in segment.page_ids if page != NO_PAGE)
+            assert segment.state_slot in (NO_SLOT, *slots)
+        windows, size = self.executor.cache_windows, self.executor.page_tokens
+        for job in running:
+            for group, window in enumerate(windows):
+                expired_count = max(0, job.computed - window + 1) // size if window else 0
+                assert set(job.page_ids[group :: len(windows)][:expired_count]) <= {NO_PAGE}
 
     def _deliver(self):
         self.scheduler.outbox.take().deliver()

@@ -12,7 +12,6 @@ from ropeway.core.priority import Priority
 
 MAX_TOP_LOGPROBS = 20
 MAX_CHOICES = 128
-MAX_RETENTION_S = 366 * 86_400
 
 _LARGEST_FLOAT32 = 3.4e38
 _INPUT_FIELDS = ("prompt", "prompt_token_ids", "messages")
@@ -27,6 +26,7 @@ _NEVER_UNSET = (
     "prompt_cache_retention_s",
 )
 _MAX_BIAS = 100
+_YEAR_S = 366 * 86_400
 # Field: the kind of number, its least and greatest value, and those limits in words.
 _NUMBER_RULES: dict[str, tuple[type, float, float, str]] = {
     "max_tokens": (Integral, 0, sys.float_info.max, "an integer, 0 or more"),
@@ -42,7 +42,7 @@ _NUMBER_RULES: dict[str, tuple[type, float, float, str]] = {
     "seed": (Integral, -(2**63), 2**64 - 1, "an integer that fits in 64 bits"),
     "logprobs": (Integral, 0, MAX_TOP_LOGPROBS, f"an integer from 0 to {MAX_TOP_LOGPROBS}"),
     "prompt_logprobs": (Integral, 0, MAX_TOP_LOGPROBS, f"an integer from 0 to {MAX_TOP_LOGPROBS}"),
-    "prompt_cache_retention_s": (Real, 0, MAX_RETENTION_S, "a number of seconds, up to a year"),
+    "prompt_cache_retention_s": (Real, 0, _YEAR_S, "a number of seconds, up to a year"),
 }
 
 

@@ -90,6 +90,11 @@ class Worker(Generic[PlanT, OutcomeT]):
             mail = self._scheduler.outbox.take()
         mail.deliver()
 
+    def wake(self) -> None:
+        """Have it plan again: something that the scheduler waits for has happened."""
+        with self._condition:
+            self._condition.notify()
+
     def close(self) -> None:
         """End every request now, and the thread once the step that it is in returns."""
         if self._is_stuck:

@@ -1,5 +1,6 @@
 """The library's front door: submit requests to a model, and read how the engine is doing."""
 
+import logging
 import os
 import threading
 import time
@@ -11,7 +12,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from math import inf
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from ropeway.compute.executor import ModelExecutor
 from ropeway.compute.step_executor import StepExecutor
@@ -27,7 +28,9 @@ from ropeway.core.results import GenerationResult
 from ropeway.core.worker import Worker
 from ropeway.generation.activity import Activity
 from ropeway.generation.bulk import GenerationHandle, generate_in_bulk
+from ropeway.generation.disk_tier import DiskTier
 from ropeway.generation.intake import GenerationChannel
+from ropeway.generation.kv_cache import KVCache
 from ropeway.generation.preparation import prepare_request
 from ropeway.generation.runner import TickRunner
 from ropeway.generation.scheduler import StepScheduler
@@ -38,8 +41,14 @@ from ropeway.generation.stats import EngineStats, KVCacheStats
 from ropeway.generation.transcript import TextTranscript, TokenTranscript
 from ropeway.models.language_model import LanguageModel
 
+if TYPE_CHECKING:
+    from ropeway.storage.directory import StateDirectory
+
+logger = logging.getLogger(__name__)
+
 _MODELLESS_SPECULATION = ("ngram", "off")
 _DRAFT_QUANTIZATION = "int4"
+_NO_SPECULATION = "Speculation is off: this model's recurrent state can't take back a wrong guess."
 
 
 class InferenceEngine:
@@ -62,6 +71,8 @@ class InferenceEngine:
             for none of them (`max_in_flight`).
         step_timeout_ms: A step that runs longer is taken to be stuck, which fails every request
             and ends the engine (300,000). 0 is never.
+        state_dir: A folder in which the prefix cache lasts beyond eviction and restarts (None).
+        state_dir_size: Its bound in bytes (10 GiB).
     """
 
     def __init__(
@@ -107,10 +118,12 @@ class InferenceEngine:
         """Load a checkpoint from a Hub id or a folder, and start an engine on it."""
         from ropeway.models.loader import load_executor
 
-        EngineSettings(max_in_flight, **options)  # refuse a bad setting before the slow part
+        settings = EngineSettings(max_in_flight, **options)  # refuse a bad one before the slow part
         if not isinstance(speculate, str | os.PathLike):
             raise ValueError(f"speculate must be ngram, off or a model, not {speculate!r}.")
         with ExitStack() as loaded:
+            if settings.state_dir is not None:  # likewise
+                loaded.enter_context(_open_state_directory(settings))
             executor = load_executor(
                 model,
                 dtype=dtype,
@@ -122,12 +135,16 @@ class InferenceEngine:
             loaded.callback(executor.close)
             if isinstance(speculate, str) and speculate in _MODELLESS_SPECULATION:
                 engine = cls(executor, max_in_flight, speculate=speculate, **options)
+            elif executor.state_slot_count:
+                logger.warning("The draft model %s is not loaded. %s", speculate, _NO_SPECULATION)
+                engine = cls(executor, max_in_flight, speculate="off", **options)
             else:
+                row_count = executor.page_count // len(executor.cache_windows)
                 draft = load_executor(
                     speculate,
                     quantize=_DRAFT_QUANTIZATION,
                     threads=threads,
-                    kv_cache_tokens=executor.page_count * executor.page_tokens,
+                    kv_cache_tokens=row_count * executor.page_tokens,
                 )
                 loaded.callback(draft.close)
                 engine = cls(executor, max_in_flight, speculate=draft, **options)
@@ -185,6 +202,9 @@ class InferenceEngine:
 
     def release_prompt_cache(self, prompt_cache_key: str, cache_salt: str | None = None) -> None:
         """End the retention that requests with this key and salt have asked for so far."""
+        if isinstance(self._scheduler, StepScheduler):
+            with self._worker.editing():
+                self._scheduler.cache.retention.release((prompt_cache_key, cache_salt))
 
     def drain(self, timeout_s: float | None = None) -> bool:
         """Refuse new requests for good, and wait for the open ones. Returns whether all ended."""
@@ -271,7 +291,8 @@ class InferenceEngine:
         if not isinstance(self._scheduler, StepScheduler):
             return None
         with self._worker.editing():
-            return self._scheduler.cache.stats()
+            pool = self._scheduler.cache.stats()
+        return pool if pool.total_pages else None
 
     @property
     def kv_free_pages(self) -> int | None:
@@ -306,25 +327,48 @@ class InferenceEngine:
     def _start_batching(
         self, executor: StepExecutor[LanguageModel], speculate: str | StepExecutor[LanguageModel]
     ) -> None:
-        runner = TickRunner(executor, speculate if isinstance(speculate, StepExecutor) else None)
+        settings = self._settings
+        draft = speculate if isinstance(speculate, StepExecutor) else None
+        if executor.state_slot_count and speculate != "off":
+            logger.log(logging.WARNING if draft else logging.INFO, _NO_SPECULATION)
+        with ExitStack() as opened:
+            disk = None
+            if settings.state_dir is not None and settings.prefix_cache:
+                if executor.model.fingerprint is None:
+                    raise ValueError("state_dir needs a model that has a fingerprint.")
+                directory = opened.enter_context(_open_state_directory(settings))
+                disk = DiskTier(directory.cache, executor.model.fingerprint(), executor)
+                opened.callback(disk.close)
+            cache = KVCache(
+                executor,
+                reuse_prefixes=settings.prefix_cache,
+                is_on_disk=disk.has if disk else None,
+            )
+            runner = TickRunner(executor, draft, disk)
+            if disk:
+                opened.callback(lambda: runner.transfer(cache.transfers))
+            self._owned.append(opened.pop_all().close)
+        self._scheduler = StepScheduler(
+            settings,
+            cache,
+            attention_break_even_tokens=executor.attention_break_even_tokens,
+            speculates=speculate != "off",
+        )
         owned = self._owned  # the worker must not refer to the engine, or it is never collected
 
         def clean_up() -> None:
             for close in owned:
                 close()
 
-        self._scheduler = StepScheduler(
-            self._settings,
-            page_count=executor.page_count,
-            page_tokens=executor.page_tokens,
-            attention_break_even_tokens=executor.attention_break_even_tokens,
-            speculates=speculate != "off",
-        )
         self._start_worker(runner.run, clean_up)
+        if disk:
+            disk.on_loaded = self._worker.wake
 
     def _start_serially(self, executor: ModelExecutor) -> None:
         if not callable(getattr(getattr(executor, "model", None), "generate", None)):
             raise TypeError("An executor needs a `model` that has a `generate(request)` method.")
+        if self._settings.state_dir is not None:
+            raise ValueError("state_dir holds KV pages, and a model served serially has none.")
         runner = SerialRunner(executor.model)
         self._scheduler = SerialScheduler(self._settings)
         self._start_worker(runner.advance, runner.close)
@@ -403,3 +447,10 @@ class InferenceEngine:
             raise EngineClosedError("The engine is closed.")
         if self._is_draining:
             raise EngineClosedError("The engine is shutting down, and takes no new requests.")
+
+
+def _open_state_directory(settings: EngineSettings) -> "StateDirectory":
+    from ropeway.storage.directory import StateDirectory
+
+    assert settings.state_dir is not None
+    return StateDirectory.open(settings.state_dir, settings.state_dir_size)

@@ -1,11 +1,15 @@
 """One choice of a request, as the step scheduler sees it: its tokens, and how many are done."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from ropeway.compute.batch import SAMPLE, Segment
+from ropeway.compute.batch import NO_SLOT, SAMPLE, Segment
 from ropeway.core.priority import PriorityRequest
 from ropeway.generation.speculation.draft import DraftHistory
 from ropeway.generation.transcript import TokenTranscript
+
+if TYPE_CHECKING:
+    from ropeway.generation.transfers import Load
 
 _SAMPLE_ONLY = (SAMPLE,)
 
@@ -14,6 +18,7 @@ _SAMPLE_ONLY = (SAMPLE,)
 class Job(PriorityRequest[TokenTranscript]):
     """It has no phases: it owes the tokens it knows minus those that are planned."""
 
+    is_running: bool = False
     aged_class: int = 0
     planned: int = 0
     """Positions below this are computed, or in a batch that is not committed yet."""
@@ -24,7 +29,17 @@ class Job(PriorityRequest[TokenTranscript]):
     """Greater for the job that was put in a batch more recently."""
     page_ids: list[int] = field(default_factory=list)
     """Replaced, never emptied, when the job stops running: that marks its segments as stale."""
+    capacity: int = 0
+    """Positions below this have their pages, or have had them."""
     page_hashes: list[bytes] = field(default_factory=list)
+    slot: int = NO_SLOT
+    checkpoints: set[int] = field(default_factory=set)
+    """Lengths, in pages, at which its recurrent state is worth a lasting snapshot."""
+    rolling_snapshot: bytes = b""
+    """The key of the snapshot that its next one replaces."""
+    retry_until: int = 0
+    """A failed batch ruined its recurrent state here. Until it is back, it may not fail again."""
+    load: "Load | None" = None
     draft_history: DraftHistory | None = None
 
     @property
@@ -35,7 +50,9 @@ class Job(PriorityRequest[TokenTranscript]):
     def is_decoding(self) -> bool:
         """Whether all that it owes is the token it sampled last."""
         work = self.work
-        return work.completion_tokens > 0 and len(work.token_ids) - self.planned == 1
+        return (
+            work.completion_tokens > 0 and len(work.token_ids) - 1 == self.planned == self.computed
+        )
 
     def place(self) -> tuple[int, int]:
         """Sorts the most urgent, oldest job first."""
@@ -51,4 +68,13 @@ class Job(PriorityRequest[TokenTranscript]):
         if (unscored := work.first_unscored_position) is not None:
             targets = (*token_ids[max(start, unscored) + 1 : end + 1], *targets)
         history = token_ids[:end] if work.sampling.needs_history else ()
-        return Segment(token_ids[start:end], start, self.page_ids, targets, work.sampling, history)
+        return Segment(
+            token_ids[start:end],
+            start,
+            self.page_ids,
+            targets,
+            work.sampling,
+            history,
+            (),
+            self.slot,
+        )

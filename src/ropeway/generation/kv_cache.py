@@ -1,161 +1,275 @@
-"""Gives jobs their KV pages, sharing those whose contents are already computed.
+"""Gives jobs their KV pages and state slots, sharing whatever is already computed.
 
-A full page is known by a hash of its tokens and of the page before it, so equal hashes mean equal
-text from position 0. A page becomes matchable only once the batch that filled it has committed.
-
-The choices of one request share its prompt in the same way. With the prefix cache off, they do so
-under a salt that is theirs alone.
+A page becomes matchable only once the batch that filled it has committed. A job takes a page of
+every cache group for each page of its text, and gives back those that leave their group's window.
 """
 
-from array import array
+import sys
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from hashlib import sha256
-from itertools import chain
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-from ropeway.core.results import TokenLogprob
+from ropeway.compute.batch import NO_PAGE, NO_SLOT
+from ropeway.compute.step_executor import StepExecutor
+from ropeway.generation.disk_orders import DiskOrders
 from ropeway.generation.job import Job
 from ropeway.generation.page_pool import PagePool
-from ropeway.generation.prompt_scores import PageScores, copied
+from ropeway.generation.prefixes import SNAPSHOT_TAG, Prefixes
+from ropeway.generation.prompt_scores import adopt_scores, keep_scores, scored_length
+from ropeway.generation.retention import Retention
+from ropeway.generation.state_slots import StateSlots
 from ropeway.generation.stats import KVCacheStats
+from ropeway.generation.transfers import Holding, Load, Transfers
+
+_LEAST_RETENTION_SIZE = 16_384
 
 
 class KVCache:
-    def __init__(self, page_count: int, page_tokens: int, *, reuse_prefixes: bool) -> None:
-        self.pool = PagePool(page_count)
-        self.page_tokens = page_tokens
-        self._reuse_prefixes = reuse_prefixes
-        self._query_tokens = 0
-        self._hit_tokens = 0
+    """It reads only the sizes of `executor`. `is_on_disk` takes a key."""
 
-    def fits(self, job: Job, once_released: Iterable[Sequence[int]] = ()) -> bool:
-        """Whether a waiting job's known tokens fit, supposing that these pages were released."""
+    def __init__(
+        self,
+        executor: StepExecutor[Any],
+        *,
+        reuse_prefixes: bool,
+        is_on_disk: Callable[[bytes], bool] | None = None,
+    ) -> None:
+        windows, slot_count = executor.cache_windows, executor.state_slot_count
+        self.page_tokens = executor.page_tokens
+        self.retention = Retention(max(2 * executor.page_count, _LEAST_RETENTION_SIZE), self._touch)
+        self.pool = PagePool(executor.page_count, self.retention.covers)
+        self._prefixes = Prefixes(
+            self.page_tokens, windows, has_state=slot_count > 0, are_shared=reuse_prefixes
+        )
+        self._slot_pool = PagePool(slot_count, self.retention.covers)
+        self.slots = StateSlots(self._slot_pool, self._prefixes) if slot_count else None
+        self._disk = is_on_disk and DiskOrders(is_on_disk, self._prefixes, self.pool, self.slots)
+        self._group_count = len(windows)
+        self._windowed_groups = [(group, size) for group, size in enumerate(windows) if size]
+        self.transfers = Transfers()
+        """Whoever runs them replaces this."""
+        self.loads: dict[Load, Job] = {}
+        """Those under way. Such a job is admitted, but must be left out of batches."""
+        self._query_tokens = self._hit_tokens = self._disk_hit_tokens = 0
+
+    def fits(self, job: Job, once_released: Sequence[Holding] = ()) -> bool:
+        """Whether a waiting job's known tokens fit, supposing that these were released."""
+        if self.slots and not (self._slot_pool.free_count or once_released):
+            return False
         holder_counts = self.pool.holder_counts
-        releases = Counter(chain.from_iterable(once_released))
+        releases = Counter(page for each in once_released for page in each.page_ids)
+        del releases[NO_PAGE]
         freed = sum(count == holder_counts[page] for page, count in releases.items())
-        still_held = sum(holder_counts[page] > releases.get(page, 0) for page in self._match(job))
-        return self._pages_for(job) - still_held <= self.pool.free_count + freed
+        length, _ = self._match(job)
+        shared = self._matched_pages(job, length).values()
+        unheld = sum(holder_counts[page] <= releases.get(page, 0) for page in shared)
+        new = (self._length_of(job) - length) * self._group_count
+        return unheld + new <= self.pool.free_count + freed
 
-    def allocate(self, job: Job) -> None:
-        """Give a job that `fits` pages for all its known tokens."""
-        if self._reuse_prefixes and not job.channel.admitted:
+    def allocate(self, job: Job, running: Iterable[Job]) -> None:
+        """Give a job that `fits` its slot, and pages for all its known tokens."""
+        if self._prefixes.are_shared and not job.channel.admitted:
             self._query_tokens += job.work.prompt_length
         self.skip_cached(job)
-        job.page_ids += [self.pool.take() for _ in range(self._pages_for(job) - len(job.page_ids))]
+        if self.slots:
+            self.slots.choose_checkpoints(job, running)
+            if job.slot == NO_SLOT:
+                self.slots.resume(job, 0, self.transfers)
+        job.capacity = job.computed if self._group_count else sys.maxsize
+        while job.capacity < len(job.work.token_ids):
+            self.grow(job)
+        self._start_load(job, self._prefixes.skippable(job))
 
-    def skip_cached(self, job: Job) -> None:
-        """Move a job past the pages that others have computed, swapping them for its own."""
-        if job.planned != job.computed or not (pages := self._match(job)):
-            return
-        first = job.computed // self.page_tokens
-        end = first + len(pages)
-        for index, page in enumerate(pages, first):
-            self.pool.share(page)
-            self._adopt_scores(job, index, page)
-        self.pool.release(job.page_ids[first:end])
-        job.page_ids[first:end] = pages
-        position = end * self.page_tokens
-        # Finding its own work again after a preemption is no hit.
-        hits = min(position, job.work.prompt_length) - max(job.computed, job.ever_computed)
-        if hits > 0:
-            job.work.cached_tokens += hits
-            self._hit_tokens += hits
-        job.planned = job.computed = position
+    @property
+    def can_grow(self) -> bool:
+        return self.pool.free_count >= self._group_count
+
+    def grow(self, job: Job) -> None:
+        job.page_ids += [self.pool.take() for _ in range(self._group_count)]
+        job.capacity += self.page_tokens
 
     def room_ahead(self, job: Job, wanted: int, *, spared_pages: int) -> int:
         """How many of `wanted` positions past a job's known tokens it can have pages for."""
-        known, size = len(job.work.token_ids), self.page_tokens
-        while len(job.page_ids) * size < known + wanted and self.pool.free_count > spared_pages:
-            job.page_ids.append(self.pool.take())
-        return max(0, min(wanted, len(job.page_ids) * size - known))
+        known = len(job.work.token_ids)
+        if self.slots:  # a snapshot can be taken only where a segment ends
+            wanted = min(wanted, -known % self.page_tokens)
+        least_free = (spared_pages + 1) * self._group_count
+        while job.capacity < known + wanted and self.pool.free_count >= least_free:
+            self.grow(job)
+        return max(0, min(wanted, job.capacity - known))
+
+    def skip_cached(self, job: Job) -> None:
+        """Move a job past the pages that others have computed, swapping them for its own."""
+        if job.planned != job.computed:
+            return
+        first = job.computed // self.page_tokens
+        length, paged_length = self._match(job)
+        if self.slots and paged_length > length and None in self._prefixes.windows:
+            job.checkpoints.add(paged_length)  # texts part here, so a third may want to resume here
+        if length == first:
+            return
+        table, pages = job.page_ids, self._matched_pages(job, length)
+        table += [NO_PAGE] * (length * self._group_count - len(table))
+        for page in pages.values():
+            self.pool.share(page)
+        self.pool.release([table[place] for place in pages])
+        for place, page in pages.items():
+            table[place] = page
+        for index in range(first, length):
+            adopt_scores(job.work, self.pool.scores.get(job.page_hashes[index]), self._end(index))
+        if self.slots:
+            self.slots.resume(job, length, self.transfers)
+        self._jump(job, length)
 
     def next_page_hash(self, job: Job) -> bytes | None:
         """The hash of the page that a job would compute next, if it could skip that page."""
         index = job.planned // self.page_tokens
-        return self._hash(job, index) if index < self._skippable_pages(job) else None
+        return self._prefixes.hash(job, index) if index < self._prefixes.skippable(job) else None
 
     def advance(self, job: Job, computed: int) -> None:
         """Record that a job's positions below `computed` are stored, and scored if need be."""
-        if job.computed // self.page_tokens != computed // self.page_tokens:
-            self._publish(job, job.page_ids, job.computed, computed)
-        job.computed = computed
+        before, job.computed = job.computed, computed
+        if before // self.page_tokens != computed // self.page_tokens:
+            length = self._prefixes.shareable(job, computed)
+            self._publish(job, before // self.page_tokens, length)
+            if self.slots and computed == length * self.page_tokens:
+                self.slots.snapshot(job, length, self.transfers)
+        if self._windowed_groups:
+            self._give_back_expired(job, before, computed)
+        if before < job.work.prompt_length <= computed:
+            self._remember(job)
+
+    def finish_loads(self) -> None:
+        """Let the jobs whose loads have ended go on, from as far as they got."""
+        for load, job in list(self.loads.items()):
+            if load.loaded_count is None:
+                continue
+            del self.loads[load]
+            if load.abandoned:
+                self.release(load.abandoned)
+                continue
+            job.load = None
+            if load.loaded_count < len(load.targets):
+                self._start_load(job, load.length - 1)
+                continue
+            first = job.computed // self.page_tokens
+            self._disk_hit_tokens += self._jump(job, load.length)
+            self._publish(job, first, load.length)
+            if self.slots:
+                job.checkpoints.add(load.length)
+                self.slots.snapshot(job, load.length, self.transfers)
+
+    def detach(self, job: Job) -> Holding | None:
+        """Take all that a job holds, for the caller to `release`, unless a load writes to it."""
+        self._remember(job)
+        holding, load = Holding(job.page_ids, job.slot), job.load
+        job.page_ids, job.slot, job.load = [], NO_SLOT, None
+        job.planned = job.computed = job.capacity = 0
+        if load:
+            load.abandoned = holding
+            return None
+        return holding
+
+    def release(self, holding: Holding) -> None:
+        self.pool.release(holding.page_ids)
+        if holding.slot != NO_SLOT:
+            self._slot_pool.release((holding.slot,))
 
     def forget_private_pages(self, job: Job) -> None:
         """The last of a request's choices has ended."""
-        if not self._reuse_prefixes:
-            for index in range(self._shareable_pages(job, job.work.prompt_length)):
-                self.pool.forget(self._hash(job, index))
+        if not self._prefixes.are_shared:
+            length = self._prefixes.shareable(job, job.work.prompt_length)
+            for _, key in self._prefixes.pages(job, 0, length):
+                self.pool.forget(key)
+            for page_hash in job.page_hashes:
+                self._slot_pool.forget(page_hash + SNAPSHOT_TAG)
 
     def stats(self) -> KVCacheStats:
-        total_pages = len(self.pool.holder_counts)
         return KVCacheStats(
             page_tokens=self.page_tokens,
-            total_pages=total_pages,
-            used_pages=total_pages - self.pool.free_count,
+            total_pages=len(self.pool.holder_counts),
+            used_pages=self.pool.used_count,
             cached_pages=self.pool.cached_count,
+            retained_pages=self.pool.retained_count,
             prefix_query_tokens=self._query_tokens,
             prefix_hit_tokens=self._hit_tokens,
+            disk_hit_tokens=self._disk_hit_tokens,
             evicted_pages=self.pool.evictions,
+            used_state_slots=self._slot_pool.used_count,
+            snapshots=self._slot_pool.cached_count,
         )
 
-    def _pages_for(self, job: Job) -> int:
+    def _length_of(self, job: Job) -> int:
         return -(-len(job.work.token_ids) // self.page_tokens)
 
-    def _shareable_pages(self, job: Job, token_count: int) -> int:
-        if self._reuse_prefixes:
-            return token_count // self.page_tokens
-        work = job.work
-        return min(token_count, work.prompt_length) // self.page_tokens if work.request.n > 1 else 0
+    def _end(self, index: int) -> int:
+        return (index + 1) * self.page_tokens
 
-    def _skippable_pages(self, job: Job) -> int:
-        """The last token is always computed, since its logits are needed."""
-        return self._shareable_pages(job, len(job.work.token_ids) - 1)
+    def _has(self, key: bytes) -> bool:
+        return key in self.pool or key in self._slot_pool
 
-    def _publish(self, job: Job, page_ids: Sequence[int], start: int, end: int) -> None:
-        size = self.page_tokens
-        for index in range(start // size, self._shareable_pages(job, end)):
-            page = self.pool.publish(page_ids[index], self._hash(job, index))
-            known = (job.work.prompt_logprobs or [])[index * size + 1 : (index + 1) * size + 1]
-            if len(known) == size and not job.work.sampling.choice:
-                scores = [score for score in known if score]
-                self.pool.scores.setdefault(page, PageScores()).keep(scores)
+    def _match(self, job: Job) -> tuple[int, int]:
+        """How many pages a job could go on from, and how many but for windows and state."""
+        prefixes = self._prefixes
+        length = prefixes.unbroken(job, prefixes.skippable(job), self._has)
+        if job.work.first_unscored_position is not None:
+            kept = [self.pool.scores.get(prefixes.hash(job, index)) for index in range(length)]
+            length = scored_length(job.work, kept, self.page_tokens)
+        return prefixes.resumable(job, length, self._has), length
 
-    def _match(self, job: Job) -> list[int]:
-        """The cached pages that continue a job from its first unfinished one."""
-        pages = []
-        for index in range(job.computed // self.page_tokens, self._skippable_pages(job)):
-            page = self.pool.find(self._hash(job, index))
-            if page is None or self._missing_scores(job, index, page) is None:
-                break
-            pages.append(page)
-        return pages
+    def _matched_pages(self, job: Job, length: int) -> dict[int, int]:
+        """By their places in the job's page table."""
+        first, position = job.computed // self.page_tokens, length * self.page_tokens
+        keys = self._prefixes.pages(job, first, length, seen_from=position)
+        return {place: page for place, key in keys if (page := self.pool.find(key)) is not None}
 
-    def _missing_scores(self, job: Job, index: int, page: int) -> Sequence[TokenLogprob] | None:
-        """The page's scores that the job has yet to get, or None if they aren't kept."""
-        work, end = job.work, (index + 1) * self.page_tokens
-        unscored = work.first_unscored_position
-        if unscored is None or unscored >= end:
-            return ()
-        kept = self.pool.scores.get(page)
-        scores = kept.find(work.token_ids[end], work.request.prompt_logprobs or 0) if kept else None
-        return scores and scores[unscored - end :]
+    def _jump(self, job: Job, length: int) -> int:
+        """Move a job to the end of a prefix that it now has. Returns how many tokens were hits."""
+        position = length * self.page_tokens
+        self._give_back_expired(job, job.computed, position)
+        # Finding its own work again after a preemption is no hit.
+        done = max(job.computed, job.ever_computed)
+        hits = max(0, min(position, job.work.prompt_length) - done)
+        job.work.cached_tokens += hits
+        self._hit_tokens += hits
+        job.planned = job.computed = position
+        return hits
 
-    def _adopt_scores(self, job: Job, index: int, page: int) -> None:
-        work = job.work
-        if work.prompt_logprobs and (scores := self._missing_scores(job, index, page)):
-            work.prompt_logprobs += copied(scores, work.request.prompt_logprobs)
+    def _give_back_expired(self, job: Job, before: int, position: int) -> None:
+        table, first_in_window = job.page_ids, self._prefixes.first_in_window
+        for group, window in self._windowed_groups:
+            for index in range(first_in_window(window, before), first_in_window(window, position)):
+                place = index * self._group_count + group
+                self.pool.release((table[place],))
+                table[place] = NO_PAGE
 
-    def _hash(self, job: Job, index: int) -> bytes:
-        hashes = job.page_hashes
-        while len(hashes) <= index:
-            start = len(hashes) * self.page_tokens
-            tokens = array("i", job.work.token_ids[start : start + self.page_tokens])
-            before = hashes[-1] if hashes else self._root_hash(job)
-            hashes.append(sha256(b"page" + before + tokens.tobytes()).digest())
-        return hashes[index]
+    def _publish(self, job: Job, first: int, length: int) -> None:
+        for place, key in self._prefixes.pages(job, first, length):
+            if job.page_ids[place] != NO_PAGE:
+                self.pool.publish(job.page_ids[place], key)
+        if job.work.prompt_logprobs and not job.work.sampling.choice:
+            for index in range(first, length):
+                if (key := job.page_hashes[index]) in self.pool:
+                    keep_scores(job.work, self.pool.scores, key, self._end(index), self.page_tokens)
 
-    def _root_hash(self, job: Job) -> bytes:
-        """Tagged differently from a page, so that no salt can pose as one."""
-        work = job.work
-        salt = work.request.cache_salt if self._reuse_prefixes else work.request_id
-        return sha256(f"salt{'' if salt is None else salt}".encode()).digest()
+    def _remember(self, job: Job) -> None:
+        """Retain and save a job's text, when its prompt is done and when it stops."""
+        request, length = job.work.request, job.computed // self.page_tokens
+        if not (length and self._prefixes.are_shared):
+            return
+        if request.prompt_cache_key and request.prompt_cache_retention_s:
+            owner = request.prompt_cache_key, request.cache_salt
+            self.retention.keep(owner, job.page_hashes[:length], request.prompt_cache_retention_s)
+        if self._disk and (save := self._disk.save(job)):
+            self.transfers.saves.append(save)
+
+    def _start_load(self, job: Job, limit: int) -> None:
+        if self._disk and (load := self._disk.load(job, limit)):
+            job.load = load
+            self.loads[load] = job
+            self.transfers.loads.append(load)
+
+    def _touch(self, page_hash: bytes) -> None:
+        for tag in self._prefixes.group_tags:
+            self.pool.touch(page_hash + tag)
+        self._slot_pool.touch(page_hash + SNAPSHOT_TAG)

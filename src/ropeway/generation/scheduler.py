@@ -4,6 +4,9 @@ A tick gives decoding jobs their next page, admits, then funds decodes and, up t
 It also grants room for drafts: tokens, guessed or forced, that count only if they are then sampled.
 `plan` may run ahead of `commit`. A job that stops running meanwhile leaves a stale segment, which
 is ignored, and its pages are released only when the last batch that could use them commits.
+
+Recurrent state moves only forward. So a job that has it is in one batch at a time, gets no guesses,
+and after a failed batch starts again from a snapshot.
 """
 
 from collections import deque
@@ -20,6 +23,7 @@ from ropeway.generation.settings import EngineSettings
 from ropeway.generation.speculation.draft import Draft, DraftHistory
 from ropeway.generation.tick import Tick, TickOutcome
 from ropeway.generation.transcript import TokenTranscript
+from ropeway.generation.transfers import Holding, Transfers
 
 _MAX_DRAFT_TOKENS = 16
 _DRAFT_TOKENS_PER_TICK = 32  # shared out, so that drafts add little to any pause
@@ -32,22 +36,25 @@ class StepScheduler(Intake[Job, TokenTranscript]):
     def __init__(
         self,
         settings: EngineSettings,
+        cache: KVCache,
         *,
-        page_count: int,
-        page_tokens: int,
         attention_break_even_tokens: int,
         speculates: bool = False,
     ) -> None:
         super().__init__(settings)
-        self.cache = KVCache(page_count, page_tokens, reuse_prefixes=settings.prefix_cache)
+        self.cache = cache
         self.speculative_limit = settings.speculative_limit
-        self._speculates = speculates
+        self._speculates = speculates and not cache.slots
         self._pacer = Pacer(settings.prefill_token_budget, attention_break_even_tokens)
         self._uncommitted: deque[Tick] = deque()
         self._turns = count()
         self._last_commit_s = float("-inf")
 
     def plan(self, now: float) -> Tick | None:
+        cache = self.cache
+        cache.retention.expire(now)
+        if cache.loads:
+            cache.finish_loads()
         self._grow_decoding_jobs(now)
         if self._may_admit(now):
             self._admit(now)
@@ -56,10 +63,13 @@ class StepScheduler(Intake[Job, TokenTranscript]):
         self.active_decode_count = len(tick.jobs)
         if len(tick.jobs) < len(self.running):
             self._fund_prefill(tick)
-        if not tick.jobs:
+        if cache.transfers:
+            tick.transfers, cache.transfers = cache.transfers, Transfers()
+        if tick.jobs:
+            self._grant_drafts(tick)
+            self.stats.ticks += 1
+        elif not tick.transfers:
             return None
-        self._grant_drafts(tick)
-        self.stats.ticks += 1
         self._uncommitted.append(tick)
         return tick
 
@@ -70,28 +80,33 @@ class StepScheduler(Intake[Job, TokenTranscript]):
             is_current = segment.page_ids is job.page_ids
             if index in outcome.failures:
                 if is_current:
-                    self._end(job, ExecutionError.caused_by(outcome.failures[index]), now)
+                    self._take_failure(job, outcome.failures[index], now)
                 continue
             if is_current:
                 draft = tick.drafts.get(index)
                 self._apply(job, segment, draft, outcome.result, first_target, now)
             first_target += len(segment.targets)
-        for pages in tick.releases:
-            self.cache.pool.release(pages)
-        self._account_for_time(tick, now, is_typical=not outcome.was_retried)
+        for holding in tick.releases:
+            self.cache.release(holding)
+        if tick.jobs:
+            self._account_for_time(tick, now, is_typical=not outcome.was_retried)
+
+    def _take_failure(self, job: Job, error: Exception, now: float) -> None:
+        """The runner has tried the segment again alone, unless that needs state that is lost."""
+        if self.cache.slots and job.computed >= job.retry_until:
+            job.retry_until = job.planned
+            self._preempt(job, now)
+        else:
+            self._end(job, ExecutionError.caused_by(error), now)
 
     def _grow_decoding_jobs(self, now: float) -> None:
-        pool, page_tokens = self.cache.pool, self.cache.page_tokens
-        short = [
-            job
-            for job in self.running.values()
-            if len(job.work.token_ids) > len(job.page_ids) * page_tokens
-        ]
+        cache = self.cache
+        short = [job for job in self.running.values() if len(job.work.token_ids) > job.capacity]
         for job in sorted(short, key=Job.place):
-            while job.page_ids and not pool.free_count and not self._pending_releases():
+            while job.is_running and not cache.can_grow and not self._pending_releases():
                 self._preempt(max(self.running.values(), key=Job.place), now)
-            if job.page_ids and pool.free_count:
-                job.page_ids.append(pool.take())
+            if job.is_running and cache.can_grow:
+                cache.grow(job)
 
     def _admit(self, now: float) -> None:
         while job := self.queue.first(now):
@@ -100,8 +115,9 @@ class StepScheduler(Intake[Job, TokenTranscript]):
                 job = self.queue.first_as_submitted()
                 if job is None or not self._make_room(job, now):
                     return
-            self.cache.allocate(job)
+            self.cache.allocate(job, self.running.values())
             self._start_running(job, now)
+            job.is_running = True
             job.aged_class = self.queue.aged_class(job.priority, job.waited_s)
 
     def _has_room(self, job: Job) -> bool:
@@ -114,7 +130,9 @@ class StepScheduler(Intake[Job, TokenTranscript]):
             return False
         lower.sort(key=Job.place, reverse=True)
         pending = self._pending_releases()
-        if not self.cache.fits(job, pending + [victim.page_ids for victim in lower]):
+        if not self.cache.fits(
+            job, pending + [Holding(each.page_ids, each.slot) for each in lower]
+        ):
             return False
         for victim in lower:
             has_slot = len(self.running) < self._settings.max_in_flight
@@ -132,27 +150,28 @@ class StepScheduler(Intake[Job, TokenTranscript]):
 
     def _stop_running(self, entry: Job) -> None:
         super()._stop_running(entry)
-        if entry.planned > entry.computed and self._uncommitted:
-            self._uncommitted[-1].releases.append(entry.page_ids)
-        else:
-            self.cache.pool.release(entry.page_ids)
-        entry.page_ids = []
-        entry.planned = entry.computed = 0
+        entry.is_running = False
+        if entry.draft_history:
+            entry.draft_history.is_over = True
+            entry.draft_history = None
+        is_in_a_batch = entry.planned > entry.computed and self._uncommitted
+        if holding := self.cache.detach(entry):
+            if is_in_a_batch:
+                self._uncommitted[-1].releases.append(holding)
+            else:
+                self.cache.release(holding)
 
     def _end(self, entry: Job, outcome: GenerationResult | RopewayError, now: float) -> None:
         super()._end(entry, outcome, now)
         self.cache.forget_private_pages(entry)
 
-    def _pending_releases(self) -> list[list[int]]:
-        return [pages for tick in self._uncommitted for pages in tick.releases]
+    def _pending_releases(self) -> list[Holding]:
+        abandoned = [load.abandoned for load in self.cache.loads if load.abandoned]
+        return abandoned + [holding for tick in self._uncommitted for holding in tick.releases]
 
     def _fund_decodes(self, tick: Tick) -> None:
-        page_tokens = self.cache.page_tokens
-        jobs = [
-            job
-            for job in self.running.values()
-            if job.is_decoding and job.planned < len(job.page_ids) * page_tokens
-        ]
+        running = self.running.values()
+        jobs = [job for job in running if job.is_decoding and job.planned < job.capacity]
         if len(jobs) > (limit := self._settings.decode_limit):
             jobs = sorted(jobs, key=lambda job: job.last_turn)[:limit]
         for job in jobs:
@@ -164,24 +183,29 @@ class StepScheduler(Intake[Job, TokenTranscript]):
         budget = self._pacer.open_budget(
             tick.decode_units, streams_running=any(job.work.completion_tokens for job in running)
         )
-        ticks = (*self._uncommitted, tick)
+        ticks, slots = (*self._uncommitted, tick), self.cache.slots
         for job in sorted((job for job in running if job.owed), key=Job.place):
-            if job.is_decoding:
+            if job.is_decoding or job.load or (slots and job.planned > job.computed):
                 continue
             self.cache.skip_cached(job)
             page_hash = self.cache.next_page_hash(job)
             if any(page_hash in other.pages_filling for other in ticks):
                 continue  # another job is computing the same prefix: it is free a tick later
-            if token_count := budget.spend(job.planned, job.owed):
-                self._fund(tick, job, token_count)
-                if page_hash:
-                    tick.pages_filling.add(page_hash)
-            else:
+            wanted = slots.tokens_to_checkpoint(job) if slots else job.owed
+            if not (token_count := budget.spend(job.planned, wanted)):
                 tick.passed_over.append(job)
+                continue
+            self._fund(tick, job, slots.aligned(job, token_count) if slots else token_count)
+            if page_hash:
+                tick.pages_filling.add(page_hash)
+            if slots and slots.pool.free_count:  # its earlier pages are no use until a snapshot
+                tick.pages_filling.update(job.page_hashes)
         tick.prefill_units = budget.spent_units
 
     def _fund(self, tick: Tick, job: Job, token_count: int) -> None:
         job.last_turn = next(self._turns)
+        if job.planned < job.retry_until:
+            tick.runs_singly = True
         tick.jobs.append(job)
         tick.batch.segments.append(job.take_segment(token_count))
 
@@ -230,7 +254,7 @@ class StepScheduler(Intake[Job, TokenTranscript]):
         self._add_token(job, end, result, row, now)
         accepted = 0
         for token_id in drafted:
-            if not job.page_ids or token_id != result.token_ids[row + accepted]:
+            if not job.is_running or token_id != result.token_ids[row + accepted]:
                 break
             accepted += 1
             job.planned += 1
@@ -277,7 +301,7 @@ class StepScheduler(Intake[Job, TokenTranscript]):
             self._pacer.observe(units, elapsed_s * 1000)
         # Going unfunded is waiting too, or a flow of urgent prompts could starve an admitted one.
         for job in tick.passed_over:
-            if job.page_ids:
+            if job.is_running:
                 job.waited_s += elapsed_s
                 job.aged_class = self.queue.aged_class(job.priority, job.waited_s)
 

@@ -8,12 +8,14 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from ropeway.core.errors import ExecutionError, InvalidRequestError, RopewayError
-from ropeway.core.request import MAX_RETENTION_S, GenerationRequest
+from ropeway.core.request import GenerationRequest
 from ropeway.generation.bulk import GenerationHandle
 from ropeway.generation.intake import GenerationChannel
 
 if TYPE_CHECKING:
     from ropeway.generation.engine import InferenceEngine
+
+_RETENTION_S = 3600  # renewed by each request
 
 
 class _Tokenized(list[int]):
@@ -147,7 +149,7 @@ class GenerationSequence:
             turn.request,
             prompt_token_ids=turn.prompt_token_ids,
             prompt_cache_key=self._key,
-            prompt_cache_retention_s=MAX_RETENTION_S,
+            prompt_cache_retention_s=_RETENTION_S,
         )
         try:
             self._engine._let_in(request, turn.handle.request_id, turn.channel)

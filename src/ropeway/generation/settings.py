@@ -1,6 +1,7 @@
 """The engine's settings, their defaults and their limits."""
 
 import math
+import os
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import TypedDict
@@ -20,6 +21,8 @@ class EngineOptions(TypedDict, total=False):
     prefix_cache: bool
     max_speculative_concurrency: int | None
     step_timeout_ms: float
+    state_dir: str | os.PathLike[str] | None
+    state_dir_size: int | None
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class EngineSettings:
     prefix_cache: bool = True
     max_speculative_concurrency: int | None = None
     step_timeout_ms: float = 300_000
+    state_dir: str | os.PathLike[str] | None = None
+    state_dir_size: int | None = None
 
     def __post_init__(self) -> None:
         self._require("max_in_flight", Integral, least=1)
@@ -44,9 +49,11 @@ class EngineSettings:
         self._require("admit_coalesce_ms", Real, least=0)
         self._require("priority_aging_ms", Real, least=0)
         self._require("step_timeout_ms", Real, least=0)
-        for name in ("max_decode_batch", "max_speculative_concurrency"):
+        for name in ("max_decode_batch", "max_speculative_concurrency", "state_dir_size"):
             if getattr(self, name) is not None:
                 self._require(name, Integral, least=1)
+        if self.state_dir == "" or not isinstance(self.state_dir, str | os.PathLike | None):
+            raise ValueError(f"state_dir must be a path, not {self.state_dir!r}.")
         if self.prefill_token_budget is not None:
             self._require("prefill_token_budget", Integral, least=0)
 

@@ -48,10 +48,17 @@ class KVCacheStats:
     """Held by running requests."""
     cached_pages: int
     """Free, but still matchable until they are reused."""
+    retained_pages: int
+    """Those of the cached pages that are evicted last."""
     prefix_query_tokens: int
     """Prompt tokens looked up in the prefix cache so far."""
     prefix_hit_tokens: int
+    disk_hit_tokens: int
+    """Those of the hits that came from the state directory."""
     evicted_pages: int
+    used_state_slots: int
+    snapshots: int
+    """Of recurrent state, in the slots that no running request holds."""
 
     @property
     def free_pages(self) -> int:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ropeway.compute.batch import Batch, StepResult
 from ropeway.generation.job import Job
 from ropeway.generation.speculation.draft import Draft
+from ropeway.generation.transfers import Holding, Transfers
 
 
 @dataclass(slots=True, eq=False)
@@ -14,14 +15,18 @@ class Tick:
     batch: Batch = field(default_factory=Batch)
     jobs: list[Job] = field(default_factory=list)
     """One for each of the batch's segments."""
+    transfers: Transfers | None = None
+    """A tick may have these and no segments."""
+    runs_singly: bool = False
+    """Each segment is a step of its own, so that a failure shows whose it is."""
     drafts: dict[int, Draft] = field(default_factory=dict)
     """By index of segment, for those that have a grammar or may be guessed for."""
     passed_over: list[Job] = field(default_factory=list)
     """Running jobs whose prefill got no share of this tick."""
     pages_filling: set[bytes] = field(default_factory=set)
-    """The hash of the first page that each prefill segment works on."""
-    releases: list[list[int]] = field(default_factory=list)
-    """Pages given up while this batch may still use them."""
+    """Hashes of pages that other jobs should wait for, and not compute too."""
+    releases: list[Holding] = field(default_factory=list)
+    """Given up while this batch may still use them."""
     decode_units: float = 0.0
     prefill_units: float = 0.0
 

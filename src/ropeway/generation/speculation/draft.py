@@ -11,20 +11,20 @@ _MODEL_PRIORS = (0.3, 0.45, 0.65, 0.8, 0.93)
 TYPICAL_MODEL_CHANCE = 0.65
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class DraftHistory:
-    """What the drafters remember of one request."""
+    """What the drafters remember of one job, for as long as it runs."""
 
     lookup: Lookup = field(default_factory=Lookup)
     model_odds: Odds = field(default_factory=lambda: Odds(_MODEL_PRIORS))
     model_chance: float = TYPICAL_MODEL_CHANCE
     """Of a token that the draft model has yet to give."""
-    model_page_ids: Sequence[int] = ()
     model_computed: int = 0
-    """The positions of `model_page_ids` that hold the draft model's keys for known tokens."""
+    """The known tokens that the draft model has keys for."""
     model_guessed: Sequence[int] = ()
     """The guesses whose keys follow them."""
     model_has_failed: bool = False
+    is_over: bool = False
 
 
 @dataclass(slots=True, eq=False)

@@ -1,4 +1,4 @@
-"""Guesses with a smaller model, which has a KV pool of its own but uses the same page ids."""
+"""Guesses with a smaller model, which has a KV pool of its own."""
 
 import logging
 import math
@@ -10,13 +10,12 @@ from ropeway.compute.step_executor import StepExecutor
 from ropeway.core.errors import ModelLoadError
 from ropeway.generation.job import Job
 from ropeway.generation.speculation.draft import TYPICAL_MODEL_CHANCE, Draft
+from ropeway.generation.speculation.draft_pages import DraftPages
 from ropeway.generation.speculation.odds import moved_toward
 from ropeway.models.language_model import LanguageModel
 
 logger = logging.getLogger(__name__)
 
-# Reading this many tokens costs the draft model about what it saves on one token of output.
-_READ_TOKENS_PER_OUTPUT_TOKEN = 16
 _MAX_READ_TOKENS = 128  # in one tick
 _UP_TO_DATE_TOKENS = 4
 _RECOVERY_RATE = 0.01  # or a request that it stopped guessing for could never win it back
@@ -26,14 +25,21 @@ _VOCABULARY_STRIDE = 7  # a mismatch costs only speed, so a sample of the tokens
 class Guesser:
     """The draft model's work for one job in one tick."""
 
-    def __init__(self, job: Job, page_ids: Sequence[int], draft: Draft) -> None:
+    def __init__(self, job: Job, draft: Draft) -> None:
         assert draft.history
-        self.job, self.page_ids, self.draft, self.history = job, page_ids, draft, draft.history
+        self.job, self.draft, self.history = job, draft, draft.history
+        self.page_ids: Sequence[int] = ()
         self.sampling = replace(job.work.sampling, top_logprob_count=0)
         self.token_ids: list[int] = []
         self.chances: list[float] = []
         self.kinds: list[int] = []
         self.has_ended = False
+
+    @property
+    def unread_count(self) -> int:
+        """How many tokens the draft model must read in steps of their own, before it can guess."""
+        count = len(self.job.work.token_ids) - self.history.model_computed
+        return count if count > _UP_TO_DATE_TOKENS else 0
 
 
 class DraftModel:
@@ -43,36 +49,46 @@ class DraftModel:
         self, executor: StepExecutor[LanguageModel], target: StepExecutor[LanguageModel]
     ) -> None:
         _require_same_vocabulary(executor.model, target.model)
-        if executor.page_tokens != target.page_tokens or executor.page_count < target.page_count:
-            raise ValueError("A draft model needs as many pages as its target, of the same size.")
+        if executor.state_slot_count:
+            raise ModelLoadError(
+                f"{executor.model.name} can't be a draft model: its recurrent state can't take "
+                "back a wrong guess."
+            )
+        if executor.page_tokens != target.page_tokens:
+            raise ValueError("A draft model needs pages of the same size as its target's.")
         self._executor = executor
         self._vocab_size = min(executor.model.vocab_size, target.model.vocab_size)
-        self._page_contents: dict[int, bytes] = {}
+        self._pages = DraftPages(executor)
 
-    def join(self, job: Job, page_ids: Sequence[int], draft: Draft) -> Guesser | None:
+    def release_stopped(self) -> None:
+        self._pages.release_stopped()
+
+    def join(self, job: Job, draft: Draft) -> Guesser | None:
         """Learn how the last guesses fared. None if the draft model can't serve the job now."""
-        guesser = Guesser(job, page_ids, draft)
+        guesser = Guesser(job, draft)
         history, text = guesser.history, job.work.token_ids
         for is_right in history.model_odds.settle(text):
             history.model_chance = moved_toward(history.model_chance, is_right)
         history.model_chance = moved_toward(
             history.model_chance, TYPICAL_MODEL_CHANCE, _RECOVERY_RATE
         )
-        if history.model_has_failed or len(text) + draft.room > self._executor.model.max_model_len:
+        is_too_long = len(text) + draft.room > self._executor.model.max_model_len
+        if history.is_over or history.model_has_failed or is_too_long:
             return None
         self._find_computed(guesser)
-        # Reading a long prompt waits until the answer is long enough to have paid for it.
-        work = job.work
-        affordable = _READ_TOKENS_PER_OUTPUT_TOKEN * min(work.completion_tokens, work.tokens_left)
-        return guesser if len(text) - history.model_computed <= affordable else None
+        return guesser
 
     def catch_up(self, guessers: list[Guesser]) -> list[Guesser]:
         """Read what these jobs wrote unseen, as far as one tick allows. Returns those ready."""
+        for guesser in guessers:
+            token_count = len(guesser.job.work.token_ids) + guesser.draft.room
+            guesser.page_ids = self._pages.page_table(guesser.history, token_count) or ()
+        guessers = [guesser for guesser in guessers if guesser.page_ids]
         budget = _MAX_READ_TOKENS
         readers, segments = [], []
         for guesser in guessers:
             start, text = guesser.history.model_computed, guesser.job.work.token_ids
-            if budget and len(text) - start > _UP_TO_DATE_TOKENS:
+            if budget and guesser.unread_count:
                 unread = text[start : min(start + budget, len(text) - 1)]
                 budget -= len(unread)
                 readers.append(guesser)
@@ -80,12 +96,7 @@ class DraftModel:
         if segments and self._run(readers, segments):
             for guesser, segment in zip(readers, segments, strict=True):
                 self._advance(guesser, segment.start_position + len(segment.token_ids))
-        return [
-            guesser
-            for guesser in guessers
-            if len(guesser.job.work.token_ids) - guesser.history.model_computed
-            <= _UP_TO_DATE_TOKENS
-        ]
+        return [guesser for guesser in guessers if not guesser.unread_count]
 
     def guess(self, guessers: list[Guesser]) -> None:
         """Add one token to each."""
@@ -120,11 +131,6 @@ class DraftModel:
 
     def _run(self, guessers: list[Guesser], segments: list[Segment]) -> StepResult | None:
         """A draft model that fails costs its requests their guesses, and nothing else."""
-        page_tokens = self._executor.page_tokens
-        for guesser, segment in zip(guessers, segments, strict=True):
-            end = segment.start_position + len(segment.token_ids)
-            for index in range(segment.start_position // page_tokens, -(-end // page_tokens)):
-                self._page_contents.pop(guesser.page_ids[index], None)
         try:
             return self._executor.step(Batch(segments))
         except Exception:
@@ -134,29 +140,18 @@ class DraftModel:
             return None
 
     def _advance(self, guesser: Guesser, computed: int) -> None:
-        page_tokens, hashes = self._executor.page_tokens, guesser.job.page_hashes
-        first = guesser.history.model_computed // page_tokens
-        for index in range(first, min(computed // page_tokens, len(hashes))):
-            self._page_contents[guesser.page_ids[index]] = hashes[index]
-        guesser.history.model_computed = computed
+        self._pages.advance(guesser.history, guesser.job.page_hashes, computed)
 
     def _find_computed(self, guesser: Guesser) -> None:
         """Count its right guesses as read, and the pages that it filled for another request."""
         history, text = guesser.history, guesser.job.work.token_ids
-        if history.model_page_ids is not guesser.page_ids:  # new, or resumed after a preemption
-            history.model_page_ids = guesser.page_ids
-            history.model_computed, history.model_guessed = 0, ()
         for token_id in history.model_guessed:
             if history.model_computed >= len(text) - 1 or text[history.model_computed] != token_id:
                 break
             self._advance(guesser, history.model_computed + 1)
         history.model_guessed = ()
-        page_tokens, hashes = self._executor.page_tokens, guesser.job.page_hashes
-        last = min(len(hashes), (len(text) - 1) // page_tokens)
-        for index in range(history.model_computed // page_tokens, last):
-            if self._page_contents.get(guesser.page_ids[index]) != hashes[index]:
-                break
-            history.model_computed = (index + 1) * page_tokens
+        skippable = (len(text) - 1) // self._executor.page_tokens
+        self._pages.skip_read(history, guesser.job.page_hashes[:skippable])
 
 
 def _require_same_vocabulary(draft: LanguageModel, target: LanguageModel) -> None:

@@ -19,9 +19,11 @@ _LEAST_GAIN = 0.02
 _TRUSTED_LOOKUP_CHANCE = 0.6  # above this, the draft model is not asked
 _PRIOR_MODEL_SHARE = 0.2
 _RECOVERY_RATE = 0.005  # or one slow step could rule the draft model out for ever
+# A draft model reads about 25 tokens in the time of a one-row tick, and guessing on past the first
+# token about triples the saving that is forecast for the first.
+_READ_TOKENS_PER_TICK_SAVED = 75
 
-Opening = tuple[Job, Sequence[int], Draft]
-"""A job, its pages, and the draft to fill."""
+Opening = tuple[Job, Draft]
 
 
 class Speculator:
@@ -40,12 +42,12 @@ class Speculator:
         relative = self._costs.relative
         if stream_count * math.log(relative(row_count + 1) / relative(row_count)) > _BEST_GAIN:
             return
-        for job, _, draft in openings:
+        for job, draft in openings:
             assert draft.history
             lookup = draft.history.lookup
             draft.token_ids, draft.chances = lookup.propose(job.work.token_ids, draft.room)
         spent = self._ask_model(openings, stream_count, row_count) if self._model else 0.0
-        self._trim([draft for _, _, draft in openings], stream_count, row_count, spent)
+        self._trim([draft for _, draft in openings], stream_count, row_count, spent)
 
     def observe(self, stream_count: int, row_count: int, elapsed_s: float) -> None:
         """Learn from a tick that only decoded."""
@@ -70,27 +72,34 @@ class Speculator:
         assert model
         step_cost = self._model_share * relative(stream_count)
 
-        def worth_asking(guessers: list[Guesser], rows: int, spent: float) -> list[Guesser]:
+        def weigh(guessers: list[Guesser], rows: int, spent: float) -> tuple[list[Guesser], float]:
+            """Those worth another guess, and what that gains beyond its cost."""
             now = relative(rows) + spent
             row_cost = stream_count * math.log((relative(rows + 1) + spent) / now)
             gains = {g: _gains([*g.chances, g.history.model_chance])[-1] for g in guessers}
             kept = [g for g in guessers if not g.has_ended and gains[g] > row_cost]
             then = relative(rows + len(kept)) + spent + step_cost
-            return kept if sum(gains[g] for g in kept) > stream_count * math.log(then / now) else []
+            surplus = sum(gains[g] for g in kept) - stream_count * math.log(then / now)
+            return (kept if surplus > 0 else []), surplus
 
+        model.release_stopped()
         unsure = [
             guesser
-            for job, page_ids, draft in openings
+            for job, draft in openings
             if not (draft.chances and draft.chances[0] > _TRUSTED_LOOKUP_CHANCE)
-            and (guesser := model.join(job, page_ids, draft))
+            and (guesser := model.join(job, draft))
         ]
-        asked = active = model.catch_up(worth_asking(unsure, row_count, 0.0))
+        promising, surplus = weigh(unsure, row_count, 0.0)
+        # Reading holds up every stream, and the busier the batch the less a guess then saves.
+        ticks_saved = surplus / max(len(promising), 1) * relative(row_count) / stream_count
+        ready = model.catch_up([g for g in promising if _reading_pays(g, ticks_saved)])
+        asked = active = weigh(ready, row_count, 0.0)[0]
         step_count, started_s = 0, self._clock()
         while active:
             model.guess(active)
             step_count += 1
             row_count += len(active)
-            active = worth_asking(active, row_count, step_count * step_cost)
+            active = weigh(active, row_count, step_count * step_cost)[0]
         if step_count:
             self._model_step_s = (self._clock() - started_s) / step_count
         for guesser in asked:
@@ -114,6 +123,13 @@ class Speculator:
         kept = [draft for _, draft in offers[:best_count]]
         for draft in drafts:
             draft.token_ids = draft.token_ids[: kept.count(draft)]
+
+
+def _reading_pays(guesser: Guesser, ticks_saved_per_token: float) -> bool:
+    """An answer is expected to go on for as long again, if its limit allows."""
+    work = guesser.job.work
+    ticks_saved = ticks_saved_per_token * min(work.completion_tokens, work.tokens_left)
+    return guesser.unread_count <= _READ_TOKENS_PER_TICK_SAVED * ticks_saved
 
 
 def _gains(chances: Sequence[float]) -> list[float]:
