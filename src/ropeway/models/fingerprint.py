@@ -1,4 +1,4 @@
-"""A digest of everything on the model's side that decides the bits of KV pages and state slots."""
+"""Digests of a model, under which what it computed can be saved and found again."""
 
 import hashlib
 import json
@@ -27,22 +27,34 @@ _READ_BYTES = 1 << 20
 def deferred_fingerprint(
     checkpoint: Checkpoint, laid_out: CpuProgram, formats: Sequence[object]
 ) -> Callable[[], bytes]:
-    """The function that it returns keeps neither the checkpoint nor the weights alive."""
+    """Of everything on the model's side that decides the bits of KV pages and state slots.
+
+    The function that it returns keeps neither the checkpoint nor the weights alive.
+    """
     model = [checkpoint.config.fields, rotations(laid_out.program), formats]
     kernels = [laid_out.cpu.instruction_set, _native.KERNEL_VERSION, np.__version__]
     settings = json.dumps([model, kernels], sort_keys=True)
     return partial(_fingerprint, settings, checkpoint.paths, checkpoint.stamps)
 
 
+def deferred_identity(checkpoint: Checkpoint) -> Callable[[], bytes]:
+    """Of the weights' files alone. A stored format: later releases find saved sequences by it."""
+    return partial(_identity, checkpoint.paths, checkpoint.stamps)
+
+
 def _fingerprint(settings: str, paths: Sequence[Path], stamps: Sequence[FileStamp]) -> bytes:
     from importlib.metadata import version
 
+    release = f"{version('ropeway')} {settings}"
+    return hashlib.sha256(release.encode() + _identity(paths, stamps)).digest()
+
+
+def _identity(paths: Sequence[Path], stamps: Sequence[FileStamp]) -> bytes:
     try:
-        contents = b"".join(map(_file_digest, paths, stamps))
+        return hashlib.sha256(b"".join(map(_file_digest, paths, stamps))).digest()
     except OSError as error:
         _log.warning("The loaded weights cannot be identified, so no saved state fits: %s", error)
         return secrets.token_bytes(32)
-    return hashlib.sha256(f"{version('ropeway')} {settings}".encode() + contents).digest()
 
 
 def _file_digest(path: Path, stamp: FileStamp) -> bytes:

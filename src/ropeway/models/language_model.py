@@ -30,3 +30,5 @@ class LanguageModel:
     fingerprint: Callable[[], bytes] | None = None
     """Equal for two models only if each may use the other's KV pages and state slots. Its first
     call for a checkpoint reads all the weights."""
+    identity: Callable[[], bytes] | None = None
+    """Of the weights' files alone, so it outlasts an upgrade. Token ids are saved under it."""
