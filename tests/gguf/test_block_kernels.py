@@ -5,12 +5,12 @@ import itertools
 import gguf
 import numpy as np
 import pytest
-from tests.support.kernel_rig import Rig, end_with_probe, noise, program_fed_with, segment, weight
 
 from ropeway.compute.cpu import _native
 from ropeway.compute.cpu.blocks import block_weight, grouped_shape
 from ropeway.compute.program import Matrix, Program
 from ropeway.core.errors import ModelLoadError
+from tests.support.kernel_rig import Rig, end_with_probe, noise, program_fed_with, segment, weight
 
 TYPES = list(_native.BlockType.__members__)
 _FACTOR_BYTES = {"Q4_1": [1, 3], "Q5_1": [1, 3], "Q4_K": [1, 3], "Q5_K": [1, 3], "Q6_K": [209]}

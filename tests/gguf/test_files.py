@@ -3,19 +3,25 @@
 import json
 import logging
 import random
+from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from ropeway.core.errors import ModelLoadError
+from ropeway.models.hub import find_model_folder
 from ropeway.models.loader import load_executor
+from ropeway.text.tokenizer import Tokenizer
 from tests.support.gguf_files import (
     HEAD_DIM,
     TOKENS,
     WIDTH,
     Type,
+    held_bytes,
     logprobs,
+    model_config,
     random_tensors,
     write_folder,
     write_gguf,
@@ -24,8 +30,8 @@ from tests.support.gguf_files import (
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 
 
-def original_logprobs(folder, family, tensors, **fields):
-    write_folder(folder, family, tensors, **fields)
+def original_logprobs(folder, config):
+    write_folder(folder, config, random_tensors(config))
     (folder / "vocab.json").write_text(json.dumps({text: id_ for id_, text in enumerate(TOKENS)}))
     (folder / "merges.txt").write_text("h e\n")
     return logprobs(folder, dtype="float32")
@@ -41,10 +47,10 @@ def original_logprobs(folder, family, tensors, **fields):
     ],
 )
 def test_a_float_file_matches_its_original(tmp_path, family, tied, scaling, keys):
-    tensors = random_tensors(family, tied)
+    config = model_config(family, tie_word_embeddings=tied, rope_scaling=scaling)
     fields = {f"{family}.rope.scaling.{key}": value for key, value in keys.items()}
-    path = write_gguf(tmp_path / "model.gguf", family, tensors, fields=fields)
-    expected = original_logprobs(tmp_path, family, tensors, rope_scaling=scaling)
+    path = write_gguf(tmp_path / "model.gguf", config, fields=fields)
+    expected = original_logprobs(tmp_path, config)
     np.testing.assert_array_equal(logprobs(path, dtype="float32"), expected)
 
 
@@ -52,7 +58,7 @@ def test_frequency_divisors_are_applied(tmp_path):
     divisors = {"rope_freqs.weight": (np.full(HEAD_DIM // 2, 4, np.float32), Type.F32)}
     path = write_gguf(tmp_path / "model.gguf", extra=divisors)
     scaling = {"rope_type": "linear", "factor": 4}
-    expected = original_logprobs(tmp_path, "llama", random_tensors("llama"), rope_scaling=scaling)
+    expected = original_logprobs(tmp_path, model_config("llama", rope_scaling=scaling))
     np.testing.assert_array_equal(logprobs(path, dtype="float32"), expected)
 
 
@@ -72,6 +78,21 @@ def test_each_type_matches_its_dequantized_weights(tmp_path, types):
     expected = logprobs(write_gguf(tmp_path / "floats.gguf", extra=floats), dtype="float32")
     np.testing.assert_array_equal(logprobs(path, dtype="float32"), expected)
     assert np.abs(logprobs(path) - expected).mean() < 0.06
+
+
+def test_published_weights_stay_close_in_about_the_files_size(tmp_path):
+    """Real activations have outliers, which random weights never make."""
+    folder = find_model_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
+    config = json.loads((folder / "config.json").read_text()) | {"rope_theta": 100_000.0}
+    tensors = {n: t.astype(np.float32) for n, t in load_file(folder / "model.safetensors").items()}
+    path = write_gguf(tmp_path / "model.gguf", config, tensors, lambda _: "Q4_0")
+    prose = (Path(__file__).parents[1] / "data/prose.txt").read_text("utf-8")
+    token_ids = Tokenizer.from_folder(folder).encode(prose)[:300]
+    expected = logprobs(path, token_ids, dtype="float32")
+    assert expected.mean() > -4.5, "the file is no language model"
+    assert np.abs(logprobs(path, token_ids) - expected).mean() < 0.06
+    assert held_bytes(path) < 1.1 * path.stat().st_size
+    path.unlink()
 
 
 def test_any_part_of_a_split_file_loads_the_whole(tmp_path):
@@ -111,7 +132,7 @@ def test_only_a_float_file_can_be_quantized(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"family": "mamba"}, '"mamba", but .* llama, qwen2, qwen3'),
+        ({"config": model_config("mamba")}, '"mamba", but .* llama, qwen2, qwen3'),
         ({"fields": {"tokenizer.ggml.pre": "viking"}}, '"viking", but .*llama-bpe'),
         ({"fields": {"tokenizer.ggml.pre": None}}, 'pre" is missing'),
         ({"fields": {"tokenizer.ggml.model": "bert"}}, '"bert", but .* gpt2, llama'),

@@ -1,8 +1,9 @@
+import functools
 import shutil
 
 import pytest
 
-from tests.support.checkpoints import save_random_model
+from tests.support.random_families import save_random_model
 
 
 @pytest.fixture(autouse=True)
@@ -15,11 +16,24 @@ def cache_folder(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def pristine_llama(tmp_path_factory):
-    return save_random_model(tmp_path_factory.mktemp("llama"), shard_size="200KB")
+def saved_model(tmp_path_factory):
+    """Gives a case's folder, which is shared, and transformers' model."""
+
+    @functools.cache
+    def save(case, **options):
+        folder = tmp_path_factory.mktemp(case)
+        return folder, save_random_model(case, folder, **options)
+
+    return save
 
 
 @pytest.fixture
-def llama(pristine_llama, tmp_path):
-    """The folder of a small sharded model, for the test to change."""
-    return shutil.copytree(pristine_llama, tmp_path / "llama")
+def copy_of(saved_model, tmp_path):
+    """Gives a case's folder, for the test to change."""
+    return lambda case, **options: shutil.copytree(saved_model(case, **options)[0], tmp_path / case)
+
+
+@pytest.fixture
+def llama(copy_of):
+    """A folder with several shards."""
+    return copy_of("llama", shard_size="200KB")

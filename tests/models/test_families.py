@@ -1,119 +1,106 @@
-"""Random checkpoints, saved every way that publishers save them, against transformers."""
+"""Every family gives transformers' logprobs, and the same bits however it is run."""
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
-from benchmarks.quality import reference_logprobs, ropeway_logprobs
-from tests.support.checkpoints import POSITIONS, VOCAB_SIZE, edit_json, save_random_model
+from ropeway.compute.cpu import _native
+from tests.support.executor_driver import open_driver
+from tests.support.random_families import (
+    CASES,
+    VOCAB_SIZE,
+    reference_logprobs,
+    save_random_model,
+    with_noisy_matrices,
+)
 
-TEXT = np.random.default_rng(0).integers(VOCAB_SIZE, size=POSITIONS).tolist()
-TRAINED = {"factor": 3.0, "original_max_position_embeddings": 32}
-ROPE_SCALINGS = [
-    {"rope_type": "default"},
-    {"rope_type": "linear", "factor": 2.5},
-    {"rope_type": "dynamic", "factor": 2.0},
-    {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **TRAINED},
-    {"rope_type": "yarn", **TRAINED},
-    {"rope_type": "yarn", "attention_factor": 0.8, "beta_fast": 4, "truncate": False, **TRAINED},
-    {"rope_type": "yarn", "mscale": 2.0, "mscale_all_dim": 0.7, "beta_slow": 0.5, **TRAINED},
-]
-
-
-def logprobs(folder, weight_format="float32"):
-    return ropeway_logprobs(folder, [TEXT], weight_format)[0].tolist()
+# Long enough that whole blocks of 256 keys leave the longest window.
+TEXT = np.random.default_rng(0).integers(VOCAB_SIZE, size=560).tolist()
+FAMILIES = [case for case in CASES if "-" not in case and f"{case}_text" not in CASES]
+# Each format's error in one product: of weights and inputs together, but in int4 mostly of weights.
+NOISE = {None: 0.0024, "int8": 0.01, "int4": 0.1}
 
 
-def assert_matches_transformers(folder):
-    np.testing.assert_allclose(logprobs(folder), reference_logprobs(folder, [TEXT])[0], atol=1e-4)
+def assert_close(logprobs, model, text):
+    expected = reference_logprobs(model, text)[: len(logprobs)]
+    np.testing.assert_allclose(logprobs, expected, rtol=0, atol=1e-3)
 
 
-def rewrite_tensors(folder, change):
-    path = folder / "model.safetensors"
-    save_file(change(load_file(path)), path, {"format": "pt"})
+def assert_same_bits(expected, folder, **options):
+    """On more threads, in chunks, beside other texts, and with most targets left out."""
+    text, threaded = TEXT[: len(expected)], open_driver(folder, threads=3, **options)
+    chunked, _, stepped = threaded.logprobs([text, text[::-1][:99], text[:45]], [23, 50, 1])
+    np.testing.assert_array_equal(chunked, expected)
+    np.testing.assert_array_equal(stepped, expected[:45])
+    # The last chunk is one token, whose blocks of keys the threads share.
+    last, _ = threaded.logprobs([text, text[:40]], [len(text) - 1, 40], len(text) - 3)
+    np.testing.assert_array_equal(last, expected[-3:])
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_family_matches_transformers(saved_model, case):
+    folder, model = saved_model(case)
+    [whole] = open_driver(folder, threads=1).logprobs([TEXT], [len(TEXT)])
+    assert_close(whole, model, TEXT)
+    assert_same_bits(whole, folder)
 
 
 @pytest.mark.parametrize(
-    "fields",
+    ("case", "options"),
     [
-        {"tie_word_embeddings": True, "dtype": "bfloat16"},
-        {"dtype": "float16", "shard_size": "50KB"},
-        {"attention_bias": True, "num_key_value_heads": 6},
-        {"mlp_bias": True, "num_key_value_heads": 1, "hidden_act": "gelu_pytorch_tanh"},
-        {"head_dim": 20, "rms_norm_eps": 0.01},
-        {"family": "gpt2"},
-        {"family": "gpt2", "dtype": "float16", "tie_word_embeddings": False, "n_inner": 50},
-        {"family": "gpt2", "dtype": "bfloat16", "activation_function": "gelu"},
-        {"family": "gpt2", "scale_attn_by_inverse_layer_idx": True, "layer_norm_epsilon": 0.01},
-        {"family": "gpt2", "scale_attn_weights": False, "activation_function": "relu", "n_head": 8},
+        ("llama", {"tie_word_embeddings": True, "dtype": "bfloat16"}),
+        ("llama", {"dtype": "float16", "shard_size": "50KB"}),
+        ("llama", {"attention_bias": True, "num_key_value_heads": 6}),
+        ("llama", {"mlp_bias": True, "num_key_value_heads": 1, "hidden_act": "gelu_pytorch_tanh"}),
+        ("llama", {"head_dim": 20, "rms_norm_eps": 0.01}),
+        ("gpt2", {"dtype": "float16", "tie_word_embeddings": False, "n_inner": 50}),
+        ("gpt2", {"dtype": "bfloat16", "activation_function": "gelu"}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "layer_norm_epsilon": 0.01}),
+        ("gpt2", {"scale_attn_weights": False, "num_attention_heads": 8}),
+        ("gpt2", {"activation_function": "relu"}),
+        ("qwen3_5_text", {"head_dim": 25}),
     ],
     ids=str,
 )
-def test_variants(tmp_path, fields):
-    assert_matches_transformers(save_random_model(tmp_path, **fields))
+def test_options(tmp_path, case, options):
+    model = save_random_model(case, tmp_path, **options)
+    [logprobs] = open_driver(tmp_path).logprobs([TEXT[:50]], [50])
+    np.testing.assert_allclose(logprobs, reference_logprobs(model, TEXT[:50]), rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("scaling", ROPE_SCALINGS, ids=str)
-def test_rope_scalings_in_every_spelling(llama, scaling):
-    config = llama / "config.json"
-    edit_json(config, rope_parameters=scaling | {"rope_theta": 500.0})
-    assert_matches_transformers(llama)
-    expected = logprobs(llama)
-
-    oldest = {key.removeprefix("rope_"): value for key, value in scaling.items()}
-    for older in (scaling, oldest):
-        edit_json(
-            config,
-            remove=["rope_parameters", "dtype"],
-            rope_theta=500,
-            rope_scaling=older,
-            torch_dtype="float32",
-        )
-        assert logprobs(llama) == expected
+@pytest.mark.parametrize("instruction_set", _native.instruction_sets()[1:])
+@pytest.mark.parametrize("case", ["gemma3_text", "qwen3_moe", "qwen3_5_text"])
+def test_slower_instruction_sets_match_too(saved_model, case, instruction_set, monkeypatch):
+    monkeypatch.setenv("ROPEWAY_INSTRUCTION_SET", instruction_set)
+    folder, model = saved_model(case)
+    [chunked] = open_driver(folder).logprobs([TEXT[:100]], [70])
+    assert_close(chunked, model, TEXT[:100])
 
 
-def test_fields_that_old_configs_lack(llama):
-    missing = ["rope_parameters", "head_dim", "mlp_bias", "attention_bias", "tie_word_embeddings"]
-    edit_json(llama / "config.json", remove=missing, rope_scaling=None)
-    assert_matches_transformers(llama)
+@pytest.mark.parametrize("case", FAMILIES)
+def test_smaller_formats_stay_close_and_exact(saved_model, case):
+    folder, model = saved_model(case)
+    text = TEXT[:120]  # Past the length at which transformers takes LongRoPE's long factors.
+    expected = reference_logprobs(model, text)
+    for quantize, noise in NOISE.items():
+        options = {"dtype": "bfloat16", "quantize": quantize}
+        [whole] = open_driver(folder, threads=1, **options).logprobs([text], [len(text)])
+        noisy = reference_logprobs(with_noisy_matrices(model, noise), text)
+        assert np.abs(whole - expected).mean() < 1.5 * np.abs(noisy - expected).mean(), quantize
+        assert_same_bits(whole, folder, **options)
 
 
-@pytest.mark.parametrize(("family", "prefix"), [("llama", "model."), ("gpt2", "transformer.")])
-def test_tensors_saved_without_their_prefix(tmp_path, family, prefix):
-    expected = logprobs(save_random_model(tmp_path, family, tie_word_embeddings=True))
-    rewrite_tensors(tmp_path, lambda old: {name.removeprefix(prefix): old[name] for name in old})
-    assert logprobs(tmp_path) == expected
+def test_longrope_takes_its_short_factors_when_the_context_is_short(saved_model):
+    folder, model = saved_model("phi3")
+    text = TEXT[:100]
+    [short], [long] = (
+        open_driver(folder, max_model_len=length).logprobs([text], [100]) for length in (100, 101)
+    )
+    assert_close(short, model, text)
+    assert_close(long, model, TEXT[:101])
 
 
-def test_a_tied_table_saved_as_the_head(tmp_path):
-    expected = logprobs(save_random_model(tmp_path, tie_word_embeddings=True))
-    names = {"model.embed_tokens.weight": "lm_head.weight"}
-    rewrite_tensors(tmp_path, lambda old: {names.get(name, name): old[name] for name in old})
-    assert logprobs(tmp_path) == expected
-
-
-def test_a_head_that_differs_is_used_though_the_config_ties_it(llama):
-    edit_json(llama / "config.json", tie_word_embeddings=True)
-    assert_matches_transformers(llama)
-
-
-def test_json_files_with_a_bom_and_crlf(llama):
-    expected = logprobs(llama)
-    for path in llama.glob("*.json"):
-        path.write_text(path.read_text("utf-8") + "\n\n", "utf-8-sig", newline="\r\n")
-    assert logprobs(llama) == expected
-
-
-@pytest.mark.parametrize("weight_format", ["int8", "int4"])
-def test_quantized_weights_are_kept_until_the_model_changes(llama, cache_folder, weight_format):
-    first = logprobs(llama, weight_format)
-    [file] = cache_folder.iterdir()
-    inode = file.stat().st_ino
-    assert logprobs(llama, weight_format) == first
-    assert file.stat().st_ino == inode
-
-    save_random_model(llama, shard_size="200KB", seed=1)
-    changed = logprobs(llama, weight_format)
-    assert list(cache_folder.iterdir()) == [file]
-    file.unlink()
-    assert logprobs(llama, weight_format) == changed != first
+def test_yarn_stretches_the_context_past_what_the_config_says(tmp_path):
+    model = save_random_model("qwen2", tmp_path, max_position_embeddings=160)
+    driver = open_driver(tmp_path)
+    assert driver.executor.model.max_model_len == 640
+    assert_close(driver.logprobs([TEXT[:200]], [200])[0], model, TEXT[:200])

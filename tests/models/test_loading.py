@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 from ropeway.core.errors import ModelLoadError
 from ropeway.models.language_model import GenerationDefaults
 from ropeway.models.loader import load_executor
-from tests.support.checkpoints import POSITIONS, edit_json
+from tests.support.random_families import MAX_POSITIONS, VOCAB_SIZE, edit_json
 
 
 def refusal(model):
@@ -51,26 +51,47 @@ def test_integer_tensors_are_refused(llama):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"model_type": "mamba"}, '"model_type" is "mamba", but must be one that Ropeway supports'),
+        ({"model_type": "mamba"}, '"mamba", but must be one that Ropeway supports: gemma3, '),
         ({"model_type": None}, '"model_type" is missing'),
-        ({"rope_parameters": {"rope_type": "longrope"}}, '"rope_type" is "longrope"'),
+        ({"rope_parameters": {"rope_type": "axial"}}, '"axial", but must be one that Ropeway sup'),
         ({"rope_scaling": {"type": "linear"}}, '"factor" is missing'),
         ({"rope_scaling": {"type": "linear", "factor": 0}}, '"factor" is 0'),
         ({"rope_parameters": {"rope_theta": 0}}, '"rope_theta" is 0'),
         ({"rope_scaling": "yarn"}, '"rope_scaling" is "yarn"'),
         ({"hidden_act": "mish"}, '"hidden_act" is "mish"'),
         ({"hidden_size": "72"}, '"hidden_size" is "72"'),
-        ({"head_dim": 11}, '"head_dim" is 11'),
+        ({"head_dim": 11}, '"head_dim" is 11, but heads are rotated in pairs'),
+        ({"head_dim": None, "num_attention_heads": 8}, "pairs of dimensions, and have 9"),
         ({"num_key_value_heads": 4}, "must divide num_attention_heads"),
         ({"intermediate_size": 99}, "has the shape [100, 72], but config.json implies [99, 72]"),
-        ({"num_hidden_layers": 3}, "lack the tensor model.layers.2."),
-        ({"quantization_config": {"quant_method": "awq"}}, "already quantized (awq)"),
+        ({"num_hidden_layers": 4}, "lack the tensor model.layers.3."),
+        ({"quantization_config": {"quant_method": "awq"}}, "(awq), which is not supported. Use"),
     ],
     ids=str,
 )
 def test_a_config_that_cannot_be_run(llama, fields, words):
     edit_json(llama / "config.json", **fields)
     assert words in refusal(llama)
+
+
+@pytest.mark.parametrize(
+    ("case", "fields", "message"),
+    [
+        ("qwen3", {"layer_types": ["chunked_attention"] * 3}, "chunked_attention.*sliding_att"),
+        ("qwen3", {"layer_types": ["full_attention"]}, "list of 3"),
+        ("phi3", {"rope_parameters": {"rope_type": "longrope", "long_factor": [1]}}, "list of 8"),
+        ("phi3", {"rope_parameters": {"partial_rotary_factor": 0.2}}, "0.2, but .* rotate 3"),
+        ("gemma3_text", {"final_logit_softcapping": 30}, "final_logit_softcapping"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "only causal"),
+        ("qwen3_moe", {"num_experts_per_tok": 12}, "only 11 experts"),
+        ("qwen3_5_text", {"linear_num_key_heads": 4}, "must divide"),
+    ],
+)
+def test_a_familys_own_fields_are_refused_by_name(copy_of, case, fields, message):
+    folder = copy_of(case)
+    edit_json(folder / "config.json", **fields)
+    with pytest.raises(ModelLoadError, match=message):
+        load_executor(folder)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +117,7 @@ def test_an_unknown_format_is_refused(llama, option):
 
 
 def test_the_context_is_what_both_the_model_and_the_pool_hold(llama):
-    assert load_executor(llama).model.max_model_len == POSITIONS
+    assert load_executor(llama).model.max_model_len == MAX_POSITIONS
     assert load_executor(llama, kv_cache_tokens=32).model.max_model_len == 32
 
 
@@ -105,6 +126,7 @@ def test_the_context_is_what_both_the_model_and_the_pool_hold(llama):
     [
         ({}, GenerationDefaults((2,))),
         ({"eos_token_id": [7, 2, 9], "top_k": None}, GenerationDefaults((7, 2, 9))),
+        ({"eos_token_id": [-1, VOCAB_SIZE]}, GenerationDefaults((2,))),
         ({"do_sample": False, "temperature": 0.7}, GenerationDefaults((2,), temperature=0)),
         (
             {"eos_token_id": 5, "do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.9},
@@ -117,6 +139,7 @@ def test_the_context_is_what_both_the_model_and_the_pool_hold(llama):
     ],
 )
 def test_generation_defaults(llama, published, expected):
+    edit_json(llama / "tokenizer_config.json", eos_token="#")  # Its id is 2.
     (llama / "generation_config.json").write_text(json.dumps(published))
     assert load_executor(llama).model.generation_defaults == expected
 
@@ -124,12 +147,18 @@ def test_generation_defaults(llama, published, expected):
 def test_generation_defaults_fall_back_on_the_config(llama):
     (llama / "generation_config.json").unlink()
     edit_json(llama / "config.json", eos_token_id=9, top_k=3)
-    assert load_executor(llama).model.generation_defaults == GenerationDefaults((9, 2), top_k=3)
+    assert load_executor(llama).model.generation_defaults == GenerationDefaults((9,), top_k=3)
 
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("eos_token_id", "</s>"), ("temperature", -1), ("top_k", 0.5), ("repetition_penalty", 0)],
+    [
+        ("eos_token_id", "</s>"),
+        ("temperature", -1),
+        ("top_k", 0.5),
+        ("top_p", 90),
+        ("repetition_penalty", 0),
+    ],
 )
 def test_a_bad_generation_default_is_named(llama, name, value):
     edit_json(llama / "generation_config.json", **{name: value})

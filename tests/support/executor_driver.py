@@ -5,6 +5,11 @@ import random
 import numpy as np
 
 from ropeway.compute.batch import NO_PAGE, NO_SLOT, SAMPLE, Batch, Sampling, Segment
+from ropeway.models.loader import load_executor
+
+
+def open_driver(model, **options):
+    return Driver(load_executor(model, **{"dtype": "float32", "kv_cache_tokens": 2048} | options))
 
 
 class Driver:
@@ -38,7 +43,8 @@ class Driver:
     def run(self, batch):
         """Every token's logprob, for each target."""
         tops = self.executor.step(batch).top_logprobs
-        return [[logprob for _, logprob in sorted(top)] for top in tops]
+        token_ids = range(self.executor.model.vocab_size)
+        return [list(map(dict(top).__getitem__, token_ids)) for top in tops]
 
     def segment(self, token_ids, start, table, slot, first_target=0):
         """Brings `table` up to date: gives back what has left a window, and takes what is new."""

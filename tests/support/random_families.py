@@ -74,6 +74,8 @@ _QWEN_VISION = {
 
 # Case: (model_type, config fields).
 CASES = {
+    "llama": ("llama", {}),
+    "gpt2": ("gpt2", {}),
     "qwen2": (
         "qwen2",
         {
@@ -128,18 +130,19 @@ CASES = {
 }
 
 
-def save_random_model(case, folder):
-    """Returns transformers' model, in float32."""
+def save_random_model(case, folder, *, dtype="float32", shard_size="1GB", seed=0, **changes):
+    """Returns transformers' model, in float32, with the values that were saved as `dtype`."""
     import torch
     import transformers
 
     model_type, fields = json.loads(json.dumps(CASES[case]))  # transformers changes what it gets.
+    fields |= changes
     if "text_config" in fields:
         fields["text_config"] = _SHARED | fields["text_config"]
         auto_class = transformers.AutoModelForImageTextToText
     else:
         fields, auto_class = _SHARED | fields, transformers.AutoModelForCausalLM
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(model_type, **fields)
     model = auto_class.from_config(
         config, attn_implementation="eager", experts_implementation="eager"
@@ -152,9 +155,17 @@ def save_random_model(case, folder):
                 parameter += 0.3 * torch.randn_like(parameter)
             else:
                 parameter.normal_(0, parameter.shape[-1] ** -0.5)
-    model.save_pretrained(folder, save_original_format=not case.endswith("stacked"))
+            parameter.copy_(parameter.to(getattr(torch, dtype)))
+    copy.deepcopy(model).to(getattr(torch, dtype)).save_pretrained(
+        folder, max_shard_size=shard_size, save_original_format=not case.endswith("stacked")
+    )
     _save_byte_tokenizer(folder)
     return model
+
+
+def edit_json(path, remove=(), **fields):
+    kept = {key: value for key, value in json.loads(path.read_text()).items() if key not in remove}
+    path.write_text(json.dumps(kept | fields, indent=2))
 
 
 def reference_logprobs(model, token_ids):
@@ -183,3 +194,5 @@ def _save_byte_tokenizer(folder):
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": None}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))

@@ -34,7 +34,7 @@ _DEFAULTS_OF_CLASS: dict[str, _Config] = {
     "Qwen2": _QWEN_DEFAULTS,
     "Qwen3_5": _QWEN_DEFAULTS,
 }
-_ADDED_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+_ADDED_TOKEN_FIELDS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class TokenizerParts(NamedTuple):
@@ -183,7 +183,7 @@ def _llama(model: models.Model, config: _Config) -> Tokenizer:
 def _added_token(saved: str | _Config) -> AddedToken:
     fields: _Config = {"content": saved} if isinstance(saved, str) else saved
     given = {name: fields[name] for name in _ADDED_TOKEN_FIELDS if name in fields}
-    return AddedToken(special=given.pop("special", True), **given)
+    return AddedToken(fields["content"], special=given.pop("special", True), **given)
 
 
 def _add_tokens(

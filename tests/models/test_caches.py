@@ -6,16 +6,14 @@ import pytest
 from ropeway.compute.batch import NO_PAGE, NO_SLOT, Batch
 from ropeway.compute.cache_groups import group_caches
 from ropeway.compute.program import Program, Value
-from ropeway.models.loader import load_executor
-from ropeway.models.sizing import Footprint, count_state_slots, size_pool
-from tests.support.executor_driver import Driver
+from tests.support.executor_driver import open_driver
 
 TEXT = list(range(5, 105))
 
 
 @pytest.fixture
-def open_driver(saved_model):
-    return lambda case: Driver(load_executor(saved_model(case)[0], kv_cache_tokens=512))
+def driver_of(saved_model):
+    return lambda case: open_driver(saved_model(case)[0], dtype="bfloat16", kv_cache_tokens=512)
 
 
 @pytest.mark.parametrize(
@@ -35,8 +33,8 @@ def test_layers_are_grouped_into_nearly_full_pages(
     ]
 
 
-def test_a_page_is_needed_until_its_last_key_leaves_the_window(open_driver):
-    driver, table = open_driver("gemma3_text"), []
+def test_a_page_is_needed_until_its_last_key_leaves_the_window(driver_of):
+    driver, table = driver_of("gemma3_text"), []
     assert driver.executor.cache_windows[0] == 37
     driver.run(Batch([driver.segment(TEXT[:51], 0, table, 0)]))
     step = driver.segment(TEXT[51:52], 51, table, 0)  # It sees positions 15 to 51.
@@ -49,29 +47,29 @@ def test_a_page_is_needed_until_its_last_key_leaves_the_window(open_driver):
     assert table[0] == NO_PAGE
 
 
-def test_a_model_without_attention_has_no_pages(open_driver):
-    executor = open_driver("lfm2-no-attention").executor
+def test_a_model_without_attention_has_no_pages(driver_of):
+    executor = driver_of("lfm2-no-attention").executor
     assert (executor.page_count, executor.cache_windows) == (0, ())
     assert executor.state_slot_count > 0
     assert executor.model.max_model_len == 640
 
 
 @pytest.mark.parametrize("case", ["qwen3_5_text", "lfm2"])
-def test_a_snapshot_resumes_exactly_here_or_in_another_executor(open_driver, case):
-    driver, table = open_driver(case), []
+def test_a_snapshot_resumes_exactly_here_or_in_another_executor(driver_of, case):
+    driver, table = driver_of(case), []
     driver.run(Batch([driver.segment(TEXT[:41], 0, table, 0)]))
     rest = driver.segment(TEXT[41:], 41, table, 0)
     expected = driver.run(Batch([rest], slot_copies=[(0, 1)]))
     assert driver.run(Batch([rest._replace(state_slot=2)], slot_copies=[(1, 2)])) == expected
 
-    other = open_driver(case)
+    other = driver_of(case)
     other.executor.slot_memory[0] = driver.executor.slot_memory[1]
     other.executor.page_memory[: len(table)] = driver.executor.page_memory[table]
     assert other.run(Batch([rest._replace(page_ids=list(range(len(table))))])) == expected
 
 
-def test_misused_slots_are_refused_and_no_state_changes(open_driver):
-    driver, table = open_driver("qwen3_5_text"), []
+def test_misused_slots_are_refused_and_no_state_changes(driver_of):
+    driver, table = driver_of("qwen3_5_text"), []
     [expected] = driver.logprobs([TEXT[:12]], [12])
     driver.run(Batch([driver.segment(TEXT[:10], 0, table, 0)]))
     good, count = driver.segment(TEXT[10:12], 10, table, 0), driver.executor.state_slot_count
@@ -86,13 +84,3 @@ def test_misused_slots_are_refused_and_no_state_changes(open_driver):
         with pytest.raises(ValueError, match=message):
             driver.run(bad)
     np.testing.assert_array_equal(driver.run(Batch([good])), expected[10:])
-
-
-@pytest.mark.parametrize("memory_bytes", [1_400_000_000, 2_000_000_000, 64_000_000_000])
-def test_slots_and_pages_fit_beside_the_weights(memory_bytes):
-    model = Footprint(10**9, 200_000, 16, 32_768, cache_group_count=3, state_slot_bytes=20_000_000)
-    slot_count = count_state_slots(model, memory_bytes)
-    page_count, max_model_len = size_pool(model, memory_bytes, None, None)
-    assert slot_count >= 1
-    assert 3 * max_model_len <= 16 * page_count
-    assert slot_count * 20_000_000 + page_count * 200_000 <= model.spare_bytes(memory_bytes)

@@ -1,0 +1,92 @@
+"""What was made from one model is never used for another: saved state, and quantized weights."""
+
+import os
+import shutil
+
+import pytest
+
+from ropeway.compute.cpu import _native
+from ropeway.models.loader import load_executor
+from tests.support.executor_driver import open_driver
+from tests.support.random_families import edit_json
+
+TEXT = list(range(40))
+
+
+def fingerprint(folder, **options):
+    return load_executor(folder, **options).model.fingerprint()
+
+
+def change_one_weight(folder):
+    """In place, and keeping the file's size and modification time."""
+    path = max(folder.glob("*.safetensors"))
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.seek(-2, os.SEEK_END)
+        file.write(b"\x40\x40")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_a_copy_matches_whatever_the_threads_and_the_pool(llama, tmp_path):
+    copy = shutil.copytree(llama, tmp_path / "copy")
+    assert fingerprint(copy, threads=1, kv_cache_tokens=64, max_model_len=32) == fingerprint(llama)
+
+
+def test_all_that_decides_the_bits_changes_it(copy_of, monkeypatch):
+    folder = copy_of("phi3")
+    choices = [{}, {"dtype": "float32"}, {"quantize": "int8"}, {"quantize": "int4"}]
+    seen = [fingerprint(folder, **options) for options in [*choices, {"max_model_len": 100}]]
+    change_one_weight(folder)
+    seen.append(fingerprint(folder))
+    edit_json(folder / "config.json", rms_norm_eps=0.1)
+    seen.append(fingerprint(folder))
+    monkeypatch.setattr(_native, "KERNEL_VERSION", "another")
+    seen.append(fingerprint(folder))
+    for instruction_set in _native.instruction_sets()[1:]:
+        monkeypatch.setenv("ROPEWAY_INSTRUCTION_SET", instruction_set)
+        seen.append(fingerprint(folder))
+    assert len(set(seen)) == len(seen)
+
+
+def test_weights_swapped_after_loading_match_neither_model(llama):
+    before, loaded = fingerprint(llama), load_executor(llama).model
+    change_one_weight(llama)
+    assert loaded.fingerprint() not in (before, fingerprint(llama))
+
+
+def test_the_weights_are_hashed_once(llama, cache_folder):
+    expected = fingerprint(llama)
+    note = next((cache_folder / "digests").iterdir())
+    note.write_bytes(bytes(16))
+    assert fingerprint(llama) != expected
+    note.write_bytes(b"cut")
+    assert fingerprint(llama) == expected
+
+
+def test_it_needs_no_cache_folder(llama, monkeypatch):
+    expected = fingerprint(llama)
+    monkeypatch.setenv("ROPEWAY_CACHE_DIR", str(llama / "config.json"))
+    assert fingerprint(llama) == expected
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_quantized_weights_are_kept_until_the_model_changes(copy_of, cache_folder, quantize):
+    def logprobs(**options):
+        return open_driver(folder, quantize=quantize, **options).logprobs([TEXT], [40])[0].tolist()
+
+    def assert_made_again(**options):
+        made = logprobs(**options)
+        assert list(cache_folder.iterdir()) == [file]
+        file.unlink()
+        assert logprobs(**options) == made != first
+
+    folder = copy_of("phi3")
+    first = logprobs()
+    [file] = cache_folder.iterdir()
+    inode = file.stat().st_ino
+    assert logprobs() == first
+    assert file.stat().st_ino == inode
+
+    change_one_weight(folder)
+    assert_made_again()
+    assert_made_again(max_model_len=100)  # LongRoPE's other factors calibrate differently.
