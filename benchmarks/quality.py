@@ -2,6 +2,8 @@
 
     python benchmarks/quality.py HuggingFaceTB/SmolLM2-360M-Instruct tests/data/prose.txt
 
+A GGUF file is compared with Ropeway's own float32 run of the same file.
+
 It needs the `test` extra. The tests hold Ropeway to its quality targets with the same functions.
 """
 
@@ -9,12 +11,10 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-import torch
-import transformers
 
-from ropeway.compute.batch import Batch, Sampling, Segment
-from ropeway.models.hub import find_model_folder
+from ropeway.compute.batch import NO_SLOT, Batch, Sampling, Segment
 from ropeway.models.loader import load_executor
+from ropeway.models.opening import open_checkpoint
 
 FORMATS = {
     "float32": {"dtype": "float32"},
@@ -25,15 +25,19 @@ FORMATS = {
 
 
 def read_token_ids(model, path, count):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(find_model_folder(model))
-    return tokenizer.encode(path.read_text("utf-8-sig"), truncation=True, max_length=count)
+    tokenizer = open_checkpoint(model, None).read_tokenizer()
+    return tokenizer.encode(path.read_text("utf-8-sig"))[:count]
 
 
 def reference_logprobs(model, texts):
     """For each text, given as token ids, the logprob of every token but the first."""
-    reference = transformers.AutoModelForCausalLM.from_pretrained(
-        find_model_folder(model), dtype=torch.float32
-    )
+    path = open_checkpoint(model, None).path
+    if path.is_file():
+        return ropeway_logprobs(model, texts, "float32")
+    import torch
+    import transformers
+
+    reference = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
 
     @torch.inference_mode()
     def score(token_ids):
@@ -45,11 +49,13 @@ def reference_logprobs(model, texts):
 
 def ropeway_logprobs(model, texts, weight_format):
     """As `reference_logprobs`."""
-    executor = load_executor(model, **FORMATS[weight_format])
+    # LongRoPE then takes the factors that transformers does for the longest text.
+    executor = load_executor(model, max_model_len=max(map(len, texts)), **FORMATS[weight_format])
 
     def score(token_ids):
-        pages = range(-(-len(token_ids) // executor.page_tokens))
-        segment = Segment(token_ids[:-1], 0, pages, token_ids[1:], Sampling())
+        pages = range(-(-len(token_ids) // executor.page_tokens) * len(executor.cache_windows))
+        slot = 0 if executor.state_slot_count else NO_SLOT
+        segment = Segment(token_ids[:-1], 0, pages, token_ids[1:], Sampling(), state_slot=slot)
         return np.array(executor.step(Batch([segment])).logprobs)
 
     return [score(token_ids) for token_ids in texts]
@@ -63,11 +69,12 @@ def compare(logprobs, reference):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", help="a Hub id or a folder")
+    parser.add_argument("model", help="a Hub id, a folder or a GGUF file")
     parser.add_argument("files", nargs="+", type=Path, help="UTF-8 text files")
     parser.add_argument("--tokens", type=int, default=1000, help="how many to take from each file")
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--formats", nargs="+", choices=FORMATS)
     arguments = parser.parse_args()
+    stored_types = "/".join(open_checkpoint(arguments.model, None).block_types)
 
     try:
         texts = [read_token_ids(arguments.model, p, arguments.tokens) for p in arguments.files]
@@ -79,13 +86,13 @@ def main():
     references = reference_logprobs(arguments.model, texts)
     print("| Weights | Text | Tokens | Mean absolute logprob difference | Perplexity | Change |")
     print("|---|---|--:|--:|--:|--:|")
-    for weight_format in arguments.formats:
+    for weight_format in arguments.formats or (["bfloat16"] if stored_types else FORMATS):
         scored = ropeway_logprobs(arguments.model, texts, weight_format)
         for path, logprobs, reference in zip(arguments.files, scored, references, strict=True):
             difference, rise = compare(logprobs, reference)
             print(
-                f"| {weight_format} | {path.name} | {len(logprobs) + 1} | {difference:.2g} "
-                f"| {np.exp(-logprobs.mean()):.2f} | {rise:+.2%} |",
+                f"| {stored_types or weight_format} | {path.name} | {len(logprobs) + 1} "
+                f"| {difference:.2g} | {np.exp(-logprobs.mean()):.2f} | {rise:+.2%} |",
                 flush=True,
             )
 
