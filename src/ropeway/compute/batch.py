@@ -88,6 +88,13 @@ class Batch:
     slot_copies: list[tuple[int, int]] = field(default_factory=list)
     """(source, destination) state slots, copied in order before any segment is checked or run. This
     takes a snapshot, or resumes from one. A batch may have copies and no segments."""
+    continues: bool = False
+    """The next batch is likely to be these requests again, each with the token that it samples now.
+
+    Every segment then ends in `SAMPLE`, has no masks, and holds the pages for one more position. An
+    executor may run that position at once, while its caller commits and plans. This changes no
+    result and promises nothing: any batch may follow.
+    """
 
 
 class StepResult(NamedTuple):

@@ -1,6 +1,7 @@
 """The private side of the executor interface: one ragged forward pass over paged state."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -15,6 +16,7 @@ class StepExecutor(ABC, Generic[ModelT]):
     """Runs batches. A target's result depends on its request's tokens and `Sampling` alone."""
 
     model: ModelT
+    device: str = "cpu"
     page_tokens: int
     page_count: int
     """Pages are all of one size, and any cache group may use any of them."""
@@ -26,11 +28,16 @@ class StepExecutor(ABC, Generic[ModelT]):
     state_slot_bytes: int = 0
     page_memory: NDArray[np.uint8]
     """A writable row of bytes for each page, to be touched only between steps. A row may be copied
-    to any page of an executor with the same release, model, formats and instruction set."""
+    to any page of an executor with the same release, model, formats and instruction set. Only on the
+    CPU: `read_page` and `fill_page` work on every device."""
     slot_memory: NDArray[np.uint8]
     """Likewise for each state slot."""
     attention_break_even_tokens: int
     """The context length at which a token's attention costs as much as the rest of its pass."""
+    full_speed_tokens: int = 512
+    """Larger chunks of prefill are no faster per token."""
+    runs_ahead: bool = False
+    """Whether it makes use of `Batch.continues`."""
 
     @abstractmethod
     def step(self, batch: Batch) -> StepResult:
@@ -39,6 +46,15 @@ class StepExecutor(ABC, Generic[ModelT]):
         A batch refused with `ValueError` has changed nothing but the destinations of its copies.
         After any other error its segments' slots must be cleared or copied over before they go on.
         """
+
+    def read_page(self, page_id: int) -> NDArray[np.uint8]:
+        """A copy. Any thread may take one, during a step too."""
+        contents: NDArray[np.uint8] = self.page_memory[page_id].copy()
+        return contents
+
+    def fill_page(self, page_id: int, read_into: Callable[[memoryview], bool]) -> bool:
+        """Any thread may fill a page that no batch uses. Returns whether `read_into` succeeded."""
+        return read_into(self.page_memory[page_id].data)
 
     @abstractmethod
     def close(self) -> None:
