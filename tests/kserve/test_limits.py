@@ -9,7 +9,7 @@ from h2.settings import SettingCodes
 from tritonclient.grpc import service_pb2
 
 from ropeway.sequences import model
-from ropeway.sequences.repository import RepositorySettings
+from ropeway.sequences.settings import RepositorySettings
 from ropeway.server.kserve import grpc_stream, http2, limits
 from ropeway.server.kserve.service import repository_service
 from ropeway.server.listener import address_of, listen

@@ -124,7 +124,8 @@ def test_records_push_out_blobs_and_are_never_pushed_out(tmp_path):
     with StateDirectory.open(tmp_path, BLOCK) as directory:
         notes = directory.records("notes")
         assert notes.get("a") == notes.get("b") == BLOB
-        notes.clear()
+        assert directory.drop_records("notes") == 2
+        assert directory.record_kinds("") == []
         assert directory.cache.put(key(1), BLOB)
 
 

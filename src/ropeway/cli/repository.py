@@ -1,4 +1,4 @@
-"""The flags of `ropeway serve` that concern a model repository. They are spelt as Triton's."""
+"""The flags of `ropeway serve` that concern Triton's protocol. They are spelt as Triton's."""
 
 import argparse
 import logging
@@ -24,6 +24,7 @@ _WITHOUT_EFFECT = """
     response-cache-byte-size strict-model-config strict-readiness
 """
 _ALWAYS_ON = ("allow-http", "allow-metrics")
+GRPC_PORT = 8001
 
 
 class ControlMode(StrEnum):
@@ -52,7 +53,15 @@ Folders = Annotated[
         help="A folder of models laid out for Triton. Repeat for several.",
     ),
 ]
-GrpcPort = Annotated[int, Option(min=0, max=65535, help="The port for the repository's gRPC API.")]
+GrpcPort = Annotated[
+    int | None,
+    Option(
+        min=0,
+        max=65535,
+        help="The port for Triton's gRPC API.",
+        show_default=f"{GRPC_PORT} with a repository, else none",
+    ),
+]
 GrpcAddress = Annotated[str | None, Option(help="The address for gRPC.", show_default="--host")]
 MetricsPort = Annotated[
     int | None, Option(min=0, max=65535, help="A further port that serves only /metrics.")
@@ -63,7 +72,11 @@ StartupModels = Annotated[
     list[str] | None, Option(help="With explicit control, a model to load at the start, or *.")
 ]
 ExitTimeout = Annotated[
-    float, Option(min=0, help="How long running sequences get to end, at shutdown or unloading.")
+    float, Option(min=0, help="How long running work gets to end, at shutdown or unloading.")
+]
+SequenceIdle = Annotated[
+    float,
+    Option(min=1, max=1e12, help="How long the language model holds a sequence that is idle."),
 ]
 ExitOnError = Annotated[
     Switch, Option(parser=Switch.parse, metavar="true|false", help="Stop if a model fails to load.")

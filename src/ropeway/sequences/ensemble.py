@@ -6,9 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
-from ropeway.core.errors import (
-    EngineClosedError,
-)
+from ropeway.core.errors import EngineClosedError
 from ropeway.sequences.config.ensemble_steps import Step, check_steps, ordered_steps
 from ropeway.sequences.config.messages import Message
 from ropeway.sequences.ensemble_run import EnsembleRun
@@ -42,6 +40,10 @@ class Ensemble(Model):
             return not self.closed and all(m.is_ready for m in self._step_models().values())
         return False
 
+    @property
+    def outlasts_restart(self) -> bool:
+        return all(model.outlasts_restart for model in self._loaded_models() if model.stateful)
+
     def hold_sequence(self, sequence_id: SequenceId) -> None:
         models = self._loaded_models()
         self._holds[sequence_id].append(models)
@@ -53,10 +55,6 @@ class Ensemble(Model):
             model.release_sequence(sequence_id)
         if not self._holds[sequence_id]:
             del self._holds[sequence_id]
-
-    def abandon_sequence(self, sequence_id: SequenceId) -> None:
-        for model in self._loaded_models():
-            model.abandon_sequence(sequence_id)
 
     async def close(self) -> None:
         self.closed = True
@@ -91,6 +89,10 @@ class Ensemble(Model):
 
     def _cancel(self, request: Request) -> None:
         self._runs[request].cancel()
+
+    def _abandon(self, sequence_id: SequenceId) -> None:
+        for model in self._loaded_models():
+            model.abandon_sequence(sequence_id)
 
     def _on_response(self, request: Request, response: Response) -> None:
         now = monotonic()

@@ -107,6 +107,7 @@ class EnsembleRun:
             parent.parameters,
             respond=partial(self._on_response, step),
             on_backlog=self._on_backlog,
+            caller=parent.caller,
         )
         try:
             model.submit(child)

@@ -1,14 +1,18 @@
 """What the protocol sees of one version of a model, whether it runs itself or is an ensemble."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
 from time import monotonic
 
 from ropeway.core.errors import BackpressureError, EngineClosedError, RopewayError
 from ropeway.sequences.config.messages import Message
 from ropeway.sequences.errors import UnsupportedRequestError
 from ropeway.sequences.request import Request, Response, SequenceId
+from ropeway.sequences.shelf import Shelf, Taken
 from ropeway.sequences.signature import Signature
 from ropeway.sequences.statistics import Statistics
+from ropeway.sequences.tensors import Tensors
 
 MAX_SEQUENCE_ID_CHARACTERS = 128
 MAX_OPEN_REQUESTS = 100_000
@@ -33,6 +37,11 @@ class Model(ABC):
         self._open_bytes = 0
         self.last_arrival_s = 0.0
         self.closed = False
+        self.shelf: Shelf | None = None
+        self.is_replaced = False
+        """Set when it is unloaded or reloaded. Its ids may be live again in its successor."""
+        self._awaiting_shelf: dict[SequenceId, list[Request | None]] = {}
+        """What came for sequences that are on their way from the shelf. None is an abandoning."""
 
     def submit(self, request: Request) -> None:
         """Accept a request, or raise and change nothing. It is never answered during this call.
@@ -56,7 +65,8 @@ class Model(ABC):
                     f"Exceeds maximum queue size: model '{self.name}' has "
                     f"{len(self.open_requests)} unanswered requests, of {self._open_bytes} bytes"
                 )
-            self._accept(request, now)
+            if self.shelf is None or not self._waits_for_shelf(sequence_id, request):
+                self._accept(request, now)
         except RopewayError as error:
             self.statistics.add_failure(error, 0.0)
             raise
@@ -82,16 +92,32 @@ class Model(ABC):
     def has_live_sequences(self) -> bool:
         return False
 
+    @property
+    def outlasts_restart(self) -> bool:
+        """Whether its sequences are saved at shutdown, and so need no time to end."""
+        return self.shelf is not None
+
+    def sequence_counts(self) -> dict[str, int]:
+        """For the metrics: whichever of slots, slots_used, backlog, open and expired it has."""
+        return {}
+
+    def use_shelf(self, shelf: Shelf) -> None:
+        self.shelf = shelf
+
+    def save_sequences(self) -> None:  # noqa: B027
+        """From now on, put each sequence on the shelf, if there is one, as soon as it is idle."""
+
+    def abandon_sequence(self, sequence_id: SequenceId) -> None:
+        """End a sequence whose END request will never come."""
+        if not self._waits_for_shelf(sequence_id, None):
+            self._abandon(sequence_id)
+
     @abstractmethod
     def hold_sequence(self, sequence_id: SequenceId) -> None:
         """Keep a sequence from expiring until `release_sequence`."""
 
     @abstractmethod
     def release_sequence(self, sequence_id: SequenceId) -> None: ...
-
-    @abstractmethod
-    def abandon_sequence(self, sequence_id: SequenceId) -> None:
-        """End a sequence whose END request will never come."""
 
     @abstractmethod
     async def close(self) -> None:
@@ -102,6 +128,50 @@ class Model(ABC):
 
     @abstractmethod
     def _cancel(self, request: Request) -> None: ...
+
+    @abstractmethod
+    def _abandon(self, sequence_id: SequenceId) -> None: ...
+
+    def _resume(self, sequence_id: SequenceId, state: Tensors) -> None:
+        """Take a sequence that has come off the shelf. Only a model that has one needs this."""
+        raise NotImplementedError
+
+    def _shelve(self, sequence_id: SequenceId, state: Tensors, on_lost: Callable[[], None]) -> None:
+        if self.shelf is None or self.is_replaced:
+            on_lost()
+        else:
+            self.shelf.put(sequence_id, state, on_lost)
+
+    def _waits_for_shelf(self, sequence_id: SequenceId, request: Request | None) -> bool:
+        """A START waits too, or a kill could bring back the sequence that it replaces."""
+        if sequence_id not in self._awaiting_shelf:
+            if self.shelf is None or not self.shelf.holds(sequence_id):
+                return False
+            self._awaiting_shelf[sequence_id] = []
+            self.shelf.take(sequence_id, partial(self._on_taken, sequence_id))
+        self._awaiting_shelf[sequence_id].append(request)
+        return True
+
+    def _on_taken(self, sequence_id: SequenceId, taken: Taken) -> None:
+        waiting, now = self._awaiting_shelf.pop(sequence_id), monotonic()
+        if self.closed:
+            return
+        if isinstance(taken, dict):
+            self._resume(sequence_id, taken)
+        for request in waiting:
+            if request is None:
+                self._abandon(sequence_id)
+            elif isinstance(taken, RopewayError):
+                self._respond(request, Response(error=taken), now)
+            else:
+                try:
+                    self._accept(request, now)
+                except RopewayError as error:
+                    self._respond(request, Response(error=error), now)
+
+    def _fail_open_requests(self, error: RopewayError) -> None:
+        for request in sorted(self.open_requests, key=lambda request: request.arrived_s):
+            self._respond(request, Response(error=error), monotonic())
 
     def _respond(self, request: Request, response: Response, now: float) -> None:
         if request.finished:

@@ -2,41 +2,33 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 
 from ropeway.core.errors import EngineClosedError, ModelLoadError
-from ropeway.sequences.config.checks import warnings_about
+from ropeway.sequences.config.checks import (
+    PARKING_PARAMETER,
+    has_state_to_save,
+    wants_parking,
+    warnings_about,
+)
 from ropeway.sequences.config.messages import ConfigError, Message
 from ropeway.sequences.config.reading import CONFIG_FILE, read_config, versions_to_serve
-from ropeway.sequences.errors import ModelControlError, UnknownModelError
+from ropeway.sequences.errors import ModelControlError, UnknownModelError, UnsupportedRequestError
 from ropeway.sequences.loading import Loader
 from ropeway.sequences.model import Model
 from ropeway.sequences.request import Request
+from ropeway.sequences.settings import RepositorySettings
+from ropeway.sequences.shelves import Shelves, identity_of
 
 logger = logging.getLogger(__name__)
 
 # At shutdown, a sequence that has been silent for this long is not waited for.
 _QUIET_S = 1.0
 _DRAIN_CHECK_S = 0.02
-
-
-@dataclass(frozen=True, slots=True)
-class RepositorySettings:
-    folders: Sequence[Path]
-    explicit_control: bool = False
-    """Whether clients may load and unload. If so, only `startup_models` load at the start."""
-    startup_models: Sequence[str] = ()
-    exit_on_error: bool = True
-    exit_timeout_s: float = 30.0
-    max_backlog: int = 1024
-    aging_s: float = 30.0
-    callers: Sequence[str] = ()
-    """One name for each API key."""
 
 
 class Repository:
@@ -49,12 +41,32 @@ class Repository:
         self._control = asyncio.Lock()
         self._stopping = False
         self.has_several_callers = len(settings.callers) > 1
+        self._added: set[str] = set()
+        directory = settings.state_directory
+        self._shelves = directory and Shelves(directory, settings.callers)
+
+    @property
+    def saves_state(self) -> bool:
+        return self._shelves is not None
+
+    async def add(self, model: Model, identity: bytes | None) -> None:
+        """Serve a model that has no folder. With no `identity`, its sequences are not saved."""
+        if model.name in self._folders():
+            raise ModelLoadError(
+                f"'{model.name}' names both the language model and a model in the repository. "
+                "Give the language model another --served-model-name."
+            )
+        if self._shelves and identity:
+            model.use_shelf(self._shelves.open(model.name, identity))
+            await self._shelves.drop_others(model.name, [model.shelf])
+        self._added.add(model.name)
+        self._loaded[model.name] = {model.version: model, "": model}
 
     async def start(self) -> None:
         names = list(self._folders())
         if self._settings.explicit_control and "*" not in self._settings.startup_models:
             names = list(self._settings.startup_models)
-        elif not names:
+        elif not names and self._settings.folders:
             logger.warning("The model repository holds no model")
         loads: dict[str, asyncio.Task[None]] = {}
         outcomes = await asyncio.gather(
@@ -68,15 +80,18 @@ class Repository:
             logger.error("%s", error)
 
     async def close(self) -> None:
-        """Refuse new sequences, give the running ones time to end, and stop every model."""
+        """Refuse new sequences, save the live ones or give them time to end, and stop."""
         self._stopping = True
         async with self._control:
-            await self._retire(list(self.models()), _QUIET_S)
+            models = list(self.models())
+            for model in models:
+                model.save_sequences()
+            await self._retire(models, _QUIET_S)
             self._loaded.clear()
 
     @property
     def is_alive(self) -> bool:
-        return all(model.is_alive for model in self.models())
+        return self._stopping or all(model.is_alive for model in self.models())
 
     @property
     def is_ready(self) -> bool:
@@ -100,9 +115,11 @@ class Repository:
             ) from None
 
     def submit(self, model: Model, request: Request) -> None:
-        """Pass on a client's request. While stopping, only sequences under way are served."""
-        if self._stopping and (request.start or not (model.stateful and request.sequence_id)):
-            raise EngineClosedError("Server is stopping, and accepts no new sequence or request")
+        """Pass on a client's request. While stopping, only sequences that must end are served."""
+        if self._stopping:
+            is_under_way = model.stateful and request.sequence_id and not request.start
+            if not is_under_way or model.outlasts_restart:
+                raise EngineClosedError("Server is stopping, and accepts no new request")
         model.submit(request)
 
     def index(self, only_ready: bool = False) -> list[dict[str, str]]:
@@ -119,23 +136,25 @@ class Repository:
 
     async def load(self, name: str, config_json: str | None = None) -> None:
         """Load a model, or load it again. If that fails, the one already loaded stays."""
-        self._require_control()
+        self._require_control(name)
         async with self._control:
             await self._load(name, {}, config_json)
 
     async def unload(self, name: str, with_steps: bool = False) -> None:
-        self._require_control()
+        self._require_control(name)
         async with self._control:
             names = [name]
             for current in names:
                 models = self.versions(current)
                 if self._loaded.pop(current, None) or current in self._why_unavailable:
                     self._why_unavailable[current] = "unloaded"
-                await self._retire(models)
+                await self._replace(models)
                 if with_steps and models:
-                    names += _step_names(models[0].config)
+                    names += [n for n in _step_names(models[0].config) if n not in self._added]
 
-    def _require_control(self) -> None:
+    def _require_control(self, name: str) -> None:
+        if name in self._added:
+            raise UnsupportedRequestError(f"'{name}' is served for as long as the server runs")
         if not self._settings.explicit_control:
             raise ModelControlError(
                 "explicit model load / unload is not allowed without --model-control-mode explicit"
@@ -173,7 +192,9 @@ class Repository:
                 logger.warning("%s: %s", folder / CONFIG_FILE, warning)
             await self._load_steps(config, loads)
             for version in versions_to_serve(config, folder):
-                models.append(await self._loader.load(deepcopy(config), folder, version))
+                models.append(await self._load_version(config, folder, version))
+            if self._shelves:
+                await self._shelves.drop_others(name, [model.shelf for model in models])
         except Exception as cause:  # Libraries refuse odd settings with errors of their own.
             await self._retire(models)
             where = f"{folder / CONFIG_FILE}: " if isinstance(cause, ConfigError) else ""
@@ -184,7 +205,21 @@ class Repository:
         self._loaded[name] = {model.version: model for model in models} | {"": models[-1]}
         self._why_unavailable.pop(name, None)
         logger.info("Loaded '%s', version %s", name, ", ".join(m.version for m in models))
-        await self._retire(replaced)
+        await self._replace(replaced)
+
+    async def _load_version(self, config: Message, folder: Path, version: int) -> Model:
+        shelf = None
+        if self._shelves and has_state_to_save(config):
+            identity = await asyncio.to_thread(identity_of, config, folder, version)
+            shelf = self._shelves.open(config.name, identity)
+        elif wants_parking(config) and not self._shelves:
+            logger.warning(
+                "%s: %s has no effect without --state-dir", folder / CONFIG_FILE, PARKING_PARAMETER
+            )
+        model = await self._loader.load(deepcopy(config), folder, version)
+        if shelf is not None:
+            model.use_shelf(shelf)
+        return model
 
     async def _load_steps(self, config: Message, loads: dict[str, asyncio.Task[None]]) -> None:
         field = "ensemble_scheduling.step"
@@ -205,15 +240,24 @@ class Repository:
                 seen += {*_step_names(config)} - {*seen}
         return goal in seen
 
+    async def _replace(self, models: list[Model]) -> None:
+        for model in models:
+            model.is_replaced = True
+        await self._retire(models)
+
     async def _retire(self, models: list[Model], quiet_s: float = 0.0) -> None:
         def is_in_use(model: Model) -> bool:
             recent = monotonic() - model.last_arrival_s < quiet_s
-            return bool(model.open_requests) or (recent and model.has_live_sequences)
+            is_saving = self._stopping and model.outlasts_restart
+            return bool(model.open_requests) or ((recent or is_saving) and model.has_live_sequences)
 
         deadline_s = monotonic() + self._settings.exit_timeout_s
         while any(map(is_in_use, models)) and monotonic() < deadline_s:
             await asyncio.sleep(_DRAIN_CHECK_S)
         await asyncio.gather(*(model.close() for model in models))
+        for model in models:
+            if model.shelf is not None:
+                await model.shelf.settle()
 
 
 def _step_names(config: Message) -> list[str]:

@@ -8,10 +8,12 @@ add two hand-overs of the GIL to every request.
 import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from math import inf
 from time import monotonic
 
 from ropeway.core.errors import EngineClosedError, ExecutionError, RopewayError
+from ropeway.sequences.config.checks import wants_parking
 from ropeway.sequences.config.messages import Message
 from ropeway.sequences.model import Model
 from ropeway.sequences.request import Request, Response, SequenceId
@@ -19,6 +21,8 @@ from ropeway.sequences.response_order import ResponseOrder
 from ropeway.sequences.runtimes.instance import Answers, Instance
 from ropeway.sequences.scheduling.scheduler import Batch, Notices, Scheduler
 from ropeway.sequences.scheduling.sequence_scheduler import SequenceScheduler
+from ropeway.sequences.shelf import Shelf
+from ropeway.sequences.tensors import Tensors
 
 _LONGEST_SLEEP_S = 3600.0
 
@@ -52,7 +56,28 @@ class ScheduledModel(Model):
 
     @property
     def has_live_sequences(self) -> bool:
-        return self.sequences is not None and self.sequences.slots_in_use > 0
+        return self.sequences is not None and self.sequences.live_count > 0
+
+    def sequence_counts(self) -> dict[str, int]:
+        if not self.sequences:
+            return {}
+        return {
+            "slots": self.sequences.slot_count,
+            "slots_used": self.sequences.slots_in_use,
+            "backlog": len(self.sequences.backlog),
+            "open": self.sequences.live_count,
+            "expired": self.sequences.expired_count,
+        }
+
+    def use_shelf(self, shelf: Shelf) -> None:
+        super().use_shelf(shelf)
+        if self.sequences and wants_parking(self.config):
+            self.sequences.park_when_idle()
+
+    def save_sequences(self) -> None:
+        if self.sequences and self.shelf is not None:
+            self.sequences.park_at_once()
+            self._dispatch(monotonic())
 
     def hold_sequence(self, sequence_id: SequenceId) -> None:
         if self.sequences:
@@ -63,19 +88,13 @@ class ScheduledModel(Model):
             self.sequences.release(sequence_id, monotonic())
             self._tick_soon()
 
-    def abandon_sequence(self, sequence_id: SequenceId) -> None:
-        if self.sequences:
-            self.sequences.abandon(sequence_id, monotonic())
-            self._tick_soon()
-
     async def close(self) -> None:
         self.closed = True
         if self._timer:
             self._timer.cancel()
         await asyncio.gather(*(instance.close() for instance in self._instances))
         error = EngineClosedError(f"model '{self.name}' was unloaded before the request ended")
-        for request in sorted(self.open_requests, key=lambda request: request.arrived_s):
-            self._respond(request, Response(error=error), monotonic())
+        self._fail_open_requests(error)
 
     def on_answers(self, instance: int, answers: Answers) -> None:
         self._deliver(self._recorded(answers), monotonic())
@@ -86,14 +105,15 @@ class ScheduledModel(Model):
         if rescheduled:
             rescheduled = self._check_rescheduled(rescheduled, answers)
         batch = self._commit(instance, rescheduled, now)
+        if self.sequences:
+            answered = {request for request, response in answers if response.final} | rescheduled
+            for request in batch.requests:
+                if not request.finished and request not in answered:
+                    self._answering.add(request)
+                    self.sequences.hold(request.sequence_id)
         # The instance gets its next batch first, to work on while the answers go out.
         self._dispatch(now)
         self._deliver(answers, now)
-        if self.sequences:
-            for request in batch.requests:
-                if not request.finished and request not in rescheduled:
-                    self._answering.add(request)
-                    self.sequences.hold(request.sequence_id)
 
     def on_lost(self, instance: int, unanswered: list[Request], error: RopewayError) -> None:
         now = monotonic()
@@ -115,7 +135,7 @@ class ScheduledModel(Model):
 
     def _accept(self, request: Request, now: float) -> None:
         self._scheduler.submit(request, now)
-        if self.sequences and self.sequences.slots_in_use == 1 and not request.start:
+        if self.sequences and self.sequences.live_count == 1 and not request.start:
             self._dispatch(now)  # A lone sequence has no batch mates to wait a turn for.
         else:
             self._tick_soon()
@@ -124,6 +144,21 @@ class ScheduledModel(Model):
         self._scheduler.cancel(request, monotonic())
         self._tell_instances(request)
         self._tick_soon()
+
+    def _abandon(self, sequence_id: SequenceId) -> None:
+        if self.sequences:
+            self.sequences.abandon(sequence_id, monotonic())
+            self._tick_soon()
+
+    def _resume(self, sequence_id: SequenceId, state: Tensors) -> None:
+        if self.sequences:
+            self.sequences.resume(sequence_id, state, monotonic())
+            self._tick_soon()
+
+    def _on_not_parked(self, sequence_id: SequenceId) -> None:
+        if self.sequences and not self.closed:
+            self.sequences.expired_count += 1
+            self._instances[0].notice_sequence_end(sequence_id, "expired")
 
     def _tell_instances(self, request: Request) -> None:
         if request.started_s:
@@ -147,6 +182,8 @@ class ScheduledModel(Model):
         if notices := self._scheduler.take_notices():
             for instance, sequence_id, reason in notices.ended:
                 self._instances[instance].notice_sequence_end(sequence_id, reason)
+            for sequence_id, state in notices.parked:
+                self._shelve(sequence_id, state, partial(self._on_not_parked, sequence_id))
             # Later, so that a sequence's failures follow the answers that precede them.
             self._loop.call_soon(self._tell_clients, notices)
         for batch in batches:

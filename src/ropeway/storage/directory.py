@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 import threading
 from contextlib import ExitStack, suppress
 from math import inf
@@ -80,6 +81,18 @@ class StateDirectory:
                 except OSError as error:
                     raise StorageError(f"Cannot use {folder} for state: {error}") from error
             return self._records[kind]
+
+    def record_kinds(self, prefix: str) -> list[str]:
+        return [folder.name for folder in (self.path / "records").glob(f"{prefix}*/")]
+
+    def drop_records(self, kind: str) -> int:
+        """Delete a folder of records, and return how many it had. It takes no more."""
+        records = self.records(kind)
+        count = records.clear_and_close()
+        with self._opening:
+            del self._records[kind]
+            shutil.rmtree(self.path / "records" / kind, ignore_errors=True)
+        return count
 
     def close(self) -> None:
         """Call once for each `open`."""

@@ -101,9 +101,13 @@ class Records:
         with self._lock:
             return self._delete(map(_hashed, keys))
 
-    def clear(self) -> None:
+    def clear_and_close(self) -> int:
+        """Returns how many there were."""
         with self._lock:
+            count = len(self._entries)
             self._delete(list(self._entries))
+            self._closed = True
+            return count
 
     def close(self) -> None:
         with self._lock:

@@ -6,6 +6,7 @@ from math import prod
 
 from ropeway.sequences.config.messages import ConfigError, DataType, Message, ModelInstanceGroup
 
+PARKING_PARAMETER = "park_idle_sequences"
 _REFUSED = {
     "model_repository_agents": "repository agents are not supported",
     "model_operations": "custom operation libraries are not supported",
@@ -59,6 +60,21 @@ def warnings_about(config: Message) -> Iterator[str]:
         yield "parameters.EXECUTION_ENV_PATH has no effect: the model uses Ropeway's own Python"
 
 
+def wants_parking(config: Message) -> bool:
+    if PARKING_PARAMETER not in config.parameters:
+        return False
+    text = config.parameters[PARKING_PARAMETER].string_value.strip().lower()
+    if text not in ("true", "false", "1", "0"):
+        raise ConfigError(f"parameters '{PARKING_PARAMETER}'", f"'{text}' is not true or false")
+    return text in ("true", "1")
+
+
+def has_state_to_save(config: Message) -> bool:
+    """An iterative sequence is a single request, so it has no next one to go on with."""
+    batching = config.sequence_batching
+    return bool(batching.state) and not batching.iterative_sequence
+
+
 def _is_set(message: Message, path: str) -> bool:
     name, _, rest = path.partition(".")
     for field, value in message.ListFields():
@@ -86,6 +102,11 @@ def check_config(config: Message) -> None:
         _check_dynamic_batching(config)
     if config.HasField("sequence_batching"):
         _check_sequence_batching(config)
+    if wants_parking(config) and not has_state_to_save(config):
+        raise ConfigError(
+            f"parameters '{PARKING_PARAMETER}'",
+            "needs a sequence_batching.state, and no iterative_sequence",
+        )
 
 
 def require_unique(field: str, names: Iterable[str]) -> None:

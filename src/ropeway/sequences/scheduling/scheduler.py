@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 
 from ropeway.core.errors import RequestAbortedError, RopewayError
 from ropeway.sequences.request import Request, Response, SequenceId
+from ropeway.sequences.tensors import Tensors
 
 EndReason: TypeAlias = Literal["expired", "cancelled"]
 
@@ -24,6 +25,8 @@ class Notices:
     backlogged: list[Request] = field(default_factory=list)
     ended: list[tuple[int, SequenceId, EndReason]] = field(default_factory=list)
     """(instance, sequence, reason) for each sequence that ended without an END request."""
+    parked: list[tuple[SequenceId, Tensors]] = field(default_factory=list)
+    """Sequences that the scheduler has forgotten, with their state, to be kept for `resume`."""
 
 
 def cancelled_error() -> RequestAbortedError:

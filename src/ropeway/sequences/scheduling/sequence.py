@@ -47,7 +47,7 @@ class Backlog:
     def __contains__(self, sequence: Sequence) -> bool:
         return sequence in self._entries
 
-    def push(self, sequence: Sequence, now: float) -> Sequence | None:
+    def push(self, sequence: Sequence, now: float, *, bounded: bool) -> Sequence | None:
         """Add a sequence. If the backlog is full, return the one that has lost its place."""
         priority = class_of(sequence.queue[0].priority)
         arrival = self._queue.next_arrival()
@@ -55,7 +55,7 @@ class Backlog:
         self._entries[sequence] = entry
         for request in sequence.queue:
             self.watch_timeout(sequence, request)
-        dropped = self._queue.push(entry, now, caller=sequence.queue[0].caller)
+        dropped = self._queue.push(entry, now, exempt=not bounded, caller=sequence.queue[0].caller)
         if dropped is None:
             return None
         self._forget(dropped.work)

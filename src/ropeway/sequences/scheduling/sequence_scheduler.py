@@ -3,6 +3,9 @@
 A live sequence is in exactly one place: behind an older sequence of the same id, in the backlog,
 or in a slot. In a slot it is running a request, has one ready, or is idle. `_advance` moves it
 among those three, and `_end` is the only way out, so a slot is freed once.
+
+Where sequences are parked there is a fourth place: an idle one rests without a slot. At the idle
+limit its state is handed to the caller, who brings it back with `resume`.
 """
 
 import logging
@@ -20,15 +23,20 @@ from ropeway.core.errors import (
     RopewayError,
 )
 from ropeway.sequences.config.messages import Message
-from ropeway.sequences.errors import UnknownSequenceError
+from ropeway.sequences.errors import MissingSequenceIdError, UnknownSequenceError
 from ropeway.sequences.request import Request, Response, SequenceId
 from ropeway.sequences.scheduling.controls import Controls
 from ropeway.sequences.scheduling.scheduler import Batch, EndReason, Scheduler, cancelled_error
 from ropeway.sequences.scheduling.sequence import Backlog, Sequence
 from ropeway.sequences.scheduling.state import ImplicitState
 from ropeway.sequences.scheduling.strategies import Direct, InOrder
+from ropeway.sequences.tensors import Tensors
 
 logger = logging.getLogger(__name__)
+
+# Past either of these, resting sequences are parked before the idle limit, to free their memory.
+MAX_RESTING = 16_384
+_MAX_RESTING_BYTES = 1 << 30
 
 
 class SequenceScheduler(Scheduler):
@@ -71,10 +79,33 @@ class SequenceScheduler(Scheduler):
         self._unblocked = deque[Sequence]()
         """Successors whose turn has come. `plan` places them, so a long chain cannot recurse."""
         self._generated_ids = count(1)
+        self._parks = False
+        self._max_resting = inf
+
+    @property
+    def live_count(self) -> int:
+        return len(self._live)
 
     @property
     def slots_in_use(self) -> int:
         return self._fresh_slot - len(self._freed_slots)
+
+    def park_when_idle(self) -> None:
+        """Only for a model whose state is all here, since its sequences will change slots."""
+        self._parks = True
+        state_bytes = sum(len(tensor[2]) for tensor in self._state.initial.values())
+        self._max_resting = min(MAX_RESTING, _MAX_RESTING_BYTES // max(1, state_bytes))
+
+    def park_at_once(self) -> None:
+        """From now on, park each sequence as soon as it is idle."""
+        self._parks, self._max_resting = True, 0
+
+    def resume(self, sequence_id: SequenceId, state: Tensors, now: float) -> None:
+        """Take back a parked sequence. No sequence of its id may be live."""
+        sequence = Sequence(sequence_id, self._controls.identify(sequence_id), state=state)
+        self._live[sequence] = None
+        self._newest[sequence_id] = sequence
+        self._advance(sequence, now)
 
     def submit(self, request: Request, now: float) -> None:
         self._check(request)
@@ -94,7 +125,11 @@ class SequenceScheduler(Scheduler):
                 self._advance(sequence, now)
         elif sequence in self.backlog:
             self.backlog.watch_timeout(sequence, request)
-            self._notify().backlogged.append(request)
+            if not self._parks:
+                self._notify().backlogged.append(request)
+        elif len(sequence.queue) == 1:  # It was resting.
+            self._idle_until_s.pop(sequence, None)
+            self._place(sequence, now)
 
     def cancel(self, request: Request, now: float) -> None:
         sequence = self._sequence_of.get(request)
@@ -211,11 +246,7 @@ class SequenceScheduler(Scheduler):
                 if candidate not in self._newest:
                     request.sequence_id, request.start = candidate, True
         if not request.sequence_id:
-            raise InvalidRequestError(
-                f"inference request to model '{self._model_name}' must specify a non-zero or "
-                "non-empty correlation ID",
-                "sequence_id",
-            )
+            raise MissingSequenceIdError(self._model_name)
 
     def _begin(self, request: Request, predecessor: Sequence | None, now: float) -> None:
         id_control = self._controls.identify(request.sequence_id)
@@ -243,8 +274,10 @@ class SequenceScheduler(Scheduler):
         if self.slots_in_use < self.slot_count:
             self._seat(sequence, now)
             return
-        self._notify().backlogged.extend(sequence.queue)
-        if dropped := self.backlog.push(sequence, now):
+        # With parking it waits only for running requests, as in any queue, and not for an END.
+        if not self._parks:
+            self._notify().backlogged.extend(sequence.queue)
+        if dropped := self.backlog.push(sequence, now, bounded=not self._parks):
             message = f"Exceeds maximum queue size: the backlog of '{self._model_name}' is full"
             self._end(dropped, now, BackpressureError(message))
 
@@ -258,12 +291,15 @@ class SequenceScheduler(Scheduler):
         self._advance(sequence, now)
 
     def _advance(self, sequence: Sequence, now: float) -> None:
-        """Decide what becomes of a sequence that has a slot and nothing running or ready."""
+        """Decide what becomes of a sequence with nothing running or ready: seated, or resting."""
         if not sequence.queue:
             if not sequence.accepting:
                 self._end(sequence, now, reason="cancelled")
-            elif sequence.id not in self._holds:
+                return
+            if sequence.id not in self._holds:
                 self._idle_until_s[sequence] = now + self._max_idle_s
+            if self._parks:
+                self._vacate(sequence, now)
             return
         request = sequence.queue[0]
         if request.cancelled:
@@ -294,9 +330,14 @@ class SequenceScheduler(Scheduler):
             message = "timeout of the corresponding sequence has been expired"
             for sequence in self.backlog.pop_timed_out(now):
                 self._end(sequence, now, AdmissionTimeoutError(message))
-        while next(iter(self._idle_until_s.values()), inf) <= now:
-            self.expired_count += 1
-            self._end(next(iter(self._idle_until_s)), now, reason="expired")
+        idle = self._idle_until_s
+        while next(iter(idle.values()), inf) <= now or len(idle) > self._max_resting:
+            sequence = next(iter(idle))
+            if self._parks:
+                self._notify().parked.append((sequence.id, sequence.state))
+            else:
+                self.expired_count += 1
+            self._end(sequence, now, reason=None if self._parks else "expired")
 
     def _end(
         self,
@@ -316,11 +357,15 @@ class SequenceScheduler(Scheduler):
             self._notify().ended.append((max(0, sequence.instance), sequence.id, reason))
         if sequence in self.backlog:
             self.backlog.remove(sequence, now)
-        if sequence.slot >= 0:
-            self._idle_until_s.pop(sequence, None)
-            self._ready[sequence.instance].pop(sequence.slot, None)
-            heappush(self._freed_slots, sequence.slot * len(self._ready) + sequence.instance)
-            if promoted := self.backlog.pop(now):
-                self._seat(promoted, now)
+        self._idle_until_s.pop(sequence, None)
+        self._vacate(sequence, now)
         if sequence.successor:
             self._unblocked.append(sequence.successor)
+
+    def _vacate(self, sequence: Sequence, now: float) -> None:
+        if sequence.slot >= 0:
+            self._ready[sequence.instance].pop(sequence.slot, None)
+            heappush(self._freed_slots, sequence.slot * len(self._ready) + sequence.instance)
+            sequence.slot = sequence.instance = -1
+            if promoted := self.backlog.pop(now):
+                self._seat(promoted, now)

@@ -26,7 +26,8 @@ def routes(repository: Repository) -> list[BaseRoute]:
         return Route(path, Endpoint(partial(handle, repository)), methods=[method])
 
     def model_routes(method: str, tail: str, handle: _Handler) -> list[Route]:
-        paths = "/v2/models/{name}", "/v2/models/{name}/versions/{version}"
+        # A language model's name may have slashes, which clients do not escape.
+        paths = "/v2/models/{name:path}/versions/{version}", "/v2/models/{name:path}"
         return [route(method, path + tail, handle) for path in paths]
 
     statistics = partial(_describe, descriptions.model_statistics)
@@ -36,15 +37,15 @@ def routes(repository: Repository) -> list[BaseRoute]:
         *model_routes("POST", "/generate_stream", generate_stream),
         route("GET", "/v2/models/stats", statistics),
         *model_routes("GET", "/stats", statistics),
-        *model_routes("GET", "", partial(_describe, descriptions.model_metadata)),
         *model_routes("GET", "/config", partial(_describe, _config)),
         *model_routes("GET", "/ready", _model_ready),
+        *model_routes("GET", "", partial(_describe, descriptions.model_metadata)),
         route("GET", "/v2", partial(_describe, lambda *_: descriptions.server_metadata())),
         route("GET", "/v2/health/live", lambda _, exchange: exchange.reply(200)),
         route("GET", "/v2/health/ready", lambda r, e: e.reply(200 if r.is_ready else 400)),
         route("POST", "/v2/repository/index", _index),
-        route("POST", "/v2/repository/models/{name}/load", partial(_control, "load")),
-        route("POST", "/v2/repository/models/{name}/unload", partial(_control, "unload")),
+        route("POST", "/v2/repository/models/{name:path}/load", partial(_control, "load")),
+        route("POST", "/v2/repository/models/{name:path}/unload", partial(_control, "unload")),
         Route("/v2/{rest:path}", Endpoint(_not_found)),
     ]
 

@@ -7,8 +7,6 @@ from prometheus_client.registry import Collector
 
 from ropeway.sequences.model import Model
 from ropeway.sequences.repository import Repository
-from ropeway.sequences.scheduled_model import ScheduledModel
-from ropeway.sequences.scheduling.sequence_scheduler import SequenceScheduler
 from ropeway.sequences.statistics import FAILURE_REASONS, Statistics
 
 _COUNTS: dict[str, tuple[str, Callable[[Statistics], float]]] = {
@@ -21,11 +19,13 @@ _COUNTS: dict[str, tuple[str, Callable[[Statistics], float]]] = {
     "compute_infer_duration_us": ("Time spent executing.", lambda s: s.compute_s * 1e6),
     "compute_output_duration_us": ("Counted under compute_infer.", lambda s: 0),
 }
-_SLOTS: dict[str, tuple[str, str, Callable[[SequenceScheduler], float]]] = {
-    "slots": ("Sequence slots, over all instances.", "gauge", lambda s: s.slot_count),
-    "slots_used": ("Slots that a sequence holds.", "gauge", lambda s: s.slots_in_use),
-    "backlog": ("Sequences waiting for a slot.", "gauge", lambda s: len(s.backlog)),
-    "expired": ("Sequences ended for being idle.", "counter", lambda s: s.expired_count),
+_SEQUENCES = {
+    "slots": ("Sequence slots, over all instances.", "gauge"),
+    "slots_used": ("Slots that a sequence holds.", "gauge"),
+    "backlog": ("Sequences waiting for a slot.", "gauge"),
+    "open": ("Sequences in memory.", "gauge"),
+    "parked": ("Sequences in the state directory.", "gauge"),
+    "expired": ("Sequences ended for being idle.", "counter"),
 }
 
 
@@ -51,16 +51,21 @@ class RepositoryCollector(Collector):
             waiting = sum(not request.started_s for request in model.open_requests)
             pending.add_sample(pending.name, _labels(model), waiting)
         yield from (failures, pending)
-        yield from _slot_metrics(models)
+        yield from _sequence_metrics(models)
 
 
-def _slot_metrics(models: list[Model]) -> Iterator[Metric]:
-    for name, (description, kind, read) in _SLOTS.items():
+def _sequence_metrics(models: list[Model]) -> Iterator[Metric]:
+    counts = {
+        model: model.sequence_counts()
+        | ({} if model.shelf is None else {"parked": len(model.shelf)})
+        for model in models
+    }
+    for name, (description, kind) in _SEQUENCES.items():
         metric = Metric(f"ropeway_sequence_{name}", description, kind)
         sample_name = f"{metric.name}_total" if kind == "counter" else metric.name
         for model in models:
-            if isinstance(model, ScheduledModel) and model.sequences:
-                metric.add_sample(sample_name, _labels(model), read(model.sequences))
+            if name in counts[model]:
+                metric.add_sample(sample_name, _labels(model), counts[model][name])
         yield metric
 
 

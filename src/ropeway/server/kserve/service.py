@@ -1,21 +1,25 @@
-"""What a model repository adds to the server."""
+"""What Triton's protocol adds to the server: a model repository, the language model, or both."""
 
-import logging
 import socket
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from ropeway.sequences.repository import Repository, RepositorySettings
+from ropeway.sequences.settings import RepositorySettings
 from ropeway.server.access import ApiKeys
 from ropeway.server.app import Service
-from ropeway.server.kserve.grpc_service import serve_grpc
-from ropeway.server.kserve.http_routes import MetricsPortGuard, routes
-from ropeway.server.kserve.metrics import RepositoryCollector
-from ropeway.server.listener import address_of
+from ropeway.server.kserve.on_demand import on_demand
 from ropeway.server.tls import Tls
 
-logger = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from ropeway.generation.engine import InferenceEngine
+
+
+@dataclass(frozen=True, slots=True)
+class ServedEngine:
+    engine: "InferenceEngine"
+    names: Sequence[str]
+    max_idle_s: float
 
 
 def repository_service(
@@ -25,25 +29,16 @@ def repository_service(
     *,
     keys: ApiKeys | None = None,
     tls: Tls | None = None,
+    language_model: ServedEngine | None = None,
 ) -> Service:
     """With a `metrics_listener`, this must be the server's first service."""
-    keys = keys or ApiKeys()
-    repository = Repository(replace(settings, callers=[c.id or "" for c in keys.callers]))
 
-    @asynccontextmanager
-    async def lifespan() -> AsyncIterator[None]:
-        await repository.start()
-        async with AsyncExitStack() as transports:
-            try:
-                if grpc_listener:
-                    grpc = serve_grpc(repository, grpc_listener, keys, tls)
-                    await transports.enter_async_context(grpc)
-                    logger.info("gRPC at %s", address_of(grpc_listener))
-                if metrics_listener:
-                    logger.info("Metrics at http://%s/metrics", address_of(metrics_listener))
-                yield
-            finally:
-                await repository.close()  # While gRPC is still up, for sequences to end on.
+    def make() -> Service:
+        from ropeway.server.kserve.protocol import protocol_service
 
-    guard = [MetricsPortGuard(metrics_listener.getsockname()[1])] if metrics_listener else []
-    return Service([*guard, *routes(repository)], [RepositoryCollector(repository)], lifespan)
+        return protocol_service(
+            settings, grpc_listener, metrics_listener, keys or ApiKeys(), tls, language_model
+        )
+
+    # Most servers of a language model never speak it, and need not wait for protobuf to import.
+    return make() if settings.folders or grpc_listener or metrics_listener else on_demand(make)

@@ -1,0 +1,24 @@
+"""How a model repository is served. It imports little, so that it is cheap to make in vain."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ropeway.storage.directory import StateDirectory
+
+
+@dataclass(frozen=True, slots=True)
+class RepositorySettings:
+    folders: Sequence[Path]
+    explicit_control: bool = False
+    """Whether clients may load and unload. If so, only `startup_models` load at the start."""
+    startup_models: Sequence[str] = ()
+    exit_on_error: bool = True
+    exit_timeout_s: float = 30.0
+    max_backlog: int = 1024
+    aging_s: float = 30.0
+    callers: Sequence[str] = ()
+    """One name for each API key."""
+    state_directory: "StateDirectory | None" = None
