@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from ropeway.core.priority import Priority, PriorityRequest
 from ropeway.generation.histogram import Histogram
@@ -25,6 +25,18 @@ class Phase(StrEnum):
     PREFILL = "prefill"
     DECODE = "decode"
     PREEMPTED = "preempted"
+
+
+class _Load(NamedTuple):
+    """Running totals, whose growth during a phase says what shared it at no cost per tick."""
+
+    any_prefill_s: float = 0.0
+    several_prefills_s: float = 0.0
+    batch_full_s: float = 0.0
+    batch_request_s: float = 0.0
+
+
+_NO_LOAD = _Load()
 
 
 @dataclass(slots=True, eq=False)
@@ -51,6 +63,8 @@ class Trace:
     prefill_shared_s: float = 0.0
     decode_shared_s: float = 0.0
     """How much of each phase passed while another request was in prefill."""
+    batch_full_s: float = 0.0
+    """How much of its time in the queue passed while the batch had no place free."""
     batch_request_s: float = 0.0
     """The number of requests running, summed over the time that it ran."""
     outcome: str | None = None
@@ -60,7 +74,7 @@ class Trace:
     running_choices: int = 0
     last_token_s: dict[int, float] = field(default_factory=dict)
     """By each choice's arrival number."""
-    load_at_change: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    load_at_change: _Load = _NO_LOAD
 
     @property
     def mean_batch(self) -> float | None:
@@ -69,7 +83,7 @@ class Trace:
 
 
 class Activity:
-    def __init__(self) -> None:
+    def __init__(self, max_in_flight: int = 1) -> None:
         self.open_traces: dict[Hashable, Trace] = {}
         """By channel, in order of arrival."""
         self.ended_traces = deque[Trace](maxlen=ENDED_TRACES_KEPT)
@@ -81,9 +95,8 @@ class Activity:
         self.token_gap = Histogram()
         self._arrival_count = self._end_count = 0
         self._phase_counts = dict.fromkeys(Phase, 0)
-        # Running totals, whose growth during a phase says what shared it at no cost per tick.
-        self._any_prefill_s = self._several_prefills_s = self._batch_request_s = 0.0
-        self._changed_s = 0.0
+        self._free_places = max_in_flight
+        self._load, self._load_at_s = _NO_LOAD, 0.0
 
     def arrived(self, entry: PriorityRequest[Any], now: float) -> None:
         self._arrival_count += 1
@@ -96,12 +109,13 @@ class Activity:
             arrived_s=now,
             queued_on_arrival=sum(self.queued_by_priority.values()),
             changes=[(now, Phase.WAITING)],
+            load_at_change=self._load_until(now),
         )
         self._count(trace, +1)
 
     def admitted(self, entry: PriorityRequest[Any], now: float) -> None:
         trace = self.open_traces[entry.channel]
-        trace.running_choices += 1
+        self._take_places(trace, +1, now)
         if trace.phase is Phase.WAITING:
             self.queue_wait[trace.priority].observe(now - trace.arrived_s)
             trace.cached_tokens = entry.work.cached_tokens
@@ -133,13 +147,14 @@ class Activity:
     def choice_stopped(self, entry: PriorityRequest[Any], now: float) -> None:
         """It has left the batch, and its request is still open."""
         trace = self.open_traces[entry.channel]
-        trace.running_choices -= 1
+        self._take_places(trace, -1, now)
         if not trace.running_choices:
             self._change(trace, Phase.PREEMPTED, now)
 
     def ended(self, entry: PriorityRequest[Any], outcome: str, now: float) -> None:
         trace = self.open_traces[entry.channel]
         self._close_phase(trace, now)
+        self._take_places(trace, -trace.running_choices, now)
         self._end_count += 1
         trace.outcome, trace.ended_s, trace.end_number = outcome, now, self._end_count
         trace.last_token_s.clear()
@@ -150,26 +165,41 @@ class Activity:
     def _change(self, trace: Trace, phase: Phase, now: float) -> None:
         self._close_phase(trace, now)
         trace.phase = phase
-        trace.load_at_change = self._any_prefill_s, self._several_prefills_s, self._batch_request_s
+        trace.load_at_change = self._load
         trace.changes.append((now, phase))
         del trace.changes[:-PHASE_CHANGES_KEPT]
         self._count(trace, +1)
 
     def _close_phase(self, trace: Trace, now: float) -> None:
-        counts, elapsed_s = self._phase_counts, now - self._changed_s
-        self._changed_s = now
-        self._any_prefill_s += elapsed_s if counts[Phase.PREFILL] else 0.0
-        self._several_prefills_s += elapsed_s if counts[Phase.PREFILL] > 1 else 0.0
-        self._batch_request_s += elapsed_s * (counts[Phase.PREFILL] + counts[Phase.DECODE])
-        any_prefill_s, several_prefills_s, batch_request_s = trace.load_at_change
+        load, before = self._load_until(now), trace.load_at_change
         trace.spent_s[trace.phase] += now - trace.changes[-1][0]
         if trace.phase in (Phase.PREFILL, Phase.DECODE):
-            trace.batch_request_s += self._batch_request_s - batch_request_s
+            trace.batch_request_s += load.batch_request_s - before.batch_request_s
+        else:
+            trace.batch_full_s += load.batch_full_s - before.batch_full_s
         if trace.phase is Phase.PREFILL:
-            trace.prefill_shared_s += self._several_prefills_s - several_prefills_s
+            trace.prefill_shared_s += load.several_prefills_s - before.several_prefills_s
         elif trace.phase is Phase.DECODE:
-            trace.decode_shared_s += self._any_prefill_s - any_prefill_s
+            trace.decode_shared_s += load.any_prefill_s - before.any_prefill_s
         self._count(trace, -1)
+
+    def _take_places(self, trace: Trace, count: int, now: float) -> None:
+        self._load_until(now)
+        trace.running_choices += count
+        self._free_places -= count
+
+    def _load_until(self, now: float) -> _Load:
+        """Call it before any change to the counts."""
+        if elapsed_s := now - self._load_at_s:
+            load, prefills = self._load, self._phase_counts[Phase.PREFILL]
+            self._load_at_s = now
+            self._load = _Load(
+                load.any_prefill_s + elapsed_s * (prefills > 0),
+                load.several_prefills_s + elapsed_s * (prefills > 1),
+                load.batch_full_s + elapsed_s * (self._free_places <= 0),
+                load.batch_request_s + elapsed_s * (prefills + self._phase_counts[Phase.DECODE]),
+            )
+        return self._load
 
     def _count(self, trace: Trace, change: int) -> None:
         self._phase_counts[trace.phase] += change

@@ -48,9 +48,13 @@ class EngineCollector(Collector):
             yield gauge("kv_pages", "Pages in the KV pool.", pool.total_pages)
             yield gauge("kv_pages_used", "Pages held by running requests.", pool.used_pages)
             yield gauge("kv_pages_cached", "Free pages that are matchable.", pool.cached_pages)
+            yield gauge("kv_pages_retained", "Cached pages evicted last.", pool.retained_pages)
             yield counter("kv_pages_evicted", "Matchable pages reused.", pool.evicted_pages)
             yield counter("prefix_query_tokens", "Tokens looked up.", pool.prefix_query_tokens)
             yield counter("prefix_hit_tokens", "Tokens found cached.", pool.prefix_hit_tokens)
+            yield counter("prefix_disk_hit_tokens", "Those found on disk.", pool.disk_hit_tokens)
+            yield gauge("state_slots_used", "Recurrent states in use.", pool.used_state_slots)
+            yield gauge("state_snapshots", "Recurrent states that are matchable.", pool.snapshots)
         yield from self._activity_metrics()
 
     def _activity_metrics(self) -> Iterator[Metric]:

@@ -24,6 +24,7 @@ logger = logging.getLogger("ropeway.requests")
 MAX_UNWRITTEN_LINES = 4096
 _FLUSH_AT_SHUTDOWN_S = 2
 _MAX_PATH_CHARACTERS = 100
+_WAS_SUBMITTED = "ropeway.was_submitted"
 
 
 @contextmanager
@@ -54,6 +55,11 @@ def request_log(activity: "Activity", model_name: str) -> Iterator[None]:
         writer.join(_FLUSH_AT_SHUTDOWN_S)
 
 
+def note_submitted(scope: Scope) -> None:
+    """From here on the engine's record gives this HTTP request its line, whatever becomes of it."""
+    scope[_WAS_SUBMITTED] = True
+
+
 def log_refusal(scope: Scope, error: Exception) -> None:
     """Logs a request that never reached the engine. Not the message, which may quote its text."""
     if not isinstance(error, HTTPException | InvalidRequestError):
@@ -77,6 +83,7 @@ def summary(trace: "Trace") -> dict[str, object]:
         **{f"{phase}_ms": _ms(spent_s) for phase, spent_s in trace.spent_s.items()},
         "first_token_ms": None if first_token_s is None else _ms(first_token_s - trace.arrived_s),
         "longest_gap_ms": _ms(trace.longest_gap_s),
+        "batch_full_ms": _ms(trace.batch_full_s),
         "prefill_shared_ms": _ms(trace.prefill_shared_s),
         "decode_shared_ms": _ms(trace.decode_shared_s),
         "queued_on_arrival": trace.queued_on_arrival,

@@ -21,6 +21,7 @@ def timeline(engine: InferenceEngine, after: int) -> dict[str, object]:
     shown.update(takewhile(lambda trace: trace.end_number > after, reversed(ended)))
     return {
         "cursor": cursor,
+        "state": "live" if engine.is_accepting else "draining" if engine.is_alive else "stopped",
         "max_in_flight": engine.max_in_flight,
         "has_chat_template": bool(engine.model.tokenizer.chat_template),
         "unlisted_count": len(unlisted),
