@@ -64,7 +64,7 @@ def test_a_cancelled_request_ends_its_sequence_when_it_reaches_the_head():
     assert [rig.step(), rig.step()] == [[[1]], []]
     assert all(isinstance(rig.failed[r], RequestAbortedError) for r in (cancelled, behind))
     assert rig.ended == [(0, 1, "cancelled")]
-    assert rig.scheduler.slots_in_use == 0
+    assert rig.scheduler.slots.in_use == 0
 
 
 def test_cancelling_a_running_request_leaves_its_sequence_alive():
@@ -82,7 +82,7 @@ def test_a_reused_id_starts_only_after_the_end_before_it_has_run():
     for _ in range(2000):
         rig.send(1, "SE")
     assert all(rig.step() == [[1]] for _ in range(2000))
-    assert rig.scheduler.slots_in_use == 0
+    assert rig.scheduler.slots.in_use == 0
 
 
 def test_state_advances_only_on_success_and_start_resets_it():
@@ -147,7 +147,7 @@ def test_an_iterative_request_returns_without_start_until_it_is_released():
     rig.commit(batch, rescheduled=[generated, own])
     assert rig.step() == [[1, 9]]
     assert not generated.start
-    assert rig.scheduler.slots_in_use == 0
+    assert rig.scheduler.slots.in_use == 0
 
 
 @pytest.mark.parametrize(("state", "survives"), [("", False), (STATE, True)])

@@ -22,7 +22,7 @@ STRATEGIES = [
 
 
 class Simulation:
-    def __init__(self, seed, strategy, implicit, iterative):
+    def __init__(self, seed, strategy, implicit, iterative, parks=False):
         self.random = random.Random(seed)
         self.implicit, self.iterative = implicit, iterative
         self.direct = strategy.startswith("direct")
@@ -32,6 +32,9 @@ class Simulation:
             " ".join(settings), slots=3, instances=self.instances, max_backlog=3
         )
         self.scheduler = self.rig.scheduler
+        self.parks = parks
+        if parks:
+            self.scheduler.park_when_idle()
         self.numbers = count(1)
         self.open = {}
         self.running = {}
@@ -67,15 +70,19 @@ class Simulation:
                     break
                 self.rig.now = max(self.rig.now, deadline)
         assert not self.open
-        assert (self.scheduler.slots_in_use, len(self.scheduler.backlog)) == (0, 0)
-        assert not any(self.in_process), "the model was not told of a sequence's end"
+        assert (self.scheduler.slots.in_use, len(self.scheduler.backlog)) == (0, 0)
+        assert self.scheduler.live_count == 0
+        assert self.parks or not any(self.in_process), "the model was not told of a sequence's end"
 
     def send(self):
         chance = self.random.random
         flags = "S" * (self.iterative or chance() < 0.25) + "E" * (chance() < 0.2)
+        sequence_id = self.random.randint(1, 16)
+        was_parked = sequence_id in self.rig.parked
+        self.events["resumed"] += was_parked
         try:
             request = self.rig.send(
-                self.random.randint(1, 16),
+                sequence_id,
                 flags,
                 [next(self.numbers)] * self.random.choice([1, 1, 1, 2]),
                 priority=self.random.randint(0, 4),
@@ -83,6 +90,7 @@ class Simulation:
             )
         except InvalidRequestError:
             assert "S" not in flags
+            assert not was_parked
         else:
             self.open[request] = None
 
@@ -93,6 +101,7 @@ class Simulation:
     def hold(self):
         if self.holds:
             sequence_id = self.holds.pop()
+            self.rig.unpark(sequence_id)
             self.scheduler.abandon(sequence_id, self.rig.now)
             self.scheduler.release(sequence_id, self.rig.now)
         else:
@@ -148,7 +157,7 @@ class Simulation:
         if seen(request, "START")[0]:
             self.place[sequence_id] = place
             self.expected_state[sequence_id] = self.in_process[instance][sequence_id] = 0
-        assert self.place[sequence_id] == place
+        assert self.parks or self.place[sequence_id] == place
         state = seen(request, "OLD")[0] if self.implicit else self.in_process[instance][sequence_id]
         assert state == self.expected_state[sequence_id]
         self.events["continued"] += state != 0
@@ -175,9 +184,13 @@ class Simulation:
     def audit_slots(self):
         scheduler = self.scheduler
         held = [s.slot * self.instances + s.instance for s in scheduler._live if s.slot >= 0]
-        assert sorted(held + scheduler._freed_slots) == list(range(scheduler._fresh_slot))
-        assert len(held) == scheduler.slots_in_use <= scheduler.slot_count
-        assert len(scheduler.backlog) <= (3 if len(held) == scheduler.slot_count else 0)
+        assert sorted(held + scheduler.slots._freed) == list(range(scheduler.slots._first_fresh))
+        assert len(held) == scheduler.slots.in_use <= scheduler.slots.count
+        assert not scheduler.backlog or len(held) == scheduler.slots.count
+        if self.parks:
+            assert all(s.queue or s.running for s in scheduler._live if s.slot >= 0)
+        else:
+            assert len(scheduler.backlog) <= 3
 
 
 @pytest.mark.parametrize("iterative", [False, True])
@@ -191,3 +204,14 @@ def test_no_state_crosses_and_no_slot_is_lost_or_freed_twice(strategy, implicit,
         events += simulation.events
     faults = {"crash", "cancelled", "BackpressureError", "AdmissionTimeoutError", "continued"}
     assert events.keys() >= faults | (set() if iterative else {"expired"})
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES, ids=["direct", "gathering", "oldest"])
+def test_a_parked_sequence_holds_no_slot_and_comes_back_with_its_own_state(strategy):
+    events = Counter()
+    for seed in range(8):
+        simulation = Simulation(seed, strategy, implicit=True, iterative=False, parks=True)
+        simulation.run(ticks=1500)
+        events += simulation.events
+    assert events.keys() >= {"crash", "cancelled", "continued", "resumed"}
+    assert events.keys().isdisjoint({"expired", "BackpressureError"})

@@ -50,6 +50,7 @@ class Rig:
         self.now = 0.0
         self.failed = {}
         self.ended = []
+        self.parked = {}
 
     def send(self, sequence_id=0, flags="", values=(1,), **fields):
         request = Request(
@@ -60,8 +61,13 @@ class Rig:
             arrived_s=self.now,
             **fields,
         )
+        self.unpark(sequence_id)
         self.scheduler.submit(request, self.now)
         return request
+
+    def unpark(self, sequence_id):
+        if sequence_id in self.parked:
+            self.scheduler.resume(sequence_id, self.parked.pop(sequence_id), self.now)
 
     def cancel(self, request):
         request.cancelled = True
@@ -75,6 +81,9 @@ class Rig:
                 assert request not in self.failed
                 self.failed[request] = error
             self.ended += notices.ended
+            for sequence_id, state in notices.parked:
+                assert sequence_id not in self.parked
+                self.parked[sequence_id] = state
         return batches
 
     def commit(self, batch, rescheduled=(), outputs=None, error=None):

@@ -62,8 +62,8 @@ class ScheduledModel(Model):
         if not self.sequences:
             return {}
         return {
-            "slots": self.sequences.slot_count,
-            "slots_used": self.sequences.slots_in_use,
+            "slots": self.sequences.slots.count,
+            "slots_used": self.sequences.slots.in_use,
             "backlog": len(self.sequences.backlog),
             "open": self.sequences.live_count,
             "expired": self.sequences.expired_count,

@@ -1,4 +1,4 @@
-"""The sequence batcher: slots, the backlog, and the life of each sequence.
+"""The sequence batcher: the life of each sequence.
 
 A live sequence is in exactly one place: behind an older sequence of the same id, in the backlog,
 or in a slot. In a slot it is running a request, has one ready, or is idle. `_advance` moves it
@@ -9,8 +9,7 @@ limit its state is handed to the caller, who brings it back with `resume`.
 """
 
 import logging
-from collections import Counter, OrderedDict, deque
-from heapq import heappop, heappush
+from collections import deque
 from itertools import count
 from math import inf
 from pathlib import Path
@@ -25,9 +24,12 @@ from ropeway.core.errors import (
 from ropeway.sequences.config.messages import Message
 from ropeway.sequences.errors import MissingSequenceIdError, UnknownSequenceError
 from ropeway.sequences.request import Request, Response, SequenceId
+from ropeway.sequences.scheduling.backlog import Backlog
 from ropeway.sequences.scheduling.controls import Controls
+from ropeway.sequences.scheduling.idleness import IdleTimers
 from ropeway.sequences.scheduling.scheduler import Batch, EndReason, Scheduler, cancelled_error
-from ropeway.sequences.scheduling.sequence import Backlog, Sequence
+from ropeway.sequences.scheduling.sequence import Sequence
+from ropeway.sequences.scheduling.slots import Slots
 from ropeway.sequences.scheduling.state import ImplicitState
 from ropeway.sequences.scheduling.strategies import Direct, InOrder
 from ropeway.sequences.tensors import Tensors
@@ -53,7 +55,6 @@ class SequenceScheduler(Scheduler):
         batching = config.sequence_batching
         self._model_name: str = config.name
         self._iterative: bool = batching.iterative_sequence
-        self._max_idle_s: float = batching.max_sequence_idle_microseconds / 1e6
         self._controls = Controls(config)
         self._state = ImplicitState(config, initial_state_dir)
         self._oldest: bool = batching.HasField("oldest")
@@ -64,41 +65,32 @@ class SequenceScheduler(Scheduler):
             for _ in range(instance_count)
         ]
         slots_each = max(0, batching.oldest.max_candidate_sequences) or config.max_batch_size or 1
-        self.slot_count: int = slots_each * instance_count
+        self.slots = Slots(slots_each, instance_count)
         self.expired_count = 0
         self.backlog = Backlog(max_backlog, aging_s)
-        # Slots are numbered across instances. Those from `_fresh_slot` on have never been used.
-        self._freed_slots: list[int] = []
-        self._fresh_slot = 0
         self._ready: list[dict[int, Request]] = [{} for _ in range(instance_count)]
         self._live: dict[Sequence, None] = {}
         self._newest: dict[SequenceId, Sequence] = {}
         self._sequence_of: dict[Request, Sequence] = {}
-        self._idle_until_s = OrderedDict[Sequence, float]()
-        self._holds = Counter[SequenceId]()
+        self._idle = IdleTimers(batching.max_sequence_idle_microseconds / 1e6)
         self._unblocked = deque[Sequence]()
         """Successors whose turn has come. `plan` places them, so a long chain cannot recurse."""
         self._generated_ids = count(1)
         self._parks = False
-        self._max_resting = inf
 
     @property
     def live_count(self) -> int:
         return len(self._live)
 
-    @property
-    def slots_in_use(self) -> int:
-        return self._fresh_slot - len(self._freed_slots)
-
     def park_when_idle(self) -> None:
         """Only for a model whose state is all here, since its sequences will change slots."""
         self._parks = True
         state_bytes = sum(len(tensor[2]) for tensor in self._state.initial.values())
-        self._max_resting = min(MAX_RESTING, _MAX_RESTING_BYTES // max(1, state_bytes))
+        self._idle.max_count = min(MAX_RESTING, _MAX_RESTING_BYTES // max(1, state_bytes))
 
     def park_at_once(self) -> None:
         """From now on, park each sequence as soon as it is idle."""
-        self._parks, self._max_resting = True, 0
+        self._parks, self._idle.max_count = True, 0
 
     def resume(self, sequence_id: SequenceId, state: Tensors, now: float) -> None:
         """Take back a parked sequence. No sequence of its id may be live."""
@@ -128,7 +120,7 @@ class SequenceScheduler(Scheduler):
             if not self._parks:
                 self._notify().backlogged.append(request)
         elif len(sequence.queue) == 1:  # It was resting.
-            self._idle_until_s.pop(sequence, None)
+            self._idle.stop(sequence)
             self._place(sequence, now)
 
     def cancel(self, request: Request, now: float) -> None:
@@ -148,14 +140,12 @@ class SequenceScheduler(Scheduler):
 
     def hold(self, sequence_id: SequenceId) -> None:
         """Keep a sequence from expiring, while work for it goes on outside this scheduler."""
-        self._holds[sequence_id] += 1
+        self._idle.hold(sequence_id)
         if sequence := self._newest.get(sequence_id):
-            self._idle_until_s.pop(sequence, None)
+            self._idle.stop(sequence)
 
     def release(self, sequence_id: SequenceId, now: float) -> None:
-        self._holds[sequence_id] -= 1
-        if not self._holds[sequence_id]:
-            del self._holds[sequence_id]
+        if self._idle.release(sequence_id):
             sequence = self._newest.get(sequence_id)
             if sequence and sequence.running is None and not sequence.queue:
                 self._advance(sequence, now)
@@ -210,7 +200,7 @@ class SequenceScheduler(Scheduler):
             self._advance(sequence, now)
 
     def next_deadline(self) -> float | None:
-        deadline_s = min(self.backlog.next_timeout_s, next(iter(self._idle_until_s.values()), inf))
+        deadline_s = min(self.backlog.next_timeout_s, self._idle.next_due_s)
         for strategy in self._strategies:
             if strategy.gathering.deadline is not None:
                 deadline_s = min(deadline_s, strategy.gathering.deadline)
@@ -271,7 +261,7 @@ class SequenceScheduler(Scheduler):
         if any(request.cancelled for request in sequence.queue):
             self._end(sequence, now, cancelled_error(), "cancelled")
             return
-        if self.slots_in_use < self.slot_count:
+        if self.slots.in_use < self.slots.count:
             self._seat(sequence, now)
             return
         # With parking it waits only for running requests, as in any queue, and not for an END.
@@ -282,12 +272,7 @@ class SequenceScheduler(Scheduler):
             self._end(dropped, now, BackpressureError(message))
 
     def _seat(self, sequence: Sequence, now: float) -> None:
-        if self._freed_slots:
-            number = heappop(self._freed_slots)
-        else:
-            number = self._fresh_slot
-            self._fresh_slot += 1
-        sequence.slot, sequence.instance = divmod(number, len(self._ready))
+        sequence.slot, sequence.instance = self.slots.take()
         self._advance(sequence, now)
 
     def _advance(self, sequence: Sequence, now: float) -> None:
@@ -296,8 +281,7 @@ class SequenceScheduler(Scheduler):
             if not sequence.accepting:
                 self._end(sequence, now, reason="cancelled")
                 return
-            if sequence.id not in self._holds:
-                self._idle_until_s[sequence] = now + self._max_idle_s
+            self._idle.start(sequence, now)
             if self._parks:
                 self._vacate(sequence, now)
             return
@@ -305,7 +289,7 @@ class SequenceScheduler(Scheduler):
         if request.cancelled:
             self._end(sequence, now, cancelled_error(), "cancelled")
             return
-        self._idle_until_s.pop(sequence, None)
+        self._idle.stop(sequence)
         if request.start:
             sequence.state = self._state.initial
         if self._oldest:
@@ -330,14 +314,12 @@ class SequenceScheduler(Scheduler):
             message = "timeout of the corresponding sequence has been expired"
             for sequence in self.backlog.pop_timed_out(now):
                 self._end(sequence, now, AdmissionTimeoutError(message))
-        idle = self._idle_until_s
-        while next(iter(idle.values()), inf) <= now or len(idle) > self._max_resting:
-            sequence = next(iter(idle))
+        while idle := self._idle.pop_due(now):
             if self._parks:
-                self._notify().parked.append((sequence.id, sequence.state))
+                self._notify().parked.append((idle.id, idle.state))
             else:
                 self.expired_count += 1
-            self._end(sequence, now, reason=None if self._parks else "expired")
+            self._end(idle, now, reason=None if self._parks else "expired")
 
     def _end(
         self,
@@ -357,7 +339,7 @@ class SequenceScheduler(Scheduler):
             self._notify().ended.append((max(0, sequence.instance), sequence.id, reason))
         if sequence in self.backlog:
             self.backlog.remove(sequence, now)
-        self._idle_until_s.pop(sequence, None)
+        self._idle.stop(sequence)
         self._vacate(sequence, now)
         if sequence.successor:
             self._unblocked.append(sequence.successor)
@@ -365,7 +347,7 @@ class SequenceScheduler(Scheduler):
     def _vacate(self, sequence: Sequence, now: float) -> None:
         if sequence.slot >= 0:
             self._ready[sequence.instance].pop(sequence.slot, None)
-            heappush(self._freed_slots, sequence.slot * len(self._ready) + sequence.instance)
+            self.slots.give_back(sequence.slot, sequence.instance)
             sequence.slot = sequence.instance = -1
             if promoted := self.backlog.pop(now):
                 self._seat(promoted, now)
