@@ -142,6 +142,17 @@ def test_files_saved_on_windows(tmp_path):
     assert Tokenizer.from_folder(tmp_path).encode_chat(CHAT) == clean.encode_chat(CHAT)
 
 
+def test_merges_saved_by_an_editor(tmp_path):
+    (tmp_path / "vocab.json").write_text('{"a": 0, "b": 1, "ab": 2}', "utf-8-sig")
+    merges = tmp_path / "merges.txt"
+    merges.write_text("#version: 0.2\na b \n\n", "utf-8-sig", newline="\r\n")
+    assert Tokenizer.from_folder(tmp_path).encode("abb") == [2, 1]
+    for damaged in ("", "a b b", "a c"):
+        merges.write_text(damaged)
+        with pytest.raises(ModelLoadError, match=r"merges\.txt"):
+            Tokenizer.from_folder(tmp_path)
+
+
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
 def test_a_damaged_file_is_named(tmp_path, name):
     with pytest.raises(ModelLoadError, match=name):

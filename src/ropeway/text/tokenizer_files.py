@@ -160,9 +160,14 @@ def _read_vocab_and_merges(folder: Path) -> models.Model:
             f"{folder} has no tokenizer: it needs tokenizer.json, tokenizer.model, or vocab.json "
             "and merges.txt."
         )
+    lines = [line for line in _read_text(merges).split("\n") if line.strip()]
+    if not lines:
+        raise ModelLoadError(f"{merges} is empty.")
+    token_ids = _read_json(vocab)
     try:
-        return models.BPE.from_file(str(vocab), str(merges))
-    except Exception as error:
+        pairs = [tuple(line.split()) for line in lines if not line.startswith("#version")]
+        return models.BPE(token_ids, pairs)
+    except Exception as error:  # The library raises nothing narrower.
         raise ModelLoadError(f"Cannot read {vocab} with {merges.name}: {error}") from error
 
 
