@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from ropeway import GenerationRequest, InferenceEngine
 from ropeway.compute.cpu import _native
 from tests.support.executor_driver import open_driver
 from tests.support.random_families import (
@@ -42,6 +43,25 @@ def test_a_family_matches_transformers(saved_model, case):
     [whole] = open_driver(folder, threads=1).logprobs([TEXT], [len(TEXT)])
     assert_close(whole, model, TEXT)
     assert_same_bits(whole, folder)
+
+
+@pytest.mark.parametrize("case", FAMILIES)
+def test_the_engine_matches_transformers_from_a_cached_prefix(saved_model, case):
+    folder, model = saved_model(case)
+    prompts = [TEXT[:300], TEXT[:300] + TEXT[:21], TEXT[-101:]]
+    requests = [
+        GenerationRequest(prompt_token_ids=prompt, max_tokens=20, logprobs=0, seed=1)
+        for prompt in prompts
+    ]
+    options = {"dtype": "float32", "kv_cache_tokens": 1024, "prefill_token_budget": 53}
+    with InferenceEngine.from_pretrained(folder, **options) as engine:
+        cold, cached = (engine.generate(requests, progress=False) for _ in range(2))
+    assert [result.choices for result in cached] == [result.choices for result in cold]
+    for prompt, result in zip(prompts, cached, strict=True):
+        assert result.usage.cached_tokens >= len(prompt) - 32
+        rows = reference_logprobs(model, prompt + result.token_ids)[len(prompt) - 1 : -1]
+        logprobs = [token.logprob for token in result.logprobs]
+        np.testing.assert_allclose(logprobs, rows[range(20), result.token_ids], rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -172,6 +172,7 @@ def reference_logprobs(model, token_ids):
     """[position, token id]"""
     import torch
 
+    torch.set_num_threads(1)  # On tiny models its threads spend far longer spinning than working.
     with torch.no_grad():
         logits = model(input_ids=torch.tensor([token_ids]), use_cache=False).logits
     return logits[0].log_softmax(-1).numpy()
