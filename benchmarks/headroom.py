@@ -59,7 +59,7 @@ def limit_tokens_per_s(workload: Workload, costs: Costs, width: int, rates: Mach
     tokens, outputs, keys = steps, steps, decode_keys
     if workload.measure is not decode:
         tokens, outputs, keys = tokens + prompt, outputs + 1, keys + prompt * prompt / 2
-    matrix_rate = rates.float_gflop_per_s if width == 16 else rates.int8_gop_per_s
+    matrix_rate = rates.bits16_gop_per_s if width == 16 else rates.int8_gop_per_s
     matrix_operations = tokens * costs.operations_per_token + outputs * costs.operations_per_output
     compute_ns = (
         matrix_operations / matrix_rate + keys * costs.operations_per_key / rates.float_gflop_per_s

@@ -169,13 +169,12 @@ void read_memory(Cpu& cpu, const Vector<const Word>& words, int stream_count) {
   });
 }
 
-double repeat_dots(Cpu& cpu, bool int8, long rounds) {
+template <auto Loop>
+double repeat_dots(Cpu& cpu, long rounds) {
   std::atomic<double> operations_per_thread;
   without_gil(cpu, [&] {
-    cpu.pool.run(cpu.pool.thread_count(), [&](int, int) {
-      operations_per_thread =
-          int8 ? cpu.kernels.repeat_int8_dots(rounds) : cpu.kernels.repeat_float_dots(rounds);
-    });
+    cpu.pool.run(cpu.pool.thread_count(),
+                 [&](int, int) { operations_per_thread = (cpu.kernels.*Loop)(rounds); });
   });
   return operations_per_thread * cpu.pool.thread_count();
 }
@@ -191,7 +190,9 @@ void bind_processor(nb::module_& module) {
       .def_prop_ro("instruction_set", [](const Cpu& cpu) { return cpu.kernels.name; })
       .def_prop_ro("thread_count", [](const Cpu& cpu) { return cpu.pool.thread_count(); })
       .def("read_memory", read_memory, "words"_a, "stream_count"_a)
-      .def("repeat_dots", repeat_dots, "int8"_a, "rounds"_a);
+      .def("repeat_float_dots", repeat_dots<&Kernels::repeat_float_dots>, "rounds"_a)
+      .def("repeat_bits16_dots", repeat_dots<&Kernels::repeat_bits16_dots>, "rounds"_a)
+      .def("repeat_int8_dots", repeat_dots<&Kernels::repeat_int8_dots>, "rounds"_a);
 }
 
 void bind_matrix(nb::module_& module) {
@@ -299,6 +300,7 @@ void bind_program(nb::module_& module) {
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // An engine left open at exit is not the user's concern.
   module.attr("PAGE_TOKENS") = ropeway::kPageTokens;
+  module.attr("KERNEL_VERSION") = ropeway::kernel_version();
   module.attr("MAX_HEAD_DIM") = ropeway::kMaxHeadDim;
   ropeway::bind_processor(module);
   ropeway::bind_blocks(module);

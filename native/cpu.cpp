@@ -13,19 +13,25 @@ namespace ropeway {
   extern const Kernels kKernels;     \
   }
 ROPEWAY_DECLARE_KERNELS(avx512_bf16)
+ROPEWAY_DECLARE_KERNELS(avx512_vnni)
 ROPEWAY_DECLARE_KERNELS(avx512)
 ROPEWAY_DECLARE_KERNELS(avx2)
 ROPEWAY_DECLARE_KERNELS(neon)
 ROPEWAY_DECLARE_KERNELS(portable)
 
+const char* kernel_version() { return KERNEL_VERSION; }
+
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> supported;
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
-    unsigned eax = 0, ebx, ecx, edx;  // Older compilers have no name for this feature.
-    __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx);
-    if (eax & bit_AVX512BF16) supported.push_back(&avx512_bf16::kKernels);
+      __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512vnni")) {
+      unsigned eax = 0, ebx, ecx, edx;  // Older compilers have no name for this feature.
+      __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx);
+      if (eax & bit_AVX512BF16) supported.push_back(&avx512_bf16::kKernels);
+      supported.push_back(&avx512_vnni::kKernels);
+    }
     supported.push_back(&avx512::kKernels);
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {

@@ -12,6 +12,9 @@
 
 namespace ropeway {
 
+// Differs between any two builds that may give different bits.
+const char* kernel_version();
+
 // Those that this processor can run, fastest first.
 std::vector<const Kernels*> supported_kernels();
 

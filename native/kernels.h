@@ -55,12 +55,6 @@ struct MatrixView {
   const Strip* strips;  // Null but in the grouped format.
 };
 
-// The words before a squeezed panel's weights (see kernels/squeezed.h): its table, and room for
-// one weight in 512 to be an exception.
-static constexpr size_t squeezed_header_words(int input_width) {
-  return (input_width / 256 + 2) * kChunkWords;
-}
-
 // A row of a checkpoint's matrix. Null `values` stand for zeros.
 struct SourceRow {
   const void* values;
@@ -71,7 +65,7 @@ struct SourceRow {
 struct EncodedRows {
   Word* words;
   float* scales;
-  int32_t* pair_sums;
+  int32_t* excesses;  // What paired products take off each output of a row.
   int row_count;
   int rows_per_tile;
   int row_words;
@@ -106,7 +100,7 @@ struct PanelTask {
   int end_tile;
   const Word* upcoming;  // The panel that this thread expects next, to draw into the cache.
   size_t upcoming_words;
-  Word* unpacked;  // Room for two panels, which the first tile may unpack its own into.
+  Word* unpacked;  // Room for a panel in float32, which the first tile may unpack its own into.
   bool has_spare_adders;
 };
 
@@ -217,6 +211,7 @@ struct Kernels {
   MatrixKernels matrix[5];  // by Format
   // Bfloat16 in 12 bits, where that pays. Otherwise `squeeze_panel` is null.
   MatrixKernels squeezed;
+  size_t (*squeezed_header_words)(int input_width);
   bool (*squeeze_panel)(const Word* plain, int input_width, Word* squeezed);
   AttentionKernels attention[2];  // by Format
 
@@ -235,7 +230,8 @@ struct Kernels {
                         float* weights);
   // Bare loops that show what the machine can do.
   Word (*read_memory)(const Word* words, size_t count, int stream_count);
-  double (*repeat_float_dots)(long rounds);  // Both return the operations done.
+  double (*repeat_float_dots)(long rounds);  // These return the operations done.
+  double (*repeat_bits16_dots)(long rounds);
   double (*repeat_int8_dots)(long rounds);
 };
 

@@ -62,7 +62,7 @@ EncodedRows LinearRunner::encode(const Linear& step, Rows input) {
   const int row_words = width / matrix.kernels().inputs_per_word;
   const EncodedRows encoded = {words_.reserve(size_t(tile_count) * rows_per_tile * row_words),
                                scales_.reserve(input.count),
-                               pair_sums_.reserve(input.count),
+                               excesses_.reserve(input.count),
                                input.count,
                                rows_per_tile,
                                row_words};
@@ -84,7 +84,7 @@ void LinearRunner::run(const Linear& step, Rows input, Rows output, const Matrix
   const Matrix& following = next ? *next : matrix;
   const Split following_split(following, tile_count, pool.thread_count());
 
-  const size_t unpacked_words = 2 * matrix.view().panel_words;
+  const size_t unpacked_words = size_t(matrix.view().input_width) * cpu_.kernels.panel_columns;
   Word* thread_panels = thread_panels_.reserve(unpacked_words * pool.thread_count());
 
   pool.run(split.task_count(), [&](int task, int thread) {

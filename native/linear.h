@@ -25,7 +25,7 @@ class LinearRunner {
   Scratch<float> thread_rows_;
   Scratch<Word> words_;
   Scratch<float> scales_;
-  Scratch<int32_t> pair_sums_;
+  Scratch<int32_t> excesses_;
   Scratch<Word> thread_panels_;
 };
 

@@ -87,8 +87,9 @@ void Matrix::pack(Cpu& cpu, std::span<const SourceRows> sources, std::span<const
 // False if the weights are too varied to squeeze.
 bool Matrix::fill_panels(Cpu& cpu, const SourceRow* columns, bool squeeze) {
   const size_t plain_words = plain_panel_words();
-  view_.panel_words =
-      squeeze ? squeezed_header_words(view_.input_width) + plain_words * 3 / 4 : plain_words;
+  view_.panel_words = squeeze
+                          ? kernels_.squeezed_header_words(view_.input_width) + plain_words * 3 / 4
+                          : plain_words;
   const size_t row_words = size_t(kernels_.panel_columns + 1) * view_.input_width;
   const size_t thread_words = row_words + (squeeze ? plain_words : 0);
   Word* scratch = cpu.packing_scratch.reserve(thread_words * cpu.pool.thread_count());

@@ -73,6 +73,9 @@ void encode_row(const MatrixView& matrix, const InputRow& input, const EncodedRo
     };
     rows.scales[row] = step_for(rotate(width, evened, scratch), F::kMaxInput);
     inverse_step = 1 / rows.scales[row];
+  } else if constexpr (F::kAligned) {
+    rows.scales[row] = measure_row(width, read, scratch).length / F::kMaxInputLength;
+    inverse_step = 1 / rows.scales[row];
   }
   Word* chunk = first_chunk;
   for (int start = 0; start < width; start += kChunkValues, chunk += chunk_stride) {
@@ -80,14 +83,16 @@ void encode_row(const MatrixView& matrix, const InputRow& input, const EncodedRo
     for (int i = 0; i < kChunkValues; i += kLanes) {
       if constexpr (F::kQuantized) {
         store(chunk + i / 4,
-              round_to_bytes(load<Floats>(scratch + start + i), inverse_step, kInt8InputBias));
+              round_to_bytes(load<Floats>(scratch + start + i), inverse_step, F::kInputBias));
+      } else if constexpr (F::kAligned) {
+        store(chunk + i / 2, round_to_halves(load<Floats>(scratch + start + i), inverse_step));
       } else {
         F::store_inputs(chunk + i / F::kInputsPerWord, read(start + i));
       }
     }
   }
   if constexpr (F::kCanPair) {
-    rows.pair_sums[row] = pair_sum(first_chunk, width / kChunkValues, chunk_stride);
+    rows.excesses[row] = pair_sum(first_chunk, width / kChunkValues, chunk_stride);
   }
 }
 

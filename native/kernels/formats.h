@@ -10,8 +10,8 @@ namespace {
 
 // Formats that are read in a way of their own say so by overriding these.
 struct PlainSteps {
-  static constexpr bool kCanPair = false, kPaired = false, kSqueezed = false;
-  static constexpr int kStepWords = kPanelColumns;
+  static constexpr bool kCanPair = false, kPaired = false, kSqueezed = false, kAligned = false;
+  static constexpr int kStepWords = kPanelColumns, kStepsAtOnce = 1;
 };
 
 struct Float32 : PlainSteps {
@@ -49,10 +49,12 @@ struct BFloat16 : Float32 {
 #endif
 };
 
+// On x86 one side of a dot product is unsigned, so the inputs are held with a bias. With pair sums,
+// no two neighbouring weights add up to more than 128 in size, so that none saturates.
 struct Int8 : PlainSteps {
   using Sums = Ints;
   static constexpr bool kQuantized = true;
-  static constexpr int kMaxInput = 127;
+  static constexpr int kMaxInput = 127, kInputBias = kInt8InputBias;
   static constexpr int kWeightsPerWord = 4, kInputsPerWord = 4, kParts = 1;
 
   static ROPEWAY_INLINE Words unpack(Words weights, int) { return weights; }
@@ -68,8 +70,9 @@ constexpr int8_t kInt4Levels[16] = {-63, -48, -38, -29, -22, -15, -9, -3,
 constexpr float kInt4LevelsPerDeviation = 23.2f;
 
 struct Int4 : Int8 {
-  static constexpr bool kCanPair = kInt8InputBias == 128;
-  static constexpr int kMaxInput = 63;  // See paired.h. Next to the weights' error this is nothing.
+  static constexpr bool kCanPair = kInt8InputBias == 128 && !kHasPairSums;
+  // Seven bits suit paired.h and pair sums. Next to the weights' error the loss is nothing.
+  static constexpr int kMaxInput = 63, kInputBias = kHasPairSums ? 64 : kInt8InputBias;
   static constexpr int kWeightsPerWord = 8, kParts = 2;
 
   static ROPEWAY_INLINE Words unpack(Words weights, int part) {
@@ -88,11 +91,37 @@ ROPEWAY_INLINE void multiply_step(typename F::Sums (&sums)[Rows][kPanelVectors],
     for (int v = 0; v < kPanelVectors; ++v) unpacked[v] = F::unpack(weights[v], part);
     ROPEWAY_UNROLL
     for (int row = 0; row < Rows; ++row) {
-      const Words input = Words{} + load<Word>(inputs + row * RowStrideWords + part);
+      const Word& input = inputs[row * RowStrideWords + part];
       ROPEWAY_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
-        sums[row][v] = F::dot(sums[row][v], input, unpacked[v]);
+#if defined(ROPEWAY_HAS_FLOAT32_DOT)
+        if constexpr (F::kInputsPerWord == 1) {
+          sums[row][v] = dot_float32(sums[row][v], input, unpacked[v], row % 3 == 2);
+          continue;
+        }
+#endif
+        sums[row][v] = F::dot(sums[row][v], Words{} + input, unpacked[v]);
       }
+    }
+  }
+}
+
+// The same where int4 goes by pair sums, of which two fit in 16 bits.
+template <int Rows>
+ROPEWAY_INLINE void multiply_int4_step(Ints (&sums)[Rows][kPanelVectors], const Word* inputs,
+                                       const Words (&weights)[kPanelVectors]) {
+  Words unpacked[kPanelVectors][2];
+  ROPEWAY_UNROLL
+  for (int i = 0; i < 2 * kPanelVectors; ++i) {
+    unpacked[i / 2][i % 2] = Int4::unpack(weights[i / 2], i % 2);
+  }
+  ROPEWAY_UNROLL
+  for (int row = 0; row < Rows; ++row, inputs += kChunkWords) {
+    ROPEWAY_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      sums[row][v] = dot_small<2, 2 * (Int4::kInputBias + Int4::kMaxInput) * kInt4Levels[15]>(
+          sums[row][v], [&](int part) ROPEWAY_INLINE_LAMBDA { return Words{} + inputs[part]; },
+          [&](int part) ROPEWAY_INLINE_LAMBDA { return unpacked[v][part]; });
     }
   }
 }
@@ -100,11 +129,6 @@ ROPEWAY_INLINE void multiply_step(typename F::Sums (&sums)[Rows][kPanelVectors],
 ROPEWAY_INLINE void load_panel_row(Words (&weights)[kPanelVectors], const Word* from) {
   ROPEWAY_UNROLL
   for (int v = 0; v < kPanelVectors; ++v) weights[v] = load<Words>(from + v * kLanes);
-}
-
-ROPEWAY_INLINE void store_panel_row(Word* to, const Words (&weights)[kPanelVectors]) {
-  ROPEWAY_UNROLL
-  for (int v = 0; v < kPanelVectors; ++v) store(to + v * kLanes, weights[v]);
 }
 
 // The index, in a matrix's per-column arrays, of the first column of a panel's vector.

@@ -74,7 +74,11 @@ struct GroupReader {
   static constexpr bool kHasMinimum = kLayout.zero == 0;
   static constexpr int kScaleCount = kLayout.scaling == Scaling::kTwoBytes ? 2 : 1;
   // Codes beside a minimum are small and positive, so they suit either side of a dot product.
-  static constexpr int kBias = kHasMinimum ? 0 : kInt8InputBias;
+  // Pair sums take codes as they are stored, unless those are large enough to saturate them.
+  static constexpr int kBias = kHasMinimum         ? 0
+                               : !kHasPairSums     ? kInt8InputBias
+                               : kLayout.bits == 8 ? 0
+                                                   : kLayout.zero;
 
   const Word* words;
   Words codes[kGroupWords] = {};  // Less their zero, plus kBias.
@@ -131,6 +135,35 @@ struct GroupReader {
 
 using TileRow = Floats[kPanelVectors];
 
+// Adds the dot products of `Count` words, from `first` on, to each row's sum.
+template <int Count, int Bits, int Rows>
+ROPEWAY_INLINE void add_dots(Ints (&sums)[Rows], const Words* codes, const InputGroup* inputs,
+                             int first) {
+  if constexpr (kHasPairSums && Bits < 8) {
+    ROPEWAY_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      sums[row] = dot_small<Count, 2 * 127 * ((1 << Bits) - 1)>(
+          sums[row], [&](int i) ROPEWAY_INLINE_LAMBDA { return codes[first + i]; },
+          [&](int i) ROPEWAY_INLINE_LAMBDA { return Words{} + inputs[row].levels[first + i]; });
+    }
+    return;
+  }
+  ROPEWAY_UNROLL
+  for (int i = first; i < first + Count; ++i) {
+    ROPEWAY_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const Words levels = Words{} + inputs[row].levels[i];
+#if defined(ROPEWAY_HAS_PAIR_SUMS)
+      sums[row] = dot_signed(sums[row], levels, codes[i]);
+#else
+      // Only the first side can be unsigned, and only the second can be -128.
+      sums[row] = kInt8InputBias ? dot_int8(sums[row], codes[i], levels)
+                                 : dot_int8(sums[row], levels, codes[i]);
+#endif
+    }
+  }
+}
+
 // Adds a group's products to the first vector of each of `Rows` rows.
 template <int Rows, class Reader>
 ROPEWAY_INLINE void add_group(const Reader& weights, const InputGroup* inputs, Floats* totals) {
@@ -141,19 +174,12 @@ ROPEWAY_INLINE void add_group(const Reader& weights, const InputGroup* inputs, F
     Ints sums[Rows] = {};
     ROPEWAY_UNROLL
     for (int row = 0; row < Rows; ++row) {
-      if (Reader::kBias == 0) continue;
-      sums[row] += kScaleCount == 1 ? inputs[row].offset : inputs[row].half_offsets[part];
-    }
-    ROPEWAY_UNROLL
-    for (int i = part * kWords; i < (part + 1) * kWords; ++i) {
-      ROPEWAY_UNROLL
-      for (int row = 0; row < Rows; ++row) {
-        const Words levels = Words{} + inputs[row].levels[i], codes = weights.codes[i];
-        // Only the first side can be unsigned, and only the second can be -128.
-        sums[row] = kInt8InputBias ? dot_int8(sums[row], codes, levels)
-                                   : dot_int8(sums[row], levels, codes);
+      if constexpr (Reader::kBias != 0) {
+        sums[row] += kScaleCount == 1 ? inputs[row].offset : inputs[row].half_offsets[part];
+        sums[row] >>= __builtin_ctz(kInt8InputBias / Reader::kBias);
       }
     }
+    add_dots<kWords, Reader::kLayout.bits>(sums, weights.codes, inputs, part * kWords);
     ROPEWAY_UNROLL
     for (int row = 0; row < Rows; ++row) {
       const Floats sum = __builtin_convertvector(sums[row], Floats), scale = weights.scales[part];

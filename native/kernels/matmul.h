@@ -2,6 +2,9 @@
 // tile it falls in.
 #pragma once
 
+#include <type_traits>
+
+#include "aligned.h"
 #include "elementary.h"
 #include "paired.h"
 #include "squeezed.h"
@@ -30,6 +33,15 @@ void finish_tile(const Product& product, int panel, int first_row, int row_count
       if (accumulate) value += load<Floats>(output);
       store(output, value);
     }
+  }
+}
+
+// Keeps a step's weights for the other tiles, in the form that they are multiplied in.
+template <class F>
+ROPEWAY_INLINE void store_unpacked(Word* to, const Words (&weights)[kPanelVectors]) {
+  ROPEWAY_UNROLL
+  for (int i = 0; i < F::kParts * kPanelVectors; ++i) {
+    store(to + i * kLanes, F::unpack(weights[i % kPanelVectors], i / kPanelVectors));
   }
 }
 
@@ -75,7 +87,7 @@ __attribute__((noinline)) void multiply_tile(const Product& product, const Panel
     for (int row = 0; row < Rows; ++row) {
       sums[row][v] = typename F::Sums{};
       if constexpr (F::kQuantized) sums[row][v] = load<Ints>(offsets + column);
-      if constexpr (F::kPaired) sums[row][v] -= rows.pair_sums[first_row + row];
+      if constexpr (F::kPaired) sums[row][v] -= rows.excesses[first_row + row];
       if (column >= matrix.output_width) continue;
       __builtin_prefetch(product.output + (first_row + row) * product.output_stride + column, 1);
     }
@@ -84,27 +96,32 @@ __attribute__((noinline)) void multiply_tile(const Product& product, const Panel
   [[maybe_unused]] Word* unpacked = task.unpacked;
   if constexpr (F::kSqueezed) {
     typename F::Reader reader(matrix, panel);
-    for_each_step<F, 2>(rows, first_row, prefetch, [&](const Word* inputs) ROPEWAY_INLINE_LAMBDA {
-      Words steps[2][kPanelVectors];
-      reader.read(steps);
-      ROPEWAY_UNROLL
-      for (int i = 0; i < 2; ++i, unpacked += kPanelColumns) {
-        if constexpr (F::kKeeps) store_panel_row(unpacked, steps[i]);
-        multiply_step<F, kChunkWords>(sums, inputs + i, steps[i]);
-      }
-    });
-  } else {
-    for_each_step<F, F::kParts>(
+    for_each_step<F, 2 * F::kParts>(
         rows, first_row, prefetch, [&](const Word* inputs) ROPEWAY_INLINE_LAMBDA {
-          if constexpr (F::kPaired) {
-            multiply_pair_step<F::kUnpacks>(sums, inputs, weights, unpacked);
-            unpacked += 2 * kPanelColumns;
-          } else {
+          Words steps[2][kPanelVectors];
+          reader.read(steps);
+          ROPEWAY_UNROLL
+          for (int i = 0; i < 2; ++i, unpacked += F::kParts * kPanelColumns) {
+            if constexpr (F::kKeeps) store_unpacked<F>(unpacked, steps[i]);
+            multiply_step<F, kChunkWords>(sums, inputs + i * F::kParts, steps[i]);
+          }
+        });
+  } else {
+    for_each_step<F, F::kStepsAtOnce * F::kParts>(
+        rows, first_row, prefetch, [&](const Word* inputs) ROPEWAY_INLINE_LAMBDA {
+          ROPEWAY_UNROLL
+          for (int i = 0; i < F::kStepsAtOnce; ++i, inputs += F::kParts, weights += kPanelColumns) {
             Words step_weights[kPanelVectors];
             load_panel_row(step_weights, weights);
-            multiply_step<F, kChunkWords>(sums, inputs, step_weights);
+            if constexpr (F::kPaired) {
+              multiply_pair_step<F::kUnpacks>(sums, inputs, weights, unpacked);
+              unpacked += 2 * kPanelColumns;
+            } else if constexpr (std::is_same_v<F, Int4> && kHasPairSums) {
+              multiply_int4_step(sums, inputs, step_weights);
+            } else {
+              multiply_step<F, kChunkWords>(sums, inputs, step_weights);
+            }
           }
-          weights += kPanelColumns;
         });
   }
 
@@ -114,7 +131,7 @@ __attribute__((noinline)) void multiply_tile(const Product& product, const Panel
     ROPEWAY_UNROLL
     for (int row = 0; row < Rows; ++row) {
       tile[row][v] = __builtin_convertvector(sums[row][v], Floats);
-      if constexpr (F::kQuantized) {
+      if constexpr (F::kQuantized || F::kAligned) {
         tile[row][v] *= load<Floats>(matrix.column_scales + column_index(matrix, panel, v));
         tile[row][v] *= rows.scales[first_row + row];
       }
@@ -167,10 +184,10 @@ void multiply_panel(const Product& product, const PanelTask& task) {
   multiply_tiles<F>(product, task);
 }
 
-#if defined(ROPEWAY_HAS_BFLOAT16_DOT)
+#if defined(ROPEWAY_CAN_SQUEEZE)
 void multiply_squeezed_panel(const Product& product, const PanelTask& task) {
   if (task.end_tile - task.first_tile == 1) return multiply_tiles<Squeezed<false>>(product, task);
-  multiply_tiles<Squeezed<true>, BFloat16>(product, task, task.unpacked);
+  multiply_tiles<Squeezed<true>, Unsqueezed>(product, task, task.unpacked);
 }
 #endif
 

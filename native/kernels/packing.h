@@ -1,6 +1,8 @@
 // Putting weights into panels, and reading a row back out.
 #pragma once
 
+#include <type_traits>
+
 #include "paired.h"
 #include "quantize.h"
 
@@ -35,11 +37,28 @@ void encode_weights(const MatrixView& matrix, int column, float* values, Word* w
     const QuantizedRow row = quantize_weights(F{}, values, width, peak, words);
     matrix.biases[column] += lane_sum(mean_products);
     matrix.column_scales[column] = row.step / kWidthStep;
-    matrix.column_offsets[column] = -kInt8InputBias * row.level_sum;
+    matrix.column_offsets[column] = -F::kInputBias * row.level_sum;
+  } else if constexpr (F::kAligned) {
+    matrix.column_scales[column] = F::align_weights(values, width, words);
   } else {
     for (int i = 0; i < width; i += kLanes) {
       F::store_weights(words + i / F::kWeightsPerWord, load<Floats>(values + i));
     }
+  }
+}
+
+template <int Distance = 1>
+ROPEWAY_INLINE void transpose(Words (&square)[kLanes]) {
+  if constexpr (Distance < kLanes) {
+    ROPEWAY_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      if (i & Distance) continue;
+      const Words upper = square[i], lower = square[i | Distance];
+      const Ints is_left = (kLaneNumbers & Distance) == 0;
+      square[i] = is_left ? upper : swap_lanes<Distance>(lower);
+      square[i | Distance] = is_left ? swap_lanes<Distance>(upper) : lower;
+    }
+    transpose<Distance * 2>(square);
   }
 }
 
@@ -48,14 +67,37 @@ void pack_panel(const MatrixView& matrix, int panel, const SourceRow* sources, i
                 float* scratch, Word* packed) {
   const int row_words = matrix.input_width / F::kWeightsPerWord;
   Word* rows = reinterpret_cast<Word*>(scratch + matrix.input_width);
+  const char* column_words[kPanelColumns];
   for (int i = 0; i < kPanelColumns; ++i) {
     const int column = column_index(matrix, panel, i / kLanes) + i % kLanes;
-    read_source(sources[column], source_width, matrix.input_width, scratch);
+    const SourceRow source = sources[column];
+    if (std::is_same_v<F, BFloat16> && source.is_bfloat16 && source_width == matrix.input_width) {
+      column_words[i] = static_cast<const char*>(source.values);
+      continue;
+    }
+    read_source(source, source_width, matrix.input_width, scratch);
+    // Padding meets zeros, so it may hold anything. Zeros here too would make the rotated values
+    // repeat, and their rounding errors add up.
+    for (int j = source_width; F::kQuantized && j < matrix.input_width; ++j) {
+      scratch[j] = scratch[j % source_width] / 16;
+    }
     encode_weights<F>(matrix, column, scratch, rows + i * row_words);
+    column_words[i] = reinterpret_cast<const char*>(rows + i * row_words);
   }
 
-  for (int word = 0; word < row_words; ++word) {
-    for (int i = 0; i < kPanelColumns; ++i) *packed++ = rows[i * row_words + word];
+  // A row of int4 can end in half a vector. The other half is read from the scratch, and dropped.
+  for (int word = 0; word < row_words; word += kLanes) {
+    for (int v = 0; v < kPanelVectors; ++v) {
+      Words square[kLanes];
+      ROPEWAY_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        square[i] = load<Words>(column_words[v * kLanes + i] + word * sizeof(Word));
+      }
+      transpose(square);
+      for (int i = 0; i < smaller(kLanes, row_words - word); ++i) {
+        store(packed + (word + i) * kPanelColumns + v * kLanes, square[i]);
+      }
+    }
   }
   if constexpr (F::kCanPair) sum_column_pairs(matrix, panel);
 }
@@ -63,6 +105,7 @@ void pack_panel(const MatrixView& matrix, int panel, const SourceRow* sources, i
 template <class F>
 ROPEWAY_INLINE float weight_in(Word word, int index) {
   if constexpr (F::kWeightsPerWord == 1) return __builtin_bit_cast(float, word);
+  if constexpr (F::kAligned) return static_cast<int16_t>(word >> 16 * index);
   if constexpr (F::kWeightsPerWord == 2) return widen(static_cast<uint16_t>(word >> 16 * index));
   if constexpr (F::kWeightsPerWord == 4) return static_cast<int8_t>(word >> 8 * index);
   return kInt4Levels[word >> (index % 4 * 8 + index / 4 * 4) & 15];
@@ -81,6 +124,8 @@ void read_row(const MatrixView& matrix, int row, float* output) {
     const float step = matrix.column_scales[row];
     rotate(matrix.input_width, [&](int i) { return load<Floats>(output + i) * step; }, output);
     for (int i = 0; i < matrix.input_width; ++i) output[i] *= matrix.input_scales[i];
+  } else if constexpr (F::kAligned) {
+    for (int i = 0; i < matrix.input_width; ++i) output[i] *= matrix.column_scales[row];
   }
 }
 

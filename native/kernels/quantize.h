@@ -56,13 +56,51 @@ ROPEWAY_INLINE LaneBytes round_to_bytes(Floats values, float inverse_step, int b
   return low_bytes_of((Words)shifted);
 }
 
+ROPEWAY_INLINE LaneHalves round_to_halves(Floats values, float inverse_step) {
+  const Floats shifted = multiply_add(values, splat(inverse_step), splat(kRoundingShift));
+  return __builtin_convertvector((Words)shifted, LaneHalves);
+}
+
+struct RowSize {
+  float peak;
+  float length;  // Euclidean. Never zero, nor too small where the squares underflow.
+};
+
+// Also copies the row, whose vector at `i` is `read(i)`.
+template <class Read>
+ROPEWAY_INLINE RowSize measure_row(int width, const Read& read, float* copy) {
+  Floats peaks[2] = {}, squares[4] = {};
+  for (int start = 0; start < width; start += 4 * kLanes) {
+    ROPEWAY_UNROLL
+    for (int v = 0; v < 4; ++v) {
+      const Floats values = read(start + v * kLanes);
+      store(copy + start + v * kLanes, values);
+      peaks[v % 2] = larger(peaks[v % 2], magnitude(values));
+      squares[v] = multiply_add(values, values, squares[v]);
+    }
+  }
+  const float energy = lane_sum(squares[0] + squares[1] + (squares[2] + squares[3]));
+  return {lane_max(larger(peaks[0], peaks[1])), __builtin_sqrtf(energy + 1e-32f)};
+}
+
+// The largest magnitude of two neighbours' sum.
+ROPEWAY_INLINE float pair_peak(const float* values, int width) {
+  Floats peaks = {};
+  for (int i = 0; i < width; i += kLanes) {
+    const Floats vector = load<Floats>(values + i);
+    peaks = larger(peaks, magnitude(vector + swap_lanes<1>(vector)));
+  }
+  return lane_max(peaks);
+}
+
 struct QuantizedRow {
   float step;
   int32_t level_sum;
 };
 
 QuantizedRow quantize_weights(Int8, const float* values, int width, float peak, Word* words) {
-  const float step = step_for(peak, 127);
+  // Rounding can add 1 to a pair, which leaves it within 128.
+  const float step = step_for(kHasPairSums ? larger(pair_peak(values, width), peak) : peak, 127);
   auto* levels = reinterpret_cast<int8_t*>(words);
   for (int i = 0; i < width; i += kLanes) {
     store(levels + i, round_to_bytes(load<Floats>(values + i), 1 / step, 0));

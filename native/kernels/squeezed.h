@@ -3,12 +3,15 @@
 // A weight's high byte, its sign and most of its exponent, nearly always has one of 16 values. A
 // panel starts with a table of those and a list of the few exceptions. Then each pair of steps has
 // a vector of 4-bit table indices and two vectors of low bytes. Unsqueezing takes about the time
-// that the dot products leave idle, and only where those are native.
+// that a product spends waiting for memory, given vectors of 512 bits.
 #pragma once
+
+#include <type_traits>
 
 #include "formats.h"
 
-#if defined(ROPEWAY_HAS_BFLOAT16_DOT)
+#if ROPEWAY_VECTOR_BYTES == 64
+#define ROPEWAY_CAN_SQUEEZE
 
 namespace ropeway {
 namespace {
@@ -18,6 +21,11 @@ constexpr int kPairWeights = 4 * kPanelColumns;
 constexpr int kTableWords = 4;
 // An exception is `pair << 16 | index among the pair's high bytes << 8 | high byte`.
 constexpr Word kNoMoreExceptions = 0xFFFF0000;
+
+// The words before a panel's weights: its table, and room for one weight in 512 to be an exception.
+constexpr size_t squeezed_header_words(int input_width) {
+  return (input_width / 256 + 2) * kChunkWords;
+}
 
 // Reads a squeezed panel, a pair of steps at a time.
 class Unsqueezer {
@@ -61,6 +69,13 @@ struct Squeezed : BFloat16 {
   static constexpr bool kSqueezed = true, kKeeps = Keeps;
   static constexpr int kStepWords = kPairWords;
 };
+
+// What the first tile leaves where there is no bfloat16 dot product. The other tiles have little
+// to fetch, and spend as few instructions as they can beside their multiplications.
+struct Widened : Float32 {
+  static constexpr int kStepWords = kChunkWords, kStepsAtOnce = 2;
+};
+using Unsqueezed = std::conditional_t<BFloat16::kParts == 1, BFloat16, Widened>;
 
 // The 16 commonest high bytes in a sample. Ties go to those a little under the commonest of all.
 void choose_table(const Word* plain, size_t word_count, uint8_t* table) {

@@ -14,6 +14,12 @@
 namespace ropeway {
 namespace {
 
+#if defined(ROPEWAY_ALIGNS_BFLOAT16)
+using Bits16 = Aligned;
+#else
+using Bits16 = BFloat16;
+#endif
+
 template <class F>
 constexpr MatrixKernels kMatrix = {F::kWeightsPerWord, F::kInputsPerWord, pack_panel<F>,
                                    read_row<F>,        encode_row<F>,     multiply_panel<F>};
@@ -31,12 +37,15 @@ extern const Kernels kKernels = {
     .lanes = kLanes,
     .panel_columns = kPanelColumns,
     .tile_rows = kTileRows,
-    .matrix = {kMatrix<Float32>, kMatrix<BFloat16>, kMatrix<Int8>, kMatrix<Int4>, kGroupedMatrix},
-#if defined(ROPEWAY_HAS_BFLOAT16_DOT)
-    .squeezed = {2, 2, nullptr, read_squeezed_row, encode_row<BFloat16>, multiply_squeezed_panel},
+    .matrix = {kMatrix<Float32>, kMatrix<Bits16>, kMatrix<Int8>, kMatrix<Int4>, kGroupedMatrix},
+#if defined(ROPEWAY_CAN_SQUEEZE)
+    .squeezed = {2, Bits16::kInputsPerWord, nullptr, read_squeezed_row, encode_row<Bits16>,
+                 multiply_squeezed_panel},
+    .squeezed_header_words = squeezed_header_words,
     .squeeze_panel = squeeze_panel,
 #else
     .squeezed = {},
+    .squeezed_header_words = nullptr,
     .squeeze_panel = nullptr,
 #endif
     .attention = {kAttention<Float32>, kAttention<BFloat16>},
@@ -51,6 +60,7 @@ extern const Kernels kKernels = {
     .exponentiate = exponentiate,
     .read_memory = read_memory,
     .repeat_float_dots = repeat_dots<BFloat16>,
+    .repeat_bits16_dots = repeat_dots<Bits16>,
     .repeat_int8_dots = repeat_dots<Int8>,
 };
 

@@ -3,24 +3,26 @@
 
 #include <immintrin.h>
 
+#include "pair_sums.h"
+
 namespace ropeway {
 namespace {
 
 // 12 of the 16 registers accumulate.
 constexpr int kTileRows = 6;
 constexpr int kPanelVectors = 2;
-constexpr int kInt8InputBias = 0;
+constexpr int kInt8InputBias = 128;
 
 ROPEWAY_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm256_fmadd_ps(a, b, c);
 }
 
-// The unsigned side takes magnitudes, which keeps the 16-bit pair sums from saturating.
-ROPEWAY_INLINE Ints dot_int8(Ints sums, Words inputs, Words weights) {
-  const auto magnitudes = _mm256_abs_epi8((__m256i)weights);
-  const auto pairs =
-      _mm256_maddubs_epi16(magnitudes, _mm256_sign_epi8((__m256i)inputs, (__m256i)weights));
-  return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+ROPEWAY_INLINE Ints dot_int16(Ints sums, Words inputs, Words weights) {
+  Words pairs;
+  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
+      : "+x"(sums), "=&x"(pairs)
+      : "x"(inputs), "xm"(weights));
+  return sums;
 }
 
 ROPEWAY_INLINE Words look_up_nibbles(const int8_t* table, Words nibbles) {

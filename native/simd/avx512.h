@@ -1,7 +1,11 @@
-// AVX-512 with VNNI, and with BF16 where it is compiled in.
+// AVX-512, with VNNI and BF16 where they are compiled in.
 #pragma once
 
 #include <immintrin.h>
+
+#if !defined(__AVX512VNNI__)
+#include "pair_sums.h"
+#endif
 
 namespace ropeway {
 namespace {
@@ -17,10 +21,25 @@ ROPEWAY_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 }
 
 // The dot products are assembly because GCC copies the accumulator around their intrinsics.
+#define ROPEWAY_HAS_FLOAT32_DOT
+
+// Reading `input` within the instruction takes fewer instructions, and more loads.
+ROPEWAY_INLINE Floats dot_float32(Floats sums, const Word& input, Words weights,
+                                  bool reads_within) {
+  if (reads_within) {
+    asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(weights), "m"(input));
+  } else {
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(Words{} + input));
+  }
+  return sums;
+}
+
+#if defined(__AVX512VNNI__)
 ROPEWAY_INLINE Ints dot_int8(Ints sums, Words inputs, Words weights) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(inputs), "v"(weights));
   return sums;
 }
+#endif
 
 ROPEWAY_INLINE Words look_up_nibbles(const int8_t* table, Words nibbles) {
   const auto entries = _mm512_maskz_broadcast_i32x4(0xFFFF, load<__m128i>(table));

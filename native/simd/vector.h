@@ -67,6 +67,32 @@ namespace {
 
 constexpr int kPanelColumns = kPanelVectors * kLanes;
 
+#if defined(ROPEWAY_HAS_PAIR_SUMS)
+constexpr bool kHasPairSums = true;
+#else
+constexpr bool kHasPairSums = false;
+#endif
+
+// Adds `Count` dot products, each of `left(i)` and `right(i)`. No two products of bytes add up
+// to more than `MaxPairSum` in size, so several pair sums can be added before they are widened.
+template <int Count, int MaxPairSum, class Left, class Right>
+ROPEWAY_INLINE Ints dot_small(Ints sums, const Left& left, const Right& right) {
+#if defined(ROPEWAY_HAS_PAIR_SUMS)
+  constexpr int kAtOnce = INT16_MAX / MaxPairSum;
+  Words pair_sums = {};
+  ROPEWAY_UNROLL
+  for (int i = 0; i < Count; ++i) {
+    const Words next = sum_pairs(left(i), right(i));
+    pair_sums = i % kAtOnce == 0 ? next : add_pair_sums(pair_sums, next);
+    if ((i + 1) % kAtOnce == 0 || i + 1 == Count) sums = add_widened(sums, pair_sums);
+  }
+#else
+  ROPEWAY_UNROLL
+  for (int i = 0; i < Count; ++i) sums = dot_int8(sums, left(i), right(i));
+#endif
+  return sums;
+}
+
 template <class Value>
 ROPEWAY_INLINE Value larger(Value a, Value b) {
   return a > b ? a : b;

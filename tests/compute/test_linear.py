@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 from ropeway.compute.program import Matrix, Norm, Program
 from tests.support import slow_kernels
@@ -114,3 +115,21 @@ def test_embedding_adds_the_rows_of_token_and_position(instruction_set, weight_f
     actual = Rig(program, instruction_set, weight_format).probe(segment(token_ids.tolist(), 9))
     held_as = "int8" if weight_format == "int4" else weight_format
     assert_within_noise(actual, table[token_ids] + positions[9:], RELATIVE_ERROR[held_as])
+
+
+def test_the_largest_sums_do_not_overflow(instruction_set, weight_format, random):
+    """Integer sums are largest where a row meets itself, and pair sums where it is flat."""
+    rows = np.concatenate([noise(random, 3, 8192), np.ones((1, 8192)), np.eye(1, 8192)])
+    rows = rows.astype(np.float32)
+    actual = run_linear(rows, Matrix((weight(rows),)), instruction_set, weight_format)
+    np.testing.assert_allclose(actual.diagonal()[:4], (rows**2).sum(axis=1)[:4], rtol=0.02)
+    np.testing.assert_allclose(actual[4, 4], 1, rtol=0.02)
+
+
+def test_bfloat16_weights_near_their_rows_largest_are_held_exactly(instruction_set, random):
+    sizes = 2 ** random.uniform(-5, 0, (90, 64)) * np.geomspace(1e-6, 1e6, 90)[:, None]
+    table = (sizes * random.choice([-1, 1], sizes.shape)).astype(bfloat16).astype(np.float32)
+    program = Program(90)
+    program.linear(program.embed(weight(table)), Matrix((weight(table),)))
+    actual = Rig(program, instruction_set, "bfloat16").probe(segment(range(90)))
+    np.testing.assert_array_equal(actual, table)

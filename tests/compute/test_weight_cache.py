@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from ropeway.compute.batch import Sampling
+from ropeway.compute.batch import Batch, Sampling
 from ropeway.compute.cpu import _native
-from ropeway.compute.cpu.executor import CpuProgram
+from ropeway.compute.cpu.executor import CpuExecutor, CpuProgram
 from ropeway.compute.cpu.weight_cache import CachedWeights, cache_folder
 from tests.support.kernel_rig import VOCAB_SIZE, segment, small_transformer
 
@@ -18,7 +18,8 @@ def results(cached, samples=SAMPLES, weight_format="int4", instruction_set=None,
     cpu = _native.Cpu(instruction_set or _native.instruction_sets()[0], threads)
     program = CpuProgram(small_transformer(), cpu, weight_format, "bfloat16")
     program.load_quantized_weights(samples, cached)
-    return program.new_runner(2).run([segment(range(20), sampling=Sampling(top_logprob_count=3))])
+    batch = Batch([segment(range(20), sampling=Sampling(top_logprob_count=3))])
+    return CpuExecutor(None, program, page_count=2).step(batch)
 
 
 @pytest.fixture

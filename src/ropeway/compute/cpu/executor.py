@@ -25,6 +25,7 @@ ModelT = TypeVar("ModelT")
 
 # How much faster a multiplication is in a matrix than in attention, which is always in floats.
 _MATRIX_SPEED_UPS = {"int8": 2.2, "int4": 3.0, "grouped": 1.4}
+_AVX2_MATRIX_SPEED_UPS = _MATRIX_SPEED_UPS | {"bfloat16": 1.7}
 
 
 class CpuProgram:
@@ -51,7 +52,8 @@ class CpuProgram:
         self.state_slot_bytes = self._lowered.state_slot_bytes()
         self.cache_windows = group_caches(program).windows
         self.is_grouped = any(shape.is_grouped for shape in self._weights.shapes.values())
-        speed_up = _MATRIX_SPEED_UPS.get("grouped" if self.is_grouped else weight_format, 1)
+        speed_ups = _AVX2_MATRIX_SPEED_UPS if cpu.instruction_set == "avx2" else _MATRIX_SPEED_UPS
+        speed_up = speed_ups.get("grouped" if self.is_grouped else weight_format, 1)
         self.attention_break_even_tokens = math.ceil(
             program.attention_break_even_tokens() / speed_up
         )

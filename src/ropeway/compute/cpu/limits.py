@@ -19,6 +19,8 @@ class MachineLimits:
     read_gb_per_s: float
     float_gflop_per_s: float
     """With bfloat16 dot products where the processor has them, else with float32 multiply-adds."""
+    bits16_gop_per_s: float
+    """With what multiplies 16-bit weights: the same, but for 16-bit integers on AVX2."""
     int8_gop_per_s: float
     threads: int
 
@@ -35,8 +37,9 @@ def measure_limits(threads: int | None = None) -> MachineLimits:
 
     return MachineLimits(
         read_gb_per_s=max(_best_giga_rate(read, stream_count) for stream_count in (1, 2, 4)),
-        float_gflop_per_s=_best_giga_rate(cpu.repeat_dots, False, _DOT_ROUNDS),
-        int8_gop_per_s=_best_giga_rate(cpu.repeat_dots, True, _DOT_ROUNDS),
+        float_gflop_per_s=_best_giga_rate(cpu.repeat_float_dots, _DOT_ROUNDS),
+        bits16_gop_per_s=_best_giga_rate(cpu.repeat_bits16_dots, _DOT_ROUNDS),
+        int8_gop_per_s=_best_giga_rate(cpu.repeat_int8_dots, _DOT_ROUNDS),
         threads=cpu.thread_count,
     )
 

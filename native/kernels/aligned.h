@@ -1,0 +1,134 @@
+// Bfloat16 weights on AVX2, which multiplies 16-bit integers 1.6 times as fast as floats.
+//
+// A row's weights are aligned to one exponent, which makes them integers of up to 14 bits. Those
+// too small for that lose their last bits. Inputs are rounded to 16-bit integers, and the two
+// roundings together err several times less than rounding the inputs to bfloat16 would. The
+// lengths of both rows are bounded, and so, by Cauchy and Schwarz, every sum fits in 32 bits.
+//
+// In memory such an integer is squeezed into 12 bits: a byte, and a 4-bit code for the signed power
+// of two that multiplies it. Each pair of steps has a vector of codes and two vectors of bytes.
+#pragma once
+
+#include "quantize.h"
+
+#if ROPEWAY_VECTOR_BYTES == 32
+#define ROPEWAY_ALIGNS_BFLOAT16
+#define ROPEWAY_CAN_SQUEEZE
+
+namespace ropeway {
+namespace {
+
+constexpr int kPairWords = 3 * kLanes;
+
+struct Aligned : PlainSteps {
+  using Sums = Ints;
+  static constexpr bool kQuantized = false, kAligned = true;
+  static constexpr int kWeightsPerWord = 2, kInputsPerWord = 2, kParts = 1, kStepsAtOnce = 2;
+  // Rounding adds at most 182 to the length of the widest row.
+  static constexpr float kMaxInputLength = 32500, kMaxWeightLength = 65000, kMaxWeight = 255 * 64;
+
+  static ROPEWAY_INLINE Words unpack(Words weights, int) { return weights; }
+  static ROPEWAY_INLINE Ints dot(Ints sums, Words inputs, Words weights) {
+    return dot_int16(sums, inputs, weights);
+  }
+
+  // Returns the power of two that the integers stand for multiples of.
+  static float align_weights(float* values, int width, Word* words) {
+    const auto rounded = [&](int i) ROPEWAY_INLINE_LAMBDA {
+      const Words bits = load<Words>(values + i);
+      return (Floats)((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000);
+    };
+    const RowSize size = measure_row(width, rounded, values);
+    const float least_step = larger(size.peak / kMaxWeight, size.length / kMaxWeightLength);
+    const Word step_bits = (__builtin_bit_cast(Word, least_step) + 0x7FFFFF) & 0x7F800000;
+    const float step = __builtin_bit_cast(float, step_bits), inverse_step = 1 / step;
+    for (int i = 0; i < width; i += kLanes) {
+      store(words + i / 2, round_to_halves(load<Floats>(values + i), inverse_step));
+    }
+    return least_step < kInfinity ? step : __builtin_nanf("");
+  }
+};
+
+constexpr size_t squeezed_header_words(int) { return 0; }
+
+// The factor that each code stands for. A code's top bit is the sign, and code 0 gives nothing.
+ROPEWAY_INLINE Words factors_of(Words codes) {
+  static constexpr int8_t kFactors[16] = {0, 1,  2,  4,  8,  16,  32,  64,
+                                          0, -1, -2, -4, -8, -16, -32, -64};
+  return look_up_nibbles(kFactors, codes);
+}
+
+// Reads a squeezed panel, a pair of steps at a time. A step's first vector has the even bytes, and
+// the first step has the low nibbles.
+class Unsqueezer {
+ public:
+  ROPEWAY_INLINE Unsqueezer(const MatrixView& matrix, int panel)
+      : words_(matrix.panels + panel * matrix.panel_words) {}
+
+  ROPEWAY_INLINE void read(Words (&steps)[2][kPanelVectors]) {
+    ROPEWAY_UNROLL
+    for (int step = 0; step < 2; ++step) {
+      const Words codes = load<Words>(words_) >> 4 * step;
+      const Words bytes = load<Words>(words_ + (1 + step) * kLanes);
+      steps[step][0] = sum_pairs(bytes, factors_of(codes & 0x000F000F));
+      steps[step][1] = sum_pairs(bytes, factors_of(codes & 0x0F000F00));
+    }
+    words_ += kPairWords;
+  }
+
+ private:
+  const Word* words_;
+};
+
+// A panel's first tile, which leaves it unsqueezed for the others if there are any.
+template <bool Keeps>
+struct Squeezed : Aligned {
+  using Reader = Unsqueezer;
+  static constexpr bool kSqueezed = true, kKeeps = Keeps;
+  static constexpr int kStepWords = kPairWords;
+};
+using Unsqueezed = Aligned;
+
+bool squeeze_panel(const Word* plain, int input_width, Word* squeezed) {
+  typedef int16_t Halves __attribute__((vector_size(ROPEWAY_VECTOR_BYTES)));
+  // How far to shift a magnitude down into a byte: by its third nibble, and by its fourth.
+  static constexpr int8_t kSmallShifts[16] = {0, 1, 2, 2, 3, 3, 3, 3, 4, 4, 4, 4, 4, 4, 4, 4};
+  static constexpr int8_t kLargeShifts[16] = {0, 5, 6, 6};
+  static constexpr int8_t kInverseFactors[16] = {64, 32, 16, 8, 4, 2, 1};
+  for (int pair = 0; pair < input_width / 4; ++pair, squeezed += kPairWords) {
+    Words codes = {};
+    ROPEWAY_UNROLL
+    for (int step = 0; step < 2; ++step) {
+      Words bytes = {};
+      ROPEWAY_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v, plain += kLanes) {
+        const Halves values = load<Halves>(plain), sizes = values < 0 ? -values : values;
+        const Halves shifts = larger((Halves)look_up_nibbles(kSmallShifts, (Words)(sizes >> 8)),
+                                     (Halves)look_up_nibbles(kLargeShifts, (Words)(sizes >> 12)));
+        const Halves inverses = (Halves)look_up_nibbles(kInverseFactors, (Words)shifts) & 0xFF;
+        bytes |= (Words)(sizes * inverses >> 6) << 8 * v;
+        codes |= (Words)(shifts + 1 + ((values < 0) & 8)) << (8 * v + 4 * step);
+      }
+      store(squeezed + (1 + step) * kLanes, bytes);
+    }
+    store(squeezed, codes);
+  }
+  return true;
+}
+
+void read_squeezed_row(const MatrixView& matrix, int row, float* output) {
+  Unsqueezer panel(matrix, row / kPanelColumns);
+  for (int i = 0; i < matrix.input_width; i += 4) {
+    Words steps[2][kPanelVectors];
+    panel.read(steps);
+    for (int j = 0; j < 4; ++j) {
+      const Word word = steps[j / 2][row % kPanelColumns / kLanes][row % kLanes];
+      output[i + j] = static_cast<int16_t>(word >> 16 * (j % 2)) * matrix.column_scales[row];
+    }
+  }
+}
+
+}  // namespace
+}  // namespace ropeway
+
+#endif
