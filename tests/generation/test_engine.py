@@ -10,6 +10,7 @@ import pytest
 from ropeway import (
     AdmissionTimeoutError,
     BackpressureError,
+    Constraint,
     EngineClosedError,
     ExecutionError,
     GenerationRequest,
@@ -260,3 +261,14 @@ def test_an_interrupted_bulk_call_aborts_what_it_started():
             engine.generate(requests(), progress=False)
         assert engine.stats.requests_by_outcome["aborted"] == 3
         release.set()
+
+
+def test_an_adopted_choice_goes_on_where_it_stopped():
+    constraint = Constraint(regex="[0-9]{6}-FORCED-[A-F]{9}")
+    with InferenceEngine(FakeExecutor()) as engine:
+        prepared = engine.prepare(request(prompt(20), 30, n=2, constraint=constraint))
+        whole = engine.submit(prepared).result(PATIENCE_S).choices[1].token_ids
+        handle = engine.reception.adopt(prepared, "moved", 1, whole[:4])
+        assert [token for chunk in handle for token in chunk.token_ids] == whole[4:]
+        with pytest.raises(InvalidRequestError, match="already ended"):
+            engine.reception.adopt(prepared, "ended", 1, whole)

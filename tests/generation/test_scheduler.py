@@ -203,3 +203,27 @@ def test_time_is_split_between_waiting_prefill_and_decode():
     stats = rig.scheduler.stats
     assert (stats.queue_wait_ms, stats.prefill_ms, stats.decode_ms) == pytest.approx((40, 20, 30))
     assert (stats.prompt_tokens, stats.generated_tokens, stats.ticks) == (10, 5, 5)
+
+
+@pytest.mark.parametrize("greedy", [{"max_tokens": 200}, {"max_tokens": 20, "n": 100}])
+def test_long_answers_and_many_choices_win_a_caller_no_more_of_the_batch(greedy):
+    rig = Rig(FakeExecutor(256), max_in_flight=4)
+    for index in range(8):
+        rig.submit(f"greedy {index}", prompt(2), caller="greedy", **greedy)
+    for index in range(100):
+        rig.submit(f"light {index}", prompt(2), 3, caller="light")
+    for _ in range(100):
+        assert sum(name.startswith("light") for name in rig.tick()) == 2
+
+
+def test_an_executor_that_runs_ahead_is_told_when_the_same_batch_will_follow():
+    executor, hints = FakeExecutor(runs_ahead=True), []
+    executor.before_step = lambda batch: hints.append(batch.continues)
+    rig = Rig(executor, max_in_flight=2, prefill_token_budget=20)
+    lengths = {"short": 3, "long": 6, "waiting": 2}
+    handles = [rig.submit(name, prompt(15, count), count) for name, count in lengths.items()]
+    rig.run()
+    # Not while a prompt is unfinished, when a place comes free for a waiter, or at the end.
+    assert hints == [False, True, False, True, True, True, False]
+    for handle, count in zip(handles, lengths.values(), strict=True):
+        assert handle.result(0).token_ids == run_alone(prompt(15, count), count)

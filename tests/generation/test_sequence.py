@@ -97,3 +97,16 @@ def test_refusals_name_their_cause():
         with pytest.raises(InvalidRequestError, match="closed"):
             sequence.submit(request())
         assert submitted.result(PATIENCE_S).token_ids
+
+
+def test_one_callers_waiting_requests_do_not_shut_out_anothers():
+    executor, entered, release = held_executor()
+    with InferenceEngine(executor, max_queue_size=3) as engine:
+        greedy = engine.open_sequence()
+        greedy.submit(request(caller="greedy"))
+        assert entered.wait(PATIENCE_S)
+        *_, refused = [greedy.submit(request(caller="greedy")) for _ in range(4)]
+        light = engine.open_sequence().submit(request(caller="light"))
+        release.set()
+        assert isinstance(refused.future.exception(0), BackpressureError)
+        assert light.result(PATIENCE_S).token_ids

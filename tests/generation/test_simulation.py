@@ -84,7 +84,7 @@ class Simulation:
         sizes = rng.choice([6, 12, 40]), rng.choice([1, 4, 16])
         slot_count = rng.choice([1, 3, 12]) if kind == "recurrent" else 0
         self.executor = FakeExecutor(
-            *sizes, windows=rng.choice(MODELS[kind]), slot_count=slot_count
+            *sizes, windows=rng.choice(MODELS[kind]), slot_count=slot_count, runs_ahead=seed % 2
         )
         self.executor.before_step = self.fail_now_and_then
         self.settings = {
@@ -265,6 +265,7 @@ def test_the_simulation_reaches_every_outcome():
         missed = stats.drafted_tokens - stats.accepted_tokens
         seen.update(accepted=stats.accepted_tokens, missed=missed)
         seen.update(read=pool.disk_hit_tokens, retained=pool.retained_pages)
+        seen.update(continued=simulation.executor.continued_count)
         seen.update(resumed=pool.prefix_hit_tokens if pool.snapshots else 0)
         seen.update(
             preempted=stats.preemptions, hit=pool.prefix_hit_tokens, evicted=pool.evicted_pages

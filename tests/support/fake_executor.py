@@ -67,6 +67,7 @@ class FakeExecutor(StepExecutor):
         *,
         windows=(None,),
         slot_count=0,
+        runs_ahead=False,
         tokenizer=TOKENIZER,
         **model_fields,
     ):
@@ -74,6 +75,8 @@ class FakeExecutor(StepExecutor):
         self.page_count = page_count * len(windows)
         self.cache_windows = windows
         self.state_slot_count = slot_count
+        self.runs_ahead = runs_ahead
+        self.continued_count = 0
         self.page_tokens = page_tokens
         fields = {
             "vocab_size": VOCAB_SIZE,
@@ -110,7 +113,21 @@ class FakeExecutor(StepExecutor):
             masks = segment.masks or [None] * len(segment.targets)
             for length, row in enumerate(zip(segment.targets, masks, strict=True), first_length):
                 self._answer(context[:length], *row, segment.sampling, result)
+        if batch.continues:
+            self._scribble_ahead(batch)
         return result
+
+    def _scribble_ahead(self, batch):
+        """The worst that running ahead could do to the position after each segment."""
+        self.continued_count += 1
+        group_count = len(self.cache_windows)
+        for segment in batch.segments:
+            if self.state_slot_count or segment.masks or segment.targets[-1:] != (SAMPLE,):
+                raise SystemError("This batch can't be continued.")
+            index, offset = divmod(
+                segment.start_position + len(segment.token_ids), self.page_tokens
+            )
+            self._cells[segment.page_ids[index * group_count :][:group_count], offset] = -1
 
     def close(self):
         self.closed = True

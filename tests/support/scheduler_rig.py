@@ -71,7 +71,7 @@ class Rig:
         self.scheduler = StepScheduler(
             settings,
             KVCache(executor, reuse_prefixes=settings.prefix_cache, is_on_disk=disk and disk.has),
-            attention_break_even_tokens=executor.attention_break_even_tokens,
+            executor,
             speculates=speculate or draft is not None,
         )
         timed_draft = draft and TimedExecutor(draft, self, draft_step_s)

@@ -99,7 +99,7 @@ class GenerationRequest:
     prompt_cache_retention_s: float = 300
     """For how long, from when it ends."""
     caller: str | None = None
-    """Callers take turns within a priority class."""
+    """Within a priority class, callers get equal shares of the batch."""
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

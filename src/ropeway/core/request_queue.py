@@ -4,11 +4,14 @@ Entries of one class wait in a lane in order of arrival, so along a lane they ar
 ever less urgent, however far they have aged. Whatever is asked of the queue is then found at the
 end of some lane: nothing is scanned or re-sorted, and no cost grows with the number waiting.
 
-Lanes compete by their oldest entries. Within the lane that wins, callers take turns.
+A lane is as urgent as its oldest entry. Among the most urgent, the caller with the fewest requests
+running goes first, so that callers get equal shares of the batch however long their requests are.
+Callers that are level take turns.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
 from ropeway.core.priority import Priority, PriorityRequest
@@ -31,8 +34,8 @@ class _Lane(Generic[EntryT]):
         self._by_caller.setdefault(caller, OrderedDict())[entry.arrival] = entry
 
     def remove(self, entry: EntryT) -> None:
-        had_its_turn = entry is self.next_in_turn()
         _, caller = self._entries.pop(entry.arrival)
+        had_its_turn = entry.arrival == next(iter(self._by_caller[caller]))
         del self._by_caller[caller][entry.arrival]
         if not self._by_caller[caller]:
             del self._by_caller[caller]
@@ -45,8 +48,14 @@ class _Lane(Generic[EntryT]):
     def newest(self) -> EntryT:
         return next(reversed(self._entries.values()))[0]
 
-    def next_in_turn(self) -> EntryT:
-        return next(iter(next(iter(self._by_caller.values())).values()))
+    def next_in_turn(self, running_counts: Mapping[str | None, int]) -> tuple[int, EntryT]:
+        """With how many its caller has running. It looks past only callers that have some."""
+        turns = []
+        for caller, own in self._by_caller.items():
+            turns.append((count := running_counts.get(caller, 0), next(iter(own.values()))))
+            if not count:
+                break
+        return min(turns, key=itemgetter(0))
 
     def newest_of_greediest(self) -> EntryT:
         own = max(self._by_caller.values(), key=lambda own: (len(own), next(reversed(own))))
@@ -54,9 +63,20 @@ class _Lane(Generic[EntryT]):
 
 
 class RequestQueue(Generic[EntryT]):
-    """Owns no clock or lock. `aging_s` and `timeout_s` are off at 0 or less."""
+    """Owns no clock or lock. `aging_s` and `timeout_s` are off at 0 or less.
 
-    def __init__(self, max_size: int, *, aging_s: float = 0.0, timeout_s: float = 0.0) -> None:
+    `running_counts` is by caller, and the queue's owner keeps it up to date.
+    """
+
+    def __init__(
+        self,
+        max_size: int,
+        *,
+        aging_s: float = 0.0,
+        timeout_s: float = 0.0,
+        running_counts: Mapping[str | None, int] | None = None,
+    ) -> None:
+        self._running_counts = {} if running_counts is None else running_counts
         self._max_size = max_size
         self._aging_s = aging_s
         self._timeout_s = timeout_s
@@ -97,14 +117,14 @@ class RequestQueue(Generic[EntryT]):
         self.remove(dropped := last.newest_of_greediest(), now)
         return dropped
 
-    def requeue(self, entries: Sequence[EntryT], now: float) -> None:
+    def requeue(self, entries: Sequence[EntryT], now: float, caller: str | None = None) -> None:
         """Put back preempted entries, exempt, with the arrival numbers and the age that they had.
 
         They are of one class and age, and in order of arrival.
         """
         lane = _Lane[EntryT]()
         for entry in entries:
-            self._insert(entry, lane, now, None)
+            self._insert(entry, lane, now, caller)
 
     def remove(self, entry: EntryT, now: float) -> None:
         lane = self._lane_of.pop(entry.arrival)
@@ -115,14 +135,11 @@ class RequestQueue(Generic[EntryT]):
 
     def first(self, now: float) -> EntryT | None:
         """The entry to serve next, counting age."""
-        if not (lanes := self._occupied_lanes):
-            return None
-        return min(lanes, key=lambda lane: self._place(lane.oldest(), now)).next_in_turn()
+        return self._first_by(lambda oldest: self._place(oldest, now))
 
     def first_as_submitted(self) -> EntryT | None:
         """The entry that would be first if none had aged."""
-        lanes = self._occupied_lanes
-        return min(lanes, key=_Lane.oldest).next_in_turn() if lanes else None
+        return self._first_by(lambda oldest: (-oldest.priority, oldest.arrival))
 
     def aged_class(self, priority: Priority, waited_s: float) -> int:
         """The class that a request has reached after waiting so long."""
@@ -139,6 +156,16 @@ class RequestQueue(Generic[EntryT]):
     def next_expiry(self) -> float | None:
         oldest = self._next_to_expire()
         return oldest.queued_at_s + self._timeout_s if oldest else None
+
+    def _first_by(self, place_of: Callable[[EntryT], tuple[int, int]]) -> EntryT | None:
+        if not self._occupied_lanes:
+            return None
+        offers = []
+        for lane in self._occupied_lanes:
+            urgency, arrival = place_of(lane.oldest())
+            running_count, entry = lane.next_in_turn(self._running_counts)
+            offers.append((urgency, running_count, arrival, entry))
+        return min(offers)[-1]
 
     def _next_to_expire(self) -> EntryT | None:
         if self._timeout_s <= 0 or not self._lane_of:

@@ -9,7 +9,7 @@ see one request a token ahead of another. Nothing here refers to a request's tex
 
 from collections import deque
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -30,13 +30,11 @@ class Phase(StrEnum):
 class _Load(NamedTuple):
     """Running totals, whose growth during a phase says what shared it at no cost per tick."""
 
+    at_s: float = 0.0
     any_prefill_s: float = 0.0
     several_prefills_s: float = 0.0
     batch_full_s: float = 0.0
     batch_request_s: float = 0.0
-
-
-_NO_LOAD = _Load()
 
 
 @dataclass(slots=True, eq=False)
@@ -53,6 +51,7 @@ class Trace:
     """How many other requests were waiting when it came."""
     changes: list[tuple[float, Phase]]
     """When each of its latest phases began."""
+    load_at_change: _Load
     spent_s: dict[Phase, float] = field(default_factory=lambda: dict.fromkeys(Phase, 0.0))
     """In each phase, up to the last change."""
     cached_tokens: int = 0
@@ -74,12 +73,24 @@ class Trace:
     running_choices: int = 0
     last_token_s: dict[int, float] = field(default_factory=dict)
     """By each choice's arrival number."""
-    load_at_change: _Load = _NO_LOAD
 
     @property
     def mean_batch(self) -> float | None:
         ran_s = self.spent_s[Phase.PREFILL] + self.spent_s[Phase.DECODE]
         return self.batch_request_s / ran_s if ran_s else None
+
+    def add_phase(self, load: _Load, now: float) -> None:
+        """Adds the phase that it is in to its totals."""
+        before = self.load_at_change
+        self.spent_s[self.phase] += now - self.changes[-1][0]
+        if self.phase in (Phase.PREFILL, Phase.DECODE):
+            self.batch_request_s += load.batch_request_s - before.batch_request_s
+        else:
+            self.batch_full_s += load.batch_full_s - before.batch_full_s
+        if self.phase is Phase.PREFILL:
+            self.prefill_shared_s += load.several_prefills_s - before.several_prefills_s
+        elif self.phase is Phase.DECODE:
+            self.decode_shared_s += load.any_prefill_s - before.any_prefill_s
 
 
 class Activity:
@@ -96,7 +107,14 @@ class Activity:
         self._arrival_count = self._end_count = 0
         self._phase_counts = dict.fromkeys(Phase, 0)
         self._free_places = max_in_flight
-        self._load, self._load_at_s = _NO_LOAD, 0.0
+        self._load = _Load()
+
+    def so_far(self, trace: Trace, now: float) -> Trace:
+        """For a reader: a copy whose totals include the phase that is under way."""
+        copy = replace(trace, changes=trace.changes.copy(), spent_s=trace.spent_s.copy())
+        if copy.ended_s is None:
+            copy.add_phase(self._load_at(now), max(now, copy.changes[-1][0]))
+        return copy
 
     def arrived(self, entry: PriorityRequest[Any], now: float) -> None:
         self._arrival_count += 1
@@ -109,7 +127,7 @@ class Activity:
             arrived_s=now,
             queued_on_arrival=sum(self.queued_by_priority.values()),
             changes=[(now, Phase.WAITING)],
-            load_at_change=self._load_until(now),
+            load_at_change=self._advance(now),
         )
         self._count(trace, +1)
 
@@ -171,35 +189,30 @@ class Activity:
         self._count(trace, +1)
 
     def _close_phase(self, trace: Trace, now: float) -> None:
-        load, before = self._load_until(now), trace.load_at_change
-        trace.spent_s[trace.phase] += now - trace.changes[-1][0]
-        if trace.phase in (Phase.PREFILL, Phase.DECODE):
-            trace.batch_request_s += load.batch_request_s - before.batch_request_s
-        else:
-            trace.batch_full_s += load.batch_full_s - before.batch_full_s
-        if trace.phase is Phase.PREFILL:
-            trace.prefill_shared_s += load.several_prefills_s - before.several_prefills_s
-        elif trace.phase is Phase.DECODE:
-            trace.decode_shared_s += load.any_prefill_s - before.any_prefill_s
+        trace.add_phase(self._advance(now), now)
         self._count(trace, -1)
 
     def _take_places(self, trace: Trace, count: int, now: float) -> None:
-        self._load_until(now)
+        self._advance(now)
         trace.running_choices += count
         self._free_places -= count
 
-    def _load_until(self, now: float) -> _Load:
+    def _advance(self, now: float) -> _Load:
         """Call it before any change to the counts."""
-        if elapsed_s := now - self._load_at_s:
-            load, prefills = self._load, self._phase_counts[Phase.PREFILL]
-            self._load_at_s = now
-            self._load = _Load(
-                load.any_prefill_s + elapsed_s * (prefills > 0),
-                load.several_prefills_s + elapsed_s * (prefills > 1),
-                load.batch_full_s + elapsed_s * (self._free_places <= 0),
-                load.batch_request_s + elapsed_s * (prefills + self._phase_counts[Phase.DECODE]),
-            )
+        self._load = self._load_at(now)
         return self._load
+
+    def _load_at(self, now: float) -> _Load:
+        load, prefills = self._load, self._phase_counts[Phase.PREFILL]
+        if (elapsed_s := now - load.at_s) <= 0:
+            return load
+        return _Load(
+            now,
+            load.any_prefill_s + elapsed_s * (prefills > 0),
+            load.several_prefills_s + elapsed_s * (prefills > 1),
+            load.batch_full_s + elapsed_s * (self._free_places <= 0),
+            load.batch_request_s + elapsed_s * (prefills + self._phase_counts[Phase.DECODE]),
+        )
 
     def _count(self, trace: Trace, change: int) -> None:
         self._phase_counts[trace.phase] += change

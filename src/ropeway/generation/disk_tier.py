@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from functools import partial
 from hashlib import sha256
 from threading import BoundedSemaphore
 from typing import TYPE_CHECKING, Any
@@ -64,7 +65,7 @@ class DiskTier:
             if blob_key in self._blobs:
                 self._blobs.touch([blob_key], keep_s=save.keep_s)
             elif self._blobs.is_saving:
-                contents = self._memory(source.key)[source.row].copy()
+                contents = self._copy(source.key, source.row)
                 if source.is_intact:
                     self._blobs.put(blob_key, contents.data, keep_s=save.keep_s)
 
@@ -72,24 +73,28 @@ class DiskTier:
         loaded_count = 0
         try:
             for key, row in load.targets:
-                if load.abandoned or not self._read(key, self._memory(key)[row]):
+                if load.abandoned or not self._read(key, row):
                     break
                 loaded_count += 1
         finally:
             load.loaded_count = loaded_count
             self.on_loaded()
 
-    def _read(self, key: bytes, row: NDArray[np.uint8]) -> bool:
+    def _copy(self, key: bytes, row: int) -> NDArray[np.uint8]:
         if key[HASH_BYTES:] != SNAPSHOT_TAG:
-            return self._blobs.read_into(self._blob_key(key), row.data)
-        state = np.empty_like(row)  # if this fails, the job goes on from the state that it has
-        if is_whole := self._blobs.read_into(self._blob_key(key), state.data):
-            row[:] = state
-        return is_whole
+            return self._executor.read_page(row)
+        state: NDArray[np.uint8] = self._executor.slot_memory[row].copy()
+        return state
 
-    def _memory(self, key: bytes) -> NDArray[np.uint8]:
-        is_snapshot = key[HASH_BYTES:] == SNAPSHOT_TAG
-        return self._executor.slot_memory if is_snapshot else self._executor.page_memory
+    def _read(self, key: bytes, row: int) -> bool:
+        read_into = partial(self._blobs.read_into, self._blob_key(key))
+        if key[HASH_BYTES:] != SNAPSHOT_TAG:
+            return self._executor.fill_page(row, read_into)
+        slot = self._executor.slot_memory[row]
+        state = np.empty_like(slot)  # if this fails, the job goes on from the state that it has
+        if is_whole := read_into(state.data):
+            slot[:] = state
+        return is_whole
 
     def _blob_key(self, key: bytes) -> bytes:
         return sha256(self._fingerprint + key).digest()

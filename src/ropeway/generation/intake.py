@@ -1,6 +1,7 @@
 """A request's way into a scheduler and out of it, whether it is run in batches or serially."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -25,21 +26,24 @@ class Intake(ABC, Generic[EntryT, TranscriptT]):
     behind an earlier request of its sequence.
     """
 
-    def __init__(self, settings: EngineSettings) -> None:
+    def __init__(self, settings: EngineSettings, max_running: int) -> None:
         self.outbox = Outbox()
         self.stats = EngineStats()
-        self.activity = Activity()
+        self.activity = Activity(max_running)
+        self._running_counts = Counter[str | None]()
         self.queue = RequestQueue[EntryT](
             settings.max_queue_size,
             aging_s=settings.priority_aging_ms / 1000,
             timeout_s=settings.admission_timeout_ms / 1000,
+            running_counts=self._running_counts,
         )
         self.running: dict[int, EntryT] = {}
         """By arrival number."""
         self.active_decode_count = 0
         self._settings = settings
         self._open: dict[GenerationChannel, list[EntryT]] = {}
-        self._held_back: set[GenerationChannel] = set()
+        self._held_back: dict[GenerationChannel, str | None] = {}
+        self._held_back_counts = Counter[str | None]()
         burst_size = min(settings.max_in_flight, settings.max_queue_size)
         self._burst = Gathering(burst_size, settings.admit_coalesce_ms / 1000)
         self._is_idle = True
@@ -49,19 +53,20 @@ class Intake(ABC, Generic[EntryT, TranscriptT]):
         """Of every request that has not ended."""
         return [*self._open, *self._held_back]
 
-    def hold_back(self, channel: GenerationChannel, now: float) -> None:
-        """Answer for a request that will be added later."""
-        if len(self._held_back) >= self._settings.max_queue_size:
+    def hold_back(self, caller: str | None, channel: GenerationChannel, now: float) -> None:
+        """Answer for a request that will be added later. Each caller has a bound of its own."""
+        if self._held_back_counts[caller] >= self._settings.max_queue_size:
             self.fail(channel, self._backpressure(), now)
         elif not channel.ended:
-            self._held_back.add(channel)
+            self._held_back[channel] = caller
+            self._held_back_counts[caller] += 1
 
     def add(
         self, transcript: TranscriptT, channel: GenerationChannel, now: float, *, exempt: bool
     ) -> None:
         if channel.ended:  # aborted by its `on_created`
             return
-        self._held_back.discard(channel)
+        self._stop_holding_back(channel)
         entry = self._new_entry(transcript, channel)
         self._open[channel] = [entry]
         self.activity.arrived(entry, now)
@@ -73,7 +78,7 @@ class Intake(ABC, Generic[EntryT, TranscriptT]):
         if entries := self._open.get(channel):
             self._end(entries[0], error, now)
         elif not channel.ended:
-            self._held_back.discard(channel)
+            self._stop_holding_back(channel)
             self.stats.requests_by_outcome[outcome_of(error)] += 1
             channel.end(error)
 
@@ -91,8 +96,13 @@ class Intake(ABC, Generic[EntryT, TranscriptT]):
     def _backpressure(self) -> BackpressureError:
         return BackpressureError(f"The queue is full ({self._settings.max_queue_size} waiting).")
 
+    def _stop_holding_back(self, channel: GenerationChannel) -> None:
+        if channel in self._held_back:
+            _count_down(self._held_back_counts, self._held_back.pop(channel))
+
     def _stop_running(self, entry: EntryT) -> None:
         del self.running[entry.arrival]
+        _count_down(self._running_counts, entry.work.request.caller)
 
     def _may_admit(self, now: float) -> bool:
         """Expire those who have waited too long, and say whether the rest may start."""
@@ -110,6 +120,7 @@ class Intake(ABC, Generic[EntryT, TranscriptT]):
         self.stats.queue_wait_ms += (now - entry.queued_at_s) * 1000
         self.queue.remove(entry, now)
         self.running[entry.arrival] = entry
+        self._running_counts[entry.work.request.caller] += 1
         if not entry.channel.admitted:
             self.stats.prompt_tokens += entry.work.prompt_length
             entry.channel.admit()
@@ -141,3 +152,9 @@ class Intake(ABC, Generic[EntryT, TranscriptT]):
         if not self._open:
             self._is_idle = True
             self._burst.reset()
+
+
+def _count_down(counts: Counter[str | None], caller: str | None) -> None:
+    counts[caller] -= 1
+    if not counts[caller]:
+        del counts[caller]

@@ -9,8 +9,7 @@ import math
 TARGET_TICK_MS = 180.0
 """On a shared machine an odd tick takes 1.6 times its forecast, and no pause may pass 300 ms."""
 
-_UNHURRIED_TOKENS = 512  # with no stream running; larger chunks are no faster per token
-_UNHURRIED_TICKS = 4  # yet an urgent arrival waits for no more than so many ordinary ticks
+_UNHURRIED_TICKS = 4  # with no stream running, an urgent arrival waits no longer than so many
 _UNMEASURED_UNITS = 64.0
 _LEAST_TOKENS = 8  # with the share below, keeps prompts moving when decoding alone fills a tick
 _LEAST_SHARE = 0.2
@@ -20,7 +19,10 @@ _STRETCH = 1.1  # to finish a prompt, since its last few tokens would cost a pas
 class Pacer:
     """Learns from committed ticks, and opens each new tick's `Budget`."""
 
-    def __init__(self, token_budget: int | None, attention_break_even_tokens: int) -> None:
+    def __init__(
+        self, token_budget: int | None, attention_break_even_tokens: int, full_speed_tokens: int
+    ) -> None:
+        self._most_tokens = full_speed_tokens
         self._token_budget = token_budget
         self._break_even = attention_break_even_tokens
         self._units_per_tick: float | None = None
@@ -41,8 +43,8 @@ class Pacer:
             return Budget(self, self._token_budget or math.inf, units=None)
         units = self._units_per_tick or _UNMEASURED_UNITS
         if not streams_running:
-            return Budget(self, _UNHURRIED_TOKENS, units * _UNHURRIED_TICKS)
-        return Budget(self, _UNHURRIED_TOKENS, max(units - decode_units, units * _LEAST_SHARE))
+            return Budget(self, self._most_tokens, units * _UNHURRIED_TICKS)
+        return Budget(self, self._most_tokens, max(units - decode_units, units * _LEAST_SHARE))
 
     def observe(self, units: float, elapsed_ms: float) -> None:
         """Learn from a tick that held prefill."""

@@ -34,6 +34,7 @@ class TickRunner:
         self._disk = disk
         self._clock = clock
         self._has_state = executor.state_slot_count > 0
+        self._may_have_run_ahead = False
         model = DraftModel(draft_executor, executor) if draft_executor else None
         self._speculator = Speculator(model, clock)
 
@@ -53,7 +54,9 @@ class TickRunner:
                 failures = dict.fromkeys(range(len(tick.jobs)), error)
                 return TickOutcome(StepResult([], [], []), failures, was_retried=True)
             return self._run_singly(tick)
-        if tick.prefill_units:
+        is_overlapped = self._may_have_run_ahead or tick.batch.continues
+        self._may_have_run_ahead = tick.batch.continues
+        if tick.prefill_units or is_overlapped:
             self._speculator.pass_over_tick()
         else:
             self._speculator.observe(len(tick.jobs), row_count, self._clock() - started_s)

@@ -11,8 +11,10 @@ and after a failed batch starts again from a snapshot.
 
 from collections import deque
 from itertools import count
+from typing import Any
 
 from ropeway.compute.batch import NO_TOKEN, SAMPLE, Segment, StepResult
+from ropeway.compute.step_executor import StepExecutor
 from ropeway.core.errors import ExecutionError, RopewayError
 from ropeway.core.results import GenerationResult
 from ropeway.generation.intake import GenerationChannel, Intake
@@ -31,21 +33,26 @@ _LEAST_DRAFT_TOKENS = 2
 
 
 class StepScheduler(Intake[Job, TokenTranscript]):
-    """Each choice's prompt and output together must fit in the pool."""
+    """It reads only the traits of `executor`. Each choice's whole text must fit in the pool."""
 
     def __init__(
         self,
         settings: EngineSettings,
         cache: KVCache,
+        executor: StepExecutor[Any],
         *,
-        attention_break_even_tokens: int,
         speculates: bool = False,
     ) -> None:
-        super().__init__(settings)
+        super().__init__(settings, settings.max_in_flight)
         self.cache = cache
         self.speculative_limit = settings.speculative_limit
         self._speculates = speculates and not cache.slots
-        self._pacer = Pacer(settings.prefill_token_budget, attention_break_even_tokens)
+        self._runs_ahead = executor.runs_ahead and not cache.slots
+        self._pacer = Pacer(
+            settings.prefill_token_budget,
+            executor.attention_break_even_tokens,
+            executor.full_speed_tokens,
+        )
         self._uncommitted: deque[Tick] = deque()
         self._turns = count()
         self._last_commit_s = float("-inf")
@@ -67,6 +74,7 @@ class StepScheduler(Intake[Job, TokenTranscript]):
             tick.transfers, cache.transfers = cache.transfers, Transfers()
         if tick.jobs:
             self._grant_drafts(tick)
+            tick.batch.continues = self._runs_ahead and self._make_way_to_continue(tick)
             self.stats.ticks += 1
         elif not tick.transfers:
             return None
@@ -144,7 +152,7 @@ class StepScheduler(Intake[Job, TokenTranscript]):
     def _preempt(self, job: Job, now: float) -> None:
         job.ever_computed = max(job.ever_computed, job.computed)
         self._stop_running(job)
-        self.queue.requeue([job], now)
+        self.queue.requeue([job], now, job.work.request.caller)
         self.stats.preemptions += 1
         self.activity.preempted(job, now)
 
@@ -227,6 +235,18 @@ class StepScheduler(Intake[Job, TokenTranscript]):
                 room = self.cache.room_ahead(job, wanted, spared_pages=len(self.running))
                 tick.drafts[index] = Draft(room, history)
 
+    def _make_way_to_continue(self, tick: Tick) -> bool:
+        """If the next tick will most likely decode these same jobs, give them its pages now."""
+        jobs = tick.jobs
+        if tick.drafts or len(jobs) != len(self.running) or len(jobs) > self._settings.decode_limit:
+            return False
+        if any(job.owed for job in jobs):
+            return False
+        going_on = [job for job in jobs if job.work.tokens_left > 1]
+        if not going_on or (self.queue and len(going_on) < self._settings.max_in_flight):
+            return False
+        return all(self.cache.room_ahead(job, 1, spared_pages=len(jobs)) for job in going_on)
+
     def _apply(
         self,
         job: Job,
@@ -288,7 +308,7 @@ class StepScheduler(Intake[Job, TokenTranscript]):
             job.page_hashes = first.page_hashes.copy()
             forks.append(job)
         self._open[first.channel] += forks
-        self.queue.requeue(forks, now)
+        self.queue.requeue(forks, now, first.work.request.caller)
 
     def _account_for_time(self, tick: Tick, now: float, *, is_typical: bool) -> None:
         elapsed_s = now - max(tick.planned_at_s, self._last_commit_s)

@@ -5,17 +5,36 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import Protocol, Self
 
 from ropeway.core.errors import ExecutionError, InvalidRequestError, RopewayError
 from ropeway.core.request import GenerationRequest
 from ropeway.generation.bulk import GenerationHandle
 from ropeway.generation.intake import GenerationChannel
-
-if TYPE_CHECKING:
-    from ropeway.generation.engine import InferenceEngine
+from ropeway.models.language_model import LanguageModel
 
 _RETENTION_S = 3600  # renewed by each request
+
+
+class SequenceReception(Protocol):
+    """What a sequence needs of `Reception`, for which a router may stand in."""
+
+    @property
+    def model(self) -> LanguageModel | None: ...
+
+    def prepare(self, request: GenerationRequest) -> GenerationRequest: ...
+
+    def hold_back(
+        self, caller: str | None, on_created: Callable[[GenerationHandle], object] | None
+    ) -> tuple[GenerationHandle, GenerationChannel]: ...
+
+    def let_in(
+        self, request: GenerationRequest, request_id: str, channel: GenerationChannel
+    ) -> None: ...
+
+    def end_early(self, channel: GenerationChannel, error: RopewayError) -> None: ...
+
+    def release_prompt_cache(self, prompt_cache_key: str, cache_salt: str | None) -> None: ...
 
 
 class _Tokenized(list[int]):
@@ -39,11 +58,14 @@ class GenerationSequence:
     Between requests it holds only its tokens. Its KV pages are cached, and evicted last.
     """
 
-    def __init__(self, engine: "InferenceEngine", token_ids: Iterable[int]) -> None:
-        self._engine = engine
+    def __init__(self, reception: SequenceReception, token_ids: Iterable[int]) -> None:
+        if reception.model is None:
+            raise InvalidRequestError("A model that is served serially has no sequences.")
+        self._reception = reception
+        self._tokenizer = reception.model.tokenizer
         self._token_ids = tuple(token_ids)
         if self._token_ids:
-            engine.prepare(GenerationRequest(prompt_token_ids=self._token_ids, max_tokens=0))
+            reception.prepare(GenerationRequest(prompt_token_ids=self._token_ids, max_tokens=0))
         self._key = f"sequence {uuid.uuid4().hex}"
         self._salts: set[str | None] = set()
         self._turns = deque[_Turn]()
@@ -71,13 +93,12 @@ class GenerationSequence:
                 raise InvalidRequestError("A sequence takes a prompt, not messages.", "messages")
             if request.n != 1:
                 raise InvalidRequestError("n must be 1 in a sequence.", "n")
-        prepared = self._engine.prepare(request)
+        prepared = self._reception.prepare(request)
         token_ids = prepared.prompt_token_ids or ()
         if isinstance(request.prompt_token_ids, _Tokenized):
             token_ids = request.prompt_token_ids
         elif request.prompt is not None:
-            tokenizer = self._engine.model.tokenizer
-            tokenized = _Tokenized(tokenizer.encode(request.prompt, add_special_tokens=False))
+            tokenized = _Tokenized(self._tokenizer.encode(request.prompt, add_special_tokens=False))
             tokenized.as_opening = list(token_ids)
             token_ids = tokenized
         return replace(prepared, prompt_token_ids=token_ids)
@@ -94,7 +115,7 @@ class GenerationSequence:
         if self._is_closed:
             raise InvalidRequestError("The sequence is closed.")
         request = self.prepare(request)
-        handle, channel = self._engine._hold_back(on_created)
+        handle, channel = self._reception.hold_back(request.caller, on_created)
         with self._lock:
             self._turns.append(_Turn(request, handle, channel))
             self._salts.add(request.cache_salt)
@@ -130,7 +151,7 @@ class GenerationSequence:
             self._start(turn)
         if self._is_closed and self.is_idle:
             for salt in tuple(self._salts):
-                self._engine.release_prompt_cache(self._key, salt)
+                self._reception.release_prompt_cache(self._key, salt)
 
     def _take_turn(self) -> _Turn | None:
         with self._lock:
@@ -152,8 +173,8 @@ class GenerationSequence:
             prompt_cache_retention_s=_RETENTION_S,
         )
         try:
-            self._engine._let_in(request, turn.handle.request_id, turn.channel)
+            self._reception.let_in(request, turn.handle.request_id, turn.channel)
         except RopewayError as error:
-            self._engine._end_early(turn.channel, error)
+            self._reception.end_early(turn.channel, error)
         except Exception as error:  # in a callback it would only be logged, and the handle hang
-            self._engine._end_early(turn.channel, ExecutionError.caused_by(error))
+            self._reception.end_early(turn.channel, ExecutionError.caused_by(error))

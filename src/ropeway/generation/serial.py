@@ -28,7 +28,7 @@ class SerialScheduler(Intake[SerialJob, TextTranscript]):
     """Never preempts: a model's own `generate` can't be resumed with its output unchanged."""
 
     def __init__(self, settings: EngineSettings) -> None:
-        super().__init__(settings)
+        super().__init__(settings, max_running=1)
         self._last_job: SerialJob | None = None
 
     def plan(self, now: float) -> Turn | None:
