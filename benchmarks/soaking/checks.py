@@ -14,7 +14,9 @@ HELD = (
     "ropeway_requests_waiting",
     "ropeway_queue_depth",
     "ropeway_kv_pages_used",
+    "ropeway_state_slots_used",
     "ropeway_sequence_slots_used",
+    "ropeway_sequence_open",
     "ropeway_sequence_backlog",
     "nv_inference_pending_request_count",
 )

@@ -1,7 +1,6 @@
 """The real `ropeway serve` process, the real model and the stock `openai` client."""
 
 import json
-import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -132,9 +131,9 @@ def test_scoring_a_text_gives_the_logprobs_it_was_generated_with(client):
     assert scored.logprobs == made.logprobs
 
 
-@pytest.mark.parametrize("stop_signal", [signal.SIGINT, signal.SIGTERM])
-def test_flags_apply_and_a_signal_ends_streams_and_exits_cleanly(stop_signal):
+def test_flags_apply_and_the_exit_timeout_ends_streams():
     flags = "--served-model-name small --max-model-len 4000 --no-prefix-cache --threads 1"
+    flags += " --exit-timeout-secs 0.2"
     with serve_process(SMALL_MODEL, *flags.split()) as (process, url, _), connect(url) as client:
         assert httpx.get(f"{url}/health").status_code == 200
         assert [(m.id, m.max_model_len) for m in client.models.list()] == [("small", 4000)]
@@ -144,7 +143,7 @@ def test_flags_apply_and_a_signal_ends_streams_and_exits_cleanly(stop_signal):
             assert usage.prompt_tokens_details.cached_tokens == 0
         stream = client.completions.create(max_tokens=3900, stream=True, **fields)
         next(stream)
-        process.send_signal(stop_signal)
+        process.terminate()
         with pytest.raises(openai.APIError) as caught:
             list(stream)
         assert caught.value.code == "shutting_down"

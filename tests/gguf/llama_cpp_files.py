@@ -35,10 +35,10 @@ _LLAMA3 = {
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 CONFIGS = {
     "llama-Q4_K_M": model_config("llama", **_SMALL, rope_scaling=_LLAMA3),
-    "qwen2-Q5_K_M": model_config("qwen2", **_SMALL | {"head_dim": 64, "num_key_value_heads": 1}),
-    "qwen3-Q4_0": model_config("qwen3", **_SMALL, rope_scaling=_YARN),
+    "qwen2-Q4_0": model_config("qwen2", **_SMALL, hidden_size=64),
+    "qwen3-Q5_K_M": model_config("qwen3", **_SMALL, rope_scaling=_YARN),
 }
-_RARER_TYPES = {"qwen3-Q4_0": ["attn_k=f16", "attn_v=bf16", "ffn_up=q4_1", "ffn_down=q5_1"]}
+_RARER_TYPES = {"qwen2-Q4_0": ["attn_k=f16", "attn_v=bf16", "ffn_up=q4_1", "ffn_down=q5_1"]}
 
 
 def write_original(folder, name, tensors=None):

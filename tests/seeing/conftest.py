@@ -6,10 +6,10 @@ import httpx
 import pytest
 
 from ropeway.generation.engine import InferenceEngine
-from ropeway.sequences.repository import RepositorySettings
+from ropeway.sequences.settings import RepositorySettings
 from ropeway.server.access import ApiKeys
 from ropeway.server.generation_service import generation_service
-from ropeway.server.kserve.service import repository_service
+from ropeway.server.kserve.service import ServedEngine, repository_service
 from tests.support.fake_executor import TOKENIZER, ScriptedExecutor
 from tests.support.http_server import serving, wait_until
 
@@ -60,15 +60,16 @@ def start_server():
 
         def start(script=None, *, name="fake", repository=None, keys=(), tokenizer=None, **options):
             services, engine, turnstile = [], None, Turnstile()
-            if repository:
-                settings = RepositorySettings([repository], exit_timeout_s=0)
-                services.append(repository_service(settings, None, None))
             if script:
                 tokenizer = tokenizer or TOKENIZER
                 executor = ScriptedExecutor(tokenizer.encode(script), tokenizer)
                 executor.before_step = turnstile
                 engine = InferenceEngine(executor, **options)
                 services.append(generation_service(engine, [name]))
+            if repository:
+                settings = RepositorySettings([repository], exit_timeout_s=0)
+                served = engine and ServedEngine(engine, [name], max_idle_s=600)
+                services.insert(0, repository_service(settings, None, None, language_model=served))
             running = stack.enter_context(ExitStack())
             url = running.enter_context(serving(*services, keys=ApiKeys(keys)))
             running.callback(turnstile.open)

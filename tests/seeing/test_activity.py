@@ -33,6 +33,7 @@ def test_a_request_that_queued_behind_another():
         "completion_tokens": 3,
         "total_ms": 100,
         "waiting_ms": 50,
+        "batch_full_ms": 50,
         "prefill_ms": 30,
         "decode_ms": 20,
         "preempted_ms": 0,
@@ -45,6 +46,31 @@ def test_a_request_that_queued_behind_another():
     assert activity.queue_wait[Priority.NORMAL].sum_s == approx(0.05)
     assert activity.first_token[Priority.NORMAL].sum_s == approx(0.01 + 0.08)
     assert (sum(activity.token_gap.counts), activity.token_gap.sum_s) == (6, approx(0.06))
+
+
+def test_a_wait_for_pages_is_told_from_a_wait_for_a_place():
+    rig = Rig(FakeExecutor(page_count=4), max_in_flight=2)
+    rig.submit("large", prompt(50), 5)
+    rig.submit("squeezed out", prompt(40, tag=1), 1)
+    rig.run()
+    rig.submit("two choices", prompt(4), 6, n=2)
+    rig.tick(), rig.tick()
+    rig.submit("no place", prompt(4, tag=2), 1)
+    rig.run()
+    lines = [summary(traces(rig)[name]) for name in ("squeezed out", "no place")]
+    assert [(line["waiting_ms"], line["batch_full_ms"]) for line in lines] == [(50, 0), (40, 40)]
+
+
+def test_a_reader_sees_the_phase_that_is_under_way_and_changes_nothing():
+    rig = Rig(max_in_flight=1)
+    rig.submit("first", prompt(8), 5)
+    rig.submit("second", prompt(8, tag=1), 1)
+    rig.tick(), rig.tick()
+    activity = rig.scheduler.activity
+    first, second = (summary(activity.so_far(t, rig.now)) for t in activity.open_traces.values())
+    assert (first["decode_ms"], second["waiting_ms"], second["batch_full_ms"]) == (10, 20, 20)
+    rig.run()
+    assert summary(activity.so_far(traces(rig)["second"], rig.now + 1))["waiting_ms"] == 50
 
 
 def test_a_preempted_request_shows_the_pause_in_its_stream():
@@ -140,6 +166,8 @@ def test_the_record_agrees_with_the_scheduler_under_any_load(seed):
     for outcome, count in stats.requests_by_outcome.items():
         assert sum(trace.outcome == outcome for trace in ended) == count
     for trace in ended:
+        queued_s = trace.spent_s[Phase.WAITING] + trace.spent_s[Phase.PREEMPTED]
+        assert 0 <= trace.batch_full_s <= queued_s + 1e-9
         assert sum(trace.spent_s.values()) == approx(trace.ended_s - trace.arrived_s, abs=1e-9)
 
 

@@ -105,7 +105,8 @@ def test_lanes_follow_requests_through_every_phase(start_server, page):
 
     expect(page.locator("#detail-id")).to_have_text(patient.request_id)  # the slowest
     lane(later).click()
-    expect(page.locator("#detail-why")).to_contain_text("100% waiting for room in the batch")
+    expect(page.locator("#detail-why")).to_contain_text("100% in the queue")
+    expect(page.locator("#detail-why")).to_contain_text("Every place in the batch was taken")
 
     page.get_by_role("button", name="Pause").click()
     later.abort()
@@ -118,6 +119,10 @@ def test_lanes_follow_requests_through_every_phase(start_server, page):
     expect(page.locator("#detail-state")).to_have_text("normal priority, left by its client")
     expect(lane(patient)).to_have_accessible_name(re.compile("finished"))
 
+    engine.drain()
+    expect(page.locator("#status")).to_have_text("Shutting down")
+    engine.close()
+    expect(page.locator("#status")).to_have_text("The engine has stopped")
     server.stop()
     expect(page.locator("#status")).to_have_text("The server is not answering")
 
@@ -156,6 +161,15 @@ def test_a_repository_alone(start_server, repository, page):
     expect(page.locator(".model .heading > *")).to_have_text(["total", "3 of 4"])
     for part in ("#requests", "#chat", "#figures"):
         expect(page.locator(part)).to_be_hidden()
+
+
+def test_the_language_model_is_listed_only_while_it_holds_sequences(start_server, repository, page):
+    server = start_server("one two", repository=repository)
+    page.goto(f"{server.url}/dashboard")
+    expect(page.locator(".model h3")).to_have_text(["total"])
+    body = {"text_input": "red", "parameters": {"sequence_id": 1, "sequence_start": True}}
+    server.http.post("/v2/models/fake/generate", json=body).raise_for_status()
+    expect(page.locator(".model .heading > *")).to_have_text(["total", "0 of 4", "fake", "1 open"])
 
 
 def test_with_keys_the_page_asks_for_one(start_server, repository, page):

@@ -81,10 +81,14 @@ def test_a_refused_request_has_a_line_that_no_path_can_break(start_server, lines
     server.http.post("/v1/completions", json={"prompt": "a", "model": SECRET})
     server.http.get("/a%0Ab%1B%E2%80%A8%22" + "c" * 500)
     server.http.post("/v1/completions", headers={"x-api-key": "wrong"})
-    assert [(line["outcome"], line["status"], line["path"]) for line in lines(3)] == [
-        ("refused", 404, "/v1/completions"),
-        ("refused", 404, '/a\nb\x1b\u2028"'.ljust(100, "c")),
-        ("refused", 401, "/v1/completions"),
+    server.engine.drain()
+    server.http.post("/v1/completions", json={"prompt": SECRET})
+    assert {line["outcome"] for line in lines(4)} == {"refused"}
+    assert [(line["status"], line["code"], line["path"]) for line in lines(4)] == [
+        (404, "model_not_found", "/v1/completions"),
+        (404, None, '/a\nb\x1b\u2028"'.ljust(100, "c")),
+        (401, "invalid_api_key", "/v1/completions"),
+        (503, "shutting_down", "/v1/completions"),
     ]
     assert all(message.isascii() and message.isprintable() for message in caplog.messages)
     assert SECRET not in caplog.text

@@ -1,6 +1,6 @@
 import socket
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import anthropic
@@ -28,6 +28,20 @@ class Server:
         url = str(self.http.base_url)
         return anthropic.Anthropic(base_url=url, api_key="none", max_retries=0, timeout=30)
 
+    def with_key(self, key):
+        return replace(self, client=self.client.with_options(api_key=key))
+
+    @contextmanager
+    def submissions(self):
+        """Yields a list that fills with the requests that reach the engine."""
+        submitted, submit = [], self.engine.submit
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(self.engine, "submit", lambda r: submitted.append(r) or submit(r))
+            yield submitted
+
+    def connect(self):
+        return socket.create_connection((self.http.base_url.host, self.http.base_url.port), 30)
+
     def complete(self, prompt="red green", **fields):
         return self.client.completions.create(model="fake", prompt=prompt, **fields)
 
@@ -39,7 +53,7 @@ class Server:
         """Returns the open socket of a completion request."""
         body = orjson.dumps({"prompt": "red green", **fields})
         connection = socket.socket()
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 17)
         connection.settimeout(30)
         connection.connect((self.http.base_url.host, self.http.base_url.port))
         head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
@@ -50,13 +64,23 @@ class Server:
 def _starter():
     with ExitStack() as stack:
 
-        def start(executor, model_name=None, template_arguments=None, **settings):
+        def start(
+            executor,
+            model_name=None,
+            template_arguments=None,
+            *,
+            access=None,
+            state_directory=None,
+            **settings,
+        ):
             if isinstance(executor, str):
                 executor = ScriptedExecutor(TOKENIZER.encode(executor))
             engine = InferenceEngine(executor, **settings)
             names = [model_name, "fake"] if model_name else ["fake", "org/alias"]
-            service = generation_service(engine, names, template_arguments)
-            url = stack.enter_context(serving(service))
+            service = generation_service(
+                engine, names, template_arguments, state_directory=state_directory
+            )
+            url = stack.enter_context(serving(service, **access or {}))
             http = stack.enter_context(httpx.Client(base_url=url, timeout=30))
             client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=30)
             return Server(engine, http, stack.enter_context(client))

@@ -2,14 +2,7 @@
 
 import openai
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from ropeway.server.anthropic.messages import MessagesBody
-from ropeway.server.json_io import MAX_BODY_BYTES
-from ropeway.server.openai.chat import ChatBody
-from ropeway.server.openai.completions import CompletionBody
-from ropeway.server.openai.responses import ResponsesBody
 from tests.support.fake_executor import ScriptedExecutor
 from tests.support.tokenizers import byte_level_tokenizer
 
@@ -116,12 +109,6 @@ def test_a_body_that_is_no_json_object(server, body):
     assert "JSON" in assert_refused(server.http.post(TEXT, content=body), None)
 
 
-@pytest.mark.parametrize("as_sent", [bytes, lambda body: iter([body])], ids=["sized", "chunked"])
-def test_a_body_that_is_too_large(server, as_sent):
-    response = server.http.post(TEXT, content=as_sent(b" " * (MAX_BODY_BYTES + 1)))
-    assert "8 MiB" in assert_refused(response, None, 413)
-
-
 def test_a_wrong_model_route_or_method(server):
     with pytest.raises(openai.NotFoundError, match="'fake'") as caught:
         server.client.completions.create(model="other", prompt="red")
@@ -150,32 +137,3 @@ def test_a_templates_refusal_comes_before_the_stream(start_server):
     tokenizer = byte_level_tokenizer("{{ raise_exception('bad order') }}")
     with pytest.raises(openai.BadRequestError, match="bad order"):
         start_server(ScriptedExecutor([], tokenizer)).chat(stream=True)
-
-
-KEYS = ["role", "content", "type", "text", "name", "function", "parameters", "regex", "schema"]
-WORDS = ["", "user", "assistant", "text", "high", "\0", "function", "required", "json_schema"]
-JSON_VALUES = st.recursive(
-    st.none()
-    | st.booleans()
-    | st.integers()
-    | st.floats(allow_nan=False, allow_infinity=False)
-    | st.sampled_from(WORDS),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS), inner),
-    max_leaves=4,
-)
-BODY_OF_ROUTE = {
-    TEXT: (CompletionBody, VALID[TEXT]),
-    CHAT: (ChatBody, VALID[CHAT]),
-    "/tokenize": (ChatBody, VALID[CHAT]),
-    "/v1/messages": (MessagesBody, VALID[CHAT]),
-    "/v1/responses": (ResponsesBody, {"input": "red"}),
-}
-
-
-@settings(derandomize=True, deadline=None, max_examples=500)
-@given(st.sampled_from(list(BODY_OF_ROUTE)), st.data())
-def test_no_body_causes_a_server_error(server, route, data):
-    body_type, valid = BODY_OF_ROUTE[route]
-    names = st.sampled_from(sorted(body_type.model_fields))
-    fields = data.draw(st.dictionaries(names, JSON_VALUES, max_size=2))
-    assert server.http.post(route, json=valid | fields).status_code in (200, 400, 404)

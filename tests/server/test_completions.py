@@ -7,6 +7,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from prometheus_client.parser import text_string_to_metric_families
 
 from ropeway.core.priority import Priority
+from ropeway.server.access import ANYONE
 from ropeway.server.openai.completions import CompletionBody
 from tests.support.fake_executor import TOKENIZER, FakeExecutor, ScriptedExecutor
 from tests.support.tokenizers import sentencepiece_tokenizer
@@ -181,7 +182,7 @@ def test_the_template_gets_parts_and_the_developer_role_as_plain_messages(start_
     ],
 )
 def test_priority_spellings(given, priority):
-    assert CompletionBody(prompt="red", priority=given).sampling().priority is priority
+    assert CompletionBody(prompt="red", priority=given).sampling(ANYONE).priority is priority
 
 
 def test_a_body_saved_on_windows_and_sent_by_curl(server):
@@ -222,7 +223,7 @@ def test_metrics(start_server):
     ("tier", "priority"), [("flex", Priority.BACKGROUND), ("priority", Priority.HIGH)]
 )
 def test_service_tiers(server, tier, priority):
-    assert CompletionBody(prompt="red", service_tier=tier).sampling().priority is priority
+    assert CompletionBody(prompt="red", service_tier=tier).sampling(ANYONE).priority is priority
     assert server.chat(service_tier=tier).service_tier == tier
 
 

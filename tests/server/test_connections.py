@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from itertools import takewhile
 
 import openai
 import pytest
@@ -74,7 +75,7 @@ def test_a_reader_that_stalls_holds_up_nobody_and_loses_nothing(start_server):
         assert server.engine.kv_free_pages == executor.page_count
         assert server.complete(max_tokens=2).choices[0].text == " red red"
         with stalled.makefile("rb") as reader:
-            events = iter(reader.readline, b"data: [DONE]\n")
+            events = takewhile(lambda line: line != b"data: [DONE]\n", reader)
             assert sum(b'" red"' in event for event in events) == 400
 
 
@@ -135,10 +136,20 @@ def test_health_answers_while_a_prompt_is_being_tokenized(start_server, executor
         assert answer.result().usage.prompt_tokens == 1
 
 
+@both_ways
+def test_a_stuck_step_fails_health_and_its_requests(start_server, executor, stream):
+    server = start_server(executor, step_timeout_ms=50)
+    with held_at_step(executor, 1):
+        with pytest.raises(openai.APIError, match="stuck"):
+            list(server.chat(stream=stream))
+        assert server.http.get("/health/live").json() == {"status": "failed"}
+
+
 def test_a_closed_engine_fails_health_and_requests(start_server, executor):
     server = start_server(executor)
     server.engine.close()
-    assert server.http.get("/health").status_code == 503
+    for path in ("/health", "/health/live", "/v2/health/ready", "/v2/health/live"):
+        assert server.http.get(path).status_code == 503
     assert server.http.post("/v1/completions", json={"prompt": "red"}).status_code == 503
 
 

@@ -115,8 +115,8 @@ def test_responses(saying):
         assert response.usage.output_tokens_details.reasoning_tokens == 5
     cut = responses.create(**fields, max_output_tokens=3)
     assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
-    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
-        responses.create(**fields, previous_response_id=cut.id)
+    with pytest.raises(openai.BadRequestError, match="conversation"):
+        responses.create(**fields, conversation="any")
 
 
 def messages_both_ways(server, **fields):
@@ -153,9 +153,7 @@ def test_messages(saying):
 
 def prompt_of(server, route, body):
     """The text that reaches the model."""
-    submitted, submit = [], server.engine.submit
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(server.engine, "submit", lambda r: submitted.append(r) or submit(r))
+    with server.submissions() as submitted:
         response = server.http.post(route, json=body)
     assert response.status_code == 200, response.text
     return server.engine.model.tokenizer.decode(submitted[0].prompt_token_ids)

@@ -22,15 +22,15 @@ def wait_until(condition, timeout_s=30):
 
 
 @contextmanager
-def serving(*services):
+def serving(*services, **access):
     """Yields the URL of a server that runs `services` in a thread."""
-    server = HttpServer(services)
+    server = HttpServer(services, **access)
     with listen("127.0.0.1", 0) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        url = f"{'https' if access.get('tls') else 'http'}://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
-            wait_until(lambda: server.started or not thread.is_alive())
+            wait_until(lambda: server.is_ready or not thread.is_alive())
             yield url
         finally:
             server.should_exit = True

@@ -77,18 +77,18 @@ def fetch(url, body=None, headers=()):
         return error.code, error.read().decode()
 
 
-class Server:
-    def __init__(self, process, url, log):
-        self.process, self.url, self.log = process, url, log
-        self.grpc_address = re.search(r"gRPC at (\S+)", log)[1]
+class Endpoints:
+    def __init__(self, url, grpc_address):
+        self.url, self.grpc_address = url, grpc_address
         self.grpc = Client(tritonclient.grpc, self.grpc_address)
         self.http = Client(tritonclient.http, url.removeprefix("http://"))
-        self._reader = Thread(target=self._keep_log, daemon=True)
-        self._reader.start()
 
-    def _keep_log(self):
-        for line in self.process.stderr:
-            self.log += line
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.grpc.triton.close()
+        self.http.triton.close()
 
     @contextmanager
     def stream(self):
@@ -110,14 +110,27 @@ class Server:
         wait_until(lambda: self.metric(name, model) == value, timeout_s=10)
 
 
+class Server(Endpoints):
+    def __init__(self, process, url, log):
+        super().__init__(url, re.search(r"gRPC at (\S+)", log)[1])
+        self.process, self.log = process, log
+        self._reader = Thread(target=self._keep_log, daemon=True)
+        self._reader.start()
+
+    def __exit__(self, *_):
+        super().__exit__()
+        self.process.terminate()
+        self._reader.join(30)
+
+    def _keep_log(self):
+        for line in self.process.stderr:
+            self.log += line
+
+
 @contextmanager
 def repository_server(folder, *flags):
-    with serve_process("--model-repository", str(folder), "--grpc-port=0", *flags) as started:
-        server = Server(*started)
-        try:
-            yield server
-        finally:
-            server.grpc.triton.close()
-            server.http.triton.close()
-            server.process.terminate()
-            server._reader.join(30)
+    with (
+        serve_process("--model-repository", str(folder), "--grpc-port=0", *flags) as started,
+        Server(*started) as server,
+    ):
+        yield server

@@ -1,6 +1,7 @@
 """The `ropeway` command. A command's module imports its heavy parts only when it runs."""
 
 import logging
+import os
 import sys
 
 import typer
@@ -19,11 +20,12 @@ app = typer.Typer(
     rich_markup_mode=None,  # In 80 columns, the boxed help cuts long flags short.
     pretty_exceptions_enable=False,
 )
-app.command(cls=ServeCommand)(serve)
-app.command()(generate)
-app.command()(chat)
-app.command()(batch)
-app.command()(bench)
+_FROM_ENVIRONMENT = {"auto_envvar_prefix": "ROPEWAY"}
+app.command(cls=ServeCommand, context_settings=_FROM_ENVIRONMENT)(serve)
+app.command(context_settings=_FROM_ENVIRONMENT)(generate)
+app.command(context_settings=_FROM_ENVIRONMENT)(chat)
+app.command(context_settings=_FROM_ENVIRONMENT)(batch)
+app.command()(bench)  # It would send the server's own ROPEWAY_API_KEY to any URL.
 
 
 def _print_version(wanted: bool) -> None:
@@ -42,6 +44,8 @@ def _before_any_command(
 ) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("ropeway").setLevel(logging.INFO)
+    if os.environ.get("ROPEWAY_PORT", "").startswith("tcp://"):
+        del os.environ["ROPEWAY_PORT"]  # Kubernetes sets it so, for a service named ropeway.
 
 
 def main() -> None:

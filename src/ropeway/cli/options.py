@@ -17,6 +17,8 @@ class Quantization(StrEnum):
     INT4 = "int4"
 
 
+_LEAST_SIZE_BYTES = 1_000_000  # Less is a forgotten unit.
+
 MODEL_HELP = "A Hugging Face model id, a folder, a GGUF file, or REPO:QUANT for one on the Hub."
 Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
 Dtype = Annotated[WeightType, Option(help="How the weights are held.")]
@@ -68,6 +70,19 @@ TopP = Annotated[
     Option(min=0, max=1, help="Sample among the likeliest tokens that add up to this probability."),
 ]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
+
+
+def parse_size(text: str) -> int:
+    """Bytes, from such as 500MB or 10GiB."""
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
+    try:
+        size_bytes = int(TypeAdapter(ByteSize).validate_python(text))
+    except ValidationError:
+        size_bytes = 0
+    if size_bytes < _LEAST_SIZE_BYTES:
+        raise BadParameter(f"{text!r} must be a size of at least 1MB, such as 500MB or 10GiB.")
+    return size_bytes
 
 
 def parse_template_arguments(text: str | None) -> dict[str, Any]:

@@ -1,22 +1,46 @@
 """`ropeway serve`."""
 
-from contextlib import ExitStack
+from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, BadParameter, Context, Option
 
-from ropeway.cli import options, repository
-from ropeway.generation.settings import DEFAULT_SPECULATION, EngineOptions, EngineSettings
+from ropeway.cli import access, cluster, options, repository
+from ropeway.generation.settings import DEFAULT_SPECULATION, EngineSettings
+from ropeway.sequences.settings import RepositorySettings
+from ropeway.server.settings import ModelSettings, ServerSettings
 
 
 def serve(
-    model: Annotated[str | None, Argument(metavar="[MODEL]", help=options.MODEL_HELP)] = None,
+    context: Context,
+    model: Annotated[
+        str | None, Argument(metavar="[MODEL]", envvar="ROPEWAY_MODEL", help=options.MODEL_HELP)
+    ] = None,
     host: Annotated[
         str, Option("--host", "--http-address", help="The address to listen on.")
     ] = "127.0.0.1",
     port: Annotated[
         int, Option("--port", "--http-port", min=0, max=65535, help="0 takes any free port.")
     ] = 8000,
+    api_key: access.Keys = None,
+    api_key_file: access.KeyFile = None,
+    ssl_certfile: access.Certificate = None,
+    ssl_keyfile: access.PrivateKey = None,
+    ssl_ca_certs: access.ClientAuthorities = None,
+    allowed_origin: access.Origins = None,
+    state_dir: Annotated[
+        Path | None,
+        Option(help="Keep cached prompts, stored responses and sequences here, over restarts."),
+    ] = None,
+    state_dir_size: Annotated[
+        int | None,
+        Option(
+            parser=options.parse_size,
+            metavar="SIZE",
+            help="The most that it may hold.",
+            show_default="10GiB",
+        ),
+    ] = None,
     served_model_name: Annotated[
         list[str] | None,
         Option(help="The name that clients ask for. Repeat for several.", show_default="MODEL"),
@@ -54,6 +78,9 @@ def serve(
     priority_aging_ms: Annotated[
         float, Option(help="The wait that raises a request one class. 0 is off.", min=0)
     ] = EngineSettings.priority_aging_ms,
+    step_timeout_ms: Annotated[
+        float, Option(help="A step that runs longer is stuck, and fails health. 0 is never.", min=0)
+    ] = EngineSettings.step_timeout_ms,
     prefix_cache: Annotated[
         bool, Option(help="Reuse the KV pages of prompts that begin alike.")
     ] = EngineSettings.prefix_cache,
@@ -65,8 +92,9 @@ def serve(
             show_default="all",
         ),
     ] = None,
+    max_sequence_idle_ms: repository.SequenceIdle = 600_000,
     model_repository: repository.Folders = None,
-    grpc_port: repository.GrpcPort = 8001,
+    grpc_port: repository.GrpcPort = None,
     grpc_address: repository.GrpcAddress = None,
     allow_grpc: repository.AllowGrpc = repository.Switch.TRUE,
     metrics_port: repository.MetricsPort = None,
@@ -75,75 +103,70 @@ def serve(
     load_model: repository.StartupModels = None,
     exit_on_error: repository.ExitOnError = repository.Switch.TRUE,
     exit_timeout_secs: repository.ExitTimeout = 30,
+    replicas: cluster.Replicas = None,
+    max_replicas: cluster.MaxReplicas = None,
+    ray_address: cluster.RayAddress = None,
 ) -> None:
     """Serve a language model over OpenAI's API, a model repository over Triton's, or both."""
     if model is None and not model_repository:
         raise BadParameter("Give a MODEL, a --model-repository, or both.")
-    if metrics_port is not None and not model_repository:
-        raise BadParameter("--metrics-port needs a --model-repository.")
     if load_model and model_control_mode is not repository.ControlMode.EXPLICIT:
         raise BadParameter("--load-model needs --model-control-mode explicit.")
-    template_arguments = options.parse_template_arguments(default_chat_template_kwargs)
-    engine_options = EngineOptions(
-        max_decode_batch=max_decode_batch,
-        prefill_token_budget=prefill_token_budget,
-        max_queue_size=max_queue_size,
-        admission_timeout_ms=admission_timeout_ms,
-        admit_coalesce_ms=admit_coalesce_ms,
-        priority_aging_ms=priority_aging_ms,
-        prefix_cache=prefix_cache,
-        max_speculative_concurrency=max_speculative_concurrency,
-    )
+    if state_dir_size is not None and state_dir is None:
+        raise BadParameter("--state-dir-size needs a --state-dir.")
     try:
-        EngineSettings(max_in_flight, **engine_options)
+        engine = EngineSettings(
+            max_in_flight=max_in_flight,
+            max_decode_batch=max_decode_batch,
+            prefill_token_budget=prefill_token_budget,
+            max_queue_size=max_queue_size,
+            admission_timeout_ms=admission_timeout_ms,
+            admit_coalesce_ms=admit_coalesce_ms,
+            priority_aging_ms=priority_aging_ms,
+            step_timeout_ms=step_timeout_ms,
+            prefix_cache=prefix_cache,
+            max_speculative_concurrency=max_speculative_concurrency,
+        )
     except ValueError as error:
         raise BadParameter(str(error)) from None
-
-    from ropeway.server.listener import listen
-
-    with ExitStack() as resources:
-        listeners = [resources.enter_context(listen(host, port))]
-
-        from ropeway.server.http_server import HttpServer
-
-        services = []
-        if model_repository:
-            from ropeway.sequences.repository import RepositorySettings
-            from ropeway.server.kserve.service import repository_service
-
-            settings = RepositorySettings(
-                model_repository,
-                explicit_control=model_control_mode is repository.ControlMode.EXPLICIT,
-                startup_models=load_model or (),
-                exit_on_error=exit_on_error is repository.Switch.TRUE,
-                exit_timeout_s=exit_timeout_secs,
-                max_backlog=max_queue_size,
-                aging_s=priority_aging_ms / 1000,
-            )
-            grpc = metrics = None
-            if allow_grpc is repository.Switch.TRUE:
-                grpc = resources.enter_context(listen(grpc_address or host, grpc_port))
-            if metrics_port is not None:
-                metrics = resources.enter_context(listen(metrics_address or host, metrics_port))
-                listeners.append(metrics)
-            services.append(repository_service(settings, grpc, metrics))
-        if model is not None:
-            from ropeway.generation.engine import InferenceEngine
-            from ropeway.server.generation_service import generation_service
-
-            engine = InferenceEngine.from_pretrained(
-                model,
-                dtype=dtype.value,
-                quantize=quantize and quantize.value,
-                speculate=speculate,
-                threads=threads,
-                kv_cache_tokens=kv_cache_tokens,
-                max_model_len=max_model_len,
-                max_in_flight=max_in_flight,
-                **engine_options,
-            )
-            resources.enter_context(engine)
-            services.append(
-                generation_service(engine, served_model_name or [model], template_arguments)
-            )
-        HttpServer(services).run(listeners)
+    language_model = None
+    if model is not None:
+        language_model = ModelSettings(
+            model,
+            dtype=dtype.value,
+            quantize=quantize and quantize.value,
+            speculate=speculate,
+            threads=threads,
+            kv_cache_tokens=kv_cache_tokens,
+            max_model_len=max_model_len,
+            engine=engine,
+        )
+    if grpc_port is None and model_repository:
+        grpc_port = repository.GRPC_PORT
+    if allow_grpc is repository.Switch.FALSE:
+        grpc_port = None
+    settings = ServerSettings(
+        language_model=language_model,
+        model_names=served_model_name or (),
+        template_arguments=options.parse_template_arguments(default_chat_template_kwargs),
+        max_sequence_idle_s=max_sequence_idle_ms / 1000,
+        repository=RepositorySettings(
+            model_repository or (),
+            explicit_control=model_control_mode is repository.ControlMode.EXPLICIT,
+            startup_models=load_model or (),
+            exit_on_error=exit_on_error is repository.Switch.TRUE,
+            exit_timeout_s=exit_timeout_secs,
+            max_backlog=max_queue_size,
+            aging_s=priority_aging_ms / 1000,
+        ),
+        state_dir=state_dir,
+        state_dir_size=state_dir_size,
+        http_address=(host, port),
+        grpc_address=None if grpc_port is None else (grpc_address or host, grpc_port),
+        metrics_address=None if metrics_port is None else (metrics_address or host, metrics_port),
+        keys=access.read_keys(api_key, api_key_file),
+        tls=access.read_tls(ssl_certfile, ssl_keyfile, ssl_ca_certs),
+        allowed_origins=access.read_origins(allowed_origin),
+    )
+    launch = context.obj or cluster.launch  # Ray Serve's application builder brings its own.
+    launch(settings, cluster.read_scale(replicas, max_replicas, ray_address))

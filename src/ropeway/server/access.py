@@ -36,8 +36,11 @@ class Caller:
             request,
             caller=self.id,
             priority=self.allowed(request.priority),
-            cache_salt=f"{self.secret.hex()}:{request.cache_salt or ''}",
+            cache_salt=self.salted(request.cache_salt),
         )
+
+    def salted(self, cache_salt: str | None) -> str | None:
+        return cache_salt if self.id is None else f"{self.secret.hex()}:{cache_salt or ''}"
 
 
 ANYONE = Caller()

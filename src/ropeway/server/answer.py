@@ -14,9 +14,11 @@ from ropeway.core.results import GenerationResult, TokenChunk
 from ropeway.generation.bulk import GenerationHandle
 from ropeway.generation.engine import InferenceEngine
 from ropeway.server.json_io import json_response
+from ropeway.server.request_log import note_submitted
 
 KEEP_ALIVE_INTERVAL_S = 10.0
 """Also how long a queued stream's headers wait, in the hope of giving a real status."""
+MAX_UNREAD_CHUNKS = 32_768
 
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -53,6 +55,8 @@ class Exchange:
     requests: Sequence[GenerationRequest]
     writer: AnswerWriter
     stream: bool
+    ending_blocks: bool = False
+    """The writer's `whole` and `stream_end` may wait for the disk, so they need a thread."""
 
 
 class Answer(Response):
@@ -69,11 +73,13 @@ class Answer(Response):
         self._handles: list[GenerationHandle] = []
         self._tasks: list[asyncio.Task[None]] = []
         self._is_silent = True
+        self._cut_off: RopewayError | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             for request in self._exchange.requests:
                 self._handles.append(self._engine.submit(request))
+                note_submitted(scope)
             self._tasks.append(asyncio.create_task(self._abort_on_disconnect(receive)))
             if self._exchange.stream:
                 await self._send_stream(send)
@@ -88,10 +94,15 @@ class Answer(Response):
 
     async def _whole_response(self) -> Response:
         results = await asyncio.gather(*(asyncio.wrap_future(h.future) for h in self._handles))
-        if results[0].logprobs is None and results[0].prompt_logprobs is None:
-            return json_response(self._writer.whole(results))
         # Thousands of positions with 20 alternatives each would hold up the loop's other streams.
-        return json_response(await asyncio.to_thread(self._writer.whole, results))
+        has_logprobs = results[0].logprobs is not None or results[0].prompt_logprobs is not None
+        if has_logprobs or self._exchange.ending_blocks:
+            content = await asyncio.to_thread(self._writer.whole, results)
+        else:
+            content = self._writer.whole(results)
+        response = json_response(content)
+        response.raw_headers += self._id_headers()
+        return response
 
     async def _send_stream(self, send: Send) -> None:
         writer, handles = self._writer, self._handles
@@ -104,10 +115,11 @@ class Answer(Response):
         for handle in handles[1:]:
             if handle.future.done():
                 handle.result()  # A full queue turned it away, which can still be a 429.
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        headers = [*_STREAM_HEADERS, *self._id_headers()]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         if opening:
             await send({"type": "http.response.body", "body": opening, "more_body": True})
-        self._tasks.append(asyncio.create_task(self._keep_alive(send)))
+        self._tasks.append(asyncio.create_task(self._watch(send)))
         choice_count = self._exchange.requests[0].n
         relays = [
             asyncio.create_task(self._relay(handle, i * choice_count, send))
@@ -116,15 +128,21 @@ class Answer(Response):
         self._tasks += relays
         try:
             await asyncio.gather(*relays)
-            events = writer.stream_end([handle.result() for handle in handles])
         except RopewayError as error:
-            events = writer.stream_error(error)
-        self._cancel_tasks()
+            self._cancel_tasks()
+            events = writer.stream_error(self._cut_off or error)
+        else:
+            self._cancel_tasks()
+            results = [handle.result() for handle in handles]
+            if self._exchange.ending_blocks:
+                events = await asyncio.to_thread(writer.stream_end, results)
+            else:
+                events = writer.stream_end(results)
         await send({"type": "http.response.body", "body": events})
 
     async def _relay(self, handle: GenerationHandle, first_index: int, send: Send) -> None:
         # A client that stops reading parks this task in `send`, and nothing else: its chunks
-        # wait in the handle, and there are never more of them than `max_tokens` a choice.
+        # wait in the handle, where `_watch` counts them.
         stream_chunk = self._writer.stream_chunk
         async for chunk in handle:
             chunk.index += first_index
@@ -132,11 +150,19 @@ class Answer(Response):
                 self._is_silent = False
                 await send({"type": "http.response.body", "body": events, "more_body": True})
 
-    async def _keep_alive(self, send: Send) -> None:
+    async def _watch(self, send: Send) -> None:
+        """Keeps a silent stream alive, and stops generating for a reader that is far behind."""
         while True:
             self._is_silent = True
             await asyncio.sleep(KEEP_ALIVE_INTERVAL_S)
-            if self._is_silent:
+            unread_count = sum(handle.unread_chunk_count for handle in self._handles)
+            if unread_count > MAX_UNREAD_CHUNKS:
+                self._cut_off = RequestAbortedError(
+                    f"The stream was ended because more than {MAX_UNREAD_CHUNKS:,} of its chunks "
+                    "were waiting to be read."
+                )
+                self._abort()
+            elif self._is_silent and not unread_count:
                 events = self._writer.stream_keep_alive()
                 await send({"type": "http.response.body", "body": events, "more_body": True})
 
@@ -144,6 +170,11 @@ class Answer(Response):
         while (await receive())["type"] != "http.disconnect":
             pass
         self._abort()
+
+    def _id_headers(self) -> list[tuple[bytes, bytes]]:
+        """The id that the log and the dashboard show, where each dialect's client looks for it."""
+        request_id = self._handles[0].request_id.encode()
+        return [(b"x-request-id", request_id), (b"request-id", request_id)]
 
     def _abort(self) -> None:
         for handle in self._handles:

@@ -11,12 +11,15 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
+from starlette.types import Scope
 
 from ropeway.core.errors import RopewayError
 from ropeway.server.anthropic import errors as anthropic_errors
-from ropeway.server.errors import error_headers, status_and_code
+from ropeway.server.dashboard.routes import dashboard_routes
+from ropeway.server.errors import error_headers, public_message, status_and_code
 from ropeway.server.json_io import json_response
 from ropeway.server.openai import errors as openai_errors
+from ropeway.server.request_log import log_refusal
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,21 +30,19 @@ class Service:
     collectors: Sequence[Collector] = ()
     lifespan: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
     """Entered on the server's loop before the first request is read. Left as soon as shutdown
-    begins, while connections are still open, so that running requests can be told why they end."""
+    begins, while connections are still open, to stop admitting and let running work end. A second
+    signal cancels that."""
     is_healthy: Callable[[], bool] = lambda: True
+    timeline: Callable[[int], object] | None = None
+    """The dashboard's requests: those open, and those that ended after so many others."""
 
 
 def create_app(services: Sequence[Service]) -> Starlette:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    for service in services:
-        for collector in service.collectors:
-            registry.register(collector)
-
-    async def health(request: Request) -> Response:
-        if all(service.is_healthy() for service in services):
-            return json_response({"status": "ok"})
-        return json_response({"status": "unavailable"}, 503)
+    collectors = [collector for service in services for collector in service.collectors]
+    for collector in collectors:
+        registry.register(collector)
 
     async def metrics(request: Request) -> Response:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
@@ -49,11 +50,13 @@ def create_app(services: Sequence[Service]) -> Starlette:
     return Starlette(
         routes=[
             *(route for service in services for route in service.routes),
-            Route("/health", health),
+            *dashboard_routes(collectors, [s.timeline for s in services if s.timeline]),
             Route("/metrics", metrics),
         ],
         exception_handlers={
-            HTTPException: _on_http_error,
+            404: _on_no_route,
+            405: _on_no_route,
+            HTTPException: _on_error,
             RopewayError: _on_error,
             ClientDisconnect: _on_error,  # It left while sending its body: nothing worth a log.
             Exception: _on_error,  # Starlette raises these again, for uvicorn to log.
@@ -61,13 +64,23 @@ def create_app(services: Sequence[Service]) -> Starlette:
     )
 
 
+def error_response(scope: Scope, error: Exception) -> Response:
+    """The error in the dialect of the request, which is logged as refused."""
+    status, headers = status_and_code(error)[0], error_headers(error)
+    log_refusal(scope, error)
+    if scope["path"].split("/")[1:2] == ["v2"]:
+        return json_response({"error": public_message(error)}, status, headers)
+    dialect = (
+        anthropic_errors if anthropic_errors.is_from_anthropic_client(scope) else openai_errors
+    )
+    return json_response(dialect.error_body(error), status, headers)
+
+
 async def _on_error(request: Request, error: Exception) -> Response:
-    is_anthropic = anthropic_errors.is_from_anthropic_client(request.scope)
-    body = (anthropic_errors if is_anthropic else openai_errors).error_body(error)
-    return json_response(body, status_and_code(error)[0], error_headers(error))
+    return error_response(request.scope, error)
 
 
-async def _on_http_error(request: Request, error: Exception) -> Response:
+async def _on_no_route(request: Request, error: Exception) -> Response:
     """The router's own 404 and 405 say nothing of what was asked for."""
     assert isinstance(error, HTTPException)
     detail = f"{error.detail}: {request.method} {request.scope['path']}"

@@ -3,22 +3,26 @@
 Types are checked here. Ranges are the engine's to check, for the library and HTTP alike.
 """
 
+import uuid
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 
 from ropeway.core.priority import Priority
 from ropeway.core.request import GenerationRequest
+from ropeway.server.access import Caller
 
 MAX_STOP_STRINGS = 64  # Each is looked for after every token, inside the tick.
 MAX_STOP_STRING_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 1024
+MAX_CACHE_NAME_LENGTH = 1024
 
 _PRIORITY_OF_NAME = {priority.name.lower(): priority for priority in Priority}
 _PRIORITY_OF_TIER = {
     "flex": Priority.BACKGROUND,
     **dict.fromkeys(("priority", "fast", "ultrafast"), Priority.HIGH),
 }
+_SECONDS_OF_RETENTION = {"in_memory": 600, "30m": 1800, "12h": 43_200, "24h": 86_400}
 
 
 def _parse_priority(value: object) -> Priority:
@@ -47,6 +51,7 @@ _Item = TypeVar("_Item")
 Items = Annotated[list[_Item], Field(fail_fast=True)]
 """Without `fail_fast`, a million wrong items would hold the GIL while each got its own error."""
 Count = Annotated[int, Field(ge=0)]
+_CacheName = Annotated[str | None, Field(max_length=MAX_CACHE_NAME_LENGTH)]
 StopStrings = Annotated[
     Items[Annotated[str, Field(max_length=MAX_STOP_STRING_LENGTH)]],
     Field(max_length=MAX_STOP_STRINGS),
@@ -56,6 +61,11 @@ StopStrings = Annotated[
 
 class Strict(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow")
+
+
+class _PromptCacheOptions(Strict):
+    ttl: Literal["30m", "12h"] | None = None
+    prewarm: bool | None = None
 
 
 class SamplingBody(Strict):
@@ -78,24 +88,30 @@ class SamplingBody(Strict):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     speculative: bool = True
-    cache_salt: str | None = None
+    cache_salt: _CacheName = None
+    prompt_cache_key: _CacheName = None
+    prompt_cache_retention: Literal["in_memory", "24h"] | None = None
+    prompt_cache_options: _PromptCacheOptions = _PromptCacheOptions()
 
-    @property
-    def tier_served(self) -> str:
-        return {Priority.BACKGROUND: "flex", Priority.NORMAL: "default"}.get(
-            self._priority_class(), "priority"
-        )
-
-    def sampling(self, **fields: Any) -> GenerationRequest:
+    def sampling(self, caller: Caller, **fields: Any) -> GenerationRequest:
         """A request that lacks only its prompt. `fields` are those that dialects spell apart."""
         shared = {name: getattr(self, name) for name in _SAME_IN_ENGINE}
-        shared["priority"] = self._priority_class()
-        return GenerationRequest(**shared | fields)
+        if self.priority is None:
+            shared["priority"] = _PRIORITY_OF_TIER.get(self.service_tier, Priority.NORMAL)
+        asked = list(filter(None, [self.prompt_cache_retention, self.prompt_cache_options.ttl]))
+        shared["prompt_cache_key"] = self.prompt_cache_key or (uuid.uuid4().hex if asked else None)
+        shared["prompt_cache_retention_s"] = max(
+            _SECONDS_OF_RETENTION[name] for name in ["in_memory", *asked]
+        )
+        if self.prompt_cache_options.prewarm:
+            fields |= {"max_tokens": 0, "min_tokens": 0}
+        return caller.own(GenerationRequest(**shared | fields))
 
-    def _priority_class(self) -> Priority:
-        if self.priority is not None:
-            return self.priority
-        return _PRIORITY_OF_TIER.get(self.service_tier, Priority.NORMAL)
+
+def tier_of(request: GenerationRequest) -> str:
+    """The `service_tier` that it is served in."""
+    tiers = {Priority.BACKGROUND: "flex", Priority.NORMAL: "default"}
+    return tiers.get(request.priority, "priority")
 
 
 _SAME_IN_ENGINE = SamplingBody.model_fields.keys() & GenerationRequest.__dataclass_fields__.keys()

@@ -12,17 +12,29 @@ from ropeway.core.errors import (
     InvalidRequestError,
     RopewayError,
 )
+from ropeway.server.access import AuthenticationError
 
 
 class ModelNotFoundError(InvalidRequestError):
     """The request names a model that this server does not serve."""
 
 
+class ResponseNotFoundError(InvalidRequestError):
+    """No response with this id is stored for the caller."""
+
+
+class PreviousResponseNotFoundError(InvalidRequestError):
+    """A request continues a response that is not stored for the caller."""
+
+
 # The first match wins, so subclasses come first.
 _STATUS_AND_CODE: list[tuple[type[Exception], int, str | None]] = [
     (ContextLengthError, 400, "context_length_exceeded"),
     (ModelNotFoundError, 404, "model_not_found"),
+    (ResponseNotFoundError, 404, None),
+    (PreviousResponseNotFoundError, 400, "previous_response_not_found"),
     (InvalidRequestError, 400, None),
+    (AuthenticationError, 401, "invalid_api_key"),
     (BackpressureError, 429, "queue_full"),
     (AdmissionTimeoutError, 503, "admission_timeout"),
     (EngineClosedError, 503, "shutting_down"),
@@ -47,6 +59,8 @@ def public_message(error: Exception) -> str:
 def error_headers(error: Exception) -> Mapping[str, str] | None:
     if status_and_code(error)[0] in (429, 503):
         return {"Retry-After": "1"}
+    if isinstance(error, AuthenticationError):
+        return {"WWW-Authenticate": "Bearer"}
     return error.headers if isinstance(error, HTTPException) else None
 
 

@@ -3,32 +3,46 @@
 import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from ropeway.generation.engine import InferenceEngine
 from ropeway.server.app import Service
+from ropeway.server.dashboard.timeline import timeline
 from ropeway.server.engine_metrics import EngineCollector
+from ropeway.server.request_log import request_log
+from ropeway.server.response_store import ResponseStore
 from ropeway.server.routes import model_routes
 from ropeway.server.served_model import ServedModel
+
+if TYPE_CHECKING:
+    from ropeway.storage.directory import StateDirectory
 
 
 def generation_service(
     engine: InferenceEngine,
     model_names: Sequence[str],
     template_arguments: Mapping[str, Any] | None = None,
+    *,
+    state_directory: "StateDirectory | None" = None,
+    exit_timeout_s: float = 0,
 ) -> Service:
-    """The service closes the engine when the server stops."""
+    """When the server stops, open requests get `exit_timeout_s` to end, and the engine closes."""
 
     @asynccontextmanager
     async def lifespan() -> AsyncIterator[None]:
-        try:
-            yield
-        finally:
-            await asyncio.to_thread(engine.close)
+        with request_log(engine.activity, model_names[0]):
+            try:
+                yield
+                await asyncio.to_thread(engine.drain, exit_timeout_s)
+            finally:
+                await asyncio.to_thread(engine.close)
 
+    model = ServedModel(engine, model_names, template_arguments, ResponseStore(state_directory))
     return Service(
-        routes=model_routes(ServedModel(engine, model_names, template_arguments)),
+        routes=model_routes(model),
         collectors=[EngineCollector(engine, model_names[0])],
         lifespan=lifespan,
         is_healthy=lambda: engine.is_alive,
+        timeline=partial(timeline, engine),
     )

@@ -1,63 +1,165 @@
-"""Runs the application on uvicorn."""
+"""Runs the application on uvicorn, from the first health check to the end of draining."""
 
+import asyncio
 import logging
+import signal
 import socket
-from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AsyncExitStack, suppress
 from types import FrameType
 
 import uvicorn
+from starlette.types import ASGIApp
 
+from ropeway.server.access import ApiKeys
 from ropeway.server.app import Service, create_app
-from ropeway.server.joined_writes import JoinedWritesProtocol
+from ropeway.server.connection import MAX_SILENCE_S, LimitedConnection
+from ropeway.server.gate import Gate
 from ropeway.server.listener import address_of
+from ropeway.server.tls import Tls
 
 logger = logging.getLogger(__name__)
 
-# Longer than clients and proxies keep an idle connection (5 to 60 s), so that they close it first
-# and never send a request into one that we are closing.
-_KEEP_ALIVE_S = 75
 # Requests have been ended by the time this runs; it only waits for their last bytes to leave.
 _FLUSH_AT_SHUTDOWN_S = 2
+_TICK_S = 0.1  # How often uvicorn looks at `should_exit`, and calls `on_tick`.
+_TICKS_PER_SWEEP = 10
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class HttpServer(uvicorn.Server):
-    """`run(sockets)` serves until SIGINT, SIGTERM or `should_exit = True`, then returns."""
+    """`run(sockets)` serves until SIGINT, SIGTERM or `should_exit = True`, drains, and returns.
 
-    def __init__(self, services: Sequence[Service]) -> None:
+    Leave `services` out to use `load_and_run`.
+    """
+
+    def __init__(
+        self,
+        services: Sequence[Service] | None = None,
+        *,
+        keys: ApiKeys | None = None,
+        tls: Tls | None = None,
+        allowed_origins: Sequence[str] = (),
+    ) -> None:
+        self._gate = Gate(keys or ApiKeys())
         super().__init__(
             uvicorn.Config(
-                create_app(services),
+                _with_cors(self._gate, allowed_origins),
+                interface="asgi3",
                 loop="uvloop",
-                http=JoinedWritesProtocol,
+                http=LimitedConnection,
                 ws="none",
                 lifespan="off",
                 log_config=None,
                 access_log=False,
                 proxy_headers=False,
                 server_header=False,
-                timeout_keep_alive=_KEEP_ALIVE_S,
+                timeout_keep_alive=MAX_SILENCE_S,
                 timeout_graceful_shutdown=_FLUSH_AT_SHUTDOWN_S,
             )
         )
-        self._services = services
-        self._lifespans = AsyncExitStack()
+        self.config.load()
+        self.config.ssl = tls and tls.context("http/1.1")
+        self.is_ready = False
+        self._services = Future[Sequence[Service] | None]()
+        if services is not None:
+            self._services.set_result(services)
+        self._lifespans: list[AsyncExitStack] = []
+        self._opening: asyncio.Task[None] | None = None
+
+    def load_and_run(
+        self, sockets: list[socket.socket], load: Callable[[], Sequence[Service]]
+    ) -> None:
+        """Answers health checks while `load` runs. Call it on the main thread.
+
+        The loop gets a thread of its own, because only the main one can be interrupted, and a
+        download must stop when it is told to.
+        """
+        with ThreadPoolExecutor(1, "ropeway-http") as thread:
+            running = thread.submit(self.run, sockets)
+            services = None
+            try:
+                with suppress(KeyboardInterrupt):
+                    signal.signal(signal.SIGTERM, signal.default_int_handler)
+                    services = load()
+            finally:
+                for stop_signal in _STOP_SIGNALS:
+                    signal.signal(stop_signal, self.handle_exit)
+                self._services.set_result(services)
+            # Another thread may be the one that a signal wakes, and only this one runs handlers.
+            while wait([running], _TICK_S).not_done:
+                pass
+            running.result()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        async with AsyncExitStack() as lifespans:
-            for service in self._services:
-                await lifespans.enter_async_context(service.lifespan())
-            await super().startup(sockets)
-            self._lifespans = lifespans.pop_all()
-        for listener in (sockets or [])[:1]:
-            logger.info("Ready at http://%s", address_of(listener))
+        await super().startup(sockets)
+        self._opening = asyncio.create_task(self._open(sockets or []))
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % _TICKS_PER_SWEEP == 0:
+            for connection in list(self.server_state.connections):
+                assert isinstance(connection, LimitedConnection)
+                connection.pass_time(_TICKS_PER_SWEEP * _TICK_S)
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        logger.info("Shutting down")
-        await self._lifespans.aclose()
+        assert self._opening is not None
+        if self.is_ready:
+            logger.info("Shutting down when running requests have ended. Signal again to end them")
+        await self._unless_forced(self._opening)
+        self._gate.close()
+        # Together, so that each stops admitting now, and their deadlines do not add up.
+        closing = [asyncio.create_task(lifespan.aclose()) for lifespan in self._lifespans]
+        await self._unless_forced(*closing)
         await super().shutdown(sockets)
+        for task in (self._opening, *closing):
+            if not task.cancelled():
+                task.result()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # uvicorn would raise the signal again once it has stopped, and so exit with a failure.
         self.force_exit = self.should_exit
         self.should_exit = True
+
+    async def _open(self, sockets: Sequence[socket.socket]) -> None:
+        try:
+            services = await asyncio.wrap_future(self._services)
+            if services is None:
+                return
+            app = create_app(services)
+            for service in services:
+                self._lifespans.append(AsyncExitStack())
+                await self._lifespans[-1].enter_async_context(service.lifespan())
+            self._gate.open(app, lambda: all(service.is_healthy() for service in services))
+            self.is_ready = True
+            scheme = "https" if self.config.ssl else "http"
+            for listener in sockets[:1]:
+                logger.info("Ready at %s://%s", scheme, address_of(listener))
+        finally:
+            self.should_exit |= not self.is_ready
+
+    async def _unless_forced(self, *tasks: asyncio.Task[None]) -> None:
+        """Waits for the tasks. A second signal cancels them."""
+        pending = set(tasks)
+        while pending and not self.force_exit:
+            _, pending = await asyncio.wait(pending, timeout=_TICK_S)
+        await asyncio.sleep(0)  # One that has not begun would be cancelled before its `finally`.
+        for task in pending:
+            task.cancel()
+        await asyncio.gather(*pending, return_exceptions=True)
+
+
+def _with_cors(app: ASGIApp, allowed_origins: Sequence[str]) -> ASGIApp:
+    """Outermost, since a preflight carries no key, and a page must be able to read a 401."""
+    if not allowed_origins:
+        return app
+    from starlette.middleware.cors import CORSMiddleware
+
+    return CORSMiddleware(
+        app,
+        allow_origins=allowed_origins,
+        allow_methods=["GET", "POST", "DELETE"],
+        allow_headers=["*"],
+        expose_headers=["request-id", "retry-after", "x-request-id"],
+    )

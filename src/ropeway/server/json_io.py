@@ -96,4 +96,4 @@ def _decompressed(body: bytes, encoding: str) -> bytes:
 
 def _check_size(size_bytes: int) -> None:
     if size_bytes > MAX_BODY_BYTES:
-        raise HTTPException(413, f"The request body is larger than {MAX_BODY_BYTES >> 20} MiB")
+        raise HTTPException(413, f"The request body is larger than {MAX_BODY_BYTES >> 20} MiB.")

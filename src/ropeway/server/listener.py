@@ -1,14 +1,18 @@
 """Claims a port. Done before a model loads, so that a port in use is reported at once."""
 
 import errno
+import ipaddress
 import os
+import resource
 import socket
 
 from ropeway.core.errors import RopewayError
 
+_OPEN_FILES = 10_240  # The most that macOS grants.
+
 
 def listen(host: str, port: int) -> socket.socket:
-    """Clients that connect before the server is ready wait in the socket's backlog."""
+    """Clients that connect before the server runs wait in the socket's backlog."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         address = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)[0][4]
@@ -23,3 +27,13 @@ def listen(host: str, port: int) -> socket.socket:
 def address_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def allow_many_connections() -> None:
+    """The usual soft limit, of 1,024 files or fewer, is less than a full queue's connections."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))

@@ -10,10 +10,9 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import TYPE_CHECKING
 
-from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
-from ropeway.core.errors import InvalidRequestError
 from ropeway.server.errors import status_and_code
 
 if TYPE_CHECKING:
@@ -62,7 +61,7 @@ def note_submitted(scope: Scope) -> None:
 
 def log_refusal(scope: Scope, error: Exception) -> None:
     """Logs a request that never reached the engine. Not the message, which may quote its text."""
-    if not isinstance(error, HTTPException | InvalidRequestError):
+    if _WAS_SUBMITTED in scope or isinstance(error, ClientDisconnect):
         return
     status, code = status_and_code(error)
     path = scope["path"][:_MAX_PATH_CHARACTERS]
@@ -70,7 +69,6 @@ def log_refusal(scope: Scope, error: Exception) -> None:
 
 
 def summary(trace: "Trace") -> dict[str, object]:
-    """An open request's times run up to its last change of phase."""
     first_token_s, mean_batch = trace.first_token_s, trace.mean_batch
     return {
         "id": trace.request_id,

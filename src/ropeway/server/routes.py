@@ -11,12 +11,17 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from ropeway.core.request import GenerationRequest
+from ropeway.server.access import ANYONE, Caller, caller_of
 from ropeway.server.answer import Answer, Exchange
 from ropeway.server.anthropic.errors import is_from_anthropic_client
+from ropeway.server.errors import refusal
 from ropeway.server.json_io import json_response, parse_body, read_body
 from ropeway.server.served_model import ServedModel
 
 _Json = dict[str, Any]
+
+MAX_LOGPROBS_IN_ALL = 4_000_000  # They are all in memory until the answer has been sent.
 
 # Each module is imported on first use: building every dialect's validators would slow start-up.
 _GENERATING = {
@@ -34,9 +39,17 @@ _READING = {
 GENERATING_PATHS = tuple(_GENERATING)
 
 
-def prepare_exchange(model: ServedModel, path: str, fields: _Json) -> Exchange:
+def prepare_exchange(
+    model: ServedModel, path: str, fields: _Json, caller: Caller = ANYONE
+) -> Exchange:
     """Translates a body for one of `GENERATING_PATHS`. Raises `InvalidRequestError`."""
-    exchange: Exchange = _handler(_GENERATING[path])(model, fields)
+    exchange: Exchange = _handler(_GENERATING[path])(model, fields, caller)
+    if (count := sum(map(_most_logprobs, exchange.requests))) > MAX_LOGPROBS_IN_ALL:
+        raise refusal(
+            "prompt_logprobs" if exchange.requests[0].logprobs is None else "logprobs",
+            f"asks for up to {count:,} values, and the most is {MAX_LOGPROBS_IN_ALL:,}. Lower "
+            "`max_tokens`, `n` or the number of alternatives",
+        )
     return exchange
 
 
@@ -46,15 +59,27 @@ def model_routes(model: ServedModel) -> list[Route]:
     def post(path: str) -> Route:
         def respond(request: Request, body: bytes) -> Response:
             fields = parse_body(body, request.headers.get("content-encoding"))
+            caller = caller_of(request.scope)
             if path in _GENERATING:
-                return Answer(model.engine, prepare_exchange(model, path, fields))
-            return json_response(_handler(_READING[path])(model, fields))
+                return Answer(model.engine, prepare_exchange(model, path, fields, caller))
+            return json_response(_handler(_READING[path])(model, fields, caller))
 
         async def endpoint(request: Request) -> Response:
             # The cost of `respond` grows with the prompt, so it stays off the event loop.
             return await asyncio.to_thread(respond, request, await read_body(request))
 
         return Route(path, endpoint, methods=["POST"])
+
+    async def stored_response(request: Request) -> Response:
+        if request.query_params.get("stream", "false") != "false":
+            raise refusal("stream", "is not supported for a stored response")
+        action = "delete" if request.method == "DELETE" else "retrieve"
+
+        def respond() -> Response:
+            handle = _handler(f"openai.stored_responses:{action}")
+            return json_response(handle(model, request.path_params["id"], caller_of(request.scope)))
+
+        return await asyncio.to_thread(respond)
 
     def describe(request: Request, name: str) -> _Json:
         if is_from_anthropic_client(request.scope):
@@ -85,13 +110,22 @@ def model_routes(model: ServedModel) -> list[Route]:
 
     return [
         *map(post, _GENERATING | _READING),
+        Route("/v1/responses/{id}", stored_response, methods=["GET", "DELETE"]),
         Route("/v1/models", list_models),
         Route("/v1/models/{name:path}", retrieve_model),
     ]
 
 
-def _handler(location: str) -> Callable[[ServedModel, _Json], Any]:
+def _most_logprobs(request: GenerationRequest) -> int:
+    positions_and_alternatives = (
+        (request.max_tokens or 0, request.logprobs),
+        (len(request.prompt_token_ids or ()), request.prompt_logprobs),
+    )
+    return request.n * sum(p * (1 + a) for p, a in positions_and_alternatives if a is not None)
+
+
+def _handler(location: str) -> Callable[[ServedModel, Any, Caller], Any]:
     module, _, name = location.partition(":")
     namespace = importlib.import_module(f"ropeway.server.{module}")
-    handler: Callable[[ServedModel, _Json], Any] = getattr(namespace, name)
+    handler: Callable[[ServedModel, Any, Caller], Any] = getattr(namespace, name)
     return handler

@@ -1,6 +1,6 @@
 """Fits requests of any dialect to the model being served."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +10,7 @@ from ropeway.core.request import GenerationRequest
 from ropeway.generation.engine import InferenceEngine
 from ropeway.server.conversation import Conversation
 from ropeway.server.errors import ModelNotFoundError
+from ropeway.server.response_store import ResponseStore
 from ropeway.text.reply_format import (
     THINK_END,
     CallFormat,
@@ -45,8 +46,13 @@ class ServedModel:
         engine: InferenceEngine,
         names: Sequence[str],
         template_arguments: Mapping[str, Any] | None = None,
+        responses: ResponseStore | None = None,
     ) -> None:
         self.engine = engine
+        self.responses = responses
+        """None where nothing is stored, as in a batch."""
+        self.on_continued: Callable[[str, str], None] = lambda response_id, previous_id: None
+        """With this, a router keeps a chain of responses on one replica."""
         self.names = names
         self.tokenizer: Tokenizer = engine.model.tokenizer
         self.max_model_len: int = engine.model.max_model_len

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ropeway.core.errors import ModelLoadError
+from ropeway.sequences.config.checks import PARKING_PARAMETER
 from ropeway.sequences.config.messages import (
     ConfigError,
     Message,
@@ -66,7 +67,7 @@ def keys_under(config: Message, prefix: str) -> dict[str, str]:
 
 def unknown_parameters(config: Message) -> Iterator[str]:
     for key in config.parameters:
-        if key not in _SESSION_PARAMETERS and not key.startswith(
+        if key not in (*_SESSION_PARAMETERS, PARKING_PARAMETER) and not key.startswith(
             (BATCH_AXIS_PREFIX, CONSTANT_PREFIX)
         ):
             yield f"parameters '{key}' is not supported and has no effect"

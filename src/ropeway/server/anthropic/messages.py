@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from ropeway.core.constraint import Constraint
+from ropeway.server.access import Caller
 from ropeway.server.answer import Exchange
 from ropeway.server.anthropic.writer import MessageWriter
 from ropeway.server.bodies import Count, Items, SamplingBody, StopStrings, Strict
@@ -108,12 +109,15 @@ class MessagesBody(SamplingBody):
                 skip_tool(str(tool["type"]))
 
 
-def prepare(model: ServedModel, fields: Json) -> Exchange:
+def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
     body = _read(fields)
     model_name = model.resolve(body.model)
     constraint = body.constraint()
     sampling = body.sampling(
-        max_tokens=body.max_tokens, stop=body.stop_sequences + body.stop, constraint=constraint
+        caller,
+        max_tokens=body.max_tokens,
+        stop=body.stop_sequences + body.stop,
+        constraint=constraint,
     )
     blamed = "output_config.format" if constraint else "tools"
     with fields_named(prompt_token_ids="messages", constraint=blamed, stop="stop_sequences"):
@@ -121,7 +125,7 @@ def prepare(model: ServedModel, fields: Json) -> Exchange:
     return Exchange([turn.request], MessageWriter(model, model_name, turn), body.stream)
 
 
-def count_tokens(model: ServedModel, fields: Json) -> Json:
+def count_tokens(model: ServedModel, fields: Json, caller: Caller) -> Json:
     body = _read(fields)
     model.resolve(body.model)
     token_ids, _ = model.encode(body.conversation())

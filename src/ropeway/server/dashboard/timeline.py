@@ -1,5 +1,6 @@
 """The requests that the dashboard draws."""
 
+import time
 from itertools import takewhile
 
 from ropeway.generation.activity import Phase, Trace
@@ -19,13 +20,14 @@ def timeline(engine: InferenceEngine, after: int) -> dict[str, object]:
     unlisted = [trace for trace in open_traces if trace.phase is Phase.WAITING][WAITING_LANES:]
     shown = set(open_traces).difference(unlisted)
     shown.update(takewhile(lambda trace: trace.end_number > after, reversed(ended)))
+    now = time.monotonic()
     return {
         "cursor": cursor,
         "state": "live" if engine.is_accepting else "draining" if engine.is_alive else "stopped",
         "max_in_flight": engine.max_in_flight,
         "has_chat_template": bool(engine.model.tokenizer.chat_template),
         "unlisted_count": len(unlisted),
-        "requests": list(map(_lane, shown)),
+        "requests": [_lane(engine.activity.so_far(trace, now)) for trace in shown],
     }
 
 
@@ -34,5 +36,5 @@ def _lane(trace: Trace) -> dict[str, object]:
         "number": trace.number,
         "arrived_s": trace.arrived_s,
         "ended_s": trace.ended_s,
-        "changes": trace.changes.copy(),
+        "changes": trace.changes,
     }

@@ -46,7 +46,12 @@ class Call:
         self._partial_bytes = 0
         self._has_sent = False
         self._is_finished = False
+        self._max_message_bytes, self._too_large = limits.MAX_REQUEST_BYTES, limits.TOO_LARGE
         self._handler = make_handler(self)
+
+    def limit_messages(self, max_bytes: int) -> None:
+        self._max_message_bytes = max_bytes
+        self._too_large = f"the request is larger than {max_bytes} bytes"
 
     def send(self, message: bytes) -> None:
         if self._is_finished:
@@ -78,9 +83,9 @@ class Call:
         buffer += data
         while len(buffer) >= _PREFIX_BYTES and not self._is_finished:
             end = _PREFIX_BYTES + int.from_bytes(buffer[1:_PREFIX_BYTES])
-            if end > _PREFIX_BYTES + limits.MAX_REQUEST_BYTES:
-                self.abort(StatusCode.RESOURCE_EXHAUSTED, limits.TOO_LARGE)
-            if len(buffer) < end:
+            if end > _PREFIX_BYTES + self._max_message_bytes:
+                self.abort(StatusCode.RESOURCE_EXHAUSTED, self._too_large)
+            if len(buffer) < end or self._is_finished:
                 break
             is_compressed, message = buffer[0], bytes(buffer[_PREFIX_BYTES:end])
             del buffer[:end]

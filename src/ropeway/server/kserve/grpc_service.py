@@ -17,7 +17,7 @@ from ropeway.core.errors import RopewayError
 from ropeway.sequences.config.messages import Message
 from ropeway.sequences.repository import Repository
 from ropeway.server.access import ANYONE, ApiKeys, AuthenticationError, Caller
-from ropeway.server.kserve import descriptions
+from ropeway.server.kserve import descriptions, limits
 from ropeway.server.kserve.answering import control, message_of, only_response, statuses_of
 from ropeway.server.kserve.grpc_call import Call, Handler
 from ropeway.server.kserve.grpc_codec import decode_request, encode_response
@@ -46,7 +46,9 @@ async def serve_grpc(
         path = headers.get(b":path", b"").decode(errors="replace")
         method, caller = path.removeprefix(_PATH_PREFIX), ANYONE
         try:
-            if method not in _WITHOUT_KEY:
+            if method in _WITHOUT_KEY:
+                call.limit_messages(limits.MAX_HEALTH_CHECK_BYTES)
+            else:
                 caller = keys.identify(headers.get(b"authorization"), headers.get(b"x-api-key"))
         except AuthenticationError as error:
             call.finish(StatusCode.UNAUTHENTICATED, str(error))

@@ -10,6 +10,8 @@ MAX_UNREAD_BYTES = 256 << 20
 TOO_MUCH_UNREAD = f"the client has left more than {MAX_UNREAD_BYTES >> 20} MiB of responses unread"
 MAX_PARTIAL_BYTES = 1 << 30
 """Of the messages that one gRPC connection has begun and not finished."""
+MAX_HEALTH_CHECK_BYTES = 1024
+"""Health checks need no key, so they must not let a stranger fill the memory."""
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 

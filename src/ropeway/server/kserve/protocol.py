@@ -60,7 +60,7 @@ async def _add_language_model(
 ) -> None:
     from ropeway.server.kserve.language_model import LanguageModel
 
-    identify = served.engine.model.fingerprint
+    identify = served.engine.model.identity
     identity = await asyncio.to_thread(identify) if identify and repository.saves_state else None
     for name in dict.fromkeys(served.names):
         model = LanguageModel(name, served.engine, served.max_idle_s, keys.callers)

@@ -7,6 +7,7 @@ import orjson
 
 from ropeway.core.constraint import Constraint
 from ropeway.core.request import GenerationRequest
+from ropeway.server.access import Caller
 from ropeway.server.bodies import Count, SamplingBody, Strict
 from ropeway.server.conversation import Json, ToolChoice, function_definition
 from ropeway.server.errors import refusal
@@ -37,7 +38,7 @@ class ChoicesBody(SamplingBody):
     def include_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
 
-    def sampling(self, **fields: Any) -> GenerationRequest:
+    def sampling(self, caller: Caller, **fields: Any) -> GenerationRequest:
         if self.stream and self.prompt_logprobs is not None:
             raise refusal("prompt_logprobs", "is not available in a stream")
         constraint = format_constraint(self.response_format, "response_format")
@@ -52,7 +53,7 @@ class ChoicesBody(SamplingBody):
             "prompt_logprobs": self.prompt_logprobs,
             "constraint": constraint,
         }
-        return super().sampling(**shared | fields)
+        return super().sampling(caller, **shared | fields)
 
     def constraint_field(self) -> str:
         """The field to blame for a grammar that does not compile."""

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from ropeway.core.request import MAX_TOP_LOGPROBS
 from ropeway.core.results import GenerationResult, TokenChunk
+from ropeway.server.access import Caller
 from ropeway.server.answer import Exchange
 from ropeway.server.bodies import Items, Strict
 from ropeway.server.conversation import Conversation, Json, joined_text, tool_call
@@ -21,9 +22,9 @@ from ropeway.server.openai.bodies import (
 from ropeway.server.openai.logprobs import chat_logprobs, prompt_logprobs
 from ropeway.server.openai.writers import ChoicesWriter
 from ropeway.server.reply import Block, Reply, count_reasoning_tokens
-from ropeway.server.served_model import ServedModel, fields_named
+from ropeway.server.served_model import ServedModel, Turn, fields_named
 from ropeway.server.unsupported import refuse_unsupported, skip_tool
-from ropeway.text.reply_format import ReplyFormat, Thinking
+from ropeway.text.reply_format import Thinking
 from ropeway.text.tokenizer import Tokenizer
 
 _KEY_OF_KIND = {"text": "content", "reasoning": "reasoning_content"}
@@ -92,16 +93,16 @@ class ChatBody(ChoicesBody):
         )
 
 
-def prepare(model: ServedModel, fields: Json) -> Exchange:
+def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
     body = validate(ChatBody, fields)
     model_name = model.resolve(body.model)
     refuse_unsupported(body.model_extra)
     if body.top_logprobs and not body.logprobs:
         raise refusal("top_logprobs", "needs `logprobs` to be true")
-    sampling = body.sampling(logprobs=body.top_logprobs if body.logprobs else None)
+    sampling = body.sampling(caller, logprobs=body.top_logprobs if body.logprobs else None)
     with fields_named(prompt_token_ids="messages", constraint=body.constraint_field()):
         turn = model.prepare_turn(body.conversation(), sampling)
-    writer = ChatWriter(body, model_name, model.tokenizer, turn.reply_format)
+    writer = ChatWriter(body, model_name, model.tokenizer, turn)
     return Exchange([turn.request], writer, body.stream)
 
 
@@ -110,11 +111,10 @@ class ChatWriter(ChoicesWriter):
     _OBJECT = "chat.completion"
     _CHUNK_OBJECT = "chat.completion.chunk"
 
-    def __init__(
-        self, body: ChatBody, model_name: str, tokenizer: Tokenizer, reply_format: ReplyFormat
-    ) -> None:
+    def __init__(self, body: ChatBody, model_name: str, tokenizer: Tokenizer, turn: Turn) -> None:
+        reply_format = turn.reply_format
         is_plain_text = not (body.logprobs or reply_format.markers)
-        super().__init__(body, model_name, is_plain_text=is_plain_text)
+        super().__init__(body, turn.request, model_name, is_plain_text=is_plain_text)
         self._body = body
         self._tokenizer = tokenizer
         self._reply_format = reply_format

@@ -8,6 +8,7 @@ from pydantic import PlainValidator
 
 from ropeway.core.request import GenerationRequest
 from ropeway.core.results import TokenChunk
+from ropeway.server.access import Caller
 from ropeway.server.answer import Exchange
 from ropeway.server.bodies import Count
 from ropeway.server.conversation import Json
@@ -44,13 +45,13 @@ class CompletionBody(ChoicesBody):
     logprobs: int | None = None
 
 
-def prepare(model: ServedModel, fields: Json) -> Exchange:
+def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
     body = validate(CompletionBody, fields)
     model_name = model.resolve(body.model)
     refuse_unsupported(body.model_extra)
     if len(body.prompt) > 1 and len(body.prompt) * body.n > MAX_CHOICES_IN_ALL:
         raise refusal("prompt", f"asks for more than {MAX_CHOICES_IN_ALL} choices in all")
-    sampling = body.sampling(logprobs=body.logprobs)
+    sampling = body.sampling(caller, logprobs=body.logprobs)
     if body.echo and body.logprobs is not None:
         sampling = replace(sampling, prompt_logprobs=max(body.logprobs, body.prompt_logprobs or 0))
     with fields_named(prompt_token_ids="prompt", constraint=body.constraint_field()):
@@ -75,7 +76,7 @@ class TextWriter(ChoicesWriter):
         tokenizer: Tokenizer,
         requests: Sequence[GenerationRequest],
     ) -> None:
-        super().__init__(body, model_name, is_plain_text=body.logprobs is None)
+        super().__init__(body, requests[0], model_name, is_plain_text=body.logprobs is None)
         self._body = body
         self._tokenizer = tokenizer
         self._requests = requests

@@ -2,8 +2,7 @@
 
 import itertools
 import time
-import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ropeway.core.errors import BackpressureError, RopewayError
@@ -27,12 +26,20 @@ _PLACE_IN_ITEM: dict[str, Json] = {
 
 
 class ResponseWriter(BlockWriter):
-    def __init__(self, settings: Json, tokenizer: Tokenizer, reply_format: ReplyFormat) -> None:
+    def __init__(
+        self,
+        settings: Json,
+        tokenizer: Tokenizer,
+        reply_format: ReplyFormat,
+        on_finished: Callable[[Json], None],
+    ) -> None:
+        """`on_finished` gets the response before the client does, unless it has failed."""
         super().__init__(reply_format)
+        self._on_finished = on_finished
         self._tokenizer = tokenizer
         self._sequence_numbers = itertools.count()
         self._in_progress = {
-            "id": f"resp_{uuid.uuid4().hex}",
+            "id": settings["id"],
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",
@@ -83,7 +90,7 @@ class ResponseWriter(BlockWriter):
     def _finished(self, result: GenerationResult) -> Json:
         usage, is_cut = result.usage, self._reply.ending == "length"
         reasoning_tokens = count_reasoning_tokens(self._tokenizer, self._reply, result.token_ids)
-        return self._in_progress | {
+        response = self._in_progress | {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "output": [self._item(block) for block in self._reply.blocks],
@@ -98,10 +105,17 @@ class ResponseWriter(BlockWriter):
                 "total_tokens": usage.total_tokens,
             },
         }
+        self._on_finished(response)
+        return response
+
+    def _item_id(self, block: Block) -> str:
+        """It holds the response's id, so that a reference to it needs no index."""
+        stem = self._in_progress["id"].removeprefix("resp_")
+        return f"{_ID_PREFIX[block.kind]}{stem}_{block.index}"
 
     def _item(self, block: Block) -> Json:
         is_cut = self._reply.ending == "length" and block is self._reply.blocks[-1]
-        item = {"id": _item_id(block), "status": "incomplete" if is_cut else "completed"}
+        item = {"id": self._item_id(block), "status": "incomplete" if is_cut else "completed"}
         if block.kind == "call":
             call = {"call_id": f"call_{block.id}", "name": block.tool_name, "arguments": block.text}
             return {"type": "function_call", **item, **call}
@@ -113,13 +127,13 @@ class ResponseWriter(BlockWriter):
     def _part_event(self, step: str, block: Block, text: str) -> bytes:
         if block.kind == "call":
             return b""
-        place = {"item_id": _item_id(block), "output_index": block.index, "content_index": 0}
+        place = {"item_id": self._item_id(block), "output_index": block.index, "content_index": 0}
         return self._event(f"content_part.{step}", **place, part=_part(block, text))
 
     def _text_event(self, step: str, block: Block, **fields: str) -> bytes:
         return self._event(
             f"{_EVENT_STEM[block.kind]}.{step}",
-            item_id=_item_id(block),
+            item_id=self._item_id(block),
             output_index=block.index,
             **_PLACE_IN_ITEM[block.kind],
             **fields,
@@ -130,8 +144,8 @@ class ResponseWriter(BlockWriter):
         return named_event({"type": f"response.{kind}", "sequence_number": number, **fields})
 
 
-def _item_id(block: Block) -> str:
-    return _ID_PREFIX[block.kind] + block.id
+def response_id_of_item(item_id: str) -> str:
+    return "resp_" + item_id.partition("_")[2].partition("_")[0]
 
 
 def _part(block: Block, text: str) -> Json:

@@ -1,11 +1,14 @@
-"""`/v1/responses`: the request. Nothing is stored, so each one carries its whole history."""
+"""`/v1/responses`: the request."""
 
+import uuid
+from dataclasses import replace
 from typing import Any
 
 from pydantic import Field
 
+from ropeway.server.access import Caller
 from ropeway.server.answer import Exchange
-from ropeway.server.bodies import Count, Items, SamplingBody, Strict
+from ropeway.server.bodies import Count, Items, SamplingBody, Strict, tier_of
 from ropeway.server.conversation import Conversation, Json, joined_text, merged, tool_call
 from ropeway.server.errors import refusal
 from ropeway.server.json_io import validate
@@ -16,6 +19,7 @@ from ropeway.server.openai.bodies import (
     tool_choice,
 )
 from ropeway.server.openai.response_writer import ResponseWriter
+from ropeway.server.openai.stored_responses import dereferenced, history
 from ropeway.server.served_model import ServedModel, fields_named
 from ropeway.server.unsupported import refuse_unsupported
 
@@ -32,7 +36,9 @@ class _Text(Strict):
 
 
 class ResponsesBody(SamplingBody):
-    input: Any
+    input: Any = None
+    store: bool = True
+    previous_response_id: str | None = None
     instructions: str | None = None
     max_output_tokens: Count | None = None
     tools: Items[Json] = Field(default_factory=list)
@@ -44,11 +50,18 @@ class ResponsesBody(SamplingBody):
     metadata: dict[str, str] = Field(default_factory=dict)
     chat_template_kwargs: Json = Field(default_factory=dict)
 
-    def conversation(self) -> Conversation:
-        items = [{"role": "user", "content": self.input}] if type(self.input) is str else self.input
-        if not (isinstance(items, list) and items):
+    def items(self, model: ServedModel, caller: Caller) -> tuple[list[object], list[object]]:
+        """Those of the earlier turns, and this request's own."""
+        earlier = history(model, self.previous_response_id, caller)
+        if type(self.input) is str:
+            return earlier, [{"role": "user", "content": self.input}]
+        if not (isinstance(self.input, list | None) and (self.input or earlier)):
             raise refusal("input", "must be a string or a list of at least one item")
+        return earlier, dereferenced(model, self.input or [], caller)
+
+    def conversation(self, earlier: list[object], items: list[object]) -> Conversation:
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        messages += (_message(item, "previous_response_id") for item in earlier)
         messages += (_message(item, f"input[{i}]") for i, item in enumerate(items))
         return Conversation(
             messages=merged(messages),
@@ -64,8 +77,10 @@ class ResponsesBody(SamplingBody):
             "instructions": self.instructions,
             "max_output_tokens": self.max_output_tokens,
             "metadata": self.metadata,
+            "previous_response_id": self.previous_response_id,
+            "prompt_cache_key": self.prompt_cache_key,
+            "prompt_cache_retention": self.prompt_cache_retention,
             "reasoning": {"effort": self.reasoning.effort, "summary": None},
-            "service_tier": self.tier_served,
             "text": {"format": self.text.format or {"type": "text"}},
             "tool_choice": self.tool_choice,
             "tools": [{"type": "function", **function} for function in functions],
@@ -73,38 +88,54 @@ class ResponsesBody(SamplingBody):
         }
 
 
-def prepare(model: ServedModel, fields: Json) -> Exchange:
+def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
     body = validate(ResponsesBody, fields)
     model_name = model.resolve(body.model)
-    refuse_unsupported(
-        body.model_extra, background=(False,), conversation=(), previous_response_id=(), prompt=()
-    )
+    refuse_unsupported(body.model_extra, background=(False,), conversation=(), prompt=())
     if body.text.verbosity not in (None, "medium"):
         raise refusal("text.verbosity", "is not supported, and ignoring it would change the answer")
     if "message.output_text.logprobs" in body.include:
         raise refusal("include", "asks for logprobs, which only the completion routes give")
     constraint = format_constraint(body.text.format, "text.format")
-    sampling = body.sampling(max_tokens=body.max_output_tokens, constraint=constraint)
-    conversation = body.conversation()
+    sampling = body.sampling(caller, max_tokens=body.max_output_tokens, constraint=constraint)
+    response_id = f"resp_{uuid.uuid4().hex}"
+    store = model.responses if body.store else None
+    if store and not body.prompt_cache_key:
+        sampling = replace(sampling, prompt_cache_key=response_id)
+        if body.previous_response_id:
+            model.on_continued(response_id, body.previous_response_id)
+    earlier, items = body.items(model, caller)
+    conversation = body.conversation(earlier, items)
     blamed = "text.format" if constraint else "tools"
     with fields_named(prompt_token_ids="input", messages="input", constraint=blamed):
         turn = model.prepare_turn(conversation, sampling)
     settings = body.echoed_fields(conversation.functions) | {
+        "id": response_id,
         "model": model_name,
+        "service_tier": tier_of(turn.request),
+        "store": store is not None,
         "parallel_tool_calls": turn.reply_format.parallel_calls,
         "temperature": turn.request.temperature,
         "top_p": turn.request.top_p,
     }
-    writer = ResponseWriter(settings, model.tokenizer, turn.reply_format)
-    return Exchange([turn.request], writer, body.stream)
+
+    def save(response: Json) -> None:
+        if store:
+            answered = [*earlier, *items]
+            store.put(
+                caller, {"response": response, "input": answered, "cache_salt": body.cache_salt}
+            )
+
+    writer = ResponseWriter(settings, model.tokenizer, turn.reply_format, on_finished=save)
+    return Exchange([turn.request], writer, body.stream, ending_blocks=store is not None)
 
 
-def count_tokens(model: ServedModel, fields: Json) -> Json:
+def count_tokens(model: ServedModel, fields: Json, caller: Caller) -> Json:
     body = validate(ResponsesBody, fields)
     model.resolve(body.model)
-    refuse_unsupported(body.model_extra, conversation=(), previous_response_id=())
+    refuse_unsupported(body.model_extra, conversation=())
     with fields_named(messages="input"):
-        token_ids, _ = model.encode(body.conversation())
+        token_ids, _ = model.encode(body.conversation(*body.items(model, caller)))
     return {"object": "response.input_tokens", "input_tokens": len(token_ids)}
 
 

@@ -1,5 +1,6 @@
 """vLLM's `/tokenize` and `/detokenize`."""
 
+from ropeway.server.access import Caller
 from ropeway.server.bodies import Items, Strict
 from ropeway.server.conversation import Json
 from ropeway.server.errors import refusal
@@ -26,7 +27,7 @@ class _TokensBody(Strict):
     tokens: Items[int]
 
 
-def tokenize(model: ServedModel, fields: Json) -> Json:
+def tokenize(model: ServedModel, fields: Json, caller: Caller) -> Json:
     """Unlike a completion, it takes text that is too long for the context."""
     body: _ChatBody | _TextBody
     body = validate(_ChatBody, fields) if "messages" in fields else validate(_TextBody, fields)
@@ -45,7 +46,7 @@ def tokenize(model: ServedModel, fields: Json) -> Json:
     }
 
 
-def detokenize(model: ServedModel, fields: Json) -> Json:
+def detokenize(model: ServedModel, fields: Json, caller: Caller) -> Json:
     body = validate(_TokensBody, fields)
     model.resolve(body.model)
     vocab_size = model.engine.model.vocab_size

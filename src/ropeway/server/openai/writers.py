@@ -9,7 +9,9 @@ from typing import ClassVar
 import orjson
 
 from ropeway.core.errors import RopewayError
+from ropeway.core.request import GenerationRequest
 from ropeway.core.results import GenerationResult, TokenChunk
+from ropeway.server.bodies import tier_of
 from ropeway.server.conversation import Json
 from ropeway.server.openai.bodies import ChoicesBody
 from ropeway.server.openai.errors import error_body
@@ -25,7 +27,9 @@ class ChoicesWriter(ABC):
     _OBJECT: ClassVar[str]
     _CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(self, body: ChoicesBody, model_name: str, *, is_plain_text: bool) -> None:
+    def __init__(
+        self, body: ChoicesBody, request: GenerationRequest, model_name: str, *, is_plain_text: bool
+    ) -> None:
         """`is_plain_text`: between its first and last chunk, a choice only passes its text on."""
         self._include_usage = body.include_usage
         self._is_plain_text = is_plain_text
@@ -36,7 +40,7 @@ class ChoicesWriter(ABC):
             "model": model_name,
         }
         if "service_tier" in body.model_fields_set:
-            self._head["service_tier"] = body.tier_served
+            self._head["service_tier"] = tier_of(request)
         if body.include_usage:
             self._head["usage"] = None
         self._text_frames: dict[int, tuple[bytes, bytes]] = {}

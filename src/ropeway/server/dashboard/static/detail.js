@@ -11,9 +11,10 @@ const ENDINGS = {
 };
 
 const REASONS = {
-  waiting: ({ queued_on_arrival: queued }) =>
-    "waiting for room in the batch. " +
-    (queued ? `It came to a queue of ${count(queued)}.` : "It came to an empty queue."),
+  waiting: (request) =>
+    "in the queue, where " +
+    (request.queued_on_arrival ? `it found ${counted(request.queued_on_arrival, "other")}.` : "it was first.") +
+    shortage(request),
   prefill: (request) =>
     `in prefill. Its prompt has ${counted(request.prompt_tokens, "token")}, and the cache held ` +
     `${request.cached_tokens ? count(request.cached_tokens) : "none"} of them.` +
@@ -22,15 +23,21 @@ const REASONS = {
     `generating ${counted(request.completion_tokens, "token")}, at ` +
     `${rate((1000 * (request.completion_tokens - 1)) / request.decode_ms)} a second.` +
     sharing(request, "decode"),
-  preempted: () => "out of the batch, having given its place or its KV pages to others.",
+  preempted: (request) =>
+    `preempted, having given way ${request.preemptions > 1 ? `${count(request.preemptions)} times` : "once"}.` +
+    shortage(request),
 };
 
-/** The phase that a request is in now has not been counted yet. */
+/** What kept it in the queue. */
+function shortage(request) {
+  return request.batch_full_ms >= (request.waiting_ms + request.preempted_ms) / 2
+    ? " Every place in the batch was taken."
+    : " The batch had a place free, so it lacked KV pages or came during a long tick.";
+}
+
 function sharing(request, phase) {
   const sharedMs = request[`${phase}_shared_ms`];
-  const isUnderWay = !request.outcome && request.changes.at(-1)[1] === phase;
-  const amount = `${isUnderWay ? "at least " : ""}${duration(sharedMs)}`;
-  return sharedMs ? ` For ${amount}, others’ prompts were being read too.` : "";
+  return sharedMs ? ` For ${duration(sharedMs)}, others’ prompts were being read too.` : "";
 }
 
 function stateOf(request) {
@@ -40,8 +47,9 @@ function stateOf(request) {
 
 /** Returns the id of the request that it explains. */
 function drawDetail(view) {
-  const selected = view.requests.find((request) => request.id === view.selectedId);
-  const request = selected ?? greatest(requestsInView(view), (each) => each.total_ms);
+  const inView = requestsInView(view);
+  const selected = inView.find((request) => request.id === view.selectedId);
+  const request = selected ?? greatest(inView, (each) => each.total_ms);
   byId("detail").hidden = !request?.total_ms;
   if (!request?.total_ms) return null;
   const spentMs = (phase) => request[`${phase}_ms`];

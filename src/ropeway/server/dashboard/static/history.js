@@ -35,7 +35,7 @@ class Recording {
 
     const requests = timeline?.requests ?? [];
     const isOpen = (request) => request.ended_s === null;
-    this.#open = requests.filter(isOpen).map((request) => upTo(state.now_s, request));
+    this.#open = requests.filter(isOpen);
     for (const request of requests) if (!isOpen(request)) this.#ended.set(request.id, request);
     for (const [id, request] of this.#ended) {
       const isOld = request.ended_s < state.now_s - HISTORY_S;
@@ -48,9 +48,9 @@ class Recording {
     return [...this.#ended.values(), ...this.#open].sort((a, b) => a.number - b.number);
   }
 
-  /** How much a counter grew in the few seconds up to a state, and in how long. */
-  growth(name, labels, state = this.latest) {
-    const before = this.states.find((each) => each.now_s >= state.now_s - RATE_WINDOW_S);
+  /** How much a counter grew in the seconds up to a state, and how fast. */
+  growth(name, labels, state = this.latest, windowS = RATE_WINDOW_S) {
+    const before = this.states.find((each) => each.now_s >= state.now_s - windowS);
     const amount = Math.max(0, total(state, name, labels) - total(before, name, labels));
     return { amount, perSecond: amount && amount / (state.now_s - before.now_s) };
   }
@@ -62,12 +62,4 @@ class Recording {
       .filter((state) => state.now_s >= startS)
       .map((state) => [(state.now_s - startS) / spanS, read(state)]);
   }
-}
-
-/** The server counts an open request's time up to its last change of phase. */
-function upTo(nowS, request) {
-  const [changedS, phase] = request.changes.at(-1);
-  const field = `${phase}_ms`;
-  const sinceMs = 1000 * (nowS - changedS);
-  return { ...request, [field]: request[field] + sinceMs, total_ms: request.total_ms + sinceMs };
 }

@@ -3,6 +3,7 @@
 const POLL_MS = 250;
 const RETRY_MS = 1000;
 const POLL_TIMEOUT_MS = 10000;
+const ENGINE_STATES = { live: "Live", draining: "Shutting down", stopped: "The engine has stopped" };
 
 let recording = new Recording();
 let engine = null;
@@ -54,7 +55,7 @@ async function poll() {
   chat.hasTemplate = engine?.has_chat_template;
   recording.add(state);
   byId("forget-key").hidden = !sessionStorage.getItem(KEY_ITEM);
-  setStatus("live", "Live");
+  setStatus(engine?.state ?? "live", ENGINE_STATES[engine?.state ?? "live"]);
   draw();
 }
 

@@ -5,25 +5,40 @@ const MAX_SLOT_CELLS = 96;
 const LEAST_QUEUE_SCALE = 8; // or one waiting request would fill its bar
 
 function drawFigures(recording, view, maxInFlight) {
-  const now = (name) => total(recording.latest, `ropeway_${name}`);
   const outputRate = (state) =>
     recording.growth("ropeway_generated_tokens_total", {}, state).perSecond;
   setText(byId("output-rate"), rate(outputRate(recording.latest)));
   drawSpark(byId("output-spark"), recording.series(view.spanS, outputRate));
-  setText(byId("running"), count(now("requests_running")));
+  const runningIn = (state) => total(state, "ropeway_requests_running");
+  setText(byId("running"), count(runningIn(recording.latest)));
   setText(byId("running-limit"), `of ${count(maxInFlight)}`);
-  const running = recording.series(view.spanS, (state) => total(state, "ropeway_requests_running"));
-  drawSpark(byId("running-spark"), running, maxInFlight);
+  drawSpark(byId("running-spark"), recording.series(view.spanS, runningIn), maxInFlight);
 
-  const waitsMs = requestsInView(view)
-    .map((request) => request.first_token_ms)
-    .filter((ms) => ms !== null)
-    .sort((a, b) => a - b);
-  setText(byId("first-token"), duration(waitsMs[Math.floor(waitsMs.length / 2)]));
-  setText(byId("first-token-note"), waitsMs.length ? `median; worst ${duration(waitsMs.at(-1))}` : "");
-  setText(byId("cache-hits"), percent(now("prefix_hit_tokens_total"), now("prefix_query_tokens_total")));
-  setText(byId("draft-hits"), percent(now("accepted_tokens_total"), now("drafted_tokens_total")));
-  setText(byId("draft-note"), `of ${counted(now("drafted_tokens_total"), "token")}`);
+  const requests = requestsInView(view);
+  const begun = requests.filter((request) => request.first_token_ms !== null);
+  const waitsMs = begun.map((request) => request.first_token_ms);
+  drawMedian("first-token", waitsMs, waitsMs);
+  const streams = begun.filter((request) => request.completion_tokens > 1);
+  drawMedian(
+    "token-gap",
+    streams.map((request) => request.decode_ms / (request.completion_tokens - 1)),
+    streams.map((request) => request.longest_gap_ms),
+  );
+  const sum = (field) => begun.reduce((tokens, request) => tokens + request[field], 0);
+  drawShare("cache-hits", sum("cached_tokens"), sum("prompt_tokens"));
+  const grown = (name) => recording.growth(`ropeway_${name}_tokens_total`, {}, undefined, view.spanS);
+  drawShare("draft-hits", grown("accepted").amount, grown("drafted").amount);
+}
+
+function drawMedian(id, typicalMs, longestMs) {
+  const sorted = typicalMs.toSorted((a, b) => a - b);
+  setText(byId(id), duration(sorted[Math.floor(sorted.length / 2)]));
+  setText(byId(`${id}-note`), sorted.length ? `median; worst ${duration(Math.max(...longestMs))}` : "");
+}
+
+function drawShare(id, tokens, ofTokens) {
+  setText(byId(id), percent(tokens, ofTokens));
+  setText(byId(`${id}-note`), ofTokens ? `of ${counted(ofTokens, "token")}` : "");
 }
 
 function drawKvCache(state) {
@@ -31,9 +46,12 @@ function drawKvCache(state) {
     total(state, `ropeway_kv_pages${kind}`),
   );
   setText(byId("kv-total"), `${count(used)} of ${counted(pages, "page")}`);
-  for (const [kind, number] of Object.entries({ used, cached, free: pages - used - cached })) {
-    setText(byId(`kv-${kind}`), percent(number, pages));
-    byId(`kv-${kind}-bar`)?.style.setProperty("width", `${(100 * number) / pages}%`);
+  // Rounded as running sums, so that they add up to 100.
+  const [usedShare, filledShare] = [used, used + cached].map((n) => Math.round((100 * n) / (pages || 1)));
+  const shares = { used: usedShare, cached: filledShare - usedShare, free: 100 - filledShare };
+  for (const [kind, share] of Object.entries(shares)) {
+    setText(byId(`kv-${kind}`), `${share}%`);
+    byId(`kv-${kind}-bar`)?.style.setProperty("width", `${share}%`);
   }
 }
 
@@ -57,7 +75,11 @@ function newQueueRow(priority) {
 }
 
 function drawModels(recording, spanS, hasEngine) {
-  const models = recording.latest.metrics.nv_inference_count ?? [];
+  const state = recording.latest;
+  // The language model has lanes, so it is listed only while it holds sequences.
+  const isListed = ({ model }) =>
+    !isLanguageModel(state, model) || ["open", "parked"].some((kind) => total(state, `ropeway_sequence_${kind}`, { model }));
+  const models = (state.metrics.nv_inference_count ?? []).filter(isListed);
   byId("repository").hidden = hasEngine && !models.length;
   byId("no-models").hidden = models.length > 0;
   const cards = models.map(({ model, version }) => modelCard(recording, spanS, { model, version }));
@@ -65,10 +87,16 @@ function drawModels(recording, spanS, hasEngine) {
   byId("models").replaceChildren(...cards.sort(withSlotsFirst));
 }
 
+/** It alone has sequences and no slots. */
+function isLanguageModel({ metrics }, model) {
+  const has = (name) => metrics[name]?.some((sample) => sample.model === model);
+  return has("ropeway_sequence_open") && !has("ropeway_sequence_slots");
+}
+
 function modelCard(recording, spanS, labels) {
   const now = (name) => total(recording.latest, `ropeway_sequence_${name}`, labels);
   const grown = (name, state) => recording.growth(`nv_inference_${name}`, labels, state);
-  const [slots, used, backlog] = ["slots", "slots_used", "backlog"].map(now);
+  const [slots, used, backlog, open, parked] = ["slots", "slots_used", "backlog", "open", "parked"].map(now);
   const cellCount = Math.min(slots, MAX_SLOT_CELLS);
   const cells = Array.from({ length: cellCount }, (_, index) =>
     element("i", index < (used * cellCount) / slots ? "used" : "free"),
@@ -81,9 +109,11 @@ function modelCard(recording, spanS, labels) {
     `${rate(grown("request_success").perSecond)} requests/s`,
     batches && `${(grown("count").amount / batches).toFixed(1)} a batch`,
     backlog && `${count(backlog)} waiting for a slot`,
+    parked && `${count(parked)} on disk`,
   ];
   const name = element("h3", "", labels.model + (labels.version === "1" ? "" : ` v${labels.version}`));
-  const use = element("span", "", slots ? `${count(used)} of ${count(slots)}` : "no slots");
+  const withoutSlots = open || parked ? `${count(open)} open` : "no slots";
+  const use = element("span", "", slots ? `${count(used)} of ${count(slots)}` : withoutSlots);
   const card = element(
     "div",
     "model",

@@ -16,7 +16,7 @@ function drawTimeline(view) {
   const inView = requestsInView(view);
   const candidates = inView.filter((request) => !wasTurnedAway(request));
   const heightPx = byId("lanes").clientHeight;
-  const shown = mostRecent(candidates, Math.floor(heightPx / LANE_PX.least), view.nowS);
+  const shown = mostRecent(candidates, Math.floor(heightPx / LANE_PX.least), view);
   const lanePx = Math.min(LANE_PX.most, Math.floor(heightPx / shown.length));
   byId("chart").classList.toggle("dense", lanePx < LANE_PX.leastWithLabel);
   byId("lanes").style.setProperty("--lane", `${lanePx}px`);
@@ -34,9 +34,10 @@ function drawTimeline(view) {
   setText(byId("lanes-note"), said.join(" · "));
 }
 
-/** The open requests and those that ended last, still in order of arrival. */
-function mostRecent(requests, limit, nowS) {
-  const byEnd = requests.toSorted((a, b) => (b.ended_s ?? nowS) - (a.ended_s ?? nowS));
+/** The one being explained, the open ones and those that ended last, still in order of arrival. */
+function mostRecent(requests, limit, { nowS, explainedId }) {
+  const endS = (request) => (request.id === explainedId ? nowS + 1 : (request.ended_s ?? nowS));
+  const byEnd = requests.toSorted((a, b) => endS(b) - endS(a));
   const kept = new Set(byEnd.slice(0, limit));
   return requests.filter((request) => kept.has(request));
 }
@@ -48,7 +49,8 @@ function drawLane(request, { nowS, spanS, selectedId, explainedId, ownIds }) {
   lane.classList.toggle("explained", request.id === explainedId);
   setText(lane.querySelector(".label span"), isOwn ? "yours" : request.id.slice(0, 6));
   lane.setAttribute("aria-pressed", request.id === selectedId);
-  lane.setAttribute("aria-label", `${request.id.slice(0, 6)}, ${stateOf(request)}`);
+  lane.title = `${request.id.slice(0, 6)}, ${stateOf(request)}`;
+  lane.setAttribute("aria-label", lane.title);
 
   const place = (timeS) => Math.max(0, 100 * (1 - (nowS - timeS) / spanS));
   const endS = request.ended_s ?? nowS;

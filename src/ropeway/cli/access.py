@@ -1,0 +1,77 @@
+"""The flags of `ropeway serve` that say who may reach it."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from typer import BadParameter, Option
+
+from ropeway.server.access import ApiKeys
+from ropeway.server.tls import Tls
+
+Keys = Annotated[
+    list[str] | None,
+    Option(
+        metavar="KEY[:PRIORITY]",
+        help="A key that clients must send, and the highest class that it may use. Repeat for "
+        "several.",
+    ),
+]
+KeyFile = Annotated[
+    Path | None, Option(exists=True, dir_okay=False, help="A file of such keys, one a line.")
+]
+Certificate = Annotated[
+    Path | None,
+    Option(
+        exists=True, dir_okay=False, help="A PEM certificate chain. Turns TLS on for all ports."
+    ),
+]
+PrivateKey = Annotated[
+    Path | None,
+    Option(exists=True, dir_okay=False, help="Its private key, unless that is in the same file."),
+]
+ClientAuthorities = Annotated[
+    Path | None,
+    Option(exists=True, dir_okay=False, help="Admit only clients with a certificate from these."),
+]
+Origins = Annotated[
+    list[str] | None,
+    Option(
+        metavar="ORIGIN",
+        help="Let pages from this origin, or * for any, call the server. Repeat for several.",
+    ),
+]
+
+
+def read_keys(given: Sequence[str] | None, file: Path | None) -> ApiKeys:
+    """A source that was named and holds no key is an error, and never an open server."""
+    for variable in ("ROPEWAY_API_KEY", "ROPEWAY_API_KEY_FILE"):
+        if not (given or file or os.environ.get(variable, "unset").strip()):
+            raise BadParameter(f"{variable} is set, but empty.")
+    entries = [entry for value in given or () for entry in value.removesuffix(",").split(",")]
+    if file:
+        lines = map(str.strip, file.read_text("utf-8-sig", "replace").splitlines())
+        if not (saved := [line for line in lines if line and not line.startswith("#")]):
+            raise BadParameter(f"{file} holds no API key.")
+        entries += saved
+    try:
+        return ApiKeys(entries)
+    except ValueError as error:
+        raise BadParameter(str(error)) from None
+
+
+def read_tls(certificate: Path | None, key: Path | None, authorities: Path | None) -> Tls | None:
+    if certificate is None and (key or authorities):
+        raise BadParameter("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile.")
+    return certificate and Tls(certificate, key, authorities)
+
+
+def read_origins(given: Sequence[str] | None) -> list[str]:
+    """Spelt as browsers send them, since they are compared as text."""
+    origins = [origin.lower().removesuffix("/") for origin in given or ()]
+    for origin in origins:
+        if origin != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/?#*,\s]+", origin):
+            raise BadParameter(f"--allowed-origin {origin!r} must be * or like https://host:port.")
+    return origins

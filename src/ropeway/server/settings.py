@@ -1,0 +1,56 @@
+"""All that decides how a server runs, as plain values that can be sent to another process."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ropeway.generation.settings import DEFAULT_SPECULATION, EngineSettings
+from ropeway.sequences.settings import RepositorySettings
+from ropeway.server.access import ApiKeys
+from ropeway.server.tls import Tls
+
+if TYPE_CHECKING:
+    from ropeway.generation.engine import InferenceEngine
+
+Address = tuple[str, int]
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSettings:
+    """The arguments of `InferenceEngine.from_pretrained`."""
+
+    model: str
+    dtype: str = "bfloat16"
+    quantize: str | None = None
+    speculate: str = DEFAULT_SPECULATION
+    threads: int | None = None
+    kv_cache_tokens: int | None = None
+    max_model_len: int | None = None
+    engine: EngineSettings = field(default_factory=EngineSettings)
+
+    def load(self, **overrides: Any) -> "InferenceEngine":
+        from ropeway.generation.engine import InferenceEngine
+
+        arguments = asdict(self)
+        arguments |= arguments.pop("engine") | overrides
+        return InferenceEngine.from_pretrained(**arguments)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ServerSettings:
+    language_model: ModelSettings | None = None
+    model_names: Sequence[str] = ()
+    """What clients call the language model. By default, what it was loaded as."""
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    max_sequence_idle_s: float = 600
+    repository: RepositorySettings = field(default_factory=lambda: RepositorySettings(()))
+    """Its `exit_timeout_s` holds for the language model too."""
+    state_dir: Path | None = None
+    state_dir_size: int | None = None
+    http_address: Address = ("127.0.0.1", 8000)
+    grpc_address: Address | None = None
+    metrics_address: Address | None = None
+    keys: ApiKeys = field(default_factory=ApiKeys)
+    tls: Tls | None = None
+    allowed_origins: Sequence[str] = ()

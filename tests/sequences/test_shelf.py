@@ -1,0 +1,78 @@
+"""What is on the disk at each moment, which is what a kill would leave."""
+
+import asyncio
+
+import pytest
+from google.protobuf import text_format
+
+from ropeway.sequences.config.messages import ModelConfig
+from ropeway.sequences.scheduling import sequence_scheduler
+from ropeway.sequences.shelf import Shelf
+from ropeway.sequences.shelves import identity_of
+from ropeway.sequences.tensors import join_strings
+from ropeway.storage.directory import StateDirectory
+from tests.support.sequence_rig import STATE, row, sequence_rig
+
+OLD = {"OLD": row(1, 2), "WORDS\n": ("BYTES", (1, 2), join_strings(["雨\n", ""]))}
+
+
+@pytest.fixture
+def records(tmp_path):
+    with StateDirectory.open(tmp_path) as directory:
+        yield directory.records("sequences")
+
+
+@pytest.mark.parametrize("moment", ["before the write", "during it", "after it"])
+def test_a_record_is_gone_by_the_time_its_state_is_handed_over(records, moment):
+    async def put_and_take():
+        shelf, taken = Shelf(records), asyncio.Future()
+        shelf.put(5, OLD, pytest.fail)
+        if moment != "before the write":
+            await (asyncio.sleep(0) if moment == "during it" else shelf.settle())
+        assert (shelf.holds(5), shelf.holds("5")) == (True, False)
+        shelf.take(5, lambda state: taken.set_result((state, len(records))))
+        assert await taken == (OLD, 0)
+        await shelf.settle()
+        assert not shelf.holds(5)
+
+    asyncio.run(put_and_take())
+
+
+def test_too_many_resting_sequences_are_parked_before_the_idle_limit(monkeypatch):
+    monkeypatch.setattr(sequence_scheduler, "MAX_RESTING", 2)
+    rig = sequence_rig(STATE, slots=1)
+    rig.scheduler.park_when_idle()
+    for sequence_id in (1, 2, 3):
+        rig.send(sequence_id, "S")
+        assert rig.step() == [[sequence_id]]
+    rig.plan()
+    assert list(rig.parked) == [1]
+
+
+@pytest.mark.parametrize(
+    ("file", "settings", "is_same"),
+    [
+        (None, "instance_group { count: 3 } max_batch_size: 9", True),
+        (None, "sequence_batching { oldest {} max_sequence_idle_microseconds: 5 }", True),
+        (None, 'parameters { key: "park_idle_sequences" value { string_value: "true" } }', True),
+        ("1/__pycache__/model.pyc", "", True),
+        (".DS_Store", "", True),
+        ("2/model.py", "", True),
+        ("1/model.py", "", False),
+        ("1/weights/encoder.bin", "", False),
+        ("initial_state/h", "", False),
+        (None, 'parameters { key: "gain" value { string_value: "2" } }', False),
+        (None, 'sequence_batching { state { input_name: "H" data_type: TYPE_FP32 } }', False),
+    ],
+)
+def test_a_model_is_the_same_until_its_files_or_its_interface_change(
+    tmp_path, file, settings, is_same
+):
+    config = text_format.Parse(f"max_batch_size: 4 sequence_batching {{ {STATE} }}", ModelConfig())
+    (tmp_path / "1").mkdir()
+    (tmp_path / "1" / "model.py").write_text("old")
+    before = identity_of(config, tmp_path, 1)
+    if file:
+        (tmp_path / file).parent.mkdir(exist_ok=True)
+        (tmp_path / file).write_text("new")
+    assert (identity_of(text_format.Merge(settings, config), tmp_path, 1) == before) == is_same
