@@ -7,8 +7,10 @@ import os
 import re
 import signal
 import socket
+import sys
 import time
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -73,6 +75,7 @@ class Server:
     """One launch of a contender, in a process group of its own."""
 
     target: Target
+    url: str
 
     def __init__(self, launch: Launch, log: Path) -> None:
         self.launch = launch
@@ -99,7 +102,8 @@ class Server:
             self.target = PipeTarget(self._process)
             await self._answer()
         else:
-            await self._await_http(f"http://127.0.0.1:{port}", started_at)
+            self.url = f"http://127.0.0.1:{port}"
+            await self._await_http(started_at)
         return time.perf_counter() - started_at
 
     def freeze(self) -> None:
@@ -118,17 +122,25 @@ class Server:
                     total_kib += sum(map(int, re.findall(r"VmHWM:\s+(\d+)", status.read_text())))
         return total_kib * 1024 / 1e6
 
-    async def stop(self) -> None:
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    async def stop(self, *, gently: bool = False) -> None:
+        """Ray's workers are in groups of their own, so only a gentle stop ends them."""
+        if gently and self._process.returncode is None:
+            self._process.terminate()
+            await self._process.wait()
         await self._cleanup.aclose()
 
     async def _answer(self) -> None:
         await self.target.complete(list(PROMPT_TOKEN_IDS[:8]), 1, asyncio.Event())
 
-    async def _await_http(self, url: str, started_at: float) -> None:
+    async def _await_http(self, started_at: float) -> None:
         while True:
             try:
                 async with AsyncExitStack() as attempt:
-                    self.target = await attempt.enter_async_context(connect(url))
+                    self.target = await attempt.enter_async_context(connect(self.url))
                     await self._answer()
                     self._cleanup.push_async_exit(attempt.pop_all())
                     return
@@ -148,6 +160,17 @@ class Server:
     def _signal(self, number: int) -> None:
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, number)
+
+
+@asynccontextmanager
+async def ropeway_server(log: Path, *arguments: str, gently: bool = False) -> AsyncIterator[Server]:
+    command = [sys.executable, "-m", "ropeway", "serve", *arguments, "--speculate=off"]
+    server = Server(Launch([*command, "--port", PORT]), log)
+    try:
+        await server.start()
+        yield server
+    finally:
+        await server.stop(gently=gently)
 
 
 def free_port() -> int:

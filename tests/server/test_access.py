@@ -121,7 +121,7 @@ def test_cors_is_only_for_the_origins_named(guarded, server):
 def certificate(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tls")
     command = (
-        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=test "
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test "
         "-addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out certificate.pem"
     )
     subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)

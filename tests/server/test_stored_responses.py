@@ -135,7 +135,8 @@ def test_a_conversations_pages_outlast_other_traffic(start_server, fields, delet
     response = respond(server, text, **fields)
     if deletes:
         server.client.responses.delete(response.id)
-    server.complete([[token] * 100 for token in range(5, 11)])
+    for token in range(5, 11):  # In turn: two at once would need even the retained pages.
+        server.complete([token] * 100)
     cached_tokens = respond(server, text).usage.input_tokens_details.cached_tokens
     assert cached_tokens == ((response.usage.input_tokens - 1) // 16 * 16 if is_retained else 0)
 

@@ -22,8 +22,10 @@ def kserve(folders=(), engine=None, *, max_idle_s=60, keys=None, tls=None, **set
             repository_service(settings, listener, None, keys=keys, tls=tls, language_model=served)
         ]
         if engine:
-            timeout_s = settings.exit_timeout_s
-            services.append(generation_service(engine, served.names, exit_timeout_s=timeout_s))
+            shared = {
+                name: getattr(settings, name) for name in ("state_directory", "exit_timeout_s")
+            }
+            services.append(generation_service(engine, served.names, **shared))
         with serving(*services, keys=keys) as url, Endpoints(url, address) as server:
             server.engine = engine
             yield server

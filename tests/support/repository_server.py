@@ -31,18 +31,21 @@ class Client:
             for name, a in arrays.items()
         ]
 
-    def infer(self, model, arrays, sequence_id=0, flags="", **options):
-        return self.triton.infer(model, self.inputs(arrays), **steer(sequence_id, flags), **options)
+    def infer(self, model, arrays, sequence_id=0, flags="", headers=(), **options):
+        options |= steer(sequence_id, flags) | {"headers": dict(headers)}  # HTTP's adds to them.
+        return self.triton.infer(model, self.inputs(arrays), **options)
 
     def total(self, *arguments, **options):
         return self.infer(*arguments, **options).as_numpy("SUM").item()
 
 
 class Stream(Client):
-    def __init__(self, address):
+    def __init__(self, address, headers=None):
         super().__init__(tritonclient.grpc, address)
         self._answers = SimpleQueue()
-        self.triton.start_stream(lambda result, error: self._answers.put(error or result))
+        self.triton.start_stream(
+            lambda result, error: self._answers.put(error or result), headers=headers
+        )
 
     def send(self, model, arrays, sequence_id=0, flags="", **options):
         inputs = self.inputs(arrays)
@@ -91,8 +94,8 @@ class Endpoints:
         self.http.triton.close()
 
     @contextmanager
-    def stream(self):
-        stream = Stream(self.grpc_address)
+    def stream(self, headers=None):
+        stream = Stream(self.grpc_address, headers)
         try:
             yield stream
         finally:

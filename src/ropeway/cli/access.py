@@ -65,7 +65,7 @@ def read_keys(given: Sequence[str] | None, file: Path | None) -> ApiKeys:
 def read_tls(certificate: Path | None, key: Path | None, authorities: Path | None) -> Tls | None:
     if certificate is None and (key or authorities):
         raise BadParameter("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile.")
-    return certificate and Tls(certificate, key, authorities)
+    return Tls(certificate, key, authorities) if certificate else None
 
 
 def read_origins(given: Sequence[str] | None) -> list[str]:

@@ -28,6 +28,8 @@ class Weight:
     read: Callable[[], NDArray[Any]] = field(compare=False)
     blocks: Blocks | None = field(default=None, compare=False)
     """The same values, for a back end that can use them without making floats of them."""
+    needs_float32: bool = False
+    """It loses too much in bfloat16. Integers, which are calibrated, may still hold it."""
 
     def transposed(self) -> "Weight":
         return self.derived("T", self.shape[::-1], np.transpose)

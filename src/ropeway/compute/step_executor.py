@@ -28,8 +28,8 @@ class StepExecutor(ABC, Generic[ModelT]):
     state_slot_bytes: int = 0
     page_memory: NDArray[np.uint8]
     """A writable row of bytes for each page, to be touched only between steps. A row may be copied
-    to any page of an executor with the same release, model, formats and instruction set. Only on the
-    CPU: `read_page` and `fill_page` work on every device."""
+    to any page of an executor with the same release, model, formats and instruction set. Only on
+    the CPU: `read_page` and `fill_page` work on every device."""
     slot_memory: NDArray[np.uint8]
     """Likewise for each state slot."""
     attention_break_even_tokens: int

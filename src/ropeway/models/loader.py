@@ -8,7 +8,7 @@ from ropeway.compute.cpu.executor import CpuExecutor, CpuProgram
 from ropeway.compute.cpu.machine import open_cpu, usable_memory_bytes
 from ropeway.compute.step_executor import StepExecutor
 from ropeway.models.checkpoint import Checkpoint
-from ropeway.models.fingerprint import deferred_fingerprint
+from ropeway.models.fingerprint import deferred_fingerprint, deferred_identity
 from ropeway.models.generation_config import read_generation_defaults
 from ropeway.models.language_model import LanguageModel
 from ropeway.models.opening import open_checkpoint
@@ -73,8 +73,9 @@ def load_executor(
         max_model_len,
     )
     fingerprint = deferred_fingerprint(checkpoint, laid_out, [dtype, quantize, samples])
+    identity = deferred_identity(checkpoint)
     language_model = LanguageModel(
-        name, tokenizer, program.vocab_size, max_model_len, defaults, fingerprint
+        name, tokenizer, program.vocab_size, max_model_len, defaults, fingerprint, identity
     )
     return CpuExecutor(language_model, laid_out, page_count, slot_count)
 

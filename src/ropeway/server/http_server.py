@@ -45,7 +45,7 @@ class HttpServer(uvicorn.Server):
         self._gate = Gate(keys or ApiKeys())
         super().__init__(
             uvicorn.Config(
-                _with_cors(self._gate, allowed_origins),
+                with_cors(self._gate, allowed_origins),
                 interface="asgi3",
                 loop="uvloop",
                 http=LimitedConnection,
@@ -60,7 +60,7 @@ class HttpServer(uvicorn.Server):
             )
         )
         self.config.load()
-        self.config.ssl = tls and tls.context("http/1.1")
+        self.config.ssl = tls.context("http/1.1") if tls else None
         self.is_ready = False
         self._services = Future[Sequence[Service] | None]()
         if services is not None:
@@ -150,7 +150,7 @@ class HttpServer(uvicorn.Server):
         await asyncio.gather(*pending, return_exceptions=True)
 
 
-def _with_cors(app: ASGIApp, allowed_origins: Sequence[str]) -> ASGIApp:
+def with_cors(app: ASGIApp, allowed_origins: Sequence[str]) -> ASGIApp:
     """Outermost, since a preflight carries no key, and a page must be able to read a 401."""
     if not allowed_origins:
         return app

@@ -33,7 +33,9 @@ class ResponseStore:
     """In the state directory, or in memory if there is none or it is full. Calls may block."""
 
     def __init__(self, directory: "StateDirectory | None" = None) -> None:
-        self._records = directory and directory.records("responses", max_age_s=MAX_AGE_ON_DISK_S)
+        self._records = (
+            directory.records("responses", max_age_s=MAX_AGE_ON_DISK_S) if directory else None
+        )
         self._is_disk_full = False
         self._lock = threading.Lock()
         self._shares: dict[str | None, _Share] = {}
@@ -53,7 +55,7 @@ class ResponseStore:
     def get(self, caller: Caller, response_id: str) -> StoredResponse | None:
         with self._lock:
             share = self._shares.get(caller.id)
-            data = share and share.use(response_id)
+            data = share.use(response_id) if share else None
         if data is None and self._records is not None:
             data = self._records.get(_record_key(caller, response_id))
         return None if data is None else orjson.loads(data)

@@ -11,7 +11,7 @@ from typing import ClassVar, Self
 
 from ropeway.storage import files
 from ropeway.storage.blob_cache import BlobCache
-from ropeway.storage.errors import StorageError
+from ropeway.storage.errors import DirectoryInUseError, StorageError
 from ropeway.storage.records import Records
 
 DEFAULT_MAX_BYTES = 10 << 30
@@ -110,7 +110,7 @@ class StateDirectory:
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise StorageError(
+            raise DirectoryInUseError(
                 f"The state directory {self.path} is in use by another Ropeway process. Stop "
                 "that one, or give this one a directory of its own."
             ) from None

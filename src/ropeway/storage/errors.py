@@ -5,3 +5,7 @@ from ropeway.core.errors import RopewayError
 
 class StorageError(RopewayError):
     """The state directory cannot be opened, or a record cannot be saved or deleted."""
+
+
+class DirectoryInUseError(StorageError):
+    """Another process has the state directory open."""

@@ -51,4 +51,5 @@ def read_pieces(path: Path) -> Pieces:
 
 
 def _fields(message: bytes) -> list[tuple[int, Any]]:
-    return [(each.field_number, each.data) for each in UnknownFieldSet(Empty.FromString(message))]
+    fields: Any = UnknownFieldSet(Empty.FromString(message))  # Its stub omits that it iterates.
+    return [(each.field_number, each.data) for each in fields]

@@ -55,6 +55,11 @@ class Tokenizer:
         self.visible_bytes = functools.cache(self._visible_bytes)
         """What a token adds to an answer: its bytes, or none if it is a special token."""
 
+    def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
+        """A replica sends it to its router, without its caches."""
+        parts = self._backend, self._special_tokens, self.chat_template, self.tool_template
+        return type(self), parts
+
     @classmethod
     def from_folder(cls, path: Path) -> Self:
         """Raises `ModelLoadError` if the folder's tokenizer files are missing or damaged."""

@@ -165,8 +165,8 @@ def _read_vocab_and_merges(folder: Path) -> models.Model:
         raise ModelLoadError(f"{merges} is empty.")
     token_ids = _read_json(vocab)
     try:
-        pairs = [tuple(line.split()) for line in lines if not line.startswith("#version")]
-        return models.BPE(token_ids, pairs)
+        pairs = [line.split() for line in lines if not line.startswith("#version")]
+        return models.BPE(token_ids, [(left, right) for left, right in pairs])
     except Exception as error:  # The library raises nothing narrower.
         raise ModelLoadError(f"Cannot read {vocab} with {merges.name}: {error}") from error
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 from ropeway.text.reply_format import CallFormat, call_format_of
@@ -20,6 +21,8 @@ To call one, write:
 {{"name": "the tool's name", "arguments": {{its arguments as JSON}}}}
 </tool_call>
 Its result comes back inside <tool_response>. Use the result to answer the user."""
+# Without it, a small model that never learned tools only copies its last call.
+_AFTER_RESULTS = "If this is enough, answer my question in plain words."
 _MISTRAL_ID_LENGTH = 9
 
 
@@ -32,7 +35,7 @@ def fit_tools(
     """
     call_format = call_format_of(template)
     if call_format is None:
-        return _with_tools_described(_with_calls_as_text(messages), tools), ()
+        return _with_tools_described(_with_calls_as_text(messages, _AFTER_RESULTS), tools), ()
     if "tool_calls" not in template:
         return _with_calls_as_text(messages), tools
     if call_format is CallFormat.LLAMA3:
@@ -53,15 +56,17 @@ def _with_tools_described(messages: list[_Message], tools: _Tools) -> list[_Mess
     return [{"role": "system", "content": instruction}, *messages]
 
 
-def _with_calls_as_text(messages: list[_Message]) -> list[_Message]:
+def _with_calls_as_text(messages: list[_Message], *after_results: str) -> list[_Message]:
     """Results become the user's turn. Many templates insist that the two sides alternate."""
     plain: list[_Message] = []
     texts: list[list[str]] = []
     follows_result = False
-    for message in messages:
+    for message, following in zip_longest(messages, messages[1:], fillvalue=_Message()):
         role, content = message["role"], message["content"]
         if role == "tool":
             content = f"<tool_response>\n{content}\n</tool_response>"
+            if following.get("role") not in ("tool", "user"):
+                content = "\n".join([content, *after_results])
         if calls := message.get("tool_calls"):
             plain.append({"role": role})
             texts.append(list(filter(None, [content, *map(_call_text, calls)])))

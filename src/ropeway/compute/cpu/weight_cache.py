@@ -31,7 +31,7 @@ class CachedWeights:
     key: str
 
     def restore(self, memory: NDArray[np.uint8]) -> bool:
-        """Fill `memory` from the file. False, leaving it in any state, if there is no good one."""
+        """Fill `memory` from the file. False, leaving it blank, if there is no good one."""
         digest = xxhash.xxh3_128(self.key.encode())
         try:
             with self.path.open("rb") as file:
@@ -46,6 +46,7 @@ class CachedWeights:
             pass
         except OSError as error:
             _log.warning("Could not read the quantized weights: %s", error)
+        memory.fill(0)
         return False
 
     def save(self, memory: NDArray[np.uint8]) -> None:

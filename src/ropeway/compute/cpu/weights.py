@@ -37,6 +37,8 @@ def matrix_shapes(
 
 def _shape(matrix: Matrix, held_as: _native.Format) -> _native.MatrixShape:
     """Weights that come quantized stay so, unless float32 is asked for."""
+    if held_as == _native.Format.bfloat16 and any(w.needs_float32 for w in matrix.weights):
+        held_as = _native.Format.float32
     if held_as != _native.Format.float32 and (grouped := grouped_shape(matrix)):
         return grouped
     return _native.MatrixShape(held_as, matrix.input_width, matrix.output_width, matrix.gated)

@@ -1,5 +1,7 @@
 """GPT-2."""
 
+from dataclasses import replace
+
 from ropeway.compute.program import Matrix, Norm, Program
 from ropeway.models.checkpoint import Checkpoint
 from ropeway.models.layers import ACTIVATIONS, embedding_and_head
@@ -34,6 +36,8 @@ def build(checkpoint: Checkpoint, max_model_len: int | None) -> Program:
     embedding, head = embedding_and_head(
         checkpoint, f"{prefix}wte.weight", table_shape, config.flag("tie_word_embeddings", True)
     )
+    # A few of the head's inputs are over 100, and multiply any rounding of its weights.
+    embedding, head = (replace(weight, needs_float32=True) for weight in (embedding, head))
 
     hidden = program.embed(
         embedding, checkpoint.weight(f"{prefix}wpe.weight", max_positions, width)

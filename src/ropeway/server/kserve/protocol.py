@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -31,8 +31,9 @@ def protocol_service(
     keys: ApiKeys,
     tls: Tls | None,
     served: "ServedEngine | None",
+    make_repository: Callable[[RepositorySettings], Repository] = Repository,
 ) -> Service:
-    repository = Repository(replace(settings, callers=[c.id or "" for c in keys.callers]))
+    repository = make_repository(replace(settings, callers=[c.id or "" for c in keys.callers]))
 
     @asynccontextmanager
     async def lifespan() -> AsyncIterator[None]:
