@@ -1,4 +1,4 @@
-"""How many replicas to run, and where. It imports nothing, so that flags can be read without Ray."""
+"""How many replicas to run, and where. Flags are read into it without importing Ray."""
 
 from dataclasses import dataclass
 

@@ -1,0 +1,134 @@
+"""The Serve applications: replicas alone, or behind a router that Serve runs too."""
+
+from contextlib import AsyncExitStack, ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ray import serve
+from ray.serve.config import AutoscalingConfig, RequestRouterConfig
+from ray.serve.handle import DeploymentHandle
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ropeway.cluster.environment import DIRECT_CALLS
+from ropeway.cluster.replica import Replica, log_to_stderr
+from ropeway.cluster.request_router import AddressedRouter
+from ropeway.cluster.router import limits_of, open_state_directory, router_service
+from ropeway.cluster.scale import Scale
+from ropeway.server.app import create_app
+from ropeway.server.gate import Gate
+from ropeway.server.http_server import with_cors
+from ropeway.server.settings import ServerSettings
+from ropeway.server.startup import claim
+
+QUIET_LOG = {"log_level": "WARNING", "enable_access_log": False}
+# Serve's own queue is first come, first served. Requests wait in ours, which knows priorities.
+_NO_LIMIT = 1_000_000
+_HEAD_NODE = {"node:__internal_head__": 0.001}
+
+
+def replicas(settings: ServerSettings, scale: Scale) -> serve.Application:
+    """With no count of threads, a replica takes all of a node's cores, so a node gets only one."""
+    model, options = settings.language_model, dict[str, Any]()
+    if model and not model.threads:
+        options["max_replicas_per_node"] = 1
+    if scale.max_replicas == scale.replicas:
+        options["num_replicas"] = scale.replicas
+    else:
+        # A replica's calls are its running and waiting requests, and the router's watch.
+        options["autoscaling_config"] = AutoscalingConfig(
+            min_replicas=scale.replicas,
+            max_replicas=scale.max_replicas,
+            target_ongoing_requests=limits_of(settings).max_in_flight + 1,
+        )
+    routing: dict[str, Any] = {"request_router_class": AddressedRouter}
+    deployment = serve.deployment(
+        Replica,
+        ray_actor_options={
+            "num_cpus": (model and model.threads) or 1,
+            "runtime_env": {"env_vars": DIRECT_CALLS},
+        },
+        request_router_config=RequestRouterConfig(**routing),
+        max_ongoing_requests=_NO_LIMIT,
+        max_constructor_retry_count=3,
+        graceful_shutdown_wait_loop_s=0.5,
+        graceful_shutdown_timeout_s=settings.repository.exit_timeout_s,
+        logging_config=QUIET_LOG,
+        **options,
+    )
+    return deployment.bind(_with_absolute_paths(settings))
+
+
+def routed_replicas(settings: ServerSettings, scale: Scale) -> serve.Application:
+    """The router runs on the head node, which gives its gRPC port an address that stays."""
+    deployment = serve.deployment(
+        Router,
+        ray_actor_options={
+            "num_cpus": 0,
+            "resources": _HEAD_NODE,
+            "runtime_env": {"env_vars": DIRECT_CALLS},
+        },
+        max_ongoing_requests=_NO_LIMIT,
+        graceful_shutdown_timeout_s=settings.repository.exit_timeout_s,
+        logging_config=QUIET_LOG,
+    )
+    return deployment.bind(replicas(settings, scale), _with_absolute_paths(settings))
+
+
+class Router:
+    """Behind Serve's HTTP proxy. It listens for gRPC itself."""
+
+    async def __init__(  # type: ignore[misc]
+        self, replicas: DeploymentHandle[Any], settings: ServerSettings
+    ) -> None:
+        log_to_stderr()
+        self._running = AsyncExitStack()
+        resources = self._running.enter_context(ExitStack())
+        grpc = settings.grpc_address and claim(settings.grpc_address, settings, resources)
+        if directory := open_state_directory(settings):
+            resources.enter_context(directory)
+        service = await router_service(replicas, settings, directory, grpc)
+        await self._running.enter_async_context(service.lifespan())
+        gate = Gate(settings.keys)
+        gate.open(create_app([service]), service.is_healthy)
+        self._response = _Delegated(with_cors(gate, settings.allowed_origins))
+
+    async def __call__(self, request: Request) -> Response:
+        return self._response
+
+    async def __del__(self) -> None:
+        """Serve awaits this before it ends the process."""
+        await self._running.aclose()
+
+
+class _Delegated(Response):
+    """Serve's `ingress` wants its application before the replicas have said what they serve."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        super().__init__()
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
+
+
+def _with_absolute_paths(settings: ServerSettings) -> ServerSettings:
+    """A replica's working directory is its node's."""
+
+    def located(name: str) -> str:
+        return str(Path(name).absolute()) if Path(name).exists() else name
+
+    folders = [folder.absolute() for folder in settings.repository.folders]
+    if model := settings.language_model:
+        settings = replace(
+            settings,
+            model_names=settings.model_names or [model.model],
+            language_model=replace(model, model=located(model.model)),
+        )
+    return replace(
+        settings,
+        repository=replace(settings.repository, folders=folders),
+        state_dir=settings.state_dir and settings.state_dir.absolute(),
+    )

@@ -1,0 +1,110 @@
+"""`ropeway serve --replicas`: deploys the replicas, and is their router until a signal."""
+
+import asyncio
+import logging
+import os
+import re
+import socket
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from ropeway.cluster import environment
+from ropeway.cluster.scale import Scale
+from ropeway.compute.cpu.machine import default_thread_count
+from ropeway.core.errors import ModelLoadError, RopewayError
+from ropeway.server.app import Service
+from ropeway.server.http_server import HttpServer
+from ropeway.server.listener import allow_many_connections
+from ropeway.server.settings import ServerSettings
+from ropeway.server.startup import claim
+
+if TYPE_CHECKING:
+    from ray.serve.handle import DeploymentHandle
+
+
+class _RouterServer(HttpServer):
+    """Lets the loading thread reach the loop, on which calls to the replicas are made."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        super().__init__(
+            keys=settings.keys, tls=settings.tls, allowed_origins=settings.allowed_origins
+        )
+        self.loop = Future[asyncio.AbstractEventLoop]()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self.loop.set_result(asyncio.get_running_loop())
+        await super().startup(sockets)
+
+
+def run_cluster(settings: ServerSettings, scale: Scale) -> None:
+    """Nothing here imports Ray before its environment is set."""
+    for name, value in environment.DRIVER.items():
+        os.environ.setdefault(name, value)
+    with ExitStack() as resources:
+        allow_many_connections()
+        http = claim(settings.http_address, settings, resources)
+        grpc = settings.grpc_address and claim(settings.grpc_address, settings, resources)
+        metrics = settings.metrics_address and claim(settings.metrics_address, settings, resources)
+        server = _RouterServer(settings)
+        # The same command, run again after a kill, takes over the replicas that were left behind.
+        name = f"ropeway-{socket.gethostname()}-{http.getsockname()[1]}"
+
+        def load() -> list[Service]:
+            placed = resources.enter_context(_connected(settings, scale))
+            from ropeway.cluster.router import open_state_directory, router_service
+
+            if directory := open_state_directory(settings):
+                resources.enter_context(directory)
+            replicas = resources.enter_context(_deployed(name, placed, scale))
+            making = router_service(
+                replicas, settings, directory, grpc, metrics, replica_count=scale.replicas
+            )
+            return [asyncio.run_coroutine_threadsafe(making, server.loop.result()).result()]
+
+        server.load_and_run([http, metrics] if metrics else [http], load)
+
+
+@contextmanager
+def _connected(settings: ServerSettings, scale: Scale) -> Iterator[ServerSettings]:
+    """Yields the settings for a replica: on one machine, they share its cores."""
+    if scale.ray_address is None:
+        threads = 1
+        if model := settings.language_model:
+            threads = model.threads or max(1, default_thread_count() // scale.max_replicas)
+            settings = replace(settings, language_model=replace(model, threads=threads))
+        with environment.private_ray(threads * scale.max_replicas):
+            yield settings
+        return
+    import ray
+
+    try:
+        ray.init(scale.ray_address, logging_level=logging.WARNING)
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        raise RopewayError(f"Cannot join Ray at {scale.ray_address}: {error}") from error
+    try:
+        yield settings
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _deployed(
+    name: str, settings: ServerSettings, scale: Scale
+) -> "Iterator[DeploymentHandle[Any]]":
+    from ray import serve
+
+    from ropeway.cluster.deployments import QUIET_LOG, replicas
+
+    serve.start(proxy_location="Disabled", logging_config=QUIET_LOG)
+    try:
+        try:
+            handle = serve.run(replicas(settings, scale), name=name, route_prefix=None)
+        except RuntimeError as error:
+            ours = re.findall(r"^ropeway\.[\w.]+Error: (.+)", str(error), re.M | re.S)
+            raise ModelLoadError(ours[-1].strip() if ours else str(error)) from error
+        yield handle
+    finally:
+        serve.delete(name)

@@ -1,0 +1,159 @@
+"""The orders that the router gives a replica, and what the replica streams back for each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from prometheus_client.core import Metric
+
+from ropeway.core.errors import RopewayError
+from ropeway.core.request import GenerationRequest
+from ropeway.core.results import GenerationResult, TokenChunk
+from ropeway.models.language_model import LanguageModel
+from ropeway.sequences.request import Response, SequenceId
+from ropeway.sequences.statistics import Timing
+
+ModelKey = tuple[str, str]
+"""A name and a version."""
+
+
+@dataclass(slots=True)
+class Failure:
+    """An error in parts. Pickle would call its constructor with the wrong arguments."""
+
+    kind: type[RopewayError]
+    message: str
+    fields: dict[str, Any]
+
+    @classmethod
+    def of(cls, error: RopewayError) -> Self:
+        return cls(type(error), str(error), vars(error))
+
+    def error(self) -> RopewayError:
+        error = self.kind.__new__(self.kind, self.message)
+        vars(error).update(self.fields)
+        return error
+
+
+@dataclass(slots=True)
+class Generate:
+    """Answered with `Progress`. With a `choice`, only that one goes on, after its `token_ids`."""
+
+    request: GenerationRequest
+    request_id: str
+    choice: int | None = None
+    token_ids: Sequence[int] = ()
+
+
+@dataclass(slots=True)
+class Progress:
+    """The first says that the request is running. The last chunk comes with the result."""
+
+    chunks: Sequence[TokenChunk] = ()
+    result: GenerationResult | None = None
+
+
+@dataclass(slots=True)
+class ReleaseCache:
+    key: str
+    salt: str | None
+
+
+@dataclass(slots=True)
+class Infer:
+    """Answered with `Inferred`, or refused with a `Failure`, which has changed nothing."""
+
+    model: ModelKey
+    fields: dict[str, Any]
+    """Of a `Request`."""
+
+
+@dataclass(slots=True)
+class Inferred:
+    """With no response, it says only that the request was accepted."""
+
+    response: Response | None = None
+    failure: Failure | None = None
+    """In place of the response's error."""
+    is_backlogged: bool = False
+    rows: int = 1
+    compute_s: float = 0.0
+
+
+@dataclass(slots=True)
+class Abandon:
+    model: ModelKey
+    sequence_id: SequenceId
+
+
+@dataclass(slots=True)
+class Control:
+    """Loads or unloads a model. Answered with a `Catalogue`."""
+
+    id: str
+    name: str
+    loads: bool
+    config_json: str | None = None
+    with_steps: bool = False
+
+
+@dataclass(slots=True)
+class Describe:
+    """Answered with a `Description`."""
+
+
+@dataclass(slots=True)
+class Listing:
+    config: bytes
+    is_stateful: bool
+
+
+@dataclass(slots=True)
+class Catalogue:
+    listings: dict[ModelKey, Listing]
+    index: list[dict[str, str]]
+
+
+@dataclass(slots=True)
+class Description:
+    language_model: LanguageModel | None
+    catalogue: Catalogue
+
+
+@dataclass(slots=True)
+class Watch:
+    """Answered with a `Report` every so often, for ever, once the replica has caught up.
+
+    Ray lets a replica's calls end before it stops it, so this one also keeps a replica that is
+    scaled away for as long as the router has a use for it.
+    """
+
+    controls: Sequence[Control]
+
+
+@dataclass(slots=True)
+class ModelState:
+    is_ready: bool
+    sequence_counts: dict[str, int]
+    new_executions: dict[int, Timing]
+    """Since the last report, by batch size."""
+
+
+@dataclass(slots=True)
+class Report:
+    cache_tokens: int
+    is_ready: bool
+    has_live_sequences: bool
+    index: list[dict[str, str]]
+    models: dict[ModelKey, ModelState] = field(default_factory=dict)
+    metrics: Sequence[Metric] = ()
+
+
+@dataclass(slots=True)
+class ShowDashboard:
+    """Answered with the body of `/dashboard/state`."""
+
+    query: bytes
+
+
+Order = Generate | ReleaseCache | Infer | Abandon | Control | Describe | Watch | ShowDashboard

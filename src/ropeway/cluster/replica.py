@@ -1,0 +1,254 @@
+"""One copy of the models, as a Serve deployment. It speaks no wire format: the router does."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import ExitStack, aclosing, suppress
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from time import monotonic
+from weakref import WeakKeyDictionary
+
+from prometheus_client.core import Metric
+from starlette.requests import Request as HttpRequest
+
+from ropeway.cluster import messages
+from ropeway.core.errors import EngineClosedError, RopewayError
+from ropeway.generation.engine import InferenceEngine
+from ropeway.models.language_model import LanguageModel
+from ropeway.sequences.model import Model
+from ropeway.sequences.repository import Repository
+from ropeway.sequences.request import Request, Response
+from ropeway.sequences.statistics import Timing
+from ropeway.server.dashboard.routes import dashboard_routes
+from ropeway.server.dashboard.timeline import timeline
+from ropeway.server.engine_metrics import EngineCollector
+from ropeway.server.kserve.metrics import RepositoryCollector
+from ropeway.server.request_log import request_log
+from ropeway.server.settings import ModelSettings, ServerSettings
+from ropeway.storage.directory import StateDirectory
+from ropeway.storage.errors import DirectoryInUseError
+
+logger = logging.getLogger(__name__)
+
+REPORT_INTERVAL_S = 1.0
+
+
+class Replica:
+    async def __init__(self, settings: ServerSettings) -> None:  # type: ignore[misc]
+        log_to_stderr()
+        self._resources = ExitStack()
+        self._engine: InferenceEngine | None = None
+        self._collectors: list[EngineCollector] = []
+        self._controls_done: set[str] = set()
+        directory = _claim_state_directory(settings)
+        if directory:
+            self._resources.enter_context(directory)
+        self._saves_state = directory is not None
+        self._repository = Repository(
+            replace(
+                settings.repository,
+                callers=[caller.id or "" for caller in settings.keys.callers],
+                state_directory=directory,
+            )
+        )
+        if model := settings.language_model:
+            name = (settings.model_names or [model.model])[0]
+            await asyncio.to_thread(self._load, model, name, directory)
+        await self._repository.start()
+
+    async def __call__(self, replica_id: str, order: messages.Order) -> AsyncIterator[object]:
+        """`replica_id` is for the request router to read. To cancel the call is to abort."""
+        try:
+            async with aclosing(self._answers(order)) as answers:
+                async for answer in answers:
+                    yield answer
+        except RopewayError as error:
+            yield messages.Failure.of(error)
+
+    async def check_health(self) -> None:
+        if not self._repository.is_alive or (self._engine and not self._engine.is_alive):
+            raise EngineClosedError("A model has stopped for good.")
+
+    async def __del__(self) -> None:
+        """Serve awaits this before it ends the process."""
+        await self._repository.close()
+        await asyncio.to_thread(self._resources.close)
+
+    def _load(self, model: ModelSettings, name: str, directory: StateDirectory | None) -> None:
+        engine = model.load(state_dir=directory and directory.path)
+        self._engine = self._resources.enter_context(engine)
+        self._resources.enter_context(request_log(engine.activity, name))
+        self._collectors.append(EngineCollector(engine, name))
+
+    def _answers(self, order: messages.Order) -> AsyncGenerator[object]:
+        match order:
+            case messages.Generate():
+                return self._generate(order)
+            case messages.Infer():
+                return self._infer(order)
+            case messages.Watch():
+                return self._watch(order)
+        return self._answer_once(order)
+
+    async def _answer_once(self, order: messages.Order) -> AsyncGenerator[object]:
+        match order:
+            case messages.Describe():
+                model = await asyncio.to_thread(self._portable_model)
+                yield messages.Description(model, self._catalogue())
+            case messages.Control():
+                await asyncio.shield(self._control(order))
+                yield self._catalogue()
+            case messages.ShowDashboard():
+                yield await self._dashboard_state(order.query)
+            case messages.ReleaseCache() if self._engine:
+                self._engine.release_prompt_cache(order.key, order.salt)
+            case messages.Abandon():
+                self._repository.find(*order.model).abandon_sequence(order.sequence_id)
+
+    async def _generate(self, order: messages.Generate) -> AsyncGenerator[messages.Progress]:
+        assert self._engine
+        request = order.request
+        if request.constraint:
+            request = await asyncio.to_thread(self._engine.prepare, request)
+        handle = self._engine.reception.adopt(
+            request, order.request_id, order.choice, order.token_ids
+        )
+        try:
+            await handle.wait_admitted()
+            yield messages.Progress()
+            unfinished_count = request.n if order.choice is None else 1
+            while unfinished_count:
+                chunks = [await anext(handle)]
+                while handle.unread_chunk_count:
+                    chunks.append(await anext(handle))
+                unfinished_count -= sum(chunk.finish_reason is not None for chunk in chunks)
+                result = None if unfinished_count else await asyncio.wrap_future(handle.future)
+                yield messages.Progress(chunks, result)
+        finally:
+            handle.abort()
+
+    async def _infer(self, order: messages.Infer) -> AsyncGenerator[messages.Inferred]:
+        model, request = self._repository.find(*order.model), Request(**order.fields)
+        answers = asyncio.Queue[messages.Inferred]()
+
+        def respond(response: Response) -> None:
+            answer = messages.Inferred(replace(response, error=None), rows=request.rows)
+            answer.failure = messages.Failure.of(response.error) if response.error else None
+            answer.compute_s = monotonic() - request.started_s if request.started_s else 0.0
+            answers.put_nowait(answer)
+
+        request.respond = respond
+        request.on_backlog = partial(answers.put_nowait, messages.Inferred(is_backlogged=True))
+        self._repository.submit(model, request)
+        try:
+            if model.decoupled:  # Its sequence's next request need not wait for a response.
+                yield messages.Inferred()
+            while True:
+                yield (answer := await answers.get())
+                if answer.response and answer.response.final:
+                    return
+        finally:
+            if not request.finished:
+                model.cancel(request)
+                if model.stateful and request.sequence_id:
+                    model.abandon_sequence(request.sequence_id)
+
+    async def _control(self, order: messages.Control) -> None:
+        if order.id in self._controls_done:
+            return
+        self._controls_done.add(order.id)
+        if order.loads:
+            await self._repository.load(order.name, order.config_json)
+        else:
+            await self._repository.unload(order.name, order.with_steps)
+
+    async def _watch(self, order: messages.Watch) -> AsyncGenerator[messages.Report]:
+        for control in order.controls:
+            try:
+                await self._control(control)
+            except RopewayError as error:
+                logger.error("%s", error)
+        reported = WeakKeyDictionary[Model, dict[int, Timing]]()
+        pool = self._engine and self._engine.kv_cache_pool
+        while True:
+            models = list(self._repository.models())
+            yield messages.Report(
+                cache_tokens=pool.total_pages * pool.page_tokens if pool else 0,
+                is_ready=self._repository.is_ready,
+                has_live_sequences=any(model.has_live_sequences for model in models),
+                index=self._index(),
+                models={
+                    (model.name, model.version): _state_of(model, reported.setdefault(model, {}))
+                    for model in models
+                },
+                metrics=self._metrics(),
+            )
+            await asyncio.sleep(REPORT_INTERVAL_S)
+
+    def _metrics(self) -> list[Metric]:
+        return [metric for collector in self._collectors for metric in collector.collect()]
+
+    def _index(self) -> list[dict[str, str]]:
+        with suppress(RopewayError):  # Its folder has gone, which does not stop what is loaded.
+            return self._repository.index()
+        return []
+
+    def _catalogue(self) -> messages.Catalogue:
+        listings = {
+            (m.name, m.version): messages.Listing(m.config.SerializeToString(), m.stateful)
+            for m in self._repository.models()
+        }
+        return messages.Catalogue(listings, self._index())
+
+    def _portable_model(self) -> LanguageModel | None:
+        """With its hashes worked out, if they will be used: the router has no weights."""
+        if self._engine is None:
+            return None
+        model: LanguageModel = self._engine.model
+        hashes = {
+            name: partial(bytes, compute()) if compute and self._saves_state else None
+            for name, compute in (("fingerprint", model.fingerprint), ("identity", model.identity))
+        }
+        return replace(model, fingerprint=hashes["fingerprint"], identity=hashes["identity"])
+
+    async def _dashboard_state(self, query: bytes) -> bytes:
+        timelines = [partial(timeline, self._engine)] if self._engine else []
+        routes = dashboard_routes(
+            [*self._collectors, RepositoryCollector(self._repository)], timelines
+        )
+        [route] = (route for route in routes if route.path == "/dashboard/state")
+        response = await route.endpoint(HttpRequest({"type": "http", "query_string": query}))
+        return bytes(response.body)
+
+
+def log_to_stderr() -> None:
+    """Where Ray collects a process's log from."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    ours = logging.getLogger("ropeway")
+    ours.handlers, ours.propagate = [handler], False
+    ours.setLevel(logging.INFO)
+
+
+def _claim_state_directory(settings: ServerSettings) -> StateDirectory | None:
+    """The first that no replica has, so that a new one finds the cache of the one it replaces."""
+    if settings.state_dir is not None:
+        for number in count():
+            with suppress(DirectoryInUseError):
+                path = settings.state_dir / f"replica-{number}"
+                return StateDirectory.open(path, settings.state_dir_size)
+    return None
+
+
+def _state_of(model: Model, reported: dict[int, Timing]) -> messages.ModelState:
+    new_executions = {}
+    for size, total in model.statistics.executions.items():
+        if total != (before := reported.get(size, Timing())):
+            new_executions[size] = Timing(
+                total.count - before.count, total.seconds - before.seconds
+            )
+            reported[size] = replace(total)
+    counts = model.sequence_counts() | ({} if model.shelf is None else {"parked": len(model.shelf)})
+    return messages.ModelState(model.is_ready, counts, new_executions)
