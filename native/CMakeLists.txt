@@ -21,7 +21,14 @@ foreach(source ${sources})
 endforeach()
 set_source_files_properties(cpu.cpp PROPERTIES COMPILE_DEFINITIONS KERNEL_VERSION="${digest}")
 
+set(ROPEWAY_INSTRUCTION_SETS "" CACHE STRING "Build only these beside portable, to save time")
+
 function(add_instruction_set name)
+  if(ROPEWAY_INSTRUCTION_SETS AND NOT "${name}" IN_LIST ROPEWAY_INSTRUCTION_SETS
+     AND NOT name STREQUAL portable)
+    return()
+  endif()
+  set_property(SOURCE cpu.cpp APPEND PROPERTY COMPILE_DEFINITIONS ROPEWAY_BUILT_${name})
   add_library(kernels_${name} OBJECT kernels/table.cpp)
   target_compile_definitions(kernels_${name} PRIVATE ROPEWAY_ISA=${name})
   target_compile_options(kernels_${name} PRIVATE ${ARGN})

@@ -21,25 +21,38 @@ ROPEWAY_DECLARE_KERNELS(portable)
 
 const char* kernel_version() { return KERNEL_VERSION; }
 
+#if defined(__x86_64__)
+[[maybe_unused]] static bool has_avx512() {
+  return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+         __builtin_cpu_supports("avx512vl");
+}
+#endif
+
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> supported;
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl")) {
-    if (__builtin_cpu_supports("avx512vnni")) {
-      unsigned eax = 0, ebx, ecx, edx;  // Older compilers have no name for this feature.
-      __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx);
-      if (eax & bit_AVX512BF16) supported.push_back(&avx512_bf16::kKernels);
-      supported.push_back(&avx512_vnni::kKernels);
-    }
-    supported.push_back(&avx512::kKernels);
+#if defined(ROPEWAY_BUILT_avx512_bf16)
+  unsigned eax = 0, ebx, ecx, edx;  // Older compilers have no name for this feature.
+  __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx);
+  if (has_avx512() && __builtin_cpu_supports("avx512vnni") && eax & bit_AVX512BF16) {
+    supported.push_back(&avx512_bf16::kKernels);
   }
+#endif
+#if defined(ROPEWAY_BUILT_avx512_vnni)
+  if (has_avx512() && __builtin_cpu_supports("avx512vnni")) {
+    supported.push_back(&avx512_vnni::kKernels);
+  }
+#endif
+#if defined(ROPEWAY_BUILT_avx512)
+  if (has_avx512()) supported.push_back(&avx512::kKernels);
+#endif
+#if defined(ROPEWAY_BUILT_avx2)
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     supported.push_back(&avx2::kKernels);
   }
-#elif defined(__aarch64__) && defined(__linux__)
+#endif
+#if defined(ROPEWAY_BUILT_neon) && defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) supported.push_back(&neon::kKernels);
-#elif defined(__aarch64__) && defined(__APPLE__)
+#elif defined(ROPEWAY_BUILT_neon) && defined(__APPLE__)
   supported.push_back(&neon::kKernels);
 #endif
   supported.push_back(&portable::kKernels);

@@ -10,4 +10,10 @@ set(REQUIRED_INSTRUCTION_SET portable CACHE STRING "The check fails if this one 
 add_subdirectory(../../native native)
 add_executable(check_kernels check_kernels.cpp)
 target_link_libraries(check_kernels PRIVATE ropeway_cpu)
-add_custom_target(check COMMAND check_kernels ${REQUIRED_INSTRUCTION_SET})
+add_custom_target(kernels COMMAND check_kernels ${REQUIRED_INSTRUCTION_SET})
+
+find_package(Threads REQUIRED)
+add_executable(check_thread_pool check_thread_pool.cpp ../../native/thread_pool.cpp)
+target_include_directories(check_thread_pool PRIVATE ../../native)
+target_link_libraries(check_thread_pool PRIVATE Threads::Threads)
+add_custom_target(threads COMMAND check_thread_pool)

@@ -1,4 +1,4 @@
-// Runs a small model of awkward sizes on every instruction set, in every weight format. Results
+// Runs small models of awkward sizes on every instruction set, in every weight format. Results
 // must be near the portable kernels', which tests/compute checks against a slow reference, and
 // must not change by a bit with the batch or the threads.
 #include <algorithm>
@@ -13,6 +13,7 @@ namespace ropeway {
 namespace {
 
 constexpr int kVocabSize = 75, kWidth = 70, kMlpWidth = 100;
+constexpr int kWindow = 21, kExpertCount = 3;
 constexpr int kHeads = 6, kKvHeads = 2, kHeadDim = 22;
 constexpr int kTokenCount = kBlockKeys + 2 * kPageTokens + 3;
 constexpr int kPageCount = divide_up(kTokenCount, kPageTokens);
@@ -21,28 +22,34 @@ struct FormatCase {
   const char* name;
   Format format;
   // Bounds on the root mean square error of logprobs whose own spread is about 1. Two instruction
-  // sets share the error of the weights, but may round activations differently.
+  // sets may round activations differently, and int8 weights too: see kernels/formats.h.
   double error_from_float32;
   double error_from_portable;
+  // With a window, head norms, experts, recurrent layers and, if it is grouped, GGUF's blocks.
+  bool is_hybrid = false;
 };
 constexpr FormatCase kFormats[] = {{"float32", Format::kFloat32, 1e-5, 1e-5},
                                    {"bfloat16", Format::kBFloat16, 0.015, 0.015},
-                                   {"int8", Format::kInt8, 0.05, 0.03},
-                                   {"int4", Format::kInt4, 0.55, 0.03}};
+                                   {"int8", Format::kInt8, 0.05, 0.06},
+                                   {"int4", Format::kInt4, 0.55, 0.06},
+                                   {"hybrid", Format::kFloat32, 1e-5, 1e-5, true},
+                                   {"gguf", Format::kGrouped, 0.03, 0.03, true}};
 
 class Model {
  public:
-  Model(const std::string& instruction_set, Format format, int thread_count)
+  Model(const std::string& instruction_set, Format format, bool is_hybrid, int thread_count)
       : cpu_(instruction_set, thread_count),
         format_(format),
         kv_format_(format == Format::kFloat32 ? format : Format::kBFloat16),
-        program_(record()) {}
+        program_(is_hybrid ? record_hybrid() : record()) {}
 
   // Every logprob of one text, fed `chunk_tokens` at a time.
   std::vector<float> run(int chunk_tokens) {
     Runner runner(cpu_, program_, kv_format_,
-                  allocate(kPageCount * PagedAttention::page_bytes(program_, kv_format_)));
+                  allocate(kPageCount * PagedAttention::page_bytes(program_, kv_format_)),
+                  allocate(RecurrentState::slot_bytes(program_)));
     Segment segment{};
+    segment.state_slot = RecurrentState::slot_bytes(program_) ? 0 : -1;
     for (int page = kPageCount; page-- > 0;) segment.page_ids.push_back(page);
     segment.sampling.temperature = segment.sampling.top_p = segment.sampling.repetition_penalty = 1;
     segment.sampling.top_logprob_count = kVocabSize;
@@ -85,15 +92,45 @@ class Model {
     return values;
   }
 
+  std::shared_ptr<Matrix> blank(const MatrixShape& shape) {
+    return std::make_shared<Matrix>(cpu_.kernels, shape,
+                                    allocate(Matrix::byte_count(cpu_.kernels, shape)));
+  }
+
+  std::shared_ptr<Matrix> packed(const MatrixShape& shape, const std::vector<float>& weights) {
+    const SourceRows source{weights.data(), int(weights.size() / shape.input_width), false};
+    auto result = blank(shape);
+    result->pack(cpu_, {&source, 1}, noise(source.row_count, 0, 0.1), {}, {});
+    return result;
+  }
+
   std::shared_ptr<Matrix> matrix(int input_width, int output_width, bool gated = false) {
-    const MatrixShape shape{format_, input_width, output_width, gated};
     const int row_count = output_width * (gated ? 2 : 1);
-    const auto weights = noise(row_count * input_width, 0, 1 / std::sqrt(input_width));
-    const SourceRows source{weights.data(), row_count, false};
-    auto packed = std::make_shared<Matrix>(cpu_.kernels, shape,
-                                           allocate(Matrix::byte_count(cpu_.kernels, shape)));
-    packed->pack(cpu_, {&source, 1}, noise(row_count, 0, 0.1), {}, {});
-    return packed;
+    const Format format = format_ == Format::kGrouped ? Format::kFloat32 : format_;
+    return packed({format, input_width, output_width, gated},
+                  noise(row_count * input_width, 0, 1 / std::sqrt(input_width)));
+  }
+
+  // Random blocks, drawn until their weights are small. In float32, the same weights unpacked.
+  std::shared_ptr<Matrix> blocks(BlockType type, int output_width) {
+    const BlockLayout& layout = kBlockLayouts[static_cast<int>(type)];
+    std::vector<float> weights(output_width * kSuperBlockValues);
+    std::vector<uint8_t> bytes(output_width * row_bytes(type, kSuperBlockValues));
+    for (size_t index = 0; index * layout.block_values < weights.size(); ++index) {
+      const std::span block(&bytes[index * layout.block_bytes], layout.block_bytes);
+      const std::span values(&weights[index * layout.block_values], layout.block_values);
+      do {
+        for (uint8_t& byte : block) byte = random_();
+      } while (!dequantize_row(type, block.data(), values.size(), values.data()) ||
+               std::ranges::any_of(values, [](float value) { return std::abs(value) > 0.1f; }));
+    }
+    MatrixShape shape{format_, kSuperBlockValues, output_width, false};
+    if (format_ != Format::kGrouped) return packed(shape, weights);
+    shape.bands = {{type, output_width}};
+    const std::span<const uint8_t> source = bytes;
+    auto result = blank(shape);
+    result->pack_blocks(cpu_, {&source, 1}, noise(output_width, 0, 0.1));
+    return result;
   }
 
   Norm norm(bool subtract_mean) {
@@ -123,6 +160,46 @@ class Model {
     return {cpu_.kernels, {kWidth, kHeadDim, kQkvWidth, kQueryWidth, kMlpWidth}, steps};
   }
 
+  Program record_hybrid() {
+    enum { kHidden, kQkv, kMixed, kConvolved, kControls, kScores, kWide, kNormed };
+    constexpr int kMixedWidth = kHeads * kHeadDim;
+    constexpr int kQkvWidth = kMixedWidth + 2 * kKvHeads * kHeadDim;
+    constexpr Activation kNone = Activation::kNone, kSilu = Activation::kSilu;
+    const auto head_norm = [&] { return Norm{noise(kHeadDim, 1, 0.1), {}, 1e-5, false}; };
+    Experts experts{kNormed, kScores, kHidden, {}, {}, 2, true};
+    for (int expert = 0; expert < kExpertCount; ++expert) {
+      experts.expansions.push_back({matrix(kWidth, kMlpWidth, true), -1, -1, {}, kSilu, false});
+      experts.contractions.push_back({matrix(kMlpWidth, kWidth), -1, -1, {}, kNone, false});
+    }
+    std::vector<Step> steps = {
+        Embed{matrix(kWidth, kVocabSize), kHidden, false, false},
+        Linear{matrix(kWidth, kExpertCount), kHidden, kScores, norm(false), kNone},
+        Normalize{kHidden, kNormed, norm(false), false},
+        experts,
+        Linear{matrix(kWidth, kQkvWidth), kHidden, kQkv, norm(false), kNone},
+        Attention{kQkv, kMixed, {}, kHeads, kKvHeads, kHeadDim, 0.3, 0, head_norm(), head_norm()},
+        Linear{matrix(kMixedWidth, kWidth), kMixed, kHidden, {}, kNone, true},
+        Linear{matrix(kWidth, kQkvWidth), kHidden, kQkv, norm(false), kNone},
+        Convolution{kQkv, kConvolved, 4, noise(4 * kQkvWidth, 0, 0.5), noise(kQkvWidth, 0, 0.1),
+                    kSilu},
+        Multiply{kQkv, kConvolved},
+        Linear{matrix(kWidth, 2 * kHeads), kHidden, kControls, norm(false), kNone},
+        DeltaRule{kConvolved, kControls, kMixed, kKvHeads, kHeadDim, kHeadDim,
+                  noise(kHeads, 1, 0.1), noise(kHeads, 0, 1)},
+        Normalize{kMixed, kMixed, head_norm(), false},
+        Linear{matrix(kMixedWidth, kWidth), kMixed, kHidden, {}, kNone, true},
+        Linear{matrix(kWidth, kSuperBlockValues), kHidden, kWide, norm(false), kNone}};
+    for (int type = 0; type < kBlockTypeCount; ++type) {
+      steps.push_back(Linear{blocks(BlockType(type), kWidth), kWide, kHidden, {}, kNone, true});
+    }
+    steps.push_back(Linear{matrix(kWidth, kVocabSize), kHidden, -1, norm(false), kNone});
+    return {cpu_.kernels,
+            {kWidth, kQkvWidth, kMixedWidth, kQkvWidth, 2 * kHeads, kExpertCount, kSuperBlockValues,
+             kWidth},
+            steps,
+            {kWindow}};
+  }
+
   std::mt19937 random_{1};
   std::deque<std::vector<Line>> memory_;
   Cpu cpu_;
@@ -138,11 +215,13 @@ double error(const std::vector<float>& actual, const std::vector<float>& expecte
   return std::sqrt(sum / actual.size());
 }
 
-bool check(const FormatCase& format, const std::vector<float>& exact) {
-  const auto portable = Model("portable", format.format, 1).run(kTokenCount);
+bool check(const FormatCase& format) {
+  const auto exact = Model("portable", Format::kFloat32, format.is_hybrid, 1).run(kTokenCount);
+  const auto portable = Model("portable", format.format, format.is_hybrid, 1).run(kTokenCount);
   bool all_passed = true;
   for (const Kernels* kernels : supported_kernels()) {
-    Model alone(kernels->name, format.format, 1), threaded(kernels->name, format.format, 3);
+    Model alone(kernels->name, format.format, format.is_hybrid, 1);
+    Model threaded(kernels->name, format.format, format.is_hybrid, 3);
     const auto logprobs = alone.run(kTokenCount);
     bool same_bits = true;
     for (int chunk_tokens : {1, 5, 29}) {
@@ -167,8 +246,7 @@ bool check(const FormatCase& format, const std::vector<float>& exact) {
 int main(int argument_count, char** arguments) {
   using namespace ropeway;
   const Cpu required(argument_count > 1 ? arguments[1] : "portable", 1);
-  const auto exact = Model("portable", Format::kFloat32, 1).run(kTokenCount);
   bool passed = true;
-  for (const FormatCase& format : kFormats) passed &= check(format, exact);
+  for (const FormatCase& format : kFormats) passed &= check(format);
   return passed ? 0 : 1;
 }
