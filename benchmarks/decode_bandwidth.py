@@ -33,7 +33,7 @@ def weight_bytes_per_step(program, weight_format, cpu):
     for op in program.ops:
         share = op.active_count / op.scores.width if isinstance(op, Experts) else 1
         total += share * sum(shapes[matrix].byte_count(cpu) for matrix in multiplied_matrices(op))
-    is_in_12_bits = weight_format == "bfloat16" and cpu.instruction_set.startswith("avx512")
+    is_in_12_bits = weight_format == "bfloat16" and cpu.instruction_set.startswith("avx")
     return total * 12 / 16 if is_in_12_bits else total
 
 

@@ -12,19 +12,18 @@ from pathlib import Path
 from statistics import fmean, median
 
 from contenders import WIDTHS, Setting, ropeway
+from decode_bandwidth import weight_bytes_per_step
 from processes import Server
 
 from ropeway.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS, Workload, decode, serving
-from ropeway.compute.cpu import _native
 from ropeway.compute.cpu.limits import MachineLimits, measure_limits
 from ropeway.compute.cpu.machine import open_cpu
-from ropeway.compute.cpu.weights import matrix_shapes
 from ropeway.compute.program import Attention, Linear
 from ropeway.models.checkpoint import Checkpoint
 from ropeway.models.hub import find_model_folder
 from ropeway.models.registry import record_program
 
-FORMATS = {16: _native.Format.bfloat16, 8: _native.Format.int8, 4: _native.Format.int4}
+FORMATS = {16: "bfloat16", 8: "int8", 4: "int4"}
 
 
 @dataclass(frozen=True)
@@ -40,12 +39,11 @@ class Costs:
     @classmethod
     def of(cls, model: str, width: int) -> "Costs":
         program = record_program(Checkpoint(find_model_folder(model)))
-        shapes, cpu = matrix_shapes(program, FORMATS[width]), open_cpu(1)
         matrices = [op.matrix for op in program.ops if isinstance(op, Linear)]
         operations = [2 * m.input_width * m.output_width * (1 + m.gated) for m in matrices]
         attentions = [op for op in program.ops if isinstance(op, Attention)]
         return cls(
-            sum(shapes[matrix].byte_count(cpu) for matrix in matrices),
+            weight_bytes_per_step(program, FORMATS[width], open_cpu(1)),
             sum(4 * op.kv_head_count * op.head_dim for op in attentions),
             sum(operations[:-4]),
             sum(operations[-4:]),

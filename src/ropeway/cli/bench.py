@@ -58,7 +58,8 @@ def bench(
         _print_table(report)
     print(
         f"This machine, on {limits.threads} threads: {limits.read_gb_per_s:.1f} GB/s read, "
-        f"{limits.float_gflop_per_s:,.0f} GFLOP/s, {limits.int8_gop_per_s:,.0f} GOP/s in int8"
+        f"{limits.float_gflop_per_s:,.0f} GFLOP/s, {limits.bits16_gop_per_s:,.0f} GOP/s at 16 "
+        f"bits, {limits.int8_gop_per_s:,.0f} GOP/s in int8"
     )
 
 
