@@ -10,12 +10,14 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import tokenizers
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import save_file
 
 from ropeway.compute.program import Weight
 from ropeway.models.config import Config
 from ropeway.models.registry import record_program
+from ropeway.text.tokenizer import Tokenizer
 
 TOKENIZER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
@@ -59,28 +61,51 @@ QWEN3_5 = QWEN3 | {
     "linear_num_value_heads": 16,
     "vocab_size": 248_320,
 }
-SHAPES = {"llama-3b": LLAMA, "qwen3-0.6b": QWEN3, "qwen3.5-0.8b": QWEN3_5}
+LLAMA_8B = LLAMA | {
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "tie_word_embeddings": False,
+    "vocab_size": 128_256,
+}
+SHAPES = {"llama-3b": LLAMA, "llama-8b": LLAMA_8B, "qwen3-0.6b": QWEN3, "qwen3.5-0.8b": QWEN3_5}
 
 
-class WantedTensors:
-    """Stands in for a checkpoint, to note the tensors that its family asks for."""
+_DEVIATION = 0.02
+_POOL_VALUES = 10_000_019  # A prime, so that no two rows of a matrix are alike.
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
-        self.shapes: dict[str, tuple[int, ...]] = {}
+
+class RandomCheckpoint:
+    """Stands in for a checkpoint, with whatever tensors its family asks for, and no files."""
+
+    block_types = paths = stamps = ()
+
+    def __init__(self, fields: dict[str, object]) -> None:
+        self.config = Config(Path("config.json"), fields)
+        self.weights: dict[str, Weight] = {}
+        self._generator = np.random.default_rng(0)
+        self._pool = _DEVIATION * self._generator.standard_normal(_POOL_VALUES, np.float32)
+        self._pool = self._pool.astype(ml_dtypes.bfloat16)
 
     def __contains__(self, name: str) -> bool:
         return False
 
     def weight(self, name: str, *shape: int) -> Weight:
-        self.shapes[name] = shape
-        return Weight(name, shape, lambda: np.zeros(shape))
+        shift = self._generator.integers(_POOL_VALUES)
 
+        def read() -> np.ndarray:
+            if len(shape) == 1:
+                return np.ones(shape, ml_dtypes.bfloat16)
+            return np.resize(np.roll(self._pool, shift), shape)
 
-def random_tensor(generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    if len(shape) == 1:
-        return np.ones(shape, ml_dtypes.bfloat16)
-    return (0.02 * generator.standard_normal(shape, np.float32)).astype(ml_dtypes.bfloat16)
+        return self.weights.setdefault(name, Weight(name, shape, read))
+
+    def read_tokenizer(self) -> Tokenizer:
+        return Tokenizer(tokenizers.Tokenizer(tokenizers.models.BPE()))
+
+    def read_generation_config(self) -> Config:
+        return self.config
 
 
 def main() -> None:
@@ -95,10 +120,9 @@ def main() -> None:
     for name in TOKENIZER_FILES:
         shutil.copyfile(hf_hub_download(TOKENIZER_MODEL, name), options.folder / name)
     (options.folder / "config.json").write_text(json.dumps(config, indent=2))
-    generator = np.random.default_rng(0)
-    wanted = WantedTensors(Config.read(options.folder / "config.json"))
-    record_program(wanted)
-    tensors = {name: random_tensor(generator, shape) for name, shape in wanted.shapes.items()}
+    checkpoint = RandomCheckpoint(config)
+    record_program(checkpoint)
+    tensors = {name: weight.read() for name, weight in checkpoint.weights.items()}
     save_file(tensors, options.folder / "model.safetensors", {"format": "pt"})
 
 

@@ -44,7 +44,8 @@ _RARER_TYPES = {"qwen2-Q4_0": ["attn_k=f16", "attn_v=bf16", "ffn_up=q4_1", "ffn_
 def write_original(folder, name, tensors=None):
     write_folder(folder, CONFIGS[name], tensors or random_tensors(CONFIGS[name]))
     shutil.copy(TOKENIZER_MODEL, folder)
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    settings = {"chat_template": TEMPLATE, "add_bos_token": True}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
 
 

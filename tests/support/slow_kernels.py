@@ -33,13 +33,45 @@ def rotate(heads, frequencies, scale):
     return np.concatenate([turned.real, turned.imag], axis=-1)
 
 
-def attend(queries, keys, values, scale):
+def attend(queries, keys, values, scale, window=None):
     """Causal attention over [position, head, dim]. Neighbouring queries share a KV head."""
     group_size = queries.shape[1] // keys.shape[1]
     is_visible = np.tri(len(queries), dtype=bool)
+    is_visible &= ~np.tri(len(queries), k=-(window or len(queries)), dtype=bool)
     outputs = []
     for head in range(queries.shape[1]):
         scores = queries[:, head] @ keys[:, head // group_size].T * scale
         shares = np.exp(log_softmax(np.where(is_visible, scores, -np.inf)))
         outputs.append(shares @ values[:, head // group_size])
     return np.concatenate(outputs, axis=1)
+
+
+def _split_mix(key, index):
+    bits = (key + (index + 1) * 0x9E3779B97F4A7C15) % 2**64
+    for shift, factor in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)]:
+        bits = (bits ^ bits >> shift) * factor % 2**64
+    return bits ^ bits >> 31
+
+
+def sample(logits, sampling, history, mask):
+    """The token after `history`."""
+    logits = np.array(logits, np.float64)
+    for token_id, bias in sampling.logit_bias:
+        logits[token_id] += bias
+    for token_id in set(history):
+        logits[token_id] *= sampling.repetition_penalty ** -np.sign(logits[token_id])
+        if count := history[sampling.prompt_length :].count(token_id):
+            logits[token_id] -= sampling.presence_penalty + sampling.frequency_penalty * count
+    if len(history) < sampling.suppressed_until:
+        logits[list(sampling.suppressed_ids)] = -np.inf
+    if mask is not None:
+        allowed = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
+        logits[np.setdiff1d(range(len(logits)), allowed)] = -np.inf
+    if not sampling.temperature:
+        return logits.argmax()
+    token_ids = np.argsort(-logits)[: sampling.top_k or None].tolist()
+    shares = np.exp(log_softmax(logits[token_ids] / sampling.temperature))
+    is_kept = (shares.cumsum() - shares < sampling.top_p) & (shares > sampling.min_p * shares[0])
+    key = _split_mix(_split_mix(_split_mix(sampling.seed, 0), sampling.choice), len(history))
+    waits = -np.log1p([-_split_mix(key, token_id) / 2**64 for token_id in token_ids])
+    return token_ids[np.argmin(waits[is_kept] / shares[is_kept])]

@@ -26,6 +26,7 @@ def batch(
     output_path: Annotated[
         Path, Argument(metavar="OUT.jsonl", help="Results. If it exists, the run resumes.")
     ],
+    device: options.Device = options.DeviceKind.AUTO,
     dtype: options.Dtype = options.WeightType.BFLOAT16,
     quantize: options.Quantize = None,
     speculate: options.Speculate = DEFAULT_SPECULATION,
@@ -57,6 +58,7 @@ def batch(
             if earlier_count < total:
                 with InferenceEngine.from_pretrained(
                     model,
+                    device=device.value,
                     dtype=dtype.value,
                     quantize=quantize and quantize.value,
                     speculate=speculate,

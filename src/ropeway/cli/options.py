@@ -7,6 +7,12 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Option
 
 
+class DeviceKind(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
 class WeightType(StrEnum):
     BFLOAT16 = "bfloat16"
     FLOAT32 = "float32"
@@ -21,6 +27,7 @@ _LEAST_SIZE_BYTES = 1_000_000  # Less is a forgotten unit.
 
 MODEL_HELP = "A Hugging Face model id, a folder, a GGUF file, or REPO:QUANT for one on the Hub."
 Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
+Device = Annotated[DeviceKind, Option(help="Where the model runs. So far, auto is the CPU.")]
 Dtype = Annotated[WeightType, Option(help="How the weights are held.")]
 Quantize = Annotated[
     Quantization | None,

@@ -46,6 +46,7 @@ def serve(
         Option(help="The name that clients ask for. Repeat for several.", show_default="MODEL"),
     ] = None,
     default_chat_template_kwargs: options.TemplateArguments = None,
+    device: options.Device = options.DeviceKind.AUTO,
     dtype: options.Dtype = options.WeightType.BFLOAT16,
     quantize: options.Quantize = None,
     speculate: options.Speculate = DEFAULT_SPECULATION,
@@ -133,6 +134,7 @@ def serve(
     if model is not None:
         language_model = ModelSettings(
             model,
+            device=device.value,
             dtype=dtype.value,
             quantize=quantize and quantize.value,
             speculate=speculate,

@@ -27,6 +27,7 @@ def generate(
     temperature: options.Temperature = None,
     top_p: options.TopP = None,
     seed: options.Seed = None,
+    device: options.Device = options.DeviceKind.AUTO,
     dtype: options.Dtype = options.WeightType.BFLOAT16,
     quantize: options.Quantize = None,
     speculate: options.Speculate = DEFAULT_SPECULATION,
@@ -45,7 +46,7 @@ def generate(
         max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed
     )
     with _load(
-        model, dtype, quantize, speculate, threads, kv_cache_tokens, max_model_len
+        model, device, dtype, quantize, speculate, threads, kv_cache_tokens, max_model_len
     ) as engine:
         if system is None and (raw or engine.model.tokenizer.chat_template is None):
             request = replace(request, prompt=prompt)
@@ -61,6 +62,7 @@ def chat(
     temperature: options.Temperature = None,
     top_p: options.TopP = None,
     seed: options.Seed = None,
+    device: options.Device = options.DeviceKind.AUTO,
     dtype: options.Dtype = options.WeightType.BFLOAT16,
     quantize: options.Quantize = None,
     speculate: options.Speculate = DEFAULT_SPECULATION,
@@ -76,7 +78,7 @@ def chat(
         max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed
     )
     with _load(
-        model, dtype, quantize, speculate, threads, kv_cache_tokens, max_model_len
+        model, device, dtype, quantize, speculate, threads, kv_cache_tokens, max_model_len
     ) as engine:
         if engine.model.tokenizer.chat_template is None:
             raise RopewayError(f"{model} has no chat template. Try `ropeway generate`.")
@@ -91,6 +93,7 @@ def chat(
 
 def _load(
     model: str,
+    device: options.DeviceKind,
     dtype: options.WeightType,
     quantize: options.Quantization | None,
     speculate: str,
@@ -102,6 +105,7 @@ def _load(
 
     return InferenceEngine.from_pretrained(
         model,
+        device=device.value,
         dtype=dtype.value,
         quantize=quantize and quantize.value,
         speculate=speculate,

@@ -32,7 +32,7 @@ _HEAD_NODE = {"node:__internal_head__": 0.001}
 def replicas(settings: ServerSettings, scale: Scale) -> serve.Application:
     """With no count of threads, a replica takes all of a node's cores, so a node gets only one."""
     model, options = settings.language_model, dict[str, Any]()
-    if model and not model.threads:
+    if model and not model.threads and model.device != "cuda":
         options["max_replicas_per_node"] = 1
     if scale.max_replicas == scale.replicas:
         options["num_replicas"] = scale.replicas
@@ -48,6 +48,7 @@ def replicas(settings: ServerSettings, scale: Scale) -> serve.Application:
         Replica,
         ray_actor_options={
             "num_cpus": (model and model.threads) or 1,
+            "num_gpus": int(bool(model and model.device == "cuda")),
             "runtime_env": {"env_vars": DIRECT_CALLS},
         },
         request_router_config=RequestRouterConfig(**routing),

@@ -47,6 +47,7 @@ def load_executors(
     settings: EngineSettings,
     loaded: ExitStack,
     *,
+    device: str,
     dtype: str,
     quantize: str | None,
     threads: int | None,
@@ -60,24 +61,30 @@ def load_executors(
         raise ValueError(f"speculate must be ngram, off or a model, not {speculate!r}.")
     if settings.state_dir is not None:  # refuse a bad one before the slow part
         loaded.enter_context(_open_state_directory(settings))
+    has_draft_model = not (isinstance(speculate, str) and speculate in _MODELLESS_SPECULATION)
     executor = load_executor(
         model,
+        device=device,
         dtype=dtype,
         quantize=quantize,
         threads=threads,
         kv_cache_tokens=kv_cache_tokens,
         max_model_len=max_model_len,
+        gpu_pool_share=0.4 if has_draft_model else 0.9,  # The draft's pool has as many tokens.
     )
     loaded.callback(executor.close)
-    if isinstance(speculate, str) and speculate in _MODELLESS_SPECULATION:
-        return executor, speculate
+    if not has_draft_model:
+        return executor, str(speculate)
     if executor.state_slot_count:
         logger.warning("The draft model %s is not loaded. %s", speculate, _NO_SPECULATION)
         return executor, "off"
     row_count = executor.page_count // len(executor.cache_windows)
+    is_on_cpu = executor.device == "cpu"
     draft = load_executor(
         speculate,
-        quantize=_DRAFT_QUANTIZATION,
+        device=executor.device,
+        dtype="bfloat16" if is_on_cpu else dtype,
+        quantize=_DRAFT_QUANTIZATION if is_on_cpu else None,
         threads=threads,
         kv_cache_tokens=row_count * executor.page_tokens,
     )

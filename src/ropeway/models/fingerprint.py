@@ -12,9 +12,8 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from ropeway.compute.cpu import _native
-from ropeway.compute.cpu.executor import CpuProgram
 from ropeway.compute.cpu.weight_cache import cache_folder
+from ropeway.compute.program import Program
 from ropeway.models.checkpoint import Checkpoint, FileStamp
 from ropeway.models.rope import rotations
 
@@ -25,15 +24,14 @@ _READ_BYTES = 1 << 20
 
 
 def deferred_fingerprint(
-    checkpoint: Checkpoint, laid_out: CpuProgram, formats: Sequence[object]
+    checkpoint: Checkpoint, program: Program, arithmetic: Sequence[object]
 ) -> Callable[[], bytes]:
     """Of everything on the model's side that decides the bits of KV pages and state slots.
 
     The function that it returns keeps neither the checkpoint nor the weights alive.
     """
-    model = [checkpoint.config.fields, rotations(laid_out.program), formats]
-    kernels = [laid_out.cpu.instruction_set, _native.KERNEL_VERSION, np.__version__]
-    settings = json.dumps([model, kernels], sort_keys=True)
+    decisive = [checkpoint.config.fields, rotations(program), arithmetic, np.__version__]
+    settings = json.dumps(decisive, sort_keys=True)
     return partial(_fingerprint, settings, checkpoint.paths, checkpoint.stamps)
 
 

@@ -4,12 +4,13 @@ import logging
 import os
 from collections.abc import Iterator
 
+from ropeway.compute.cpu import _native
 from ropeway.compute.cpu.executor import CpuExecutor, CpuProgram
 from ropeway.compute.cpu.machine import open_cpu, usable_memory_bytes
 from ropeway.compute.step_executor import StepExecutor
 from ropeway.models.checkpoint import Checkpoint
-from ropeway.models.fingerprint import deferred_fingerprint, deferred_identity
-from ropeway.models.generation_config import read_generation_defaults
+from ropeway.models.description import describe
+from ropeway.models.devices import DEVICES, choose_device
 from ropeway.models.language_model import LanguageModel
 from ropeway.models.opening import open_checkpoint
 from ropeway.models.quantization import calibration_samples, load_quantized
@@ -25,13 +26,17 @@ _QUANTIZATIONS = ("int8", "int4")
 def load_executor(
     model: str | os.PathLike[str],
     *,
+    device: str = "auto",
     dtype: str = "bfloat16",
     quantize: str | None = None,
     threads: int | None = None,
     kv_cache_tokens: int | None = None,
     max_model_len: int | None = None,
+    gpu_pool_share: float = 0.9,
 ) -> StepExecutor[LanguageModel]:
     """`dtype` is the format of the KV cache, and of the weights unless they are quantized."""
+    if device not in DEVICES:
+        raise ValueError(f"device must be one of {', '.join(DEVICES)}, not {device!r}.")
     if dtype not in _DTYPES:
         raise ValueError(f"dtype must be {' or '.join(_DTYPES)}, not {dtype!r}.")
     if quantize not in (None, *_QUANTIZATIONS):
@@ -39,6 +44,13 @@ def load_executor(
     cpu = open_cpu(threads)
     checkpoint = open_checkpoint(model, quantize)
     program = record_program(checkpoint, max_model_len)
+    name = os.fspath(model)
+    if choose_device(device, checkpoint, program, dtype, quantize) == "cuda":
+        from ropeway.models.cuda_loader import load_on_gpu
+
+        sizes = kv_cache_tokens, max_model_len, gpu_pool_share
+        return load_on_gpu(name, checkpoint, program, dtype, *sizes)
+
     laid_out = CpuProgram(program, cpu, quantize or dtype, dtype)
     footprint = Footprint(
         laid_out.weight_bytes,
@@ -54,14 +66,14 @@ def load_executor(
     page_count, max_model_len = size_pool(footprint, memory_bytes, kv_cache_tokens, max_model_len)
 
     tokenizer = checkpoint.read_tokenizer()
-    defaults = read_generation_defaults(checkpoint, tokenizer.eos_token_id, program.vocab_size)
     samples = calibration_samples(program, tokenizer) if quantize else []
+    arithmetic = [dtype, quantize, samples, cpu.instruction_set, _native.KERNEL_VERSION]
+    language_model = describe(name, checkpoint, program, tokenizer, max_model_len, arithmetic)
     if quantize:
         load_quantized(laid_out, checkpoint, samples, quantize)
     else:
         laid_out.load_weights()
 
-    name = os.fspath(model)
     _log.info(
         "Loaded %s: %s of %s weights, %d threads, %s kernels, %s, context of %d tokens",
         name,
@@ -71,11 +83,6 @@ def load_executor(
         cpu.instruction_set,
         footprint.describe_pools(page_count, slot_count),
         max_model_len,
-    )
-    fingerprint = deferred_fingerprint(checkpoint, laid_out, [dtype, quantize, samples])
-    identity = deferred_identity(checkpoint)
-    language_model = LanguageModel(
-        name, tokenizer, program.vocab_size, max_model_len, defaults, fingerprint, identity
     )
     return CpuExecutor(language_model, laid_out, page_count, slot_count)
 

@@ -2,14 +2,24 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ropeway.core.errors import ModelLoadError
 
 _RUNTIME_BYTES = 250_000_000  # Python, the tokenizer and the kernels' working memory.
-_ROOMY_POOL_BYTES = 4 << 30
-_ROOMY_POOL_CONTEXTS = 64
 _ROOMY_STATE_BYTES = 4 << 30
 _ROOMY_STATE_SLOTS = 1024
+
+
+class PoolDefault(NamedTuple):
+    """Bounds on a KV pool whose size was not given."""
+
+    spare_share: float
+    most_bytes: float
+    most_contexts: int
+
+
+_ON_THE_CPU = PoolDefault(0.5, 4 << 30, 64)
 
 
 @dataclass(frozen=True)
@@ -63,7 +73,11 @@ def count_state_slots(model: Footprint, memory_bytes: int) -> int:
 
 
 def size_pool(
-    model: Footprint, memory_bytes: int, kv_cache_tokens: int | None, max_model_len: int | None
+    model: Footprint,
+    memory_bytes: int,
+    kv_cache_tokens: int | None,
+    max_model_len: int | None,
+    default: PoolDefault = _ON_THE_CPU,
 ) -> tuple[int, int]:
     """The number of pages, and the longest that a request may be.
 
@@ -91,8 +105,8 @@ def size_pool(
     if kv_cache_tokens:
         page_count = pages_for(kv_cache_tokens)
     else:
-        roomy = min(_ROOMY_POOL_BYTES // page_bytes, _ROOMY_POOL_CONTEXTS * context_pages)
-        page_count = min(max(roomy, context_pages), spare_pages // 2)
+        roomy = int(min(default.most_bytes / page_bytes, default.most_contexts * context_pages))
+        page_count = min(max(roomy, context_pages), int(spare_pages * default.spare_share))
         page_count = max(page_count, context_pages if max_model_len else 1)
 
     pool_tokens = page_count * model.page_tokens

@@ -21,6 +21,7 @@ class ModelSettings:
     """The arguments of `InferenceEngine.from_pretrained`."""
 
     model: str
+    device: str = "auto"
     dtype: str = "bfloat16"
     quantize: str | None = None
     speculate: str = DEFAULT_SPECULATION

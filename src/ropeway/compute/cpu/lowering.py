@@ -1,9 +1,8 @@
 """Turns a `Program` into the kernels' steps, one for each op, over reusable buffers."""
 
-from collections import defaultdict
-
 import numpy as np
 
+from ropeway.compute.buffers import assign_buffers
 from ropeway.compute.cache_groups import CacheGroups, group_caches
 from ropeway.compute.cpu import _native
 from ropeway.compute.cpu.weights import PackedWeights, read_floats
@@ -29,33 +28,11 @@ _NO_BUFFER = -1
 
 
 def lower(program: Program, weights: PackedWeights) -> _native.Program:
-    buffers, buffer_widths = _assign_buffers(program)
+    buffers, buffer_widths = assign_buffers(program, lambda value: value.width)
+    buffers[program.ops[-1].output] = _NO_BUFFER  # The runner has its own place for logits.
     groups = group_caches(program)
     steps = [_lower_op(op, buffers, weights, groups) for op in program.ops]
     return _native.Program(weights.cpu, buffer_widths, steps, groups.windows)
-
-
-def _values(op: Op) -> list[Value]:
-    return [field for field in vars(op).values() if isinstance(field, Value)]
-
-
-def _assign_buffers(program: Program) -> tuple[dict[Value, int], list[int]]:
-    """A value takes over the buffer of a dead one of the same width, so that it stays in cache."""
-    last_use = {value: index for index, op in enumerate(program.ops) for value in _values(op)}
-    buffers = {program.ops[-1].output: _NO_BUFFER}  # The runner has its own place for logits.
-    buffer_widths: list[int] = []
-    free_by_width: defaultdict[int, list[int]] = defaultdict(list)
-    for index, op in enumerate(program.ops[:-1]):
-        if op.output not in buffers:
-            free = free_by_width[op.output.width]
-            if not free:
-                free.append(len(buffer_widths))
-                buffer_widths.append(op.output.width)
-            buffers[op.output] = free.pop()
-        for value in dict.fromkeys(_values(op)):
-            if last_use[value] == index:
-                free_by_width[value.width].append(buffers[value])
-    return buffers, buffer_widths
 
 
 def _lower_op(

@@ -54,10 +54,16 @@ def warnings_about(config: Message) -> Iterator[str]:
         honoured = field in _ONNX_ONLY and config.backend == "onnxruntime"
         if not honoured and _is_set(config, field):
             yield f"{field} is not supported and has no effect"
-    if any(g.kind == ModelInstanceGroup.KIND_GPU or g.gpus for g in config.instance_group):
-        yield "instance_group asks for KIND_GPU; its instances run on the CPU"
+    if wanted_gpu(config) is not None and config.backend != "onnxruntime":
+        yield "instance_group asks for KIND_GPU; its instances get their tensors on the CPU"
     if "EXECUTION_ENV_PATH" in config.parameters:
         yield "parameters.EXECUTION_ENV_PATH has no effect: the model uses Ropeway's own Python"
+
+
+def wanted_gpu(config: Message) -> int | None:
+    """The first that its instance groups name, or 0 for any."""
+    groups = [g for g in config.instance_group if g.kind == ModelInstanceGroup.KIND_GPU or g.gpus]
+    return next((gpu for group in groups for gpu in group.gpus), 0) if groups else None
 
 
 def wants_parking(config: Message) -> bool:

@@ -1,12 +1,13 @@
 """Opening an ONNX file, and squaring a configuration with its graph."""
 
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ropeway.core.errors import ModelLoadError
-from ropeway.sequences.config.checks import PARKING_PARAMETER
+from ropeway.sequences.config.checks import PARKING_PARAMETER, wanted_gpu
 from ropeway.sequences.config.messages import (
     ConfigError,
     Message,
@@ -15,6 +16,9 @@ from ropeway.sequences.config.messages import (
 )
 from ropeway.sequences.tensors import show
 
+logger = logging.getLogger(__name__)
+
+_CUDA = "CUDAExecutionProvider"
 BATCH_AXIS_PREFIX = "state_batch_axis."
 CONSTANT_PREFIX = "constant_input."
 _DEFAULT_MAX_BATCH_SIZE = 4
@@ -46,10 +50,19 @@ def open_session(path: Path, config: Message) -> Any:
             kind = type(getattr(options, option))
             setattr(options, option, kind(integer_parameter(config, key)))
     file = path / "model.onnx" if path.is_dir() else path
+    gpu, providers = wanted_gpu(config), list[object](["CPUExecutionProvider"])
+    if gpu is not None and _CUDA in onnxruntime.get_available_providers():
+        providers.insert(0, (_CUDA, {"device_id": gpu}))
     try:
-        return onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(file, options, providers=providers)
     except Exception as error:  # ONNX Runtime's exceptions have no base of their own.
         raise ModelLoadError(f"ONNX Runtime cannot load {file}: {error}") from error
+    if gpu is not None and _CUDA not in session.get_providers():
+        remedy = "Replace the onnxruntime package with onnxruntime-gpu"
+        if len(providers) > 1:
+            remedy = "ONNX Runtime could not start CUDA; its own log says why"
+        logger.warning("'%s' asks for KIND_GPU, but runs on the CPU. %s", config.name, remedy)
+    return session
 
 
 def integer_parameter(config: Message, key: str) -> int:

@@ -1,0 +1,1 @@
+"""Runs a `Program` on an NVIDIA GPU: PyTorch for memory and graphs, and kernels in Triton."""
