@@ -20,6 +20,8 @@ _PREFIX = "tokenizer.ggml."
 _NAMED_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # A file keeps one of the original's end tokens, so the others are known by their text.
 _END_TEXTS = {"<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"}
+# What llama.cpp takes where a file names none.
+_SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _SPLITTINGS = {
     "gpt-2": pipelines.GPT2,
     **dict.fromkeys(("smollm", "starcoder", "refact"), Splitting(isolates_digits=True)),
@@ -57,7 +59,8 @@ def end_token_ids(metadata: _Fields) -> list[int]:
 
 
 def _tokenizer_fields(metadata: _Fields) -> _Fields:
-    return {key.removeprefix(_PREFIX): metadata[key] for key in metadata if key.startswith(_PREFIX)}
+    fields = {k.removeprefix(_PREFIX): metadata[k] for k in metadata if k.startswith(_PREFIX)}
+    return _SENTENCEPIECE_IDS | fields if fields.get("model") == "llama" else fields
 
 
 def _check_supported(path: Path, fields: _Fields, name: str, options: list[str]) -> None:
