@@ -88,10 +88,11 @@ def test_sentencepiece(kept_scores):
 
 def test_scores_decide_which_pieces_merge():
     def pieces(scores):
-        tokens = ["a", "b", "c", "ab", "bc"]
+        tokens = ["<unk>", "<s>", "</s>", "a", "b", "c", "ab", "bc"]
         fields = {"model": "llama", "tokens": tokens, "scores": scores, "add_space_prefix": False}
         metadata = {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
-        return read_gguf_tokenizer(Path("model.gguf"), metadata)[0].encode("abc").tokens
+        tokenizer = read_gguf_tokenizer(Path("model.gguf"), metadata)[0]
+        return tokenizer.encode("abc", add_special_tokens=False).tokens
 
-    assert pieces([0, 0, 0, -1, -2]) == ["ab", "c"]
-    assert pieces([0, 0, 0, -2, -1]) == ["a", "bc"]
+    assert pieces([0] * 6 + [-1, -2]) == ["ab", "c"]
+    assert pieces([0] * 6 + [-2, -1]) == ["a", "bc"]
