@@ -1,9 +1,10 @@
 """The language model on Triton's protocol. It has no network, but depends on all of its context."""
 
+import asyncio
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from tritonclient.utils import InferenceServerException
 
 from ropeway import InferenceEngine
 from ropeway.sequences.settings import RepositorySettings
+from ropeway.server.app import Service
 from ropeway.server.kserve import language_model
 from ropeway.server.kserve.service import ServedEngine, repository_service
 from ropeway.storage.directory import StateDirectory
@@ -225,3 +227,43 @@ def test_a_stop_saves_the_context_as_of_the_last_answer(tmp_path, exit_timeout_s
         assert running.result().startswith("503") == (not exit_timeout_s)
         with kserve(engine=new_engine(), state_directory=directory) as server:
             assert generate(server, " three", "a") == answers_to(*texts)[-1]
+
+
+@pytest.mark.parametrize(
+    ("name", "most", "extra"),
+    [
+        ("stop", ["\0"] * 64, ["\0"]),
+        ("stop", "\0" * 1024, "\0"),
+        ("stop_token_ids", [1] * 1024, [1]),
+        ("cache_salt", "s" * 1024, "s"),
+    ],
+    ids=["stop strings", "a stop string", "stop token ids", "salt"],
+)
+def test_the_limits_are_those_of_the_other_apis(language_server, name, most, extra):
+    def ask(value):
+        body = {"text_input": "one", "sampling_parameters": json.dumps(SAMPLING | {name: value})}
+        return fetch(f"{language_server.url}/v2/models/{LANGUAGE_MODEL}/generate", body)
+
+    assert ask(most)[0] == 200
+    status, answer = ask(most + extra)
+    assert status == 400
+    assert f"{name} must have at most {len(most)}" in answer
+
+
+def test_requests_get_503_for_as_long_as_another_service_drains():
+    may_stop = threading.Event()
+
+    @asynccontextmanager
+    async def slow_to_drain():
+        yield
+        await asyncio.to_thread(may_stop.wait, 30)
+
+    with new_engine() as engine, ThreadPoolExecutor() as threads, ExitStack() as running:
+        served = ServedEngine(engine, ["m"], max_idle_s=600)
+        service = repository_service(RepositorySettings([]), None, None, language_model=served)
+        url = running.enter_context(serving(service, Service(lifespan=slow_to_drain)))
+        assert fetch(f"{url}/v2/models/m")[0] == 200
+        threads.submit(running.pop_all().close)
+        running.callback(may_stop.set)
+        wait_until(lambda: fetch(f"{url}/v2/models/m")[0] != 200)
+        assert fetch(f"{url}/v2/models/m/generate", {"text_input": "one"})[0] == 503

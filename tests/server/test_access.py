@@ -146,6 +146,13 @@ def test_tls(start_server, certificate, is_mutual):
     )
 
 
+def test_an_idle_tls_client_is_no_error_at_shutdown(certificate, caplog):
+    trust = ssl.create_default_context(cafile=certificate[0])
+    with httpx.Client(verify=trust) as client, serving(tls=Tls(*certificate)) as url:
+        client.get(f"{url}/health").raise_for_status()
+    assert "ERROR" not in caplog.text
+
+
 def test_a_certificate_without_its_key_names_the_file(certificate):
     with pytest.raises(RopewayError, match=r"certificate\.pem"):
         Tls(certificate[0]).context("http/1.1")

@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 # At shutdown, a sequence that has been silent for this long is not waited for.
 _QUIET_S = 1.0
 _DRAIN_CHECK_S = 0.02
+_STOPPING = "Server is stopping, and accepts no new request"
 
 
 class Repository:
@@ -109,6 +110,9 @@ class Repository:
         try:
             return self._loaded[name][version]
         except KeyError:
+            # The language model may drain for longer. A client retries this elsewhere, not a 404.
+            if self._stopping and not self._loaded:
+                raise EngineClosedError(_STOPPING) from None
             which = f" version {version}" if version else ""
             raise UnknownModelError(
                 f"Request for unknown model: '{name}'{which} is not found"
@@ -119,7 +123,7 @@ class Repository:
         if self._stopping:
             is_under_way = model.stateful and request.sequence_id and not request.start
             if not is_under_way or model.outlasts_restart:
-                raise EngineClosedError("Server is stopping, and accepts no new request")
+                raise EngineClosedError(_STOPPING)
         model.submit(request)
 
     def index(self, only_ready: bool = False) -> list[dict[str, str]]:

@@ -56,7 +56,7 @@ class HttpServer(uvicorn.Server):
                 proxy_headers=False,
                 server_header=False,
                 timeout_keep_alive=MAX_SILENCE_S,
-                timeout_graceful_shutdown=_FLUSH_AT_SHUTDOWN_S,
+                timeout_graceful_shutdown=_FLUSH_AT_SHUTDOWN_S + 1,
             )
         )
         self.config.load()
@@ -112,6 +112,7 @@ class HttpServer(uvicorn.Server):
         # Together, so that each stops admitting now, and their deadlines do not add up.
         closing = [asyncio.create_task(lifespan.aclose()) for lifespan in self._lifespans]
         await self._unless_forced(*closing)
+        asyncio.get_running_loop().call_later(_FLUSH_AT_SHUTDOWN_S, self._drop_connections)
         await super().shutdown(sockets)
         for task in (self._opening, *closing):
             if not task.cancelled():
@@ -138,6 +139,11 @@ class HttpServer(uvicorn.Server):
                 logger.info("Ready at %s://%s", scheme, address_of(listener))
         finally:
             self.should_exit |= not self.is_ready
+
+    def _drop_connections(self) -> None:
+        """A client that is not reading never answers TLS's goodbye, which is no error of ours."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
     async def _unless_forced(self, *tasks: asyncio.Task[None]) -> None:
         """Waits for the tasks. A second signal cancels them."""

@@ -3,6 +3,7 @@
 from importlib.metadata import distributions
 from typing import Any
 
+from ropeway.core.errors import EngineClosedError
 from ropeway.sequences.errors import UnknownModelError
 from ropeway.sequences.repository import Repository
 from ropeway.sequences.signature import TensorSpec
@@ -27,7 +28,7 @@ def server_metadata() -> dict[str, Any]:
 def is_model_ready(repository: Repository, name: str, version: str) -> bool:
     try:
         return repository.find(name, version).is_ready
-    except UnknownModelError:
+    except (UnknownModelError, EngineClosedError):
         return False
 
 

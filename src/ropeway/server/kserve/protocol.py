@@ -47,7 +47,8 @@ def protocol_service(
                     await transports.enter_async_context(grpc)
                     logger.info("gRPC at %s", address_of(grpc_listener))
                 if metrics_listener:
-                    logger.info("Metrics at http://%s/metrics", address_of(metrics_listener))
+                    scheme = "https" if tls else "http"
+                    logger.info("Metrics at %s://%s/metrics", scheme, address_of(metrics_listener))
                 yield
             finally:
                 await repository.close()  # While gRPC is still up, for sequences to end on.

@@ -13,6 +13,12 @@ from ropeway.sequences.config.messages import Message, ModelConfig
 from ropeway.sequences.request import Request, class_of
 from ropeway.sequences.tensors import Tensor, Tensors, join_strings, split_strings
 from ropeway.server.access import ANYONE, Caller
+from ropeway.server.bodies import (
+    MAX_CACHE_NAME_LENGTH,
+    MAX_STOP_STRING_LENGTH,
+    MAX_STOP_STRINGS,
+    MAX_STOP_TOKEN_IDS,
+)
 from ropeway.server.kserve.http_io import parse_object
 
 _CONFIG = """
@@ -40,6 +46,8 @@ _NUMBERS: dict[str, type] = {
 }
 _SAMPLING = {*_NUMBERS, "stop", "stop_token_ids", "ignore_eos", "skip_special_tokens", "cache_salt"}
 _MAX_SAMPLING_BYTES = 1 << 20
+_MAX_ITEMS = {"stop": MAX_STOP_STRINGS, "stop_token_ids": MAX_STOP_TOKEN_IDS}
+_MAX_CHARACTERS = {"stop": MAX_STOP_STRING_LENGTH, "cache_salt": MAX_CACHE_NAME_LENGTH}
 
 
 def text_config(name: str, max_idle_s: float) -> Message:
@@ -125,6 +133,11 @@ def _value(name: str, value: Any) -> Any:
     items = value if isinstance(value, list) else [value]
     if any(isinstance(item, list | dict) for item in items):
         raise InvalidRequestError(f"{name} must not hold an object or a nested list", name)
+    if (most := _MAX_ITEMS.get(name)) and len(items) > most:
+        raise InvalidRequestError(f"{name} must have at most {most} items", name)
+    longest = max((len(item) for item in items if isinstance(item, str)), default=0)
+    if (most := _MAX_CHARACTERS.get(name)) and longest > most:
+        raise InvalidRequestError(f"{name} must have at most {most} characters", name)
     return value
 
 
