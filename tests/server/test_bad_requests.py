@@ -48,6 +48,7 @@ def assert_refused(response, field, status=400):
         ("service_tier", "gold"),
         ("response_format", {"type": "yaml"}),
         ("response_format", {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}),
+        ("response_format", {"type": "json_object", "schema": {"type": "x"}}),
         ("structured_outputs", {"regex": "("}),
         ("structured_outputs", {"regex": "a", "choice": ["a"]}),
         ("structured_outputs", {"json": "{"}),
@@ -61,6 +62,15 @@ def assert_refused(response, field, status=400):
 def test_a_bad_or_unsupported_value(server, route, field, value):
     response = server.http.post(route, json=VALID[route] | {field: value})
     assert field in assert_refused(response, field)
+
+
+@pytest.mark.parametrize(("route", "neutral"), [(TEXT, True), (CHAT, False)])
+def test_add_special_tokens_may_say_what_happens_anyway(server, route, neutral):
+    def post(value):
+        return server.http.post(route, json=VALID[route] | {"add_special_tokens": value})
+
+    assert post(neutral).status_code == 200
+    assert_refused(post(not neutral), "add_special_tokens")
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,8 @@ def format_constraint(answer_format: Json | None, field: str) -> Constraint | No
     match answer_format:
         case None | {"type": "text"}:
             return None
+        case {"type": "json_object", "schema": dict(schema)} if schema:  # As llama.cpp takes it.
+            return Constraint(json_schema=schema)
         case {"type": "json_object"}:
             return _ANY_OBJECT
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:

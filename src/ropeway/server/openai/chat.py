@@ -96,7 +96,7 @@ class ChatBody(ChoicesBody):
 def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
     body = validate(ChatBody, fields)
     model_name = model.resolve(body.model)
-    refuse_unsupported(body.model_extra)
+    refuse_unsupported(body.model_extra, add_special_tokens=(False,))
     if body.top_logprobs and not body.logprobs:
         raise refusal("top_logprobs", "needs `logprobs` to be true")
     sampling = body.sampling(caller, logprobs=body.top_logprobs if body.logprobs else None)

@@ -48,7 +48,7 @@ class CompletionBody(ChoicesBody):
 def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
     body = validate(CompletionBody, fields)
     model_name = model.resolve(body.model)
-    refuse_unsupported(body.model_extra)
+    refuse_unsupported(body.model_extra, add_special_tokens=(True,))
     if len(body.prompt) > 1 and len(body.prompt) * body.n > MAX_CHOICES_IN_ALL:
         raise refusal("prompt", f"asks for more than {MAX_CHOICES_IN_ALL} choices in all")
     sampling = body.sampling(caller, logprobs=body.logprobs)
