@@ -89,6 +89,11 @@ def test_an_output_that_is_not_this_batchs_is_left_alone(run, output):
         assert output.read_bytes() == saved
 
 
+def test_requests_given_as_the_output_are_not_advised_away(run, output):
+    output.write_bytes(lines(2))
+    assert str(run(lines(2)).exception).endswith("request 1. Name another output file.")
+
+
 def test_two_runs_cannot_share_an_output(run, output):
     with output.open("a+b") as file:
         OutputFile(file, output)

@@ -28,7 +28,7 @@ def test_generate_continues_raw_text_from_a_file_saved_on_windows():
 
 
 def test_chat_keeps_the_conversation_until_it_is_cleared_and_survives_an_overflow():
-    lines = ["Hello", "Hello", "/clear", "word " * 300, "", "Hello"]
+    lines = ["\ufeffHello\r", "Hello", "/clear\r", "word " * 300, "", "Hello"]
     limits = ["--max-tokens", "4", "--max-model-len", "128"]
     run = ropeway("chat", MODEL, *limits, stdin="\n".join(lines))
     assert run.returncode == 0

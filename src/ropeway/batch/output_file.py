@@ -63,7 +63,10 @@ class OutputFile:
 
     def _foreign_line(self) -> RopewayError:
         number = self.line_count + 1
+        advice = "Delete it and all that follows to run those again, or name another output file."
+        if number == 1:  # It may be the requests themselves, which nobody should be told to delete.
+            advice = "Name another output file."
         return RopewayError(
             f"Line {number} of {self._path} is not the result of the input's request {number}. "
-            "Delete it and all that follows to run those again, or name another output file."
+            + advice
         )

@@ -135,7 +135,7 @@ def _read_line() -> str:
     """It takes Ctrl-C twice to leave, since one may have been meant for an answer just ended."""
     for note in ("\nCtrl-C again leaves.", ""):
         try:
-            return input("> " if sys.stdin.isatty() else "").strip()
+            return input("> " if sys.stdin.isatty() else "").removeprefix("\ufeff").strip()
         except KeyboardInterrupt:
             _note(note)
         except EOFError:
