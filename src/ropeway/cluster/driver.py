@@ -5,9 +5,9 @@ import logging
 import os
 import re
 import socket
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from ropeway.cluster import environment
 from ropeway.cluster.scale import Scale
 from ropeway.compute.cpu.machine import default_thread_count
 from ropeway.core.errors import ModelLoadError, RopewayError
+from ropeway.models.opening import open_checkpoint
 from ropeway.server.app import Service
 from ropeway.server.http_server import HttpServer
 from ropeway.server.listener import allow_many_connections
@@ -62,7 +63,8 @@ def run_cluster(settings: ServerSettings, scale: Scale) -> None:
             making = router_service(
                 replicas, settings, directory, grpc, metrics, replica_count=scale.replicas
             )
-            return [asyncio.run_coroutine_threadsafe(making, server.loop.result()).result()]
+            service = asyncio.run_coroutine_threadsafe(making, server.loop.result()).result()
+            return [_deleting_afterwards(service, name)]
 
         server.load_and_run([http, metrics] if metrics else [http], load)
 
@@ -71,11 +73,14 @@ def run_cluster(settings: ServerSettings, scale: Scale) -> None:
 def _connected(settings: ServerSettings, scale: Scale) -> Iterator[ServerSettings]:
     """Yields the settings for a replica: on one machine, they share its cores."""
     if scale.ray_address is None:
-        threads = 1
+        threads, gpu_count = 1, 0
         if model := settings.language_model:
+            # One download for all, and a wrong name is found before Ray has tried it many times.
+            open_checkpoint(model.model, model.quantize)
+            gpu_count = scale.replicas if model.device == "cuda" else 0
             threads = model.threads or max(1, default_thread_count() // scale.max_replicas)
             settings = replace(settings, language_model=replace(model, threads=threads))
-        with environment.private_ray(threads * scale.max_replicas):
+        with environment.private_ray(threads * scale.max_replicas, gpu_count):
             yield settings
         return
     import ray
@@ -98,13 +103,30 @@ def _deployed(
 
     from ropeway.cluster.deployments import QUIET_LOG, replicas
 
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
     serve.start(proxy_location="Disabled", logging_config=QUIET_LOG)
     try:
         try:
             handle = serve.run(replicas(settings, scale), name=name, route_prefix=None)
         except RuntimeError as error:
-            ours = re.findall(r"^ropeway\.[\w.]+Error: (.+)", str(error), re.M | re.S)
+            application = serve.status().applications.get(name)
+            failures = application.deployments.values() if application else ()
+            tracebacks = "\n".join(failure.message for failure in failures)
+            ours = re.findall(r"^ropeway\.[\w.]+Error: (.+)", tracebacks, re.M | re.S)
             raise ModelLoadError(ours[-1].strip() if ours else str(error)) from error
         yield handle
     finally:
         serve.delete(name)
+
+
+def _deleting_afterwards(service: Service, name: str) -> Service:
+    """While the router's loop still runs: Serve logs errors for news that it cannot deliver."""
+    from ray import serve
+
+    @asynccontextmanager
+    async def lifespan() -> AsyncIterator[None]:
+        async with service.lifespan():
+            yield
+        await asyncio.to_thread(serve.delete, name)
+
+    return replace(service, lifespan=lifespan)

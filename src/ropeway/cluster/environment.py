@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from ropeway.core.errors import RopewayError
+
 DIRECT_CALLS = {
     # A token takes no turn through the object store, and no hand-over between threads.
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
@@ -18,6 +20,7 @@ DIRECT_CALLS = {
 DRIVER = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_DEDUP_LOGS": "0",  # It would take the lines of the request log for repeats.
+    "RAY_COLOR_PREFIX": "0",  # It would write colours to files too.
     **DIRECT_CALLS,
 }
 _ON_THIS_MACHINE_ONLY = {
@@ -47,11 +50,13 @@ def private_environment() -> Iterator[dict[str, str]]:
 
 
 @contextmanager
-def private_ray(cpu_count: int) -> Iterator[None]:
+def private_ray(cpu_count: int, gpu_count: int) -> Iterator[None]:
     """Starts a Ray on this machine, and connects to it. Enter it before Ray is imported."""
     home = str(Path.home())
     with private_environment() as variables:
         os.environ.update(variables)
+        # Serve's controller would warn of its own use of Ray.
+        os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning:ray.runtime_context")
         import ray
 
         try:
@@ -65,6 +70,12 @@ def private_ray(cpu_count: int) -> Iterator[None]:
                 runtime_env={"env_vars": {"HOME": home}},  # Models are cached under the real one.
             )
             os.environ["HOME"] = home
+            found = ray.cluster_resources().get("GPU", 0)
+            if found < gpu_count:  # Serve would wait for ever for more.
+                raise RopewayError(
+                    f"With --device cuda each replica takes a GPU: {gpu_count} needed, "
+                    f"but Ray finds {found:g} on this machine."
+                )
             yield
         finally:
             ray.shutdown()

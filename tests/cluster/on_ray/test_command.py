@@ -97,7 +97,8 @@ def test_priority_backpressure_and_disconnects_reach_the_replica(server, client)
             stream()
         assert complete(client, "Hi", extra_body=fields | {"priority": "high"}).choices
         wait_until(lambda: max(metric(server, "ropeway_preemptions_total").values()))
-    assert [each.exception() for each in waiting] == [None, None]  # Those who left made room.
+    # The urgent one took the newer's place in the queue. Those who left made room for the older.
+    assert {type(each.exception()) for each in waiting} == {type(None), openai.RateLimitError}
 
 
 def test_sequences_spread_and_each_stays_put(server):
