@@ -73,8 +73,15 @@ def has_parity(sizes: Sizes) -> bool:
             executor = load_executor(folder, device="cuda", dtype=dtype, kv_cache_tokens=1024)
             pages = range(-(-len(text) // 16) * len(executor.cache_windows))
             segment = Segment(text[:-1], 0, pages, text[1:], Sampling())
-            difference = np.abs(executor.step(Batch([segment])).logprobs - expected).mean()
+            logprobs = executor.step(Batch([segment])).logprobs
+            # With a target for every row those were decode's kernels. These are prefill's.
+            count = len(text) // 3
+            prefilled = executor.step(Batch([segment._replace(targets=text[-count:])])).logprobs
             executor.close()
+            if not is_interpreted():  # There BLAS multiplies, and rounds by a row's place.
+                passed &= (is_exact := prefilled == logprobs[-count:])
+                print(f"The same bits in prefill and decode in {dtype}: {is_exact}")
+            difference = np.abs(logprobs - expected).mean()
             print(f"Mean logprob difference from transformers in {dtype}: {difference:.2g}")
             passed &= difference <= (0.001 if dtype == "float32" else 0.035)
     return passed

@@ -31,6 +31,13 @@ def test_what_the_gpu_lacks_is_named(tmp_path, monkeypatch, caplog, family, opti
     assert f"Using the CPU: {reason}" in caplog.text
 
 
+def test_more_query_heads_than_a_decode_tile_holds_are_refused(tmp_path):
+    heads = {"num_attention_heads": 65, "num_key_value_heads": 1, "head_dim": 2}
+    save_random_model("llama", tmp_path, **heads, hidden_size=130)
+    with pytest.raises(ModelLoadError, match="over 64 query heads"):
+        load_executor(tmp_path, device="cuda")
+
+
 @needs_triton
 @pytest.mark.parametrize(("is_trusted", "device"), [(False, "cpu"), (True, "cuda")])
 def test_auto_takes_a_usable_gpu_only_once_it_is_trusted(tmp_path, monkeypatch, is_trusted, device):
