@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import re
+import signal
 import socket
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import Future
@@ -55,6 +56,8 @@ def run_cluster(settings: ServerSettings, scale: Scale) -> None:
 
         def load() -> list[Service]:
             placed = resources.enter_context(_connected(settings, scale))
+            # Ray has put in a handler that takes it for a crash, and aborts in mid-cleanup.
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
             from ropeway.cluster.router import open_state_directory, router_service
 
             if directory := open_state_directory(settings):

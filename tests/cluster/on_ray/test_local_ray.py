@@ -34,3 +34,13 @@ def test_replicas_that_cannot_start_end_the_command_with_the_cause(arguments, ca
     assert ended.returncode == 1
     assert cause in ended.stderr.splitlines()[-1]
     assert not (is_brief and "Traceback" in ended.stderr)
+
+
+def test_sigterm_while_replicas_load_ends_the_command_cleanly():
+    assert is_isolated()
+    command = [sys.executable, "-m", "ropeway", "serve", "--replicas=1", "--port=0", MODEL]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if "ServeReplica" in line)
+        process.terminate()
+        log = process.stderr.read()
+    assert (process.returncode, "SIGTERM received" in log) == (0, False), log
