@@ -10,6 +10,7 @@ from ropeway.bench.workloads import Workload, decode, join
 
 PORT = "{port}"  # Stands in a command for the free port that is found at launch.
 WIDTHS = (16, 8, 4)
+HAS_AVX512 = "avx512" in Path("/proc/cpuinfo").read_text()
 
 NO_TELEMETRY = {
     "CI": "true",
@@ -66,12 +67,13 @@ def ropeway(setting: Setting, workload: Workload) -> Launch:
 def llama_cpp(setting: Setting, workload: Workload) -> Launch:
     # Its context is split evenly among slots and allocated up front, so it is sized per workload.
     slot_tokens = (workload.context_tokens // 256 + 1) * 256
+    halves = "BF16.gguf" if HAS_AVX512 else "F16.gguf"
     # Flash attention wins everywhere but on one short stream.
     flash_attention = "off" if workload.measure is decode else "on"
     return Launch(
         [
             setting.installed("llama.cpp/build/bin/llama-server"),
-            *("-m", setting.converted({16: "BF16.gguf", 8: "Q8_0.gguf", 4: "Q4_0.gguf"})),
+            *("-m", setting.converted({16: halves, 8: "Q8_0.gguf", 4: "Q4_0.gguf"})),
             *("--host", "127.0.0.1", "--port", PORT),
             *("-t", str(setting.threads), "-tb", str(setting.threads)),
             *("-np", str(workload.streams), "-c", str(workload.streams * slot_tokens)),
@@ -81,11 +83,12 @@ def llama_cpp(setting: Setting, workload: Workload) -> Launch:
 
 
 def vllm(setting: Setting, workload: Workload) -> Launch:
+    dtype = "bfloat16" if HAS_AVX512 else "float32"  # With AVX2, its bfloat16 is far slower.
     # One command serves every workload, because each start takes about a minute.
     command = [
         *(setting.installed("vllm/bin/python"), "-m", "vllm.entrypoints.openai.api_server"),
         *("--model", setting.model if setting.width == 16 else setting.converted({8: "w8a8"})),
-        *("--host", "127.0.0.1", "--port", PORT, "--dtype", "bfloat16"),
+        *("--host", "127.0.0.1", "--port", PORT, "--dtype", dtype),
         *("--max-model-len", "8192", "--max-num-seqs", "64", "--no-enable-prefix-caching"),
         *("--generation-config", "vllm", "--disable-log-stats", "--disable-uvicorn-access-log"),
     ]
@@ -116,7 +119,7 @@ def openvino(setting: Setting, workload: Workload) -> Launch:
         group = 32 if workload.measure is decode else 64
         command += ["INFERENCE_PRECISION_HINT=f32", f"DYNAMIC_QUANTIZATION_GROUP_SIZE={group}"]
     elif workload.measure is not decode:
-        command += ["KV_CACHE_PRECISION=bf16"]
+        command += [f"KV_CACHE_PRECISION={'bf16' if HAS_AVX512 else 'f32'}"]
     return Launch(command)
 
 
