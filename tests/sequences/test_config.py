@@ -1,5 +1,6 @@
 import asyncio
 
+import onnxruntime
 import pytest
 
 from ropeway import ModelLoadError
@@ -116,6 +117,27 @@ def test_settings_without_effect_are_warned_of_by_name(tmp_path, caplog):
     load(tmp_path, IO + extras)
     for name in ("model_warmup", "KIND_GPU", "'odd'"):
         assert name in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("installed", "remedy"),
+    [([], "with onnxruntime-gpu"), (["CUDAExecutionProvider"], "could not start CUDA")],
+)
+def test_a_model_that_wants_a_gpu_asks_for_cuda_and_says_if_it_got_none(
+    tmp_path, caplog, monkeypatch, installed, remedy
+):
+    asked, open_session = [], onnxruntime.InferenceSession
+
+    def on_the_cpu(file, options, providers):
+        asked.extend(providers[:-1])
+        return open_session(file, options, providers=providers[-1:])
+
+    providers = [*installed, "CPUExecutionProvider"]
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: providers)
+    monkeypatch.setattr(onnxruntime, "InferenceSession", on_the_cpu)
+    load(tmp_path, IO + "instance_group { kind: KIND_GPU gpus: 1 }")
+    assert asked == [(name, {"device_id": 1}) for name in installed]
+    assert remedy in caplog.text
 
 
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):
