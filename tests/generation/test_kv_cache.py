@@ -82,7 +82,7 @@ def test_no_page_leaks():
 
 def test_two_requests_that_outgrow_the_pool_do_not_livelock():
     rig = Rig(FakeExecutor(page_count=32), prefill_token_budget=32, prefix_cache=False)
-    handles = [rig.submit(tag, prompt(200, tag), 250) for tag in range(2)]
+    handles = [rig.submit(tag, prompt(180, tag), 250) for tag in range(2)]
     with pytest.raises(ContextLengthError):
         rig.submit("too long", prompt(600))
     rig.run()

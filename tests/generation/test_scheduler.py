@@ -141,6 +141,18 @@ def test_a_higher_class_preempts_for_pages_but_only_if_that_lets_it_in():
     assert set(rig.tick()) == {"peer", "urgent"}
 
 
+@pytest.mark.parametrize(
+    ("max_tokens", "priority", "is_admitted"),
+    [(17, NORMAL, True), (18, NORMAL, False), (18, HIGH, True)],
+)
+def test_admission_leaves_room_to_grow_except_for_a_higher_class(max_tokens, priority, is_admitted):
+    rig = Rig(FakeExecutor(page_count=10))
+    rig.submit("running", prompt(47, 1), 100)  # 3 pages, and 4 for its next 64 tokens
+    rig.tick()
+    rig.submit("new", prompt(32, 2), max_tokens, priority=priority)
+    assert set(rig.tick()) == ({"running", "new"} if is_admitted else {"running"})
+
+
 def test_the_preempted_are_exempt_from_the_bound_and_the_timeout():
     rig = Rig(max_in_flight=1, max_queue_size=1, admission_timeout_ms=50)
     victim = rig.submit("victim", prompt(2), priority=BACKGROUND)

@@ -52,7 +52,7 @@ class KVCache:
         """Those under way. Such a job is admitted, but must be left out of batches."""
         self._query_tokens = self._hit_tokens = self._disk_hit_tokens = 0
 
-    def fits(self, job: Job, once_released: Sequence[Holding] = ()) -> bool:
+    def fits(self, job: Job, once_released: Sequence[Holding] = (), spared_pages: int = 0) -> bool:
         """Whether a waiting job's known tokens fit, supposing that these were released."""
         if self.slots and not (self._slot_pool.free_count or once_released):
             return False
@@ -64,7 +64,14 @@ class KVCache:
         shared = self._matched_pages(job, length).values()
         unheld = sum(holder_counts[page] <= releases.get(page, 0) for page in shared)
         new = (self._length_of(job) - length) * self._group_count
-        return unheld + new <= self.pool.free_count + freed
+        return unheld + new + spared_pages <= self.pool.free_count + freed
+
+    def pages_to_grow(self, job: Job, token_count: int) -> int:
+        """What a job takes, beyond its known tokens' pages, to sample up to so many more."""
+        # The last token that it samples is never stored.
+        end = len(job.work.token_ids) + min(token_count, job.work.tokens_left - 1)
+        length = max(self._length_of(job), job.capacity // self.page_tokens)
+        return max(0, -(-end // self.page_tokens) - length) * self._group_count
 
     def allocate(self, job: Job, running: Iterable[Job]) -> None:
         """Give a job that `fits` its slot, and pages for all its known tokens."""

@@ -30,6 +30,9 @@ from ropeway.generation.transfers import Holding, Transfers
 _MAX_DRAFT_TOKENS = 16
 _DRAFT_TOKENS_PER_TICK = 32  # shared out, so that drafts add little to any pause
 _LEAST_DRAFT_TOKENS = 2
+# A job that is preempted for pages loses them, and is computed again. Room for whole answers would
+# cost more: most requests stop far short of their `max_tokens`.
+_ROOM_TO_GROW_TOKENS = 64
 
 
 class StepScheduler(Intake[Job, TokenTranscript]):
@@ -118,7 +121,7 @@ class StepScheduler(Intake[Job, TokenTranscript]):
 
     def _admit(self, now: float) -> None:
         while job := self.queue.first(now):
-            if not self._has_room(job):
+            if not (self._has_place and self._leaves_room_to_grow(job)):
                 # Age moves a job up the queue, but only the class it was submitted in preempts.
                 job = self.queue.first_as_submitted()
                 if job is None or not self._make_room(job, now):
@@ -128,8 +131,14 @@ class StepScheduler(Intake[Job, TokenTranscript]):
             job.is_running = True
             job.aged_class = self.queue.aged_class(job.priority, job.waited_s)
 
-    def _has_room(self, job: Job) -> bool:
-        return len(self.running) < self._settings.max_in_flight and self.cache.fits(job)
+    @property
+    def _has_place(self) -> bool:
+        return len(self.running) < self._settings.max_in_flight
+
+    def _leaves_room_to_grow(self, job: Job) -> bool:
+        jobs = [*self.running.values(), job] if self.running else []
+        growth = sum([self.cache.pages_to_grow(each, _ROOM_TO_GROW_TOKENS) for each in jobs])
+        return self.cache.fits(job, spared_pages=growth)
 
     def _make_room(self, job: Job, now: float) -> bool:
         """Preempt as few jobs of lower classes as lets this one in, and none if that can't."""
@@ -143,11 +152,10 @@ class StepScheduler(Intake[Job, TokenTranscript]):
         ):
             return False
         for victim in lower:
-            has_slot = len(self.running) < self._settings.max_in_flight
-            if has_slot and self.cache.fits(job, self._pending_releases()):
+            if self._has_place and self.cache.fits(job, self._pending_releases()):
                 break
             self._preempt(victim, now)
-        return self._has_room(job)
+        return self._has_place and self.cache.fits(job)
 
     def _preempt(self, job: Job, now: float) -> None:
         job.ever_computed = max(job.ever_computed, job.computed)
