@@ -89,5 +89,6 @@ def _resident_mb(pid: int) -> float:
     """Of a process and its descendants."""
     folder = Path(f"/proc/{pid}")
     own_kib = sum(map(int, re.findall(r"VmRSS:\s+(\d+)", (folder / "status").read_text())))
-    children = (folder / f"task/{pid}/children").read_text().split()
+    # A child is listed under the thread that started it.
+    children = " ".join(path.read_text() for path in folder.glob("task/*/children")).split()
     return own_kib * 1024 / 1e6 + sum(_resident_mb(int(child)) for child in children)
