@@ -7,12 +7,14 @@ drifts: the better of the two is the peak. Other flags go to `ropeway serve`. Li
 
 import argparse
 import asyncio
+import os
 import sys
 import tempfile
 import time
 from itertools import pairwise
 from pathlib import Path
 
+import uvloop
 from soaking.checks import HELD, judge
 from soaking.load import connected
 from soaking.record import Ledger, Record, Sample, per_second
@@ -85,7 +87,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         log = arguments.log or Path(folder, "server.log")
         with serving(arguments.model, flags, log) as server:
-            verdicts = list(judge(asyncio.run(soak(server, arguments))))
+            # Real clients have cores of their own. These still get their share of the server's, but
+            # wait their turn when they wake. It is set only now, or the server would inherit it.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            verdicts = list(judge(uvloop.run(soak(server, arguments))))
     for name, has_passed, figures in verdicts:
         print(f"{'ok  ' if has_passed else 'FAIL'} {name}: {figures}")
     sys.exit(not all(verdict.has_passed for verdict in verdicts))
