@@ -2,7 +2,7 @@
 
 import pytest
 
-from ropeway import InferenceEngine, RequestAbortedError
+from ropeway import InferenceEngine, Priority, RequestAbortedError
 from ropeway.storage.directory import StateDirectory
 from tests.generation.test_engine import PATIENCE_S, request
 from tests.generation.test_kv_cache import cached_tokens
@@ -107,3 +107,16 @@ def test_pages_outlive_an_abort_until_the_read_into_them_ends(blobs):
     assert (rig.tick(), rig.used_pages) == ({}, 7)
     rig.run()
     assert rig.used_pages == 0
+
+
+def test_a_request_that_preempts_a_load_gets_its_pages_when_the_read_ends(blobs):
+    cached_tokens(Rig(blobs=blobs), prompt(150))
+    rig = Rig(FakeExecutor(20), blobs=blobs)
+    rig.submit("loading", prompt(150), 1, priority=Priority.BACKGROUND)
+    rig.tick()
+    rig.submit("peer", prompt(120, 1), 100, priority=Priority.HIGH)
+    rig.tick()
+    rig.submit("urgent", prompt(140, 2), 100, priority=Priority.HIGH)
+    assert (rig.tick(), rig.scheduler.stats.preemptions) == ({"peer": 1}, 1)
+    rig.reader.run()
+    assert set(rig.tick()) == {"peer", "urgent"}

@@ -41,3 +41,13 @@ def test_a_prefix_whose_window_was_evicted_is_not_reused_but_a_longer_one_is():
 
     assert after_eviction(prompt(70) + prompt(9, 1)) == 0
     assert after_eviction(prompt(200)) == 192
+
+
+def test_a_full_window_needs_no_room_to_grow():
+    rig = Rig(FakeExecutor(page_count=8, windows=(20,)))
+    rig.submit("running", prompt(40, 1), 80)
+    rig.tick()
+    rig.submit("new", prompt(40, 2), 80)
+    assert set(rig.tick()) == {"running", "new"}
+    rig.run()
+    assert rig.scheduler.stats.preemptions == 0

@@ -20,6 +20,8 @@ class Job(PriorityRequest[TokenTranscript]):
 
     is_running: bool = False
     aged_class: int = 0
+    has_preempted: bool = False
+    """It waits for pages that its victims have yet to give back."""
     planned: int = 0
     """Positions below this are computed, or in a batch that is not committed yet."""
     computed: int = 0

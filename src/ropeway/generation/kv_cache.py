@@ -69,9 +69,12 @@ class KVCache:
     def pages_to_grow(self, job: Job, token_count: int) -> int:
         """What a job takes, beyond its known tokens' pages, to sample up to so many more."""
         # The last token that it samples is never stored.
-        end = len(job.work.token_ids) + min(token_count, job.work.tokens_left - 1)
+        known = len(job.work.token_ids)
+        end = known + min(token_count, job.work.tokens_left - 1)
         length = max(self._length_of(job), job.capacity // self.page_tokens)
-        return max(0, -(-end // self.page_tokens) - length) * self._group_count
+        # A group whose window is full gives back a page for each that it takes.
+        growing = self._group_count - sum([size <= known for _, size in self._windowed_groups])
+        return max(0, -(-end // self.page_tokens) - length) * growing
 
     def allocate(self, job: Job, running: Iterable[Job]) -> None:
         """Give a job that `fits` its slot, and pages for all its known tokens."""

@@ -30,8 +30,8 @@ from ropeway.generation.transfers import Holding, Transfers
 _MAX_DRAFT_TOKENS = 16
 _DRAFT_TOKENS_PER_TICK = 32  # shared out, so that drafts add little to any pause
 _LEAST_DRAFT_TOKENS = 2
-# A job that is preempted for pages loses them, and is computed again. Room for whole answers would
-# cost more: most requests stop far short of their `max_tokens`.
+# A full pool soon reuses a preempted job's pages, and the job is computed again. Room for whole
+# answers would cost more: most requests stop far short of their `max_tokens`.
 _ROOM_TO_GROW_TOKENS = 64
 
 
@@ -128,7 +128,7 @@ class StepScheduler(Intake[Job, TokenTranscript]):
                     return
             self.cache.allocate(job, self.running.values())
             self._start_running(job, now)
-            job.is_running = True
+            job.is_running, job.has_preempted = True, False
             job.aged_class = self.queue.aged_class(job.priority, job.waited_s)
 
     @property
@@ -143,7 +143,7 @@ class StepScheduler(Intake[Job, TokenTranscript]):
     def _make_room(self, job: Job, now: float) -> bool:
         """Preempt as few jobs of lower classes as lets this one in, and none if that can't."""
         lower = [other for other in self.running.values() if other.aged_class < job.priority]
-        if not lower:
+        if not (lower or job.has_preempted):
             return False
         lower.sort(key=Job.place, reverse=True)
         pending = self._pending_releases()
@@ -155,6 +155,7 @@ class StepScheduler(Intake[Job, TokenTranscript]):
             if self._has_place and self.cache.fits(job, self._pending_releases()):
                 break
             self._preempt(victim, now)
+            job.has_preempted = True
         return self._has_place and self.cache.fits(job)
 
     def _preempt(self, job: Job, now: float) -> None:

@@ -32,7 +32,7 @@ const REASONS = {
 function shortage(request) {
   return request.batch_full_ms >= (request.waiting_ms + request.preempted_ms) / 2
     ? " Every place in the batch was taken."
-    : " The batch had a place free, so it lacked KV pages or came during a long tick.";
+    : " The batch had a place free, so KV pages were short or it came during a long tick.";
 }
 
 function sharing(request, phase) {
