@@ -9,7 +9,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from .record import Sample
 
 MAX_IN_FLIGHT = 16
-# Small enough that the pool runs out and the queue overflows, many times.
+# Small enough that requests wait for pages and the queue overflows.
 _LIMITS = (
     *("--max-in-flight", str(MAX_IN_FLIGHT), "--kv-cache-tokens", "3072"),
     *("--max-queue-size", "32", "--admission-timeout-ms", "8000", "--priority-aging-ms", "6000"),
@@ -89,6 +89,9 @@ def _resident_mb(pid: int) -> float:
     """Of a process and its descendants."""
     folder = Path(f"/proc/{pid}")
     own_kib = sum(map(int, re.findall(r"VmRSS:\s+(\d+)", (folder / "status").read_text())))
-    # A child is listed under the thread that started it.
-    children = " ".join(path.read_text() for path in folder.glob("task/*/children")).split()
+    children = []
+    # A child is listed under the thread that started it, and a thread may end at any time.
+    for path in folder.glob("task/*/children"):
+        with suppress(OSError):
+            children += path.read_text().split()
     return own_kib * 1024 / 1e6 + sum(_resident_mb(int(child)) for child in children)
