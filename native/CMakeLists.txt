@@ -7,7 +7,7 @@ add_compile_options(-ffp-contract=off -fno-strict-aliasing -fno-math-errno -Wall
 
 add_library(ropeway_cpu STATIC
   cpu.cpp linear.cpp matrix.cpp paged_attention.cpp program.cpp runner.cpp sampler.cpp
-  thread_pool.cpp experts.cpp recurrent_state.cpp blocks.cpp matrix_blocks.cpp)
+  seats.cpp thread_pool.cpp experts.cpp recurrent_state.cpp blocks.cpp matrix_blocks.cpp)
 target_include_directories(ropeway_cpu PUBLIC .)
 target_link_libraries(ropeway_cpu PUBLIC Threads::Threads)
 

@@ -9,6 +9,8 @@ namespace {
 // Longer than the gaps within a forward pass, and shorter than the gap between two of them, when
 // the core is better spent on HTTP.
 constexpr std::chrono::microseconds kSpinTime{100};
+// About what moving a thread costs.
+constexpr std::chrono::microseconds kLookAroundTime{25};
 constexpr int kSpinsPerClockRead = 32;
 constexpr int kMaxThreads = 1024;
 
@@ -40,16 +42,19 @@ int checked_thread_count(int count) {
 
 }  // namespace
 
-template <class Ready>
-void ThreadPool::Signal::wait(const Ready& ready) {
-  if (ready()) return;
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-  do {
-    for (int spin = 0; spin < kSpinsPerClockRead; ++spin) {
-      if (ready()) return;
-      pause_briefly();
-    }
-  } while (std::chrono::steady_clock::now() < deadline);
+template <class Ready, class LookAround>
+void ThreadPool::Signal::wait(const Ready& ready, const LookAround& look_around) {
+  for (int looks_left = kSpinTime / kLookAroundTime; looks_left > 0; --looks_left) {
+    if (ready()) return;
+    const auto deadline = std::chrono::steady_clock::now() + kLookAroundTime;
+    do {
+      for (int spin = 0; spin < kSpinsPerClockRead; ++spin) {
+        if (ready()) return;
+        pause_briefly();
+      }
+    } while (std::chrono::steady_clock::now() < deadline);
+    look_around();
+  }
   std::unique_lock lock(mutex);
   ++sleeper_count;
   changed.wait(lock, ready);
@@ -64,7 +69,8 @@ void ThreadPool::Signal::notify() {
   changed.notify_all();
 }
 
-ThreadPool::ThreadPool(int thread_count) : shares_(checked_thread_count(thread_count)) {
+ThreadPool::ThreadPool(int thread_count)
+    : shares_(checked_thread_count(thread_count)), seats_(thread_count) {
   try {
     for (int thread = 1; thread < thread_count; ++thread) {
       workers_.emplace_back([this, thread] { work(thread); });
@@ -93,17 +99,20 @@ void ThreadPool::run_job(int task_count) {
   ++job_number_;
   job_posted_.notify();
   drain(0);
-  job_finished_.wait([this] { return unfinished_count_.load() == 0; });
+  job_finished_.wait([this] { return unfinished_count_.load() == 0; },
+                     [this] { seats_.lend_to_worker(); });
 }
 
 void ThreadPool::drain(int thread) {
   int done_count = 0;
+  seats_.sit(thread);
   for (int offset = 0; offset < thread_count(); ++offset) {
     auto& range = shares_[(thread + offset) % thread_count()].range;
     for (int task; (task = claim(range, offset == 0)) >= 0; ++done_count) {
       job_.call(job_.body, task, thread);
     }
   }
+  seats_.stand(thread);
   if (done_count > 0 && unfinished_count_.fetch_sub(done_count) == done_count) {
     job_finished_.notify();
   }
@@ -111,10 +120,14 @@ void ThreadPool::drain(int thread) {
 
 void ThreadPool::work(int thread) {
   for (uint64_t seen = 0;;) {
-    job_posted_.wait([&] { return job_number_.load() != seen; });
+    job_posted_.wait([&] { return job_number_.load() != seen; },
+                     [&] {
+                       if (thread == 1) seats_.swap_with_caller();  // One is enough to watch it.
+                     });
     seen = job_number_.load();
     if (stopping_) return;
     drain(thread);
+    seats_.end_loan(thread);
   }
 }
 

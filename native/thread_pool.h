@@ -8,12 +8,14 @@
 #include <thread>
 #include <vector>
 
+#include "seats.h"
+
 namespace ropeway {
 
 // Each thread starts on its own contiguous share of a job's tasks, so that it can prefetch what it
 // will do next, and then takes tasks from the far end of the others' shares. A job is over when its
 // tasks are, not when every thread has shown up: one that has lost its core holds up no task but
-// the one it is in.
+// the one it is in, and may be lent a core to finish that.
 class ThreadPool {
  public:
   explicit ThreadPool(int thread_count);
@@ -55,8 +57,9 @@ class ThreadPool {
     std::mutex mutex;
     std::condition_variable changed;
 
-    template <class Ready>
-    void wait(const Ready& ready);
+    // Calls `look_around` now and then while it spins.
+    template <class Ready, class LookAround>
+    void wait(const Ready& ready, const LookAround& look_around);
     void notify();
   };
 
@@ -66,6 +69,7 @@ class ThreadPool {
   void stop();
 
   std::vector<Share> shares_;
+  Seats seats_;
   Job job_{};  // Read only after claiming a task, which keeps the job from ending.
   alignas(128) std::atomic<uint64_t> job_number_{0};
   std::atomic<bool> stopping_{false};

@@ -1,5 +1,8 @@
 // Every task must run once, on a thread that nothing else is using, and its writes must reach the
-// caller. The counts are plain integers, so that ThreadSanitizer sees any race.
+// caller, which is never left pinned. The counts are plain integers, so that ThreadSanitizer sees
+// any race.
+#include <sched.h>
+
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -8,22 +11,39 @@
 
 #include "thread_pool.h"
 
+int allowed_core_count() {
+#if defined(__linux__)
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
+#endif
+  return 0;
+}
+
+void take_long(bool sleeps) {
+  const auto end = std::chrono::steady_clock::now() + std::chrono::milliseconds(3);
+  if (sleeps) std::this_thread::sleep_until(end);
+  while (std::chrono::steady_clock::now() < end) continue;
+}
+
 int main() {
+  const int core_count = allowed_core_count();
   std::mt19937 random(1);
   for (int thread_count : {1, 2, 3, 8}) {
     ropeway::ThreadPool pool(thread_count);
     for (int job = 0; job < 2000; ++job) {
       std::vector<int> runs(random() % 40), runs_by_thread(thread_count);
-      const int slow_task = job % 50 == 0 ? random() % 40 : -1;
+      // A task that sleeps is offered a loan. One that spins is too, if threads outnumber cores.
+      const int slow_task = job % 10 == 0 ? random() % 40 : -1;
       // Pauses longer than a spin send the workers, and then the caller, to sleep.
       if (job % 70 == 0) std::this_thread::sleep_for(std::chrono::microseconds(300));
       pool.run(runs.size(), [&](int task, int thread) {
-        if (task == slow_task) std::this_thread::sleep_for(std::chrono::microseconds(300));
+        if (task == slow_task) take_long(job % 20 == 0);
         ++runs[task];
         ++runs_by_thread[thread];
       });
       const int total = std::accumulate(runs_by_thread.begin(), runs_by_thread.end(), 0);
-      if (total != std::ssize(runs) || std::ranges::count(runs, 1) != total) {
+      if (total != std::ssize(runs) || std::ranges::count(runs, 1) != total ||
+          allowed_core_count() != core_count) {
         std::printf("FAILED in job %d of %d threads\n", job, thread_count);
         return 1;
       }

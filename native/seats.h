@@ -1,0 +1,48 @@
+// Which core each thread of a pool is working on, and the loan of a core to one that lost its own.
+//
+// A thread that is descheduled in the middle of a task holds up the whole job, and Linux leaves a
+// thread that ran so recently where it is, even with another core idle. So a thread that is waiting
+// moves it. This does nothing on other systems, or where the pool leaves cores to spare.
+#pragma once
+
+#include <pthread.h>
+
+#include <atomic>
+#include <ctime>
+#include <vector>
+
+namespace ropeway {
+
+class Seats {
+ public:
+  explicit Seats(int thread_count);
+
+  // A thread is seated while it may hold a task. Only then can another move it.
+  void sit(int thread);
+  void stand(int thread);
+
+  // For thread 0: lets a worker that has lost its core finish its task on this one.
+  void lend_to_worker();
+  // For a worker that has stood up: gives such a core back.
+  void end_loan(int thread);
+  // For an idle worker: changes places with thread 0 if that has lost its core.
+  void swap_with_caller();
+
+ private:
+  static constexpr int kNoCore = -1, kBeingMoved = -2;
+
+  struct alignas(128) Seat {
+    std::atomic<int> core{kNoCore};
+    std::atomic<int> core_to_return_to{kNoCore};
+    std::atomic<clockid_t> cpu_clock{};
+    pthread_t thread{};
+  };
+
+  // Brings a seated thread that is not running to `here`. Returns the core it left, or kNoCore.
+  static int fetch_if_stalled(Seat& seat, int here, bool must_return);
+
+  std::vector<Seat> seats_;
+  bool lends_ = false;
+};
+
+}  // namespace ropeway
