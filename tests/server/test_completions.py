@@ -60,6 +60,8 @@ def test_characters_split_over_tokens(start_server):
     logprobs = server.complete(logprobs=0).choices[0].logprobs
     assert logprobs.tokens[:2] == ["a", "bytes:\\xf0"]
     assert logprobs.text_offset == [0, 1, 1, 1, 1, 2, 2, 2, 3, 4]
+    texts = [chunk.choices[0].text for chunk in server.complete(stream=True)]
+    assert texts == ["a", "", "", "", "🦩", "", "", "뷁", "b", ""]
 
 
 def test_text_that_looks_like_the_protocol_stays_text(start_server):

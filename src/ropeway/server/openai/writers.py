@@ -54,7 +54,8 @@ class ChoicesWriter(ABC):
     def stream_chunk(self, chunk: TokenChunk) -> bytes:
         frame = self._text_frames.get(chunk.index)
         if frame and not chunk.finish_reason:
-            return orjson.dumps(chunk.text).join(frame) if chunk.text else b""
+            # Even an empty text, as for half a character: clients time a stream by its events.
+            return orjson.dumps(chunk.text).join(frame)
         if self._is_plain_text and not frame:
             # Nearly all events differ only in their text, so the rest is serialized once.
             event = self._choice_event(chunk.index, self._text_fields(_TEXT_PLACEHOLDER))
