@@ -12,6 +12,9 @@ constexpr int kMinTasksPerThread = 4;
 // rows from the others' caches does, so it keeps to a band of rows.
 constexpr int kMinTilesPerOwnBand = 8;
 
+// About what memory can deliver between two products, and well within a core's own cache.
+constexpr size_t kBytesFetchedWhileWaiting = 192 << 10;
+
 // How a product is cut into tasks: every panel, for each band of tiles.
 struct Split {
   int panel_count;
@@ -92,8 +95,10 @@ void LinearRunner::run(const Linear& step, Rows input, Rows output, const Matrix
     const bool goes_on = task >= pool.first_task(split.task_count(), thread) &&
                          task + 1 < pool.first_task(split.task_count(), thread + 1);
     const Matrix& upcoming = goes_on ? matrix : following;
-    const int upcoming_task =
-        goes_on ? task + 1 : pool.first_task(following_split.task_count(), thread);
+    const int following_task = pool.first_task(following_split.task_count(), thread);
+    const int upcoming_task = goes_on ? task + 1 : following_task;
+    pool.fetch_while_waiting(thread, following.panel(following_task % following.panel_count()),
+                             kBytesFetchedWhileWaiting);
     const int band = task / split.panel_count;
     matrix.kernels().multiply_panel(
         product,

@@ -12,6 +12,7 @@ constexpr std::chrono::microseconds kSpinTime{100};
 // About what moving a thread costs.
 constexpr std::chrono::microseconds kLookAroundTime{25};
 constexpr int kSpinsPerClockRead = 32;
+constexpr int kLineBytes = 64, kLinesPerSpin = 2;
 constexpr int kMaxThreads = 1024;
 
 void pause_briefly() {
@@ -42,15 +43,23 @@ int checked_thread_count(int count) {
 
 }  // namespace
 
+bool ThreadPool::Wish::fetch_some() {
+  if (address >= end) return false;
+  for (int line = 0; line < kLinesPerSpin; ++line, address += kLineBytes) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  }
+  return true;
+}
+
 template <class Ready, class LookAround>
-void ThreadPool::Signal::wait(const Ready& ready, const LookAround& look_around) {
+void ThreadPool::Signal::wait(const Ready& ready, const LookAround& look_around, Wish& wish) {
   for (int looks_left = kSpinTime / kLookAroundTime; looks_left > 0; --looks_left) {
     if (ready()) return;
     const auto deadline = std::chrono::steady_clock::now() + kLookAroundTime;
     do {
       for (int spin = 0; spin < kSpinsPerClockRead; ++spin) {
         if (ready()) return;
-        pause_briefly();
+        if (!wish.fetch_some()) pause_briefly();
       }
     } while (std::chrono::steady_clock::now() < deadline);
     look_around();
@@ -70,7 +79,7 @@ void ThreadPool::Signal::notify() {
 }
 
 ThreadPool::ThreadPool(int thread_count)
-    : shares_(checked_thread_count(thread_count)), seats_(thread_count) {
+    : shares_(checked_thread_count(thread_count)), wishes_(thread_count), seats_(thread_count) {
   try {
     for (int thread = 1; thread < thread_count; ++thread) {
       workers_.emplace_back([this, thread] { work(thread); });
@@ -100,7 +109,7 @@ void ThreadPool::run_job(int task_count) {
   job_posted_.notify();
   drain(0);
   job_finished_.wait([this] { return unfinished_count_.load() == 0; },
-                     [this] { seats_.lend_to_worker(); });
+                     [this] { seats_.lend_to_worker(); }, wishes_[0]);
 }
 
 void ThreadPool::drain(int thread) {
@@ -123,7 +132,8 @@ void ThreadPool::work(int thread) {
     job_posted_.wait([&] { return job_number_.load() != seen; },
                      [&] {
                        if (thread == 1) seats_.swap_with_caller();  // One is enough to watch it.
-                     });
+                     },
+                     wishes_[thread]);
     seen = job_number_.load();
     if (stopping_) return;
     drain(thread);

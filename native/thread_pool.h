@@ -42,7 +42,21 @@ class ThreadPool {
     run_job(task_count);
   }
 
+  // For a task to name what its thread will read in a later job. Waiting for that job, the thread
+  // draws it into its cache, so that memory stays busy while one thread works alone.
+  void fetch_while_waiting(int thread, const void* memory, size_t byte_count) {
+    const auto address = reinterpret_cast<uintptr_t>(memory);
+    wishes_[thread] = {address, address + byte_count};
+  }
+
  private:
+  struct alignas(128) Wish {
+    uintptr_t address = 0;
+    uintptr_t end = 0;
+
+    // False once it has all been fetched.
+    bool fetch_some();
+  };
   struct Job {
     const void* body;
     void (*call)(const void* body, int task, int thread);
@@ -59,7 +73,7 @@ class ThreadPool {
 
     // Calls `look_around` now and then while it spins.
     template <class Ready, class LookAround>
-    void wait(const Ready& ready, const LookAround& look_around);
+    void wait(const Ready& ready, const LookAround& look_around, Wish& wish);
     void notify();
   };
 
@@ -69,6 +83,7 @@ class ThreadPool {
   void stop();
 
   std::vector<Share> shares_;
+  std::vector<Wish> wishes_;
   Seats seats_;
   Job job_{};  // Read only after claiming a task, which keeps the job from ending.
   alignas(128) std::atomic<uint64_t> job_number_{0};

@@ -13,7 +13,7 @@ namespace ropeway {
 namespace {
 
 // How far a lone tile fetches ahead of itself: enough to cover memory latency at full bandwidth.
-constexpr int kStreamAheadBytes = 4096;
+constexpr int kStreamAheadBytes = 6144;
 
 // Bias, activation, gate and residual, for a tile of finished products.
 void finish_tile(const Product& product, int panel, int first_row, int row_count,
