@@ -141,6 +141,7 @@ struct QueryTile {
   int first_query;
   int query_count;
   float scale;
+  const QueryTile* upcoming;  // The one that its thread expects next, to draw into the cache.
 };
 
 // A query's attention over some keys: `padded_dim` weighted sums, then the top score and the sum

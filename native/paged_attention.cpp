@@ -131,14 +131,15 @@ void PagedAttention::cut_tiles(int step_index, std::span<const TokenRow> tokens,
     for (const auto [segment, first, count] : runs) {
       const int query_count = count * group_size;
       for (int query = 0; query < query_count; query += cpu_.kernels.tile_rows) {
-        tiles_.push_back({cache, &segment->page_ids[step.cache_group], group_count(),
-                          program_.cache_windows[step.cache_group], heads[first] + offset,
-                          heads.stride, output[first] + offset, output.stride, group_size,
-                          tokens[first].position(), query,
-                          std::min(cpu_.kernels.tile_rows, query_count - query), step.scale});
+        tiles_.push_back(
+            {cache, &segment->page_ids[step.cache_group], group_count(),
+             program_.cache_windows[step.cache_group], heads[first] + offset, heads.stride,
+             output[first] + offset, output.stride, group_size, tokens[first].position(), query,
+             std::min(cpu_.kernels.tile_rows, query_count - query), step.scale, nullptr});
       }
     }
   }
+  for (QueryTile& tile : tiles_) tile.upcoming = std::min(&tile + 1, &tiles_.back());
 }
 
 void PagedAttention::attend(int step_index, std::span<const TokenRow> tokens, Rows heads,

@@ -16,6 +16,9 @@ constexpr int kQueryStride = kMaxHeadDim + kChunkWords;
 constexpr int kScoreStride = kBlockKeys + kChunkWords;
 constexpr int kPanelPages = (kPanelColumns + kPageTokens - 1) / kPageTokens;
 
+// A tile of decodes, which is bound by memory and leaves half the registers free.
+constexpr bool is_short(int row_count) { return 2 * row_count <= kTileRows; }
+
 // The words that a page has of one head's keys, and as many of its values.
 template <class F>
 ROPEWAY_INLINE int key_words(const HeadCache& cache) {
@@ -88,25 +91,70 @@ void encode_queries(const QueryTile& tile, Word* encoded) {
   }
 }
 
-// A block's pages, followed by those that come after it. Past the end the last page repeats.
+// The keys of a block that some query of a tile sees.
 struct BlockPages {
-  static constexpr int kAhead = 2 * kPanelPages;
+  static constexpr int kAhead = 4;
+  int first_key;
+  int key_count;
+  // Followed by those that come after the block. Past the end the last page repeats.
   const Word* keys[kBlockKeys / kPageTokens + kAhead];
+
+  ROPEWAY_INLINE BlockPages(const QueryTile& tile, int block) {
+    // Skipping whole pages leaves each key in its lane, and so each sum in its order.
+    first_key = larger(block * kBlockKeys, expired_keys(tile, 0) / kPageTokens * kPageTokens);
+    const int end_key = visible_keys(tile, tile.query_count - 1);
+    key_count = smaller((block + 1) * kBlockKeys, end_key) - first_key;
+    const int first_index = first_key / kPageTokens, last_index = (end_key - 1) / kPageTokens;
+    for (int i = 0; i < kBlockKeys / kPageTokens + kAhead; ++i) {
+      const int page_id = tile.page_ids[smaller(first_index + i, last_index) * tile.page_id_stride];
+      keys[i] = tile.cache.first_page + page_id * tile.cache.page_stride_words;
+    }
+  }
 };
 
-template <class F, int Rows>
-ROPEWAY_INLINE void score_keys(const HeadCache& cache, const BlockPages& pages, int key_count,
-                               const Word* queries, float* scores) {
-  const int page_words = key_words<F>(cache);
-  for (int first_key = 0; first_key < key_count; first_key += kPanelColumns) {
-    const Word* const* page = pages.keys + first_key / kPageTokens;
-    Floats sums[Rows][kPanelVectors] = {};
-    const Word* query = queries;
-    for (int word = 0; word < page_words; word += kPageTokens, query += F::kParts) {
-      // Pages are scattered, so the processor cannot guess the next.
+// The block that a thread is likely to take after this one.
+ROPEWAY_INLINE BlockPages upcoming_pages(const QueryTile& tile, int block) {
+  if (block + 1 < block_count(tile, tile.query_count - 1)) return {tile, block + 1};
+  return {*tile.upcoming, expired_keys(*tile.upcoming, 0) / kBlockKeys};
+}
+
+template <int Panels, int Rows>
+ROPEWAY_INLINE void store_sums(const Floats (&sums)[Panels][Rows][kPanelVectors], float* to,
+                               int row_stride) {
+  ROPEWAY_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    ROPEWAY_UNROLL
+    for (int v = 0; v < Panels * kPanelVectors; ++v) {
+      store(to + row * row_stride + v * kLanes, sums[v / kPanelVectors][row][v % kPanelVectors]);
+    }
+  }
+}
+
+// Calls `body.operator()<Panels>(first)` along `count` columns. A short tile takes two panels at a
+// time, or it would have too few sums to hide their latency.
+template <int Rows, class Body>
+ROPEWAY_INLINE void for_each_panel(int count, const Body& body) {
+  int first = 0;
+  if constexpr (is_short(Rows)) {
+    for (; first + kPanelColumns < count; first += 2 * kPanelColumns) {
+      body.template operator()<2>(first);
+    }
+  }
+  for (; first < count; first += kPanelColumns) body.template operator()<1>(first);
+}
+
+// Pages are scattered, so the processor cannot guess the next. This fetches the values meanwhile.
+template <class F, int Rows, int Panels>
+ROPEWAY_INLINE void score_keys(const Word* const* pages, int page_words, const Word* queries,
+                               float* scores) {
+  Floats sums[Panels][Rows][kPanelVectors] = {};
+  for (int word = 0; word < page_words; word += kPageTokens, queries += F::kParts) {
+    ROPEWAY_UNROLL
+    for (int panel = 0; panel < Panels; ++panel) {
+      const Word* const* page = pages + panel * kPanelPages;
       ROPEWAY_UNROLL
       for (int i = 0; i < kPanelPages; ++i) {
-        __builtin_prefetch(page[BlockPages::kAhead + i] + word, 0, 2);
+        if (!is_short(Rows)) __builtin_prefetch(page[BlockPages::kAhead + i] + word, 0, 2);
         __builtin_prefetch(page[i] + page_words + word, 0, 2);
       }
       Words keys[kPanelVectors];
@@ -114,99 +162,103 @@ ROPEWAY_INLINE void score_keys(const HeadCache& cache, const BlockPages& pages, 
       for (int v = 0; v < kPanelVectors; ++v) {
         keys[v] = load<Words>(page[v * kLanes / kPageTokens] + word + v * kLanes % kPageTokens);
       }
-      multiply_step<F, kQueryStride>(sums, query, keys);
-    }
-    ROPEWAY_UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      ROPEWAY_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) {
-        store(scores + row * kScoreStride + first_key + v * kLanes, sums[row][v]);
-      }
+      multiply_step<F, kQueryStride>(sums[panel], queries, keys);
     }
   }
+  store_sums(sums, scores, kScoreStride);
 }
 
-// Turns one query's scores into weights, in place, and notes their peak and sum.
-template <class F>
-void weigh_scores(float* scores, int expired_count, int visible_count, int key_count,
-                  float* peak_and_sum) {
-  constexpr int kDegree = F::kInputsPerWord == 2 ? 3 : 6;
+// Rules out the keys that a query may not see, and returns the top score of the others.
+ROPEWAY_INLINE float mask_scores(float* scores, int expired_count, int visible_count,
+                                 int key_count) {
   for (int i = 0; i < smaller(expired_count, key_count); ++i) scores[i] = -kInfinity;
   for (int i = visible_count / kLanes * kLanes; i < key_count; i += kLanes) {
     const Ints visible = kLaneNumbers + i < visible_count;
     store(scores + i, visible ? load<Floats>(scores + i) : splat(-kInfinity));
   }
-  Floats peaks = splat(-1e30f), sums = {};
+  Floats peaks = splat(-1e30f);
   for (int i = 0; i < key_count; i += kLanes) peaks = larger(peaks, load<Floats>(scores + i));
-  const float peak = lane_max(peaks);
-  for (int i = 0; i < key_count; i += kLanes) {
-    const Floats weights = power_of_two<kDegree>(load<Floats>(scores + i) - peak);
-    sums += weights;
-    F::store_inputs(reinterpret_cast<Word*>(scores) + i / F::kInputsPerWord, weights);
-  }
-  peak_and_sum[0] = peak;
-  peak_and_sum[1] = lane_sum(sums);
+  return lane_max(peaks);
 }
 
-template <class F, int Rows>
-ROPEWAY_INLINE void sum_values(const HeadCache& cache, const BlockPages& pages, int key_count,
-                               const Word* weights, float* partials) {
-  const int padded_dim = cache.padded_dim, page_words = key_words<F>(cache);
-  for (int first_dim = 0; first_dim < padded_dim; first_dim += kPanelColumns) {
-    Floats sums[Rows][kPanelVectors] = {};
-    Words values[kPanelVectors];
-    const Word* weight = weights;
-    for (int first_key = 0; first_key < key_count; first_key += kPageTokens) {
-      const Word* from = pages.keys[first_key / kPageTokens] + page_words + first_dim;
-      int keys_left = smaller(kPageTokens, key_count - first_key);
-      for (; keys_left >= F::kWeightsPerWord; keys_left -= F::kWeightsPerWord) {
-        load_panel_row(values, from);
-        multiply_step<F, kScoreStride>(sums, weight, values);
-        from += padded_dim;
-        weight += F::kParts;
-      }
-      if (F::kWeightsPerWord == 2 && keys_left == 1) {
-        // The other half of each word is the page's last owner's, and zero times NaN is NaN.
-        load_panel_row(values, from);
-        ROPEWAY_UNROLL
-        for (int v = 0; v < kPanelVectors; ++v) values[v] &= 0xFFFF;
-        multiply_step<F, kScoreStride>(sums, weight, values);
-      }
-    }
-    ROPEWAY_UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      ROPEWAY_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) {
-        store(partials + row * (padded_dim + kPartialExtraFloats) + first_dim + v * kLanes,
-              sums[row][v]);
-      }
-    }
+// Turns each query's scores into weights, in place, and notes their peak and sum.
+template <class F>
+void weigh_scores(const QueryTile& tile, const BlockPages& pages, float* scores, float* partials) {
+  const int key_count = pages.key_count, dim = tile.cache.padded_dim, row_count = tile.query_count;
+  // All the peaks come first, so that no row waits for its own.
+  float peaks[kTileRows];
+  int visible_count = visible_keys(tile, 0) - pages.first_key;
+  for (int row = 0, head = tile.first_query % tile.group_size; row < row_count; ++row) {
+    peaks[row] = mask_scores(scores + row * kScoreStride, visible_count - tile.window,
+                             larger(0, visible_count), key_count);
+    if (++head == tile.group_size) head = 0, ++visible_count;
   }
+  for (int row = 0; row < row_count; ++row, scores += kScoreStride) {
+    const float peak = peaks[row];
+    Floats sums = {};
+    for (int i = 0; i < key_count; i += kLanes) {
+      const Floats powers = load<Floats>(scores + i) - peak;
+      const Floats weights =
+          F::kInputsPerWord == 2 ? rough_power_of_two(powers) : power_of_two(powers);
+      sums += weights;
+      F::store_inputs(reinterpret_cast<Word*>(scores) + i / F::kInputsPerWord, weights);
+    }
+    float* peak_and_sum = partials + row * (dim + kPartialExtraFloats) + dim;
+    peak_and_sum[0] = peak;
+    peak_and_sum[1] = lane_sum(sums);
+  }
+}
+
+// A short tile fetches the upcoming keys meanwhile, so that memory is never idle.
+template <class F, int Rows, int Panels>
+ROPEWAY_INLINE void sum_values(const HeadCache& cache, const BlockPages& pages,
+                               const BlockPages& upcoming, int first_dim, const Word* weights,
+                               float* partials) {
+  const int padded_dim = cache.padded_dim, page_words = key_words<F>(cache);
+  Floats sums[Panels][Rows][kPanelVectors] = {};
+  for (int first_key = 0; first_key < pages.key_count; first_key += kPageTokens) {
+    const Word* from = pages.keys[first_key / kPageTokens] + page_words + first_dim;
+    const Word* ahead = upcoming.keys[first_key / kPageTokens] + first_dim;
+    const auto step = [&](Word kept_bits) ROPEWAY_INLINE_LAMBDA {
+      ROPEWAY_UNROLL
+      for (int panel = 0; panel < Panels; ++panel) {
+        Words values[kPanelVectors];
+        ROPEWAY_UNROLL
+        for (int v = 0; v < kPanelVectors; ++v) {
+          const int offset = panel * kPanelColumns + v * kLanes;
+          if (is_short(Rows) && offset % kChunkWords == 0) {
+            __builtin_prefetch(ahead + offset, 0, 2);
+          }
+          values[v] = load<Words>(from + offset) & kept_bits;
+        }
+        multiply_step<F, kScoreStride>(sums[panel], weights, values);
+      }
+      from += padded_dim, ahead += padded_dim, weights += F::kParts;
+    };
+    int keys_left = smaller(kPageTokens, pages.key_count - first_key);
+    for (; keys_left >= F::kWeightsPerWord; keys_left -= F::kWeightsPerWord) step(0xFFFFFFFF);
+    // The other half of each word is the page's last owner's, and zero times NaN is NaN.
+    if (F::kWeightsPerWord == 2 && keys_left == 1) step(0xFFFF);
+  }
+  store_sums(sums, partials + first_dim, padded_dim + kPartialExtraFloats);
 }
 
 template <class F, int Rows>
 __attribute__((noinline)) void attend_rows(const QueryTile& tile, const Word* queries, int block,
                                            float* partials) {
   const HeadCache& cache = tile.cache;
-  // Skipping whole pages leaves each key in its lane, and so each sum in its order.
-  const int first_key =
-      larger(block * kBlockKeys, expired_keys(tile, 0) / kPageTokens * kPageTokens);
-  const int end_key = visible_keys(tile, Rows - 1);
-  const int key_count = smaller((block + 1) * kBlockKeys, end_key) - first_key;
-  BlockPages pages;
-  for (int i = 0; i < kBlockKeys / kPageTokens + BlockPages::kAhead; ++i) {
-    const int index = smaller(first_key / kPageTokens + i, (end_key - 1) / kPageTokens);
-    pages.keys[i] =
-        cache.first_page + tile.page_ids[index * tile.page_id_stride] * cache.page_stride_words;
-  }
+  const BlockPages pages(tile, block);
+  const BlockPages upcoming = is_short(Rows) ? upcoming_pages(tile, block) : pages;
   alignas(64) float scores[Rows * kScoreStride];
-  score_keys<F, Rows>(cache, pages, key_count, queries, scores);
-  for (int row = 0; row < Rows; ++row) {
-    weigh_scores<F>(scores + row * kScoreStride, expired_keys(tile, row) - first_key,
-                    larger(0, visible_keys(tile, row) - first_key), key_count,
-                    partials + row * (cache.padded_dim + kPartialExtraFloats) + cache.padded_dim);
-  }
-  sum_values<F, Rows>(cache, pages, key_count, reinterpret_cast<Word*>(scores), partials);
+  for_each_panel<Rows>(pages.key_count, [&]<int Panels>(int first_key) ROPEWAY_INLINE_LAMBDA {
+    score_keys<F, Rows, Panels>(pages.keys + first_key / kPageTokens, key_words<F>(cache), queries,
+                                scores + first_key);
+  });
+  weigh_scores<F>(tile, pages, scores, partials);
+  for_each_panel<Rows>(cache.padded_dim, [&]<int Panels>(int first_dim) ROPEWAY_INLINE_LAMBDA {
+    sum_values<F, Rows, Panels>(cache, pages, upcoming, first_dim, reinterpret_cast<Word*>(scores),
+                                partials);
+  });
 }
 
 template <class F>

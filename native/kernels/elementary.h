@@ -25,14 +25,24 @@ ROPEWAY_INLINE Floats exp2_series(Floats fraction) {
   }
 }
 
-// 2^x for x below 127: exactly 1 at 0, and exactly 0 from -127 down. The relative error is 2e-7 at
-// degree 6 and 8e-4, under bfloat16's rounding, at degree 3.
-template <int Degree = 6>
+// 2^x for x below 127: exactly 1 at 0, and exactly 0 from -127 down. The relative error is 2e-7.
 ROPEWAY_INLINE Floats power_of_two(Floats x) {
   constexpr float kShiftToExponent = kRoundingShift + 127;
   x = larger(splat(-127), x);
   const Floats shifted = x + kShiftToExponent;
-  return exp2_series<0, Degree>(x - (shifted - kShiftToExponent)) * (Floats)((Words)shifted << 23);
+  return exp2_series<0, 6>(x - (shifted - kShiftToExponent)) * (Floats)((Words)shifted << 23);
+}
+
+// For results that are to be rounded to bfloat16, which hides a relative error of 8e-4. It is still
+// exactly 1 at 0, and exactly 0 from -150 down.
+ROPEWAY_INLINE Floats rough_power_of_two(Floats x) {
+#if defined(ROPEWAY_HAS_BFLOAT16_DOT)
+  constexpr int kNearest = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
+  const Floats series = exp2_series<0, 3>(_mm512_maskz_reduce_ps(0xFFFF, x, kNearest));
+  return _mm512_maskz_scalef_ps(0xFFFF, series, _mm512_maskz_roundscale_ps(0xFFFF, x, kNearest));
+#else
+  return power_of_two(x);
+#endif
 }
 
 ROPEWAY_INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7FFFFFFF); }
