@@ -33,7 +33,8 @@ std::vector<const Kernels*> supported_kernels() {
 #if defined(ROPEWAY_BUILT_avx512_bf16)
   unsigned eax = 0, ebx, ecx, edx;  // Older compilers have no name for this feature.
   __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx);
-  if (has_avx512() && __builtin_cpu_supports("avx512vnni") && eax & bit_AVX512BF16) {
+  if (has_avx512() && __builtin_cpu_supports("avx512vnni") &&
+      __builtin_cpu_supports("avx512vbmi") && eax & bit_AVX512BF16) {
     supported.push_back(&avx512_bf16::kKernels);
   }
 #endif

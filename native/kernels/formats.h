@@ -76,7 +76,7 @@ struct Int4 : Int8 {
   static constexpr int kWeightsPerWord = 8, kParts = 2;
 
   static ROPEWAY_INLINE Words unpack(Words weights, int part) {
-    return look_up_nibbles(kInt4Levels, weights >> (4 * part) & 0x0F0F0F0F);
+    return look_up_low_nibbles(kInt4Levels, weights >> (4 * part));
   }
 };
 

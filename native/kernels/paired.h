@@ -18,6 +18,14 @@ struct PairedInt4 : Int4 {
   static constexpr bool kPaired = true, kUnpacks = Unpacks;
 };
 
+// Levels with their sign bits flipped, which cancels the bias of x1, the signed side.
+constexpr struct FlippedLevels {
+  int8_t bytes[16] = {};
+  constexpr FlippedLevels() {
+    for (int i = 0; i < 16; ++i) bytes[i] = kInt4Levels[i] ^ INT8_MIN;
+  }
+} kFlippedLevels;
+
 // Notes minus each column's sum of w0 * w1. The unsigned side's bias of 128 goes with w1.
 ROPEWAY_INLINE void sum_column_pairs(const MatrixView& matrix, int panel) {
   const Word* weights = matrix.panels + panel * matrix.panel_words;
@@ -39,7 +47,7 @@ ROPEWAY_INLINE void multiply_pair_step(Ints (&sums)[Rows][kPanelVectors], const 
     ROPEWAY_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) {
       const Words packed = load<Words>(weights + v * kLanes);
-      first[v] = Int4::unpack(packed, 0) ^ kByteSigns;  // Cancels the bias of x1, the signed side.
+      first[v] = look_up_low_nibbles(kFlippedLevels.bytes, packed);
       second[v] = Int4::unpack(packed, 1);
       store(unpacked + v * kLanes, first[v]);
       store(unpacked + kPanelColumns + v * kLanes, second[v]);

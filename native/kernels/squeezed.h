@@ -32,13 +32,14 @@ class Unsqueezer {
  public:
   ROPEWAY_INLINE Unsqueezer(const MatrixView& matrix, int panel)
       : exception_(matrix.panels + panel * matrix.panel_words + kTableWords),
-        words_(exception_ - kTableWords + squeezed_header_words(matrix.input_width)),
-        table_(_mm512_maskz_broadcast_i32x4(0xFFFF, load<__m128i>(exception_ - kTableWords))) {}
+        words_(exception_ - kTableWords + squeezed_header_words(matrix.input_width)) {
+    __builtin_memcpy(table_, exception_ - kTableWords, sizeof table_);
+  }
 
   ROPEWAY_INLINE void read(Words (&steps)[2][kPanelVectors]) {
     const Words codes = load<Words>(words_);
-    __m512i first = _mm512_shuffle_epi8(table_, (__m512i)(codes & 0x0F0F0F0F));
-    __m512i second = _mm512_shuffle_epi8(table_, (__m512i)(codes >> 4 & 0x0F0F0F0F));
+    __m512i first = (__m512i)look_up_low_nibbles(table_, codes);
+    __m512i second = (__m512i)look_up_low_nibbles(table_, codes >> 4);
     for (; __builtin_expect(*exception_ < end_of_pair_, false); ++exception_) {
       const __mmask64 place = __mmask64{1} << (*exception_ >> 8 & 63);
       const bool in_second = *exception_ >> 14 & 1;
@@ -58,7 +59,7 @@ class Unsqueezer {
  private:
   const Word* exception_;
   const Word* words_;
-  __m512i table_;
+  int8_t table_[16];
   Word end_of_pair_ = 1 << 16;
 };
 

@@ -151,6 +151,16 @@ ROPEWAY_INLINE LaneBytes low_bytes_of(Words words) {
 #endif
 }
 
+// As `look_up_nibbles`, whatever the high half of each byte holds.
+ROPEWAY_INLINE Words look_up_low_nibbles(const int8_t* table, Words bytes) {
+#if defined(__AVX512VBMI__) && ROPEWAY_VECTOR_BYTES == 64
+  const auto entries = _mm512_maskz_broadcast_i32x4(0xFFFF, load<__m128i>(table));
+  return (Words)_mm512_maskz_permutexvar_epi8(~0ull, (__m512i)bytes, entries);
+#else
+  return look_up_nibbles(table, bytes & 0x0F0F0F0F);
+#endif
+}
+
 constexpr Word kByteSigns = 0x80808080;
 
 ROPEWAY_INLINE Words add_bytes(Words a, Words b) {
