@@ -1,5 +1,5 @@
 // Every task must run once, on a thread that nothing else is using, and its writes must reach the
-// caller, which is never left pinned. The counts are plain integers, so that ThreadSanitizer sees
+// caller. No thread is left pinned. The counts are plain integers, so that ThreadSanitizer sees
 // any race.
 #include <sched.h>
 
@@ -17,6 +17,16 @@ int allowed_core_count() {
   if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
 #endif
   return 0;
+}
+
+// Within a task, a thread may be in the middle of a move.
+bool gets_cores_back(int core_count) {
+  const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(10);
+  while (allowed_core_count() != core_count) {
+    if (std::chrono::steady_clock::now() > end) return false;
+    std::this_thread::yield();
+  }
+  return true;
 }
 
 void take_long(bool sleeps) {
@@ -38,7 +48,7 @@ int main() {
       if (job % 70 == 0) std::this_thread::sleep_for(std::chrono::microseconds(300));
       pool.run(runs.size(), [&](int task, int thread) {
         if (task == slow_task) take_long(job % 20 == 0);
-        ++runs[task];
+        runs[task] += gets_cores_back(core_count);
         ++runs_by_thread[thread];
       });
       const int total = std::accumulate(runs_by_thread.begin(), runs_by_thread.end(), 0);

@@ -68,8 +68,8 @@ class KVCache:
 
     def pages_to_grow(self, job: Job, token_count: int) -> int:
         """What a job takes, beyond its known tokens' pages, to sample up to so many more."""
-        # The last token that it samples is never stored.
         known = len(job.work.token_ids)
+        # The last token that it samples is never stored.
         end = known + min(token_count, job.work.tokens_left - 1)
         length = max(self._length_of(job), job.capacity // self.page_tokens)
         # A group whose window is full gives back a page for each that it takes.
