@@ -65,7 +65,7 @@ class CpuProgram:
     def load_quantized_weights(
         self, samples: Sequence[Sequence[int]], cached: CachedWeights
     ) -> None:
-        if cached.restore(self._weights.memory):
+        if cached.restore(self._weights.memory, self.cpu.thread_count):
             return
         _log.info("Quantizing the weights. Later starts will read them from %s", cached.path)
         calibration.quantize(self.program, self._lowered, self._weights, samples)

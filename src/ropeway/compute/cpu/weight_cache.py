@@ -7,6 +7,7 @@ covers everything that decides the bits, so a stale file fails the same check as
 import logging
 import os
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 
 _log = logging.getLogger(__name__)
 
-_READ_BYTES = 1 << 19  # Small enough to be hashed while it is still in the processor's cache.
+_READ_BYTES = 2 << 20  # A huge page, so that no two threads wait for the same one.
 
 
 def cache_folder() -> Path:
@@ -30,15 +31,21 @@ class CachedWeights:
     path: Path
     key: str
 
-    def restore(self, memory: NDArray[np.uint8]) -> bool:
+    def restore(self, memory: NDArray[np.uint8], thread_count: int) -> bool:
         """Fill `memory` from the file. False, leaving it blank, if there is no good one."""
         digest = xxhash.xxh3_128(self.key.encode())
+
+        def read_piece(start: int) -> memoryview:
+            piece = memory[start : start + _READ_BYTES].data
+            os.preadv(file.fileno(), [piece], start)
+            return piece
+
         try:
-            with self.path.open("rb") as file:
-                for start in range(0, len(memory), _READ_BYTES):
-                    piece = memory[start : start + _READ_BYTES].data
-                    file.readinto(piece)
+            # Most of the time goes to getting fresh pages from the system, which threads can share.
+            with self.path.open("rb") as file, ThreadPoolExecutor(thread_count) as threads:
+                for piece in threads.map(read_piece, range(0, len(memory), _READ_BYTES)):
                     digest.update(piece)
+                file.seek(len(memory))
                 if file.read(digest.digest_size + 1) == digest.digest():
                     return True
             _log.info("%s is out of date or damaged, and will be made again", self.path)
