@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from queue import SimpleQueue
-from threading import Thread
+from threading import Event, Thread
 from typing import TYPE_CHECKING
 
 from starlette.requests import ClientDisconnect
@@ -22,6 +22,7 @@ logger = logging.getLogger("ropeway.requests")
 
 MAX_UNWRITTEN_LINES = 4096
 _FLUSH_AT_SHUTDOWN_S = 2
+_GATHER_S = 0.2  # Waking for each line would cost more than writing it.
 _MAX_PATH_CHARACTERS = 100
 _WAS_SUBMITTED = "ropeway.was_submitted"
 
@@ -30,6 +31,7 @@ _WAS_SUBMITTED = "ropeway.was_submitted"
 def request_log(activity: "Activity", model_name: str) -> Iterator[None]:
     """Logs the requests that end meanwhile, from a thread: a stalled log must not stall a tick."""
     unwritten: SimpleQueue[Trace | None] = SimpleQueue()
+    is_closing = Event()
 
     def enqueue(trace: "Trace") -> None:
         if unwritten.qsize() < MAX_UNWRITTEN_LINES:
@@ -43,6 +45,8 @@ def request_log(activity: "Activity", model_name: str) -> Iterator[None]:
             expected = trace.end_number + 1
             origin = {"model": model_name, "caller": trace.caller}
             _write(time.monotonic() - trace.arrived_s, origin | summary(trace))
+            if unwritten.empty():
+                is_closing.wait(_GATHER_S)
 
     writer = Thread(target=write_lines, name="ropeway-log", daemon=True)
     writer.start()
@@ -51,6 +55,7 @@ def request_log(activity: "Activity", model_name: str) -> Iterator[None]:
         yield
     finally:
         unwritten.put(None)
+        is_closing.set()
         writer.join(_FLUSH_AT_SHUTDOWN_S)
 
 
