@@ -17,6 +17,8 @@ from results import PEAK_RSS, PROCESS, START, Results
 
 from ropeway.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS, BenchError, Figures
 
+SLOW_START_S = 60  # One that takes longer is not timed again.
+
 
 class Entrant:
     """One contender at one width. It is restarted only when a workload needs other flags."""
@@ -28,13 +30,14 @@ class Entrant:
         self._setting = setting
         self._server: Server | None = None
         self.peak_rss_mb = 0.0
+        self.start_s = 0.0
 
     async def start(self, workload: str) -> Figures:
         await self.stop()
         self._server = Server(self._launch(workload), self.log)
-        start_s = await self._server.start()
+        self.start_s = await self._server.start()
         self._server.freeze()
-        return {START: start_s}
+        return {START: self.start_s}
 
     async def run(self, workload: str) -> Figures:
         if self._server is None or self._server.launch != self._launch(workload):
@@ -83,7 +86,11 @@ async def compare_width(width: int, options: argparse.Namespace, results: Result
         running = entrants
         for _ in range(options.starts):
             first = options.workloads[0]
-            running = [e for e in running if await attempt(e, PROCESS, e.start(first))]
+            running = [
+                e
+                for e in running
+                if e.start_s > SLOW_START_S or await attempt(e, PROCESS, e.start(first))
+            ]
         for round_number in range(options.rounds):
             for workload in options.workloads:
                 for entrant in running[::-1] if round_number % 2 else running:
