@@ -2,7 +2,7 @@
 
 import pytest
 
-from ropeway import InferenceEngine
+from ropeway import InferenceEngine, Priority
 from ropeway.generation.retention import Retention
 from tests.generation.test_engine import request
 from tests.generation.test_kv_cache import cached_tokens
@@ -61,3 +61,24 @@ def test_the_oldest_leases_end_when_there_are_too_many():
     assert [retention.covers(key) for key in (shared, *tips)] == [True, False, False, *[True] * 4]
     retention.release("key")
     assert not any(map(retention.covers, (shared, *tips)))
+
+
+def test_a_preempted_requests_pages_outlast_those_of_requests_that_ended_later():
+    rig = Rig(FakeExecutor(page_count=10), max_in_flight=1)
+    rig.submit("victim", prompt(64), 8)
+    rig.tick()
+    for tag in range(1, 5):
+        rig.submit(f"urgent {tag}", prompt(64, tag), 2, priority=Priority.HIGH)
+    assert [tick["victim"] for tick in rig.run() if "victim" in tick] == [1] * 7
+    assert rig.scheduler.cache.stats().retained_pages == 0
+
+
+def test_a_preempted_request_that_is_aborted_retains_nothing():
+    rig = Rig(max_in_flight=1)
+    victim = rig.submit("victim", prompt(64), 8)
+    rig.tick()
+    rig.submit("urgent", prompt(4, 1), 8, priority=Priority.HIGH)
+    rig.tick()
+    assert rig.scheduler.cache.stats().retained_pages == 4
+    victim.abort()
+    assert rig.scheduler.cache.stats().retained_pages == 0

@@ -22,6 +22,7 @@ from ropeway.generation.stats import KVCacheStats
 from ropeway.generation.transfers import Holding, Load, Transfers
 
 _LEAST_RETENTION_SIZE = 16_384
+_PREEMPTED_RETENTION_S = 600
 
 
 class KVCache:
@@ -81,6 +82,7 @@ class KVCache:
         if self._prefixes.are_shared and not job.channel.admitted:
             self._query_tokens += job.work.prompt_length
         self.skip_cached(job)
+        self.stop_keeping(job)
         if self.slots:
             self.slots.choose_checkpoints(job, running)
             if job.slot == NO_SLOT:
@@ -168,6 +170,14 @@ class KVCache:
             if self.slots:
                 job.checkpoints.add(load.length)
                 self.slots.snapshot(job, load.length, self.transfers)
+
+    def keep_for_return(self, job: Job) -> None:
+        """Have a preempted job's pages outlast those of finished ones, until it runs or ends."""
+        if length := self._prefixes.shareable(job, job.computed):
+            self.retention.keep(job.arrival, job.page_hashes[:length], _PREEMPTED_RETENTION_S)
+
+    def stop_keeping(self, job: Job) -> None:
+        self.retention.release(job.arrival)
 
     def detach(self, job: Job) -> Holding | None:
         """Take all that a job holds, for the caller to `release`, unless a load writes to it."""

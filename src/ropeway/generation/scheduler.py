@@ -160,6 +160,7 @@ class StepScheduler(Intake[Job, TokenTranscript]):
 
     def _preempt(self, job: Job, now: float) -> None:
         job.ever_computed = max(job.ever_computed, job.computed)
+        self.cache.keep_for_return(job)
         self._stop_running(job)
         self.queue.requeue([job], now, job.work.request.caller)
         self.stats.preemptions += 1
@@ -179,6 +180,8 @@ class StepScheduler(Intake[Job, TokenTranscript]):
                 self.cache.release(holding)
 
     def _end(self, entry: Job, outcome: GenerationResult | RopewayError, now: float) -> None:
+        for job in self._open[entry.channel]:
+            self.cache.stop_keeping(job)
         super()._end(entry, outcome, now)
         self.cache.forget_private_pages(entry)
 
