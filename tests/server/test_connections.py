@@ -118,7 +118,12 @@ def test_a_model_failure_reaches_the_client_and_harms_no_later_request(start_ser
     assert server.chat(max_tokens=1).choices[0].message.content == "one"
 
 
-def test_health_answers_while_a_prompt_is_being_tokenized(start_server, executor, monkeypatch):
+@pytest.mark.parametrize(
+    "fields", [{"prompt": "red " * 1024}, {"extra_body": {"cache_salt": "not a quick field"}}]
+)
+def test_health_answers_while_a_prompt_is_being_tokenized(
+    start_server, executor, monkeypatch, fields
+):
     reached, released = threading.Event(), threading.Event()
 
     def slow_encode(*arguments):
@@ -129,7 +134,7 @@ def test_health_answers_while_a_prompt_is_being_tokenized(start_server, executor
     server = start_server(executor)
     monkeypatch.setattr(TOKENIZER, "encode", slow_encode)
     with ThreadPoolExecutor() as pool:
-        answer = pool.submit(server.complete)
+        answer = pool.submit(server.complete, **fields)
         assert reached.wait(30)
         assert server.http.get("/health").status_code == 200
         released.set()

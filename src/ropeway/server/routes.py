@@ -23,6 +23,15 @@ _Json = dict[str, Any]
 
 MAX_LOGPROBS_IN_ALL = 4_000_000  # They are all in memory until the answer has been sent.
 
+# A long prompt, a grammar or a read from disk would hold up the event loop. A short body of only
+# these fields has none of them, and takes less time than the way to a thread and back.
+_QUICK_BODY_BYTES = 4096
+_QUICK_FIELDS = {
+    *("model", "prompt", "messages", "system", "stream", "stream_options", "priority"),
+    *("max_tokens", "max_completion_tokens", "stop", "ignore_eos", "logprobs"),
+    *("temperature", "top_p", "top_k", "seed"),
+}
+
 # Each module is imported on first use: building every dialect's validators would slow start-up.
 _GENERATING = {
     "/v1/chat/completions": "openai.chat:prepare",
@@ -57,16 +66,19 @@ def model_routes(model: ServedModel) -> list[Route]:
     created = int(time.time())
 
     def post(path: str) -> Route:
-        def respond(request: Request, body: bytes) -> Response:
-            fields = parse_body(body, request.headers.get("content-encoding"))
+        def respond(request: Request, fields: _Json) -> Response:
             caller = caller_of(request.scope)
             if path in _GENERATING:
                 return Answer(model.engine, prepare_exchange(model, path, fields, caller))
             return json_response(_handler(_READING[path])(model, fields, caller))
 
         async def endpoint(request: Request) -> Response:
-            # The cost of `respond` grows with the prompt, so it stays off the event loop.
-            return await asyncio.to_thread(respond, request, await read_body(request))
+            body, encoding = await read_body(request), request.headers.get("content-encoding")
+            if encoding or len(body) > _QUICK_BODY_BYTES:
+                fields = await asyncio.to_thread(parse_body, body, encoding)
+            elif (fields := parse_body(body, None)).keys() <= _QUICK_FIELDS:
+                return respond(request, fields)
+            return await asyncio.to_thread(respond, request, fields)
 
         return Route(path, endpoint, methods=["POST"])
 

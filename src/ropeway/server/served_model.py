@@ -38,7 +38,7 @@ class Turn:
 class ServedModel:
     """One engine under each of `names`. The first is for requests that name none.
 
-    The methods that take a prompt are slow for a long one, so call them off the event loop.
+    The methods that take a prompt are slow for a long one, so keep that off the event loop.
     """
 
     def __init__(
