@@ -106,7 +106,10 @@ def test_a_full_queue_gives_one_line_not_two(start_server, lines):
     assert [line["outcome"] for line in lines(3)] == ["rejected", "stop", "stop"]
 
 
-def test_a_stalled_log_loses_lines_and_says_so_but_stalls_no_request(lines, caplog, monkeypatch):
+@pytest.mark.parametrize(("names", "written"), [("abcdefg", "abcg"), ("abcdef", "abc")])
+def test_a_stalled_log_loses_lines_and_says_so_but_stalls_no_request(
+    lines, caplog, monkeypatch, names, written
+):
     monkeypatch.setattr(request_log, "MAX_UNWRITTEN_LINES", 2)
     is_stalled, may_write = Event(), Event()
 
@@ -117,14 +120,14 @@ def test_a_stalled_log_loses_lines_and_says_so_but_stalls_no_request(lines, capl
     monkeypatch.setattr(request_log.logger, "filters", [stall])
     rig = Rig()
     with request_log.request_log(rig.scheduler.activity, "fake"):
-        for name in "abcdefg":
+        for name in names:
             rig.submit(name, prompt(4), 1)
             rig.run()
             is_stalled.wait(30)
             if name == "f":
                 may_write.set()
                 lines(3)
-    assert [line["id"] for line in lines(4)] == list("abcg")
+    assert [line["id"] for line in lines(len(written))] == list(written)
     assert "3 requests have no line" in caplog.text
 
 

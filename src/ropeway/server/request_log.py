@@ -32,19 +32,23 @@ def request_log(activity: "Activity", model_name: str) -> Iterator[None]:
     """Logs the requests that end meanwhile, from a thread: a stalled log must not stall a tick."""
     unwritten: SimpleQueue[Trace | None] = SimpleQueue()
     is_closing = Event()
+    dropped_count = 0
 
     def enqueue(trace: "Trace") -> None:
+        nonlocal dropped_count
         if unwritten.qsize() < MAX_UNWRITTEN_LINES:
             unwritten.put(trace)
+        else:
+            dropped_count += 1
 
     def write_lines() -> None:
-        expected = None
+        reported_count = 0
         while trace := unwritten.get():
-            if expected and (lost := trace.end_number - expected):
-                logger.warning("The log fell behind, and %d requests have no line", lost)
-            expected = trace.end_number + 1
             origin = {"model": model_name, "caller": trace.caller}
             _write(time.monotonic() - trace.arrived_s, origin | summary(trace))
+            if lost := dropped_count - reported_count:
+                logger.warning("The log fell behind, and %d requests have no line", lost)
+                reported_count += lost
             if unwritten.empty():
                 is_closing.wait(_GATHER_S)
 
