@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from ropeway.compute.batch import Batch, Sampling
-from ropeway.compute.cpu import _native
+from ropeway.compute.cpu import _native, weight_cache
 from ropeway.compute.cpu.executor import CpuExecutor, CpuProgram
 from ropeway.compute.cpu.weight_cache import CachedWeights, cache_folder
 from tests.support.kernel_rig import VOCAB_SIZE, segment, small_transformer
@@ -33,6 +33,12 @@ def test_a_hit_gives_the_same_bits(cached, instruction_set, weight_format):
     # Other samples would give other weights, so these can only have come from the file.
     assert results(cached, OTHER_SAMPLES, weight_format, instruction_set) == made
     assert list(cached.path.parent.iterdir()) == [cached.path]
+
+
+def test_threads_read_a_file_of_many_pieces(cached, monkeypatch):
+    made = results(cached)
+    monkeypatch.setattr(weight_cache, "_READ_BYTES", 1001)
+    assert results(cached, OTHER_SAMPLES, threads=3) == made
 
 
 def test_another_key_misses(cached):

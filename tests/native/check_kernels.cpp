@@ -15,6 +15,7 @@ namespace {
 constexpr int kVocabSize = 75, kWidth = 70, kMlpWidth = 100;
 constexpr int kWindow = 21, kExpertCount = 3;
 constexpr int kHeads = 6, kKvHeads = 2, kHeadDim = 22;
+constexpr int kWideHeadDim = 70;  // An odd number of panels, which decodes take two at a time.
 constexpr int kTokenCount = kBlockKeys + 2 * kPageTokens + 3;
 constexpr int kPageCount = divide_up(kTokenCount, kPageTokens);
 
@@ -162,10 +163,10 @@ class Model {
 
   Program record_hybrid() {
     enum { kHidden, kQkv, kMixed, kConvolved, kControls, kScores, kWide, kNormed };
-    constexpr int kMixedWidth = kHeads * kHeadDim;
-    constexpr int kQkvWidth = kMixedWidth + 2 * kKvHeads * kHeadDim;
+    constexpr int kMixedWidth = kHeads * kWideHeadDim;
+    constexpr int kQkvWidth = kMixedWidth + 2 * kKvHeads * kWideHeadDim;
     constexpr Activation kNone = Activation::kNone, kSilu = Activation::kSilu;
-    const auto head_norm = [&] { return Norm{noise(kHeadDim, 1, 0.1), {}, 1e-5, false}; };
+    const auto head_norm = [&] { return Norm{noise(kWideHeadDim, 1, 0.1), {}, 1e-5, false}; };
     Experts experts{kNormed, kScores, kHidden, {}, {}, 2, true};
     for (int expert = 0; expert < kExpertCount; ++expert) {
       experts.expansions.push_back({matrix(kWidth, kMlpWidth, true), -1, -1, {}, kSilu, false});
@@ -177,14 +178,15 @@ class Model {
         Normalize{kHidden, kNormed, norm(false), false},
         experts,
         Linear{matrix(kWidth, kQkvWidth), kHidden, kQkv, norm(false), kNone},
-        Attention{kQkv, kMixed, {}, kHeads, kKvHeads, kHeadDim, 0.3, 0, head_norm(), head_norm()},
+        Attention{
+            kQkv, kMixed, {}, kHeads, kKvHeads, kWideHeadDim, 0.3, 0, head_norm(), head_norm()},
         Linear{matrix(kMixedWidth, kWidth), kMixed, kHidden, {}, kNone, true},
         Linear{matrix(kWidth, kQkvWidth), kHidden, kQkv, norm(false), kNone},
         Convolution{kQkv, kConvolved, 4, noise(4 * kQkvWidth, 0, 0.5), noise(kQkvWidth, 0, 0.1),
                     kSilu},
         Multiply{kQkv, kConvolved},
         Linear{matrix(kWidth, 2 * kHeads), kHidden, kControls, norm(false), kNone},
-        DeltaRule{kConvolved, kControls, kMixed, kKvHeads, kHeadDim, kHeadDim,
+        DeltaRule{kConvolved, kControls, kMixed, kKvHeads, kWideHeadDim, kWideHeadDim,
                   noise(kHeads, 1, 0.1), noise(kHeads, 0, 1)},
         Normalize{kMixed, kMixed, head_norm(), false},
         Linear{matrix(kMixedWidth, kWidth), kMixed, kHidden, {}, kNone, true},
