@@ -10,7 +10,9 @@ from ropeway.bench.workloads import Workload, decode, join
 
 PORT = "{port}"  # Stands in a command for the free port that is found at launch.
 WIDTHS = (16, 8, 4)
-HAS_AVX512 = "avx512" in Path("/proc/cpuinfo").read_text()
+CPU_INFO = Path("/proc/cpuinfo").read_text()
+HAS_AVX512 = "avx512" in CPU_INFO
+IS_ZEN5 = "cpu family\t: 26\n" in CPU_INFO
 
 NO_TELEMETRY = {
     "CI": "true",
@@ -117,9 +119,12 @@ def openvino(setting: Setting, workload: Workload) -> Launch:
     # Its defaults, an 8-bit KV cache and activation groups of 32, win only on one short stream.
     if setting.width != 16:
         group = 32 if workload.measure is decode else 64
-        command += ["INFERENCE_PRECISION_HINT=f32", f"DYNAMIC_QUANTIZATION_GROUP_SIZE={group}"]
+        command += [f"DYNAMIC_QUANTIZATION_GROUP_SIZE={group}"]
+    if setting.width != 16 and (workload.measure is decode or not IS_ZEN5):
+        command += ["INFERENCE_PRECISION_HINT=f32"]
     elif workload.measure is not decode:
-        command += [f"KV_CACHE_PRECISION={'bf16' if HAS_AVX512 else 'f32'}"]
+        precision = "bf16" if HAS_AVX512 else "f32"
+        command += [f"INFERENCE_PRECISION_HINT={precision}", f"KV_CACHE_PRECISION={precision}"]
     return Launch(command)
 
 
