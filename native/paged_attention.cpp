@@ -102,6 +102,10 @@ void PagedAttention::store(int step_index, std::span<const TokenRow> tokens, Row
   const auto& step = std::get<Attention>(program_.steps[step_index]);
   const int rotated_dim = step.angles ? program_.buffer_widths[*step.angles] : 0;
   for_each_row(cpu_.pool, heads.count, [&](int row, int) {
+    // A long prompt's rows have left the cache since the product wrote them.
+    for (size_t i = 0; row + 1 < heads.count && i < heads.stride; i += kChunkWords) {
+      __builtin_prefetch(heads[row + 1] + i, 1);
+    }
     float* keys = heads[row] + step.head_count * step.head_dim;
     prepare_heads(cpu_.kernels, step.query_norm, heads[row], step.head_count, angles[row],
                   rotated_dim, step.head_dim);

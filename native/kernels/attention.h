@@ -297,11 +297,21 @@ void write_output(const QueryTile& tile, const float* totals) {
   }
 }
 
+// Heads lie too far apart for the processor to guess the next.
+ROPEWAY_INLINE void prefetch_heads(const QueryTile& tile, const float* heads, size_t token_stride) {
+  for (int row = 0; row < tile.query_count; ++row) {
+    const float* head = heads + head_offset(tile, row, token_stride);
+    for (int i = 0; i < tile.cache.head_dim; i += kChunkWords) __builtin_prefetch(head + i, 0, 2);
+  }
+}
+
 template <class F>
 void attend(const QueryTile& tile) {
   alignas(64) Word queries[kTileRows * kQueryStride];
   alignas(64) float totals[kTileRows * kMaxPartialFloats], partials[kTileRows * kMaxPartialFloats];
   encode_queries<F>(tile, queries);
+  prefetch_heads(*tile.upcoming, tile.upcoming->queries, tile.query_stride);
+  prefetch_heads(tile, tile.output, tile.output_stride);
   const BlockRange blocks = find_blocks(tile);
   attend_encoded<F>(tile, queries, blocks.first, totals);
   for (int block = blocks.first + 1; block < blocks.end; ++block) {

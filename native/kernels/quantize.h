@@ -7,13 +7,14 @@
 namespace ropeway {
 namespace {
 
-template <int Distance = 1>
-ROPEWAY_INLINE Floats mix_lanes(Floats x) {
-  if constexpr (Distance == kLanes) {
-    return x;
-  } else {
+// Each level goes through all the vectors, so that none waits for its own last result.
+template <int Distance = 1, int Vectors>
+ROPEWAY_INLINE void mix_lanes(Floats (&block)[Vectors]) {
+  if constexpr (Distance < kLanes) {
     const Floats signs = (kLaneNumbers & Distance) == 0 ? splat(1) : splat(-1);
-    return mix_lanes<Distance * 2>(multiply_add(x, signs, swap_lanes<Distance>(x)));
+    ROPEWAY_UNROLL
+    for (Floats& x : block) x = multiply_add(x, signs, swap_lanes<Distance>(x));
+    mix_lanes<Distance * 2>(block);
   }
 }
 
@@ -26,7 +27,8 @@ ROPEWAY_INLINE float rotate(int width, const Read& read, float* rotated) {
   for (int start = 0; start < width; start += kWidthStep) {
     Floats block[kVectors];
     ROPEWAY_UNROLL
-    for (int v = 0; v < kVectors; ++v) block[v] = mix_lanes(read(start + v * kLanes));
+    for (int v = 0; v < kVectors; ++v) block[v] = read(start + v * kLanes);
+    mix_lanes(block);
     ROPEWAY_UNROLL
     for (int level = 0; level < __builtin_ctz(kVectors); ++level) {
       ROPEWAY_UNROLL
