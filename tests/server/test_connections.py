@@ -1,5 +1,7 @@
 """Overload, failures, and clients that leave or stall."""
 
+import gzip
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -7,6 +9,7 @@ from itertools import takewhile
 
 import openai
 import pytest
+from openai.types import Completion
 
 from tests.support.fake_executor import RAISES, TOKENIZER, ScriptedExecutor
 from tests.support.http_server import wait_until
@@ -118,23 +121,37 @@ def test_a_model_failure_reaches_the_client_and_harms_no_later_request(start_ser
     assert server.chat(max_tokens=1).choices[0].message.content == "one"
 
 
+def complete_compressed(server):
+    body = gzip.compress(json.dumps({"prompt": "red " * 1024}).encode())
+    headers = {"content-encoding": "gzip", "content-type": "application/json"}
+    return Completion(**server.http.post("/v1/completions", content=body, headers=headers).json())
+
+
 @pytest.mark.parametrize(
-    "fields", [{"prompt": "red " * 1024}, {"extra_body": {"cache_salt": "not a quick field"}}]
+    "send",
+    [
+        lambda server: server.complete("red " * 1024),
+        lambda server: server.complete(extra_body={"cache_salt": "not a quick field"}),
+        complete_compressed,
+        lambda server: server.chat(),
+    ],
+    ids=["long", "unusual", "compressed", "the first of its kind"],
 )
 def test_health_answers_while_a_prompt_is_being_tokenized(
-    start_server, executor, monkeypatch, fields
+    start_server, executor, monkeypatch, send
 ):
     reached, released = threading.Event(), threading.Event()
 
-    def slow_encode(*arguments):
+    def slow_encode(*arguments, **options):
         reached.set()
         released.wait(60)
         return [5]
 
     server = start_server(executor)
-    monkeypatch.setattr(TOKENIZER, "encode", slow_encode)
+    server.complete()
+    monkeypatch.setattr(TOKENIZER, "_encode", slow_encode)
     with ThreadPoolExecutor() as pool:
-        answer = pool.submit(server.complete, **fields)
+        answer = pool.submit(send, server)
         assert reached.wait(30)
         assert server.http.get("/health").status_code == 200
         released.set()

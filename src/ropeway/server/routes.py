@@ -66,6 +66,9 @@ def model_routes(model: ServedModel) -> list[Route]:
     created = int(time.time())
 
     def post(path: str) -> Route:
+        # The first request of each kind imports modules and may compile the chat template.
+        kinds_served: set[bool] = set()
+
         def respond(request: Request, fields: _Json) -> Response:
             caller = caller_of(request.scope)
             if path in _GENERATING:
@@ -74,11 +77,16 @@ def model_routes(model: ServedModel) -> list[Route]:
 
         async def endpoint(request: Request) -> Response:
             body, encoding = await read_body(request), request.headers.get("content-encoding")
-            if encoding or len(body) > _QUICK_BODY_BYTES:
+            if is_short := not encoding and len(body) <= _QUICK_BODY_BYTES:
+                fields = parse_body(body, None)
+            else:
                 fields = await asyncio.to_thread(parse_body, body, encoding)
-            elif (fields := parse_body(body, None)).keys() <= _QUICK_FIELDS:
+            is_chat = fields.get("messages") is not None
+            if is_short and fields.keys() <= _QUICK_FIELDS and is_chat in kinds_served:
                 return respond(request, fields)
-            return await asyncio.to_thread(respond, request, fields)
+            response = await asyncio.to_thread(respond, request, fields)
+            kinds_served.add(is_chat)
+            return response
 
         return Route(path, endpoint, methods=["POST"])
 
