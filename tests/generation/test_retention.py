@@ -82,3 +82,28 @@ def test_a_preempted_request_that_is_aborted_retains_nothing():
     assert rig.scheduler.cache.stats().retained_pages == 4
     victim.abort()
     assert rig.scheduler.cache.stats().retained_pages == 0
+
+
+def test_a_preempted_request_too_large_to_retain_still_outlasts_stale_pages():
+    rig = Rig(FakeExecutor(page_count=20), max_in_flight=1)
+    rig.submit("stale", prompt(48, 1), 1)
+    rig.run()
+    rig.submit("victim", prompt(256), 8)
+    while rig.scheduler.cache.stats().used_pages < 17:
+        rig.tick()
+    rig.submit("urgent", prompt(40, 2), 2, priority=Priority.HIGH)
+    assert max(tick["victim"] for tick in rig.run() if "victim" in tick) < 16
+    assert rig.scheduler.stats.preemptions == 1
+
+
+def test_a_preempted_request_keeps_no_lease_once_it_resumes():
+    rig = Rig(max_in_flight=1)
+    rig.submit("victim", prompt(64), 8)
+    rig.tick()
+    first_hash = next(iter(rig.scheduler.running.values())).page_hashes[0]
+    rig.submit("urgent", prompt(4, 1), 2, priority=Priority.HIGH)
+    rig.tick()
+    assert rig.scheduler.cache.retention.covers(first_hash)
+    while "victim" not in rig.tick():
+        pass
+    assert not rig.scheduler.cache.retention.covers(first_hash)

@@ -173,7 +173,8 @@ class KVCache:
 
     def keep_for_return(self, job: Job) -> None:
         """Have a preempted job's pages outlast those of finished ones, until it runs or ends."""
-        if length := self._prefixes.shareable(job, job.computed):
+        length = self._prefixes.shareable(job, job.computed)
+        if length and self.pool.can_retain(length * self._group_count):
             self.retention.keep(job.arrival, job.page_hashes[:length], _PREEMPTED_RETENTION_S)
 
     def stop_keeping(self, job: Job) -> None:

@@ -52,13 +52,16 @@ class PagePool:
     def retained_count(self) -> int:
         return len(self._retained)
 
+    def can_retain(self, more_count: int = 0) -> bool:
+        """Whether retained pages, with this many more, would still outlast ordinary ones."""
+        return len(self._retained) + more_count <= _MAX_RETAINED_SHARE * len(self.holder_counts)
+
     def take(self) -> int:
         """Hold a page to write to. `free_count` must not be 0."""
         if self._blank:
             page = self._blank.pop()
         else:
-            is_crowding = len(self._retained) > _MAX_RETAINED_SHARE * len(self.holder_counts)
-            cached = self._retained if is_crowding or not self._ordinary else self._ordinary
+            cached = self._ordinary if self._ordinary and self.can_retain() else self._retained
             page, _ = cached.popitem(last=False)
             self._unpublish(page)
             self.evictions += 1
