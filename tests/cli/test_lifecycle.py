@@ -97,9 +97,11 @@ def test_it_is_alive_while_loading_and_finishes_its_work_when_told_to_stop(launc
     assert_exits_cleanly(process)
 
 
-def test_a_signal_stops_the_loading(launch):
+@pytest.mark.parametrize("stop_signal", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_stops_the_loading(launch, stop_signal):
     process, _ = launch("slow-to-load")
-    process.terminate()
+    assert process.stderr.read(7) == b"loading"
+    process.send_signal(stop_signal)
     assert_exits_cleanly(process)
 
 

@@ -20,7 +20,8 @@ def _hold(batch):
 
 def _from_pretrained(model, *, max_in_flight, **_):
     if model == "slow-to-load":
-        os.read(0, 1)
+        # Imports run strings too, and Python takes special note of an interrupt within one.
+        exec("os.write(2, b'loading'); os.read(0, 1)")
     executor = ScriptedExecutor(TOKENIZER.encode("one two"))
     executor.before_step = _hold
     return InferenceEngine(executor, max_in_flight)

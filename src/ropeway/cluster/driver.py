@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import re
-import signal
 import socket
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import Future
@@ -18,7 +17,7 @@ from ropeway.compute.cpu.machine import default_thread_count
 from ropeway.core.errors import ModelLoadError, RopewayError
 from ropeway.models.opening import open_checkpoint
 from ropeway.server.app import Service
-from ropeway.server.http_server import HttpServer
+from ropeway.server.http_server import HttpServer, interrupt_on_stop_signals
 from ropeway.server.listener import allow_many_connections
 from ropeway.server.settings import ServerSettings
 from ropeway.server.startup import claim
@@ -57,7 +56,7 @@ def run_cluster(settings: ServerSettings, scale: Scale) -> None:
         def load() -> list[Service]:
             placed = resources.enter_context(_connected(settings, scale))
             # Ray has put in a handler that takes it for a crash, and aborts in mid-cleanup.
-            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            interrupt_on_stop_signals()
             from ropeway.cluster.router import open_state_directory, router_service
 
             if directory := open_state_directory(settings):

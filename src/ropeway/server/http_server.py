@@ -28,6 +28,18 @@ _TICKS_PER_SWEEP = 10
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
+class _StopRequested(KeyboardInterrupt):
+    """Python may exit with SIGINT after a plain one, though caught, if it arose within `exec`."""
+
+
+def interrupt_on_stop_signals() -> None:
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        raise _StopRequested
+
+    for stop_signal in _STOP_SIGNALS:
+        signal.signal(stop_signal, interrupt)
+
+
 class HttpServer(uvicorn.Server):
     """`run(sockets)` serves until SIGINT, SIGTERM or `should_exit = True`, drains, and returns.
 
@@ -81,7 +93,7 @@ class HttpServer(uvicorn.Server):
             services = None
             try:
                 with suppress(KeyboardInterrupt):
-                    signal.signal(signal.SIGTERM, signal.default_int_handler)
+                    interrupt_on_stop_signals()
                     services = load()
             finally:
                 for stop_signal in _STOP_SIGNALS:
