@@ -44,6 +44,11 @@ def test_only_what_is_needed_is_fetched_and_only_once(hub, tmp_path):
     assert find(hub, "acme/tiny") == needed
 
 
+def test_a_mirror_that_lists_a_commit_which_it_lacks(hub):
+    hub.listed_commit = "cd" * 20
+    assert find(hub, "acme/tiny") == [" ".join(sorted(hub.repositories["acme/tiny"]))]
+
+
 def test_each_failure_is_one_short_line(hub):
     config = hub.repositories["acme/tiny"]["config.json"]
     hub.repositories |= {"acme/pickled": {"config.json": config}, "acme/bare": {"a.txt": b"a"}}
@@ -59,7 +64,7 @@ def test_each_failure_is_one_short_line(hub):
         assert len(line) < 160
 
 
-def test_what_cannot_run_is_refused_before_its_weights_are_fetched(hub):
+def test_what_cannot_run_is_refused_from_its_config_alone(hub):
     files = hub.repositories["acme/tiny"]
     changes = {
         "acme/mamba": {"model_type": "mamba"},
@@ -71,7 +76,7 @@ def test_what_cannot_run_is_refused_before_its_weights_are_fetched(hub):
     unknown, quantized = find(hub, *changes)
     assert '"model_type" is "mamba"' in unknown
     assert "already quantized (awq)" in quantized
-    assert not any(path.endswith(".safetensors") for path in hub.paths)
+    assert {path.rpartition("/")[2] for path in hub.paths if "/resolve/" in path} == {"config.json"}
 
 
 def test_offline_with_nothing_cached(hub):

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 _COMMIT = "ab" * 20
-_ROUTE = re.compile(r"(?:/api/models)?/(acme/[^/]+)(?:/(\w+)/[^/]+/?(.*))?")
+_ROUTE = re.compile(r"(?:/api/models)?/(acme/[^/]+)(?:/(\w+)/([^/]+)/?(.*))?")
 _REFUSALS = {"acme/gated": (403, {"X-Error-Code": "GatedRepo"}), "acme/forbidden": (403, {})}
 
 
@@ -19,6 +19,8 @@ class LocalHub(ThreadingHTTPServer):
     def __init__(self, home, repositories):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.home, self.repositories, self.paths = home, repositories, []
+        self.listed_commit = _COMMIT
+        """A mirror may list one commit as `main`, and hold the files of another."""
 
     def run_python(self, *arguments, **variables):
         """In a process of its own, as the client reads its settings when it is imported."""
@@ -54,9 +56,14 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = self.path.partition("?")[0]
         self.server.paths.append(path)
-        hub_id, action, name = route.groups() if (route := _ROUTE.fullmatch(path)) else [None] * 3
+        route = _ROUTE.fullmatch(path)
+        hub_id, action, revision, name = route.groups() if route else [None] * 4
         if (files := self.server.repositories.get(hub_id)) is None:
             self._answer(*_REFUSALS.get(hub_id, (401, {"X-Error-Code": "RepoNotFound"})), b"{}")
+        elif revision not in (None, "main", _COMMIT):
+            self._answer(404, {"X-Error-Code": "RevisionNotFound"}, b"{}")
+        elif action == "resolve" and name not in files:
+            self._answer(404, {"X-Error-Code": "EntryNotFound"}, b"{}")
         elif action == "resolve":
             self._answer(200, {"ETag": _digest(files[name]), "X-Repo-Commit": _COMMIT}, files[name])
         elif action == "tree":
@@ -66,7 +73,8 @@ class _Handler(BaseHTTPRequestHandler):
             ]
             self._answer(200, {}, json.dumps(tree).encode())
         else:
-            info = {"id": hub_id, "sha": _COMMIT, "siblings": [{"rfilename": n} for n in files]}
+            commit = _COMMIT if revision == _COMMIT else self.server.listed_commit
+            info = {"id": hub_id, "sha": commit, "siblings": [{"rfilename": n} for n in files]}
             self._answer(200, {}, json.dumps(info).encode())
 
     def do_HEAD(self):

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from transformers import AutoTokenizer
 
 from ropeway.core.errors import ModelLoadError
@@ -36,7 +36,8 @@ GENERIC = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eo
 
 
 def published(name):
-    return Path(snapshot_download(name, allow_patterns=["*.json", "merges.txt"]))
+    commit = Path(hf_hub_download(name, "config.json")).parent.name
+    return Path(snapshot_download(name, revision=commit, allow_patterns=["*.json", "merges.txt"]))
 
 
 def save(folder, backend, files):

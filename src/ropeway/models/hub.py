@@ -17,7 +17,6 @@ _log = logging.getLogger(__name__)
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _VOCABULARY_FILES = ("tokenizer.json", "merges.txt", "tokenizer.model")
 _SMALL_FILES = [
-    "config.json",
     "generation_config.json",
     INDEX_FILE,
     *_VOCABULARY_FILES,
@@ -63,9 +62,10 @@ def _download(hub_id: str) -> Path:
 
     _log.info("Fetching %s from the Hugging Face Hub", hub_id)
     with explaining_hub_errors(hub_id):
+        # The rest comes from the config's commit, even if `main` moves or a mirror lists another.
+        folder = _download_checked_config(hub_id).parent
+        snapshot_download(hub_id, revision=folder.name, allow_patterns=_SMALL_FILES)
         # Weights come last, so that a snapshot which has them has everything.
-        folder = Path(snapshot_download(hub_id, allow_patterns=_SMALL_FILES))
-        _check_before_weights(hub_id, folder)
         weights = [str(path.relative_to(folder)) for path in weight_files(folder)]
         snapshot_download(hub_id, revision=folder.name, allow_patterns=weights)
     if not any(path.exists() for path in weight_files(folder)):
@@ -76,13 +76,18 @@ def _download(hub_id: str) -> Path:
     return folder
 
 
-def _check_before_weights(hub_id: str, folder: Path) -> None:
+def _download_checked_config(hub_id: str) -> Path:
     """Nobody should wait for gigabytes that will be refused."""
-    if not (folder / "config.json").exists():
-        raise ModelLoadError(f"{hub_id} has no config.json.")
-    config = Config.read(folder / "config.json")
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        path = Path(hf_hub_download(hub_id, "config.json"))
+    except errors.RemoteEntryNotFoundError:
+        raise ModelLoadError(f"{hub_id} has no config.json.") from None
+    config = Config.read(path)
     require_family(config)
     refuse_quantized(config)
+    return path
 
 
 @contextmanager
