@@ -28,6 +28,14 @@ const char* kernel_version() { return KERNEL_VERSION; }
 }
 #endif
 
+static bool is_amd() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> supported;
 #if defined(ROPEWAY_BUILT_avx512_bf16)
@@ -40,7 +48,8 @@ std::vector<const Kernels*> supported_kernels() {
 #endif
 #if defined(ROPEWAY_BUILT_avx512_vnni)
   if (has_avx512() && __builtin_cpu_supports("avx512vnni")) {
-    supported.push_back(&avx512_vnni::kKernels);
+    // Intel's bfloat16 dot product has well under half the speed of its float32 one.
+    supported.insert(is_amd() ? supported.end() : supported.begin(), &avx512_vnni::kKernels);
   }
 #endif
 #if defined(ROPEWAY_BUILT_avx512)
@@ -65,14 +74,6 @@ static const Kernels& kernels_named(const std::string& name) {
     if (name == kernels->name) return *kernels;
   }
   throw std::invalid_argument("this processor cannot run the instruction set " + name);
-}
-
-static bool is_amd() {
-#if defined(__x86_64__)
-  return __builtin_cpu_is("amd");
-#else
-  return false;
-#endif
 }
 
 Cpu::Cpu(const std::string& instruction_set, int thread_count)

@@ -1,6 +1,8 @@
 """Threads and memory follow the container's limits, read here from made-up file trees."""
 
 import os
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -85,6 +87,13 @@ def test_a_system_with_none_of_linuxs_facilities(tmp_path, monkeypatch):
 def test_the_best_instruction_set_is_the_default(monkeypatch):
     monkeypatch.delenv("ROPEWAY_INSTRUCTION_SET", raising=False)
     assert open_cpu(1).instruction_set == _native.instruction_sets()[0]
+
+
+@pytest.mark.skipif("avx512_bf16" not in _native.instruction_sets(), reason="needs AVX-512 BF16")
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_bfloat16_dot_products_are_preferred_on_amd_alone():
+    is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    assert _native.instruction_sets()[0] == ("avx512_bf16" if is_amd else "avx512_vnni")
 
 
 def test_the_environment_chooses_the_instruction_set(monkeypatch, instruction_set):
