@@ -106,6 +106,24 @@ def test_a_full_queue_drops_from_the_caller_with_most_waiting():
     assert dropped is newcomer
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_the_queue_foresees_when_it_will_drop_a_newcomer(seed):
+    rng = random.Random(seed)
+    queue, endings = RequestQueue(rng.choice([1, 3, 8]), aging_s=rng.choice([0, 6])), set()
+    for now in range(600):
+        priority, caller = rng.choice(list(Priority)), rng.choice([None, "a", "a", "b"])
+        if rng.random() < 0.1:
+            push(queue, priority, now, caller=caller, exempt=True)
+        foreseen = queue.would_drop(priority, now, caller)
+        assert queue.may_be_full or not foreseen
+        entry, dropped = push(queue, priority, now, caller=caller)
+        assert foreseen == (dropped is entry)
+        endings.add("room" if dropped is None else foreseen)
+        if rng.random() < 0.7:
+            queue.remove(queue.first(now), now)
+    assert endings == {"room", True, False}
+
+
 def test_finding_the_first_looks_at_no_more_entries_when_more_wait():
     def looks(waiting_count):
         queue, places = RequestQueue(10**6, aging_s=30), []

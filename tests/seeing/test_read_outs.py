@@ -94,16 +94,18 @@ def test_a_refused_request_has_a_line_that_no_path_can_break(start_server, lines
     assert SECRET not in caplog.text
 
 
-def test_a_full_queue_gives_one_line_not_two(start_server, lines):
+@pytest.mark.parametrize(("sent", "prompt_tokens"), [("red", 0), ([5, 6], 2)])
+def test_a_full_queue_gives_one_line_not_two(start_server, lines, sent, prompt_tokens):
     server = start_server("one two", max_in_flight=1, max_queue_size=1)
     server.turnstile.close()
     server.turnstile.until_next_step(lambda: server.engine.submit(GenerationRequest("red")))
     server.engine.submit(GenerationRequest("red"))
-    assert server.http.post("/v1/completions", json={"prompt": "red"}).status_code == 429
+    assert server.http.post("/v1/completions", json={"prompt": sent}).status_code == 429
     server.turnstile.open()
     lines(3)
     server.stop()
     assert [line["outcome"] for line in lines(3)] == ["rejected", "stop", "stop"]
+    assert lines(3)[0]["prompt_tokens"] == prompt_tokens
 
 
 @pytest.mark.parametrize(("names", "written"), [("abcdefg", "abcg"), ("abcdef", "abc")])

@@ -82,17 +82,50 @@ def test_a_reader_that_stalls_holds_up_nobody_and_loses_nothing(start_server):
             assert sum(b'" red"' in event for event in events) == 400
 
 
-@both_ways
-def test_a_full_queue_is_429(start_server, executor, stream):
+@pytest.fixture
+def full_server(start_server, executor):
     server = start_server(executor, max_in_flight=1, max_queue_size=1)
     with held_at_step(executor, 1) as reached, server.send_without_reading():
         assert reached.wait(30)
         with server.send_without_reading():
             wait_until(lambda: server.engine.queue_size == 1)
-            with pytest.raises(openai.RateLimitError) as caught:
-                server.chat(stream=stream)
+            yield server
+
+
+@both_ways
+@pytest.mark.parametrize("prompt", ["red", [5]], ids=["text", "tokens"])
+def test_a_full_queue_is_429(full_server, stream, prompt):
+    with pytest.raises(openai.RateLimitError) as caught:
+        full_server.complete(prompt, stream=stream)
     assert caught.value.response.headers["retry-after"] == "1"
     assert caught.value.code == "queue_full"
+    assert count(full_server, "rejected") == 1
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("completions", {"prompt": "red"}),
+        ("chat/completions", {"messages": [{"role": "user", "content": "red"}]}),
+        ("responses", {"input": "red"}),
+        ("messages", {"messages": [{"role": "user", "content": "red"}], "max_tokens": 4}),
+    ],
+)
+def test_a_full_queue_refuses_without_tokenizing(full_server, monkeypatch, route, body):
+    tokenized = []
+    monkeypatch.setattr(TOKENIZER, "_encode", lambda *text, **_: tokenized.append(text) or [5])
+    response = full_server.http.post(f"/v1/{route}", json=body)
+    assert (response.status_code, response.headers["retry-after"]) == (429, "1")
+    assert "The queue is full (1 waiting)" in response.json()["error"]["message"]
+    assert (tokenized, count(full_server, "rejected")) == ([], 1)
+
+
+def test_a_full_queue_still_names_a_bad_option_and_counts_tokens(full_server):
+    with pytest.raises(openai.BadRequestError, match="top_p"):
+        full_server.chat(top_p=7)
+    messages = [{"role": "user", "content": "red"}]
+    assert full_server.anthropic.messages.count_tokens(model="fake", messages=messages).input_tokens
+    assert count(full_server, "rejected") == 0
 
 
 def test_an_urgent_request_turns_a_queued_stream_away_with_429(start_server, executor):

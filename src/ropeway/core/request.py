@@ -108,6 +108,10 @@ class GenerationRequest:
     def validate(self) -> None:
         """Raise `InvalidRequestError`, naming the field, if no model could serve this."""
         self._validate_input()
+        self.validate_options()
+
+    def validate_options(self) -> None:
+        """The same, for a request that has no prompt yet. Not public API."""
         for field, (kind, least, greatest, expected) in _NUMBER_RULES.items():
             value = getattr(self, field)
             if value is None and field not in _NEVER_UNSET:

@@ -61,6 +61,11 @@ class _Lane(Generic[EntryT]):
         own = max(self._by_caller.values(), key=lambda own: (len(own), next(reversed(own))))
         return next(reversed(own.values()))
 
+    def would_be_greediest(self, caller: str | None) -> bool:
+        """With one more entry, which would win a tie by being the newest."""
+        count = len(self._by_caller.get(caller, ())) + 1
+        return all(len(own) <= count for own in self._by_caller.values())
+
 
 class RequestQueue(Generic[EntryT]):
     """Owns no clock or lock. `aging_s` and `timeout_s` are off at 0 or less.
@@ -93,6 +98,20 @@ class RequestQueue(Generic[EntryT]):
 
     def __contains__(self, entry: EntryT) -> bool:
         return entry.arrival in self._lane_of
+
+    @property
+    def may_be_full(self) -> bool:
+        """It counts exempt entries too, and so can be read without the owner's lock."""
+        return len(self) >= self._max_size
+
+    def would_drop(self, priority: Priority, now: float, caller: str | None = None) -> bool:
+        """Whether `push` would drop the newcomer itself."""
+        lanes = self._bounded_lanes
+        return (
+            sum(map(len, lanes)) >= self._max_size
+            and all(-self._place(lane.newest(), now)[0] >= priority for lane in lanes if lane)
+            and lanes[priority].would_be_greediest(caller)
+        )
 
     def next_arrival(self, count: int = 1) -> int:
         """The arrival number for the entry about to be pushed, the first of `count` in a row."""

@@ -14,6 +14,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from ropeway.core.priority import Priority, PriorityRequest
+from ropeway.core.request import GenerationRequest
 from ropeway.generation.histogram import Histogram
 
 ENDED_TRACES_KEPT = 512
@@ -117,19 +118,16 @@ class Activity:
         return copy
 
     def arrived(self, entry: PriorityRequest[Any], now: float) -> None:
-        self._arrival_count += 1
-        self.open_traces[entry.channel] = trace = Trace(
-            self._arrival_count,
-            entry.work.request_id,
-            entry.work.request.caller,
-            entry.priority,
-            entry.work.prompt_length,
-            arrived_s=now,
-            queued_on_arrival=sum(self.queued_by_priority.values()),
-            changes=[(now, Phase.WAITING)],
-            load_at_change=self._advance(now),
-        )
+        work = entry.work
+        trace = self._new_trace(work.request_id, work.request, work.prompt_length, now)
+        self.open_traces[entry.channel] = trace
         self._count(trace, +1)
+
+    def turned_away(self, request_id: str, request: GenerationRequest, now: float) -> None:
+        """By a full queue, before its prompt was tokenized."""
+        trace = self._new_trace(request_id, request, 0, now)
+        self._keep_ended(trace, "rejected", now)
+        self.on_end(trace)
 
     def admitted(self, entry: PriorityRequest[Any], now: float) -> None:
         trace = self.open_traces[entry.channel]
@@ -173,12 +171,31 @@ class Activity:
         trace = self.open_traces[entry.channel]
         self._close_phase(trace, now)
         self._take_places(trace, -trace.running_choices, now)
-        self._end_count += 1
-        trace.outcome, trace.ended_s, trace.end_number = outcome, now, self._end_count
         trace.last_token_s.clear()
-        self.ended_traces.append(trace)  # first, so that a reader finds it in one or in both
+        self._keep_ended(trace, outcome, now)  # first, so that a reader finds it in one or in both
         del self.open_traces[entry.channel]
         self.on_end(trace)
+
+    def _new_trace(
+        self, request_id: str, request: GenerationRequest, prompt_tokens: int, now: float
+    ) -> Trace:
+        self._arrival_count += 1
+        return Trace(
+            self._arrival_count,
+            request_id,
+            request.caller,
+            request.priority,
+            prompt_tokens,
+            arrived_s=now,
+            queued_on_arrival=sum(self.queued_by_priority.values()),
+            changes=[(now, Phase.WAITING)],
+            load_at_change=self._advance(now),
+        )
+
+    def _keep_ended(self, trace: Trace, outcome: str, now: float) -> None:
+        self._end_count += 1
+        trace.outcome, trace.ended_s, trace.end_number = outcome, now, self._end_count
+        self.ended_traces.append(trace)
 
     def _change(self, trace: Trace, phase: Phase, now: float) -> None:
         self._close_phase(trace, now)

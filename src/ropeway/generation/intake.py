@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from ropeway.core.channel import Channel, Outbox
 from ropeway.core.errors import AdmissionTimeoutError, BackpressureError, RopewayError
 from ropeway.core.gathering import Gathering
+from ropeway.core.request import GenerationRequest
 from ropeway.core.request_queue import EntryT, RequestQueue
 from ropeway.core.results import GenerationResult, TokenChunk
 from ropeway.generation.activity import Activity
@@ -72,6 +73,13 @@ class Intake(ABC, Generic[EntryT, TranscriptT]):
         self.activity.arrived(entry, now)
         if dropped := self.queue.push(entry, now, exempt=exempt, caller=transcript.request.caller):
             self._end(dropped, self._backpressure(), now)
+
+    def require_room(self, request_id: str, request: GenerationRequest, now: float) -> None:
+        """Count and raise the error that `add` would end a request in, before it is prepared."""
+        if self.queue.would_drop(request.priority, now, request.caller):
+            self.stats.requests_by_outcome["rejected"] += 1
+            self.activity.turned_away(request_id, request, now)
+            raise self._backpressure()
 
     def fail(self, channel: GenerationChannel, error: RopewayError, now: float) -> None:
         """End a request, wherever it is, unless it has ended."""

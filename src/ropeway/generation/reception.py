@@ -55,6 +55,21 @@ class Reception:
             raise InvalidRequestError("n must be 1 for a model that is served serially.", "n")
         return request
 
+    def require_room(self, request: GenerationRequest) -> None:
+        """Raise `BackpressureError` if the queue would turn away this request without a prompt.
+
+        An overloaded server would otherwise spend its cores tokenizing prompts that it refuses.
+        """
+        if not self._scheduler.queue.may_be_full:
+            return
+        try:
+            request.validate_options()
+        except InvalidRequestError:
+            return  # `prepare` will say so, since a retry can't help.
+        with self._worker.editing() as now:
+            self.require_open()
+            self._scheduler.require_room(uuid.uuid4().hex, request, now)
+
     def submit(
         self, request: GenerationRequest, on_created: OnCreated = None, *, exempt: bool = False
     ) -> GenerationHandle:

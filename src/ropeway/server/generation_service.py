@@ -39,6 +39,7 @@ def generation_service(
                 await asyncio.to_thread(engine.close)
 
     model = ServedModel(engine, model_names, template_arguments, ResponseStore(state_directory))
+    model.require_room = engine.reception.require_room
     return Service(
         routes=model_routes(model),
         collectors=[EngineCollector(engine, model_names[0])],

@@ -5,18 +5,21 @@ import importlib
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import cache
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from ropeway.core.errors import BackpressureError
 from ropeway.core.request import GenerationRequest
 from ropeway.server.access import ANYONE, Caller, caller_of
 from ropeway.server.answer import Answer, Exchange
 from ropeway.server.anthropic.errors import is_from_anthropic_client
 from ropeway.server.errors import refusal
 from ropeway.server.json_io import json_response, parse_body, read_body
+from ropeway.server.request_log import note_submitted
 from ropeway.server.served_model import ServedModel
 
 _Json = dict[str, Any]
@@ -71,9 +74,13 @@ def model_routes(model: ServedModel) -> list[Route]:
 
         def respond(request: Request, fields: _Json) -> Response:
             caller = caller_of(request.scope)
-            if path in _GENERATING:
+            if path in _READING:
+                return json_response(_handler(_READING[path])(model, fields, caller))
+            try:
                 return Answer(model.engine, prepare_exchange(model, path, fields, caller))
-            return json_response(_handler(_READING[path])(model, fields, caller))
+            except BackpressureError:
+                note_submitted(request.scope)
+                raise
 
         async def endpoint(request: Request) -> Response:
             body, encoding = await read_body(request), request.headers.get("content-encoding")
@@ -144,6 +151,7 @@ def _most_logprobs(request: GenerationRequest) -> int:
     return request.n * sum(p * (1 + a) for p, a in positions_and_alternatives if a is not None)
 
 
+@cache
 def _handler(location: str) -> Callable[[ServedModel, Any, Caller], Any]:
     module, _, name = location.partition(":")
     namespace = importlib.import_module(f"ropeway.server.{module}")

@@ -53,6 +53,8 @@ class ServedModel:
         """None where nothing is stored, as in a batch."""
         self.on_continued: Callable[[str, str], None] = lambda response_id, previous_id: None
         """With this, a router keeps a chain of responses on one replica."""
+        self.require_room: Callable[[GenerationRequest], None] = lambda sampling: None
+        """With this, a full queue turns a request away before its prompt is tokenized."""
         self.names = names
         self.tokenizer: Tokenizer = engine.model.tokenizer
         self.max_model_len: int = engine.model.max_model_len
@@ -68,6 +70,7 @@ class ServedModel:
         return name or self.names[0]
 
     def prepare_turn(self, conversation: Conversation, sampling: GenerationRequest) -> Turn:
+        self.require_room(sampling)
         token_ids, thinking = self.encode(conversation, self.max_model_len)
         functions, choice = conversation.offered_functions(), conversation.tool_choice
         call_format = call_format_of(self._template)
