@@ -92,7 +92,8 @@ class Load:
 
     async def _guarded(self, visit: Awaitable[None]) -> None:
         try:
-            await asyncio.wait_for(visit, HUNG_AFTER_S)
+            async with asyncio.timeout(HUNG_AFTER_S):
+                await visit
         except Exception as error:
             self._ledger.surprises[f"{type(error).__name__}: {error}"[:300]] += 1
 

@@ -57,7 +57,8 @@ class SequenceClients:
                 expected += step.value
                 tally["sent"] += 1
                 try:
-                    answer = await asyncio.wait_for(send(step), None if number else patience_s)
+                    async with asyncio.timeout(None if number else patience_s):
+                        answer = await send(step)
                 except TimeoutError:
                     tally["left"] += 1
                     return
