@@ -11,6 +11,8 @@ import openai
 import pytest
 from openai.types import Completion
 
+from ropeway import GenerationRequest
+from ropeway.generation.scheduler import StepScheduler
 from tests.support.fake_executor import RAISES, TOKENIZER, ScriptedExecutor
 from tests.support.http_server import wait_until
 
@@ -198,6 +200,25 @@ def test_a_stuck_step_fails_health_and_its_requests(start_server, executor, stre
         with pytest.raises(openai.APIError, match="stuck"):
             list(server.chat(stream=stream))
         assert server.http.get("/health/live").json() == {"status": "failed"}
+
+
+def test_a_worker_stuck_with_its_lock_and_a_full_queue_hangs_no_request(
+    start_server, executor, monkeypatch
+):
+    server = start_server(executor, max_in_flight=1, max_queue_size=1, step_timeout_ms=200)
+    released = threading.Event()
+
+    def fill_the_queue(batch):
+        server.engine.submit(GenerationRequest("red"))
+        monkeypatch.setattr(StepScheduler, "commit", lambda *_: released.wait())
+
+    executor.before_step = fill_the_queue
+    server.engine.submit(GenerationRequest("red"))
+    try:
+        wait_until(lambda: not server.engine.is_alive)
+        assert server.http.post("/v1/completions", json={"prompt": "red"}).status_code == 503
+    finally:
+        released.set()
 
 
 def test_a_closed_engine_fails_health_and_requests(start_server, executor):

@@ -66,8 +66,8 @@ class Reception:
             request.validate_options()
         except InvalidRequestError:
             return  # `prepare` will say so, since a retry can't help.
+        self.require_open()  # before the lock, which a stuck worker may hold
         with self._worker.editing() as now:
-            self.require_open()
             self._scheduler.require_room(uuid.uuid4().hex, request, now)
 
     def submit(
