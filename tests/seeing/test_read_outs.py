@@ -100,12 +100,14 @@ def test_a_full_queue_gives_one_line_not_two(start_server, lines, sent, prompt_t
     server.turnstile.close()
     server.turnstile.until_next_step(lambda: server.engine.submit(GenerationRequest("red")))
     server.engine.submit(GenerationRequest("red"))
-    assert server.http.post("/v1/completions", json={"prompt": sent}).status_code == 429
+    response = server.http.post("/v1/completions", json={"prompt": sent})
+    assert response.status_code == 429
     server.turnstile.open()
     lines(3)
     server.stop()
     assert [line["outcome"] for line in lines(3)] == ["rejected", "stop", "stop"]
     assert lines(3)[0]["prompt_tokens"] == prompt_tokens
+    assert lines(3)[0]["id"] == response.headers["x-request-id"]
 
 
 @pytest.mark.parametrize(("names", "written"), [("abcdefg", "abcg"), ("abcdef", "abc")])

@@ -146,6 +146,7 @@ def test_an_admission_timeout_is_503(start_server, executor, stream):
     with pytest.raises(openai.InternalServerError) as caught:
         server.chat(stream=stream)
     assert (caught.value.status_code, caught.value.code) == (503, "admission_timeout")
+    assert caught.value.request_id == server.engine.activity.ended_traces[-1].request_id
 
 
 @both_ways

@@ -20,6 +20,14 @@ TranscriptT = TypeVar("TranscriptT", bound=Transcript)
 GenerationChannel = Channel[TokenChunk, GenerationResult]
 
 
+class TurnedAwayError(BackpressureError):
+    """The request got no handle, so this has the id under which it was counted."""
+
+    def __init__(self, message: str, request_id: str) -> None:
+        super().__init__(message)
+        self.request_id = request_id
+
+
 class Intake(ABC, Generic[EntryT, TranscriptT]):
     """An open request has an entry for each unfinished choice, in either `queue` or `running`.
 
@@ -79,7 +87,7 @@ class Intake(ABC, Generic[EntryT, TranscriptT]):
         if self.queue.would_drop(request.priority, now, request.caller):
             self.stats.requests_by_outcome["rejected"] += 1
             self.activity.turned_away(request_id, request, now)
-            raise self._backpressure()
+            raise TurnedAwayError(str(self._backpressure()), request_id)
 
     def fail(self, channel: GenerationChannel, error: RopewayError, now: float) -> None:
         """End a request, wherever it is, unless it has ended."""

@@ -56,7 +56,7 @@ class Reception:
         return request
 
     def require_room(self, request: GenerationRequest) -> None:
-        """Raise `BackpressureError` if the queue would turn away this request without a prompt.
+        """Raise `TurnedAwayError` if the queue would turn away this request without a prompt.
 
         An overloaded server would otherwise spend its cores tokenizing prompts that it refuses.
         """

@@ -14,7 +14,7 @@ from ropeway.core.results import GenerationResult, TokenChunk
 from ropeway.generation.bulk import GenerationHandle
 from ropeway.generation.engine import InferenceEngine
 from ropeway.server.json_io import json_response
-from ropeway.server.request_log import note_submitted
+from ropeway.server.request_log import id_headers, note_submitted
 
 KEEP_ALIVE_INTERVAL_S = 10.0
 """Also how long a queued stream's headers wait, in the hope of giving a real status."""
@@ -79,12 +79,13 @@ class Answer(Response):
         try:
             for request in self._exchange.requests:
                 self._handles.append(self._engine.submit(request))
-                note_submitted(scope)
+                note_submitted(scope, self._handles[0].request_id)
             self._tasks.append(asyncio.create_task(self._abort_on_disconnect(receive)))
             if self._exchange.stream:
-                await self._send_stream(send)
+                await self._send_stream(scope, send)
             else:
                 response = await self._whole_response()
+                response.raw_headers += id_headers(scope)
                 await response(scope, receive, send)
         except RequestAbortedError:
             pass  # Only a disconnect aborts, so nobody is left to tell.
@@ -100,11 +101,9 @@ class Answer(Response):
             content = await asyncio.to_thread(self._writer.whole, results)
         else:
             content = self._writer.whole(results)
-        response = json_response(content)
-        response.raw_headers += self._id_headers()
-        return response
+        return json_response(content)
 
-    async def _send_stream(self, send: Send) -> None:
+    async def _send_stream(self, scope: Scope, send: Send) -> None:
         writer, handles = self._writer, self._handles
         try:
             async with asyncio.timeout(KEEP_ALIVE_INTERVAL_S):
@@ -115,7 +114,7 @@ class Answer(Response):
         for handle in handles[1:]:
             if handle.future.done():
                 handle.result()  # A full queue turned it away, which can still be a 429.
-        headers = [*_STREAM_HEADERS, *self._id_headers()]
+        headers = [*_STREAM_HEADERS, *id_headers(scope)]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         if opening:
             await send({"type": "http.response.body", "body": opening, "more_body": True})
@@ -170,11 +169,6 @@ class Answer(Response):
         while (await receive())["type"] != "http.disconnect":
             pass
         self._abort()
-
-    def _id_headers(self) -> list[tuple[bytes, bytes]]:
-        """The id that the log and the dashboard show, where each dialect's client looks for it."""
-        request_id = self._handles[0].request_id.encode()
-        return [(b"x-request-id", request_id), (b"request-id", request_id)]
 
     def _abort(self) -> None:
         for handle in self._handles:

@@ -19,7 +19,7 @@ from ropeway.server.dashboard.routes import dashboard_routes
 from ropeway.server.errors import error_headers, public_message, status_and_code
 from ropeway.server.json_io import json_response
 from ropeway.server.openai import errors as openai_errors
-from ropeway.server.request_log import log_refusal
+from ropeway.server.request_log import id_headers, log_refusal
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +73,9 @@ def error_response(scope: Scope, error: Exception) -> Response:
     dialect = (
         anthropic_errors if anthropic_errors.is_from_anthropic_client(scope) else openai_errors
     )
-    return json_response(dialect.error_body(error), status, headers)
+    response = json_response(dialect.error_body(error), status, headers)
+    response.raw_headers += id_headers(scope)
+    return response
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

@@ -24,7 +24,7 @@ MAX_UNWRITTEN_LINES = 4096
 _FLUSH_AT_SHUTDOWN_S = 2
 _GATHER_S = 0.2  # Waking for each line would cost more than writing it.
 _MAX_PATH_CHARACTERS = 100
-_WAS_SUBMITTED = "ropeway.was_submitted"
+_REQUEST_ID = "ropeway.request_id"
 
 
 @contextmanager
@@ -63,14 +63,21 @@ def request_log(activity: "Activity", model_name: str) -> Iterator[None]:
         writer.join(_FLUSH_AT_SHUTDOWN_S)
 
 
-def note_submitted(scope: Scope) -> None:
+def note_submitted(scope: Scope, request_id: str) -> None:
     """From here on the engine's record gives this HTTP request its line, whatever becomes of it."""
-    scope[_WAS_SUBMITTED] = True
+    scope[_REQUEST_ID] = request_id
+
+
+def id_headers(scope: Scope) -> list[tuple[bytes, bytes]]:
+    """The id that the log and the dashboard show, where each dialect's client looks for it."""
+    if _REQUEST_ID not in scope:
+        return []
+    return [(name, scope[_REQUEST_ID].encode()) for name in (b"x-request-id", b"request-id")]
 
 
 def log_refusal(scope: Scope, error: Exception) -> None:
     """Logs a request that never reached the engine. Not the message, which may quote its text."""
-    if _WAS_SUBMITTED in scope or isinstance(error, ClientDisconnect):
+    if _REQUEST_ID in scope or isinstance(error, ClientDisconnect):
         return
     status, code = status_and_code(error)
     path = scope["path"][:_MAX_PATH_CHARACTERS]

@@ -12,8 +12,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ropeway.core.errors import BackpressureError
 from ropeway.core.request import GenerationRequest
+from ropeway.generation.intake import TurnedAwayError
 from ropeway.server.access import ANYONE, Caller, caller_of
 from ropeway.server.answer import Answer, Exchange
 from ropeway.server.anthropic.errors import is_from_anthropic_client
@@ -78,8 +78,8 @@ def model_routes(model: ServedModel) -> list[Route]:
                 return json_response(_handler(_READING[path])(model, fields, caller))
             try:
                 return Answer(model.engine, prepare_exchange(model, path, fields, caller))
-            except BackpressureError:
-                note_submitted(request.scope)
+            except TurnedAwayError as error:
+                note_submitted(request.scope, error.request_id)
                 raise
 
         async def endpoint(request: Request) -> Response:
