@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from itertools import takewhile
+from types import NoneType
 
 import openai
 import pytest
@@ -13,6 +14,7 @@ from openai.types import Completion
 
 from ropeway import GenerationRequest
 from ropeway.generation.scheduler import StepScheduler
+from ropeway.server.access import ApiKeys
 from tests.support.fake_executor import RAISES, TOKENIZER, ScriptedExecutor
 from tests.support.http_server import wait_until
 
@@ -122,6 +124,12 @@ def test_a_full_queue_refuses_without_tokenizing(full_server, monkeypatch, route
     assert (tokenized, count(full_server, "rejected")) == ([], 1)
 
 
+def test_a_full_queue_counts_each_prompt_of_a_body(full_server):
+    with pytest.raises(openai.RateLimitError):
+        full_server.complete(["red", "green", "blue"])
+    assert count(full_server, "rejected") == 3
+
+
 def test_a_full_queue_still_names_a_bad_option_and_counts_tokens(full_server):
     with pytest.raises(openai.BadRequestError, match="top_p"):
         full_server.chat(top_p=7)
@@ -130,14 +138,34 @@ def test_a_full_queue_still_names_a_bad_option_and_counts_tokens(full_server):
     assert count(full_server, "rejected") == 0
 
 
-def test_an_urgent_request_turns_a_queued_stream_away_with_429(start_server, executor):
+@pytest.mark.parametrize(("queued", "urgent"), [("background", "normal"), ("normal", -1)])
+def test_an_urgent_request_turns_a_queued_stream_away_with_429(
+    start_server, executor, queued, urgent
+):
     server = start_server(executor, max_in_flight=1, max_queue_size=1)
     with held_at_step(executor, 1) as reached, server.send_without_reading():
         assert reached.wait(30)
-        with server.send_without_reading(stream=True, priority="background") as displaced:
+        with server.send_without_reading(stream=True, priority=queued) as displaced:
             wait_until(lambda: server.engine.queue_size == 1)
-            with server.send_without_reading(priority=-1):
+            with server.send_without_reading(priority=urgent):
                 assert displaced.recv(12) == b"HTTP/1.1 429"
+
+
+def test_a_queue_that_one_key_has_filled_has_room_for_another(start_server, executor):
+    keys = ApiKeys(["greedy", "modest"])
+    server = start_server(executor, access={"keys": keys}, max_in_flight=1, max_queue_size=2)
+    with ThreadPoolExecutor() as pool, held_at_step(executor, 1) as reached:
+        pool.submit(server.with_key("greedy").complete)
+        assert reached.wait(30)
+        queued = [pool.submit(server.with_key("greedy").complete) for _ in range(2)]
+        wait_until(lambda: server.engine.queue_size == 2)
+        with pytest.raises(openai.RateLimitError):
+            server.with_key("greedy").complete()
+        assert server.engine.activity.ended_traces[-1].prompt_tokens == 0
+        newcomer = pool.submit(server.with_key("modest").complete)
+        wait_until(lambda: count(server, "rejected") == 2)
+    assert newcomer.result().choices
+    assert {type(each.exception()) for each in queued} == {NoneType, openai.RateLimitError}
 
 
 @both_ways

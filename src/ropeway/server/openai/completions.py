@@ -54,7 +54,7 @@ def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
     sampling = body.sampling(caller, logprobs=body.logprobs)
     if body.echo and body.logprobs is not None:
         sampling = replace(sampling, prompt_logprobs=max(body.logprobs, body.prompt_logprobs or 0))
-    if any(isinstance(prompt, str) for prompt in body.prompt):
+    if len(body.prompt) == 1 and isinstance(body.prompt[0], str):  # Several are counted one by one.
         model.require_room(sampling)
     with fields_named(prompt_token_ids="prompt", constraint=body.constraint_field()):
         requests = [model.engine.prepare(_with_prompt(sampling, p)) for p in body.prompt]
