@@ -11,6 +11,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+from typer import BadParameter
 from typer.testing import CliRunner
 
 from ropeway import RopewayError
@@ -173,6 +174,20 @@ def test_a_key_file_as_people_save_it(tmp_path):
         keys.identify(None, key).highest_priority.name for key in (b"first", b"second", b"third")
     ]
     assert names == ["CRITICAL", "HIGH", "CRITICAL"]
+
+
+def test_a_key_file_in_another_encoding_is_named(tmp_path):
+    (tmp_path / "keys").write_text("first", "utf-16")
+    with pytest.raises(BadParameter, match="keys, read as UTF-8: API key 1 must be ASCII"):
+        access.read_keys(["second"], tmp_path / "keys")
+
+
+def test_a_comma_in_a_key_file_is_part_of_the_key_and_warns(tmp_path, caplog):
+    (tmp_path / "keys").write_text("first\nsecond,third")
+    assert access.read_keys([], tmp_path / "keys").identify(None, b"second,third").id
+    assert caplog.messages == [
+        f"API key 2 of {tmp_path / 'keys'} includes a comma: each line is one key"
+    ]
 
 
 def test_the_port_variable_that_kubernetes_sets_is_passed_over(serve, monkeypatch):

@@ -1,5 +1,6 @@
 """The flags of `ropeway serve` that say who may reach it."""
 
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ from typer import BadParameter, Option
 
 from ropeway.server.access import ApiKeys
 from ropeway.server.tls import Tls
+
+_log = logging.getLogger(__name__)
 
 Keys = Annotated[
     list[str] | None,
@@ -51,15 +54,24 @@ def read_keys(given: Sequence[str] | None, file: Path | None) -> ApiKeys:
         if not (given or file or os.environ.get(variable, "unset").strip()):
             raise BadParameter(f"{variable} is set, but empty.")
     entries = [entry for value in given or () for entry in value.removesuffix(",").split(",")]
-    if file:
-        lines = map(str.strip, file.read_text("utf-8-sig", "replace").splitlines())
-        if not (saved := [line for line in lines if line and not line.startswith("#")]):
-            raise BadParameter(f"{file} holds no API key.")
-        entries += saved
     try:
-        return ApiKeys(entries)
+        return ApiKeys(entries + (_saved_keys(file) if file else []))
     except ValueError as error:
         raise BadParameter(str(error)) from None
+
+
+def _saved_keys(file: Path) -> list[str]:
+    lines = map(str.strip, file.read_text("utf-8-sig", "replace").splitlines())
+    if not (entries := [line for line in lines if line and not line.startswith("#")]):
+        raise BadParameter(f"{file} holds no API key.")
+    try:
+        ApiKeys(entries)
+    except ValueError as error:
+        raise BadParameter(f"In {file}, read as UTF-8: {error}") from None
+    for number, entry in enumerate(entries, start=1):
+        if "," in entry:
+            _log.warning("API key %d of %s includes a comma: each line is one key", number, file)
+    return entries
 
 
 def read_tls(certificate: Path | None, key: Path | None, authorities: Path | None) -> Tls | None:
