@@ -1,6 +1,6 @@
 # serve run examples/cluster/serve.yaml, or as the serveConfigV2 of a KubeRay RayService.
 http_options:
-  host: 127.0.0.1 # On Kubernetes, 0.0.0.0, with an api_key below.
+  host: 127.0.0.1 # On Kubernetes, 0.0.0.0, which needs api_key or no_api_key below.
   port: 8000
 applications:
   - name: ropeway

@@ -157,6 +157,7 @@ def serve(monkeypatch):
         (f"--api-key-file {os.devnull}", {}, "holds no API key"),
         (f"--ssl-keyfile {os.devnull}", {}, "need --ssl-certfile"),
         ("--allowed-origin app.example", {}, "https://host"),
+        ("--allowed-host app.example:80", {}, "no scheme or port"),
         ("--state-dir-size 1GB", {}, "needs a --state-dir"),
         ("--state-dir-size 10", {}, "such as 500MB"),
         ("", {"ROPEWAY_MAX_IN_FLIGHT": "many"}, "--max-in-flight"),
@@ -200,9 +201,24 @@ def test_the_port_variable_that_kubernetes_sets_is_passed_over(serve, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("host", "flags", "warns"),
-    [("0.0.0.0", [], True), ("0.0.0.0", ["--api-key=a"], False), ("localhost", [], False)],
+    "flags",
+    [
+        "--host 0.0.0.0",
+        "--grpc-port 0 --grpc-address 0.0.0.0",
+        "--metrics-port 0 --metrics-address 0.0.0.0",
+        "--host 0.0.0.0 --replicas 2",
+    ],
 )
-def test_binding_beyond_loopback_without_a_key_warns(serve, caplog, host, flags, warns):
-    assert serve("--host", host, "--port=0", *flags).exit_code == 0
-    assert ("--api-key" in caplog.text) == warns
+def test_listening_beyond_loopback_needs_a_key_or_the_flag_that_there_is_none(serve, flags):
+    flags = ["--port=0", *flags.split()]
+    assert "--no-api-key" in str(serve(*flags).exception)
+    if "--replicas" not in flags:
+        assert serve(*flags, "--api-key=a").exit_code == 0
+        assert serve(*flags, "--no-api-key").exit_code == 0
+        assert serve(*flags, ROPEWAY_NO_API_KEY="1").exit_code == 0
+
+
+def test_origins_are_spelt_as_browsers_send_them():
+    given = ["HTTPS://A.example:443/", "http://a.example:80", "http://a.example:443"]
+    sent = ["https://a.example", "http://a.example", "http://a.example:443"]
+    assert access.read_origins(given) == sent

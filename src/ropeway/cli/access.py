@@ -46,6 +46,17 @@ Origins = Annotated[
         help="Let pages from this origin, or * for any, call the server. Repeat for several.",
     ),
 ]
+Hosts = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME",
+        help="A name by which clients may call a server without keys. * stands for any text. "
+        "Repeat for several.",
+    ),
+]
+NoKey = Annotated[
+    bool, Option("--no-api-key", help="Listen beyond loopback with no key, open to anyone there.")
+]
 
 
 def read_keys(given: Sequence[str] | None, file: Path | None) -> ApiKeys:
@@ -86,4 +97,11 @@ def read_origins(given: Sequence[str] | None) -> list[str]:
     for origin in origins:
         if origin != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/?#*,\s]+", origin):
             raise BadParameter(f"--allowed-origin {origin!r} must be * or like https://host:port.")
-    return origins
+    return [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin) for origin in origins]
+
+
+def read_hosts(given: Sequence[str] | None) -> list[str]:
+    for host in given or ():
+        if not re.fullmatch(r"[\w*.-]+", host, re.ASCII):
+            raise BadParameter(f"--allowed-host {host!r} must be a name, with no scheme or port.")
+    return [host.removesuffix(".") for host in given or ()]

@@ -24,10 +24,12 @@ def serve(
     ] = 8000,
     api_key: access.Keys = None,
     api_key_file: access.KeyFile = None,
+    no_api_key: access.NoKey = False,
     ssl_certfile: access.Certificate = None,
     ssl_keyfile: access.PrivateKey = None,
     ssl_ca_certs: access.ClientAuthorities = None,
     allowed_origin: access.Origins = None,
+    allowed_host: access.Hosts = None,
     state_dir: Annotated[
         Path | None,
         Option(help="Keep cached prompts, stored responses and sequences here, over restarts."),
@@ -169,6 +171,8 @@ def serve(
         keys=access.read_keys(api_key, api_key_file),
         tls=access.read_tls(ssl_certfile, ssl_keyfile, ssl_ca_certs),
         allowed_origins=access.read_origins(allowed_origin),
+        allowed_hosts=access.read_hosts(allowed_host),
+        no_api_key=no_api_key,
     )
     launch = context.obj or cluster.launch  # Ray Serve's application builder brings its own.
     launch(settings, cluster.read_scale(replicas, max_replicas, ray_address))

@@ -19,6 +19,7 @@ from ropeway.models.opening import open_checkpoint
 from ropeway.server.app import Service
 from ropeway.server.http_server import HttpServer, interrupt_on_stop_signals
 from ropeway.server.listener import allow_many_connections
+from ropeway.server.origins import AllowedHosts
 from ropeway.server.settings import ServerSettings
 from ropeway.server.startup import claim
 
@@ -31,7 +32,10 @@ class _RouterServer(HttpServer):
 
     def __init__(self, settings: ServerSettings) -> None:
         super().__init__(
-            keys=settings.keys, tls=settings.tls, allowed_origins=settings.allowed_origins
+            keys=settings.keys,
+            tls=settings.tls,
+            allowed_origins=settings.allowed_origins,
+            allowed_hosts=AllowedHosts.of(settings),
         )
         self.loop = Future[asyncio.AbstractEventLoop]()
 

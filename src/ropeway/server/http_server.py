@@ -10,13 +10,13 @@ from contextlib import AsyncExitStack, suppress
 from types import FrameType
 
 import uvicorn
-from starlette.types import ASGIApp
 
 from ropeway.server.access import ApiKeys
 from ropeway.server.app import Service, create_app
 from ropeway.server.connection import MAX_SILENCE_S, LimitedConnection
 from ropeway.server.gate import Gate
 from ropeway.server.listener import address_of
+from ropeway.server.origins import AllowedHosts, guard_origins
 from ropeway.server.tls import Tls
 
 logger = logging.getLogger(__name__)
@@ -53,11 +53,15 @@ class HttpServer(uvicorn.Server):
         keys: ApiKeys | None = None,
         tls: Tls | None = None,
         allowed_origins: Sequence[str] = (),
+        allowed_hosts: AllowedHosts | None = None,
     ) -> None:
         self._gate = Gate(keys or ApiKeys())
+        hosts = allowed_hosts or AllowedHosts()
         super().__init__(
             uvicorn.Config(
-                with_cors(self._gate, allowed_origins),
+                guard_origins(
+                    self._gate, allowed_origins, hosts, has_keys=bool(keys), has_tls=bool(tls)
+                ),
                 interface="asgi3",
                 loop="uvloop",
                 http=LimitedConnection,
@@ -166,18 +170,3 @@ class HttpServer(uvicorn.Server):
         for task in pending:
             task.cancel()
         await asyncio.gather(*pending, return_exceptions=True)
-
-
-def with_cors(app: ASGIApp, allowed_origins: Sequence[str]) -> ASGIApp:
-    """Outermost, since a preflight carries no key, and a page must be able to read a 401."""
-    if not allowed_origins:
-        return app
-    from starlette.middleware.cors import CORSMiddleware
-
-    return CORSMiddleware(
-        app,
-        allow_origins=allowed_origins,
-        allow_methods=["GET", "POST", "DELETE"],
-        allow_headers=["*"],
-        expose_headers=["request-id", "retry-after", "x-request-id"],
-    )

@@ -55,3 +55,6 @@ class ServerSettings:
     keys: ApiKeys = field(default_factory=ApiKeys)
     tls: Tls | None = None
     allowed_origins: Sequence[str] = ()
+    allowed_hosts: Sequence[str] = ()
+    no_api_key: bool = False
+    """Lets it listen beyond loopback with neither keys nor client certificates."""

@@ -1,19 +1,17 @@
 """Turns settings into listening sockets, loaded services and a running server."""
 
-import logging
 import socket
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from ropeway.core.errors import RopewayError
 from ropeway.server.listener import address_of, allow_many_connections, is_loopback, listen
 from ropeway.server.settings import Address, ServerSettings
 
 if TYPE_CHECKING:
     from ropeway.server.app import Service
     from ropeway.storage.directory import StateDirectory
-
-logger = logging.getLogger(__name__)
 
 
 def run_server(settings: ServerSettings) -> None:
@@ -26,9 +24,13 @@ def run_server(settings: ServerSettings) -> None:
         _open_state_directory(settings, resources)
 
         from ropeway.server.http_server import HttpServer
+        from ropeway.server.origins import AllowedHosts
 
         server = HttpServer(
-            keys=settings.keys, tls=settings.tls, allowed_origins=settings.allowed_origins
+            keys=settings.keys,
+            tls=settings.tls,
+            allowed_origins=settings.allowed_origins,
+            allowed_hosts=AllowedHosts.of(settings),
         )
         server.load_and_run(
             [http, metrics] if metrics else [http],
@@ -37,15 +39,21 @@ def run_server(settings: ServerSettings) -> None:
 
 
 def claim(address: Address, settings: ServerSettings, resources: ExitStack) -> socket.socket:
-    """Listens, with a warning if that opens the server to anyone on the network."""
+    """Listens, unless that would open the server to anyone on the network by accident."""
     listener = resources.enter_context(listen(*address))
-    is_guarded = settings.keys or (settings.tls and settings.tls.client_authority_file)
-    if not (is_guarded or is_loopback(listener)):
-        logger.warning(
-            "Anyone who can reach %s can use this server. Give it an --api-key",
-            address_of(listener),
-        )
+    if not is_loopback(listener):
+        require_guard(address_of(listener), settings)
     return listener
+
+
+def require_guard(address: str, settings: ServerSettings) -> None:
+    """Raises unless the settings let the server listen on this address, which is not loopback."""
+    has_client_certificates = settings.tls and settings.tls.client_authority_file
+    if not (settings.keys or has_client_certificates or settings.no_api_key):
+        raise RopewayError(
+            f"Anyone who can reach {address} could use this server. Give it an --api-key, or "
+            "--no-api-key if the network admits only those who may."
+        )
 
 
 def load_services(

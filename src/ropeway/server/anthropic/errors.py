@@ -9,6 +9,7 @@ from ropeway.server.errors import public_message, status_and_code
 
 _TYPE_OF_STATUS = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
