@@ -1,5 +1,6 @@
 """The Serve applications: replicas alone, or behind a router that Serve runs too."""
 
+import asyncio
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from ray import serve
 from ray.serve.config import AutoscalingConfig, RequestRouterConfig
+from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 from starlette.requests import Request
 from starlette.responses import Response
@@ -19,9 +21,10 @@ from ropeway.cluster.router import limits_of, open_state_directory, router_servi
 from ropeway.cluster.scale import Scale
 from ropeway.server.app import create_app
 from ropeway.server.gate import Gate
-from ropeway.server.http_server import with_cors
+from ropeway.server.listener import is_loopback_host
+from ropeway.server.origins import AllowedHosts, guard_origins
 from ropeway.server.settings import ServerSettings
-from ropeway.server.startup import claim
+from ropeway.server.startup import claim, require_guard
 
 QUIET_LOG = {"log_level": "WARNING", "enable_access_log": False}
 # Serve's own queue is first come, first served. Requests wait in ours, which knows priorities.
@@ -85,6 +88,7 @@ class Router:
         self, replicas: DeploymentHandle[Any], settings: ServerSettings
     ) -> None:
         log_to_stderr()
+        await asyncio.to_thread(_require_guarded_proxy, settings)
         self._running = AsyncExitStack()
         resources = self._running.enter_context(ExitStack())
         grpc = settings.grpc_address and claim(settings.grpc_address, settings, resources)
@@ -94,7 +98,10 @@ class Router:
         await self._running.enter_async_context(service.lifespan())
         gate = Gate(settings.keys)
         gate.open(create_app([service]), service.is_healthy)
-        self._response = _Delegated(with_cors(gate, settings.allowed_origins))
+        origins, hosts = settings.allowed_origins, AllowedHosts.of(settings)
+        self._response = _Delegated(
+            guard_origins(gate, origins, hosts, has_keys=bool(settings.keys), has_tls=False)
+        )
 
     async def __call__(self, request: Request) -> Response:
         return self._response
@@ -113,6 +120,15 @@ class _Delegated(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._app(scope, receive, send)
+
+
+def _require_guarded_proxy(settings: ServerSettings) -> None:
+    """Serve's config files listen on every interface unless they name a host."""
+    client = _get_global_client()  # Serve has no public way to read its own HTTP options.
+    assert client is not None
+    proxy = client.http_config
+    if proxy.host is not None and not is_loopback_host(proxy.host):
+        require_guard(f"Serve's proxy, at {proxy.host} port {proxy.port},", settings)
 
 
 def _with_absolute_paths(settings: ServerSettings) -> ServerSettings:

@@ -33,6 +33,12 @@ def is_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
+def is_loopback_host(host: str) -> bool:
+    """Whether a socket bound to this name or address would be on loopback. Empty means all."""
+    found = socket.getaddrinfo(host or None, 0, flags=socket.AI_PASSIVE)
+    return all(ipaddress.ip_address(address[4][0]).is_loopback for address in found)
+
+
 def allow_many_connections() -> None:
     """The usual soft limit, of 1,024 files or fewer, is less than a full queue's connections."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -66,6 +66,8 @@ def test_no_request_or_sequence_is_lost_as_replicas_come_and_go(address):
         )
         return float(line.split()[1])
 
+    for header in ({"origin": "https://elsewhere.example"}, {"host": "elsewhere.example"}):
+        assert httpx.get(f"http://{address}/v1/models", headers=header).status_code == 403
     expected, totals = answer(), {}
     first = add(1, "S")
     is_busy.set()
