@@ -4,15 +4,16 @@ Each blob has a rank, which is when it was last used plus how long it is to be k
 rank is evicted first. It is stored as the file's modification time, so it survives a restart.
 """
 
+import errno
 import logging
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from heapq import heapify, heappop, heappush
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ropeway.storage import files
 
@@ -20,6 +21,9 @@ logger = logging.getLogger(__name__)
 
 _PAUSE_AFTER_FAILURE_S = 30.0
 _RANK_STEP_S = 1e-6
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+
+_Result = TypeVar("_Result")
 
 
 class _Entry(NamedTuple):
@@ -33,11 +37,16 @@ class BlobCache:
     `in`, `len` and the counters touch no file, and wait for none.
     """
 
-    def __init__(self, folder: Path, drafts: files.Drafts, max_bytes: int) -> None:
+    def __init__(
+        self, folder: Path, drafts: files.Drafts, max_bytes: int, group: Path | None = None
+    ) -> None:
+        """The caches of the state directories within `group` give way to our records too."""
         files.make_private_folder(folder)
         self._folder = folder
         self._drafts = drafts
-        self._lock = threading.Lock()
+        self._group = group
+        self._lock = threading.Condition(threading.Lock())
+        self._writing_count = 0
         self._entries = {
             key: _Entry(status.st_mtime, files.bytes_on_disk(status.st_size))
             for key, status in files.list_entries(folder)
@@ -57,6 +66,10 @@ class BlobCache:
     def __len__(self) -> int:
         return len(self._entries)
 
+    def keys(self) -> list[bytes]:
+        with self._lock:
+            return list(self._entries)
+
     @property
     def is_saving(self) -> bool:
         """False for a while after a write has failed, as on a full disk."""
@@ -72,14 +85,16 @@ class BlobCache:
             if not self.is_saving or not self._make_room(entry.disk_bytes, entry.rank_s):
                 return False
             self.used_bytes += entry.disk_bytes
+            self._writing_count += 1
         try:
-            draft = self._drafts.write(key, parts)
-            os.utime(draft, (entry.rank_s, entry.rank_s))
-            with self._lock:
-                draft.replace(self._path(key))
-                if twin := self._entries.get(key):  # Another thread was saving it too.
-                    self.used_bytes -= twin.disk_bytes
-                self._rank(key, entry)
+            with self._drafts.written(key, parts) as draft:
+                os.utime(draft, (entry.rank_s, entry.rank_s))
+                with self._lock:
+                    draft.replace(self._path(key))
+                    if twin := self._entries.get(key):  # Another thread was saving it too.
+                        self.used_bytes -= twin.disk_bytes
+                    self._rank(key, entry)
+                    self._make_room(0)  # A record may have taken its room meanwhile.
         except OSError as error:
             with self._lock:
                 self.used_bytes -= entry.disk_bytes
@@ -91,6 +106,10 @@ class BlobCache:
                 error,
             )
             return False
+        finally:
+            with self._lock:
+                self._writing_count -= 1
+                self._lock.notify_all()
         return True
 
     def read_into(self, key: bytes, *parts: bytearray | memoryview) -> bool:
@@ -99,10 +118,13 @@ class BlobCache:
             return False
         try:
             files.read_checked_into(self._path(key), key, parts)
-        except OSError as error:
+        except (files.DamagedFileError, FileNotFoundError) as error:
             if key in self._entries:  # Otherwise it has just been evicted.
                 logger.warning("Dropping a cache entry: %s", error)
                 self.discard([key])
+            return False
+        except OSError as error:
+            logger.warning("Could not read a cache entry: %s", error)
             return False
         return True
 
@@ -127,10 +149,21 @@ class BlobCache:
     def reserve(self, disk_bytes: int) -> bool:
         """Give up room to records, or with a negative size take it back. False if too much."""
         with self._lock:
-            if disk_bytes > 0 and not self._make_room(disk_bytes):
+            if disk_bytes > 0 and self.reserved_bytes + disk_bytes > self.max_bytes:
                 return False
             self.reserved_bytes += disk_bytes
+            self._make_room(0)
             return True
+
+    def giving_way(self, write: Callable[[], _Result], disk_bytes: int = 1) -> _Result:
+        """Call `write`, and again with fewer blobs for as long as the disk itself is full."""
+        while True:
+            try:
+                return write()
+            except OSError as error:
+                if error.errno not in _NO_ROOM or not self._free(disk_bytes):
+                    raise
+            disk_bytes *= 2
 
     def trim(self, reserved_bytes: int) -> None:
         """Fit beside the records that were there at the start, however many they are."""
@@ -144,8 +177,36 @@ class BlobCache:
     def _path(self, key: bytes) -> Path:
         return self._folder / key.hex()
 
+    def _free(self, disk_bytes: int) -> bool:
+        """Evict about so much. False if nothing is left to evict."""
+        with self._lock:
+            self._paused_until_s = time.monotonic() + _PAUSE_AFTER_FAILURE_S  # Or it would refill.
+            was_writing = self._writing_count > 0
+            self._lock.wait_for(lambda: not self._writing_count)
+            if self._entries and not self._closed:
+                self._shrink_to(max(0, self.used_bytes - disk_bytes))
+                return True
+        return was_writing or self._free_in_group(disk_bytes)
+
+    def _free_in_group(self, disk_bytes: int) -> bool:
+        """Another process finds that its blob has gone, which is a miss like any other."""
+        folders = self._group.glob(f"*/{self._folder.name}/") if self._group else ()
+        blobs = sorted(
+            (status.st_mtime, status.st_size, folder / key.hex())
+            for folder in folders
+            for key, status in files.list_entries(folder)
+        )
+        for _, file_bytes, path in blobs:
+            path.unlink(missing_ok=True)
+            disk_bytes -= files.bytes_on_disk(file_bytes)
+            if disk_bytes <= 0:
+                break
+        return bool(blobs)
+
     def _make_room(self, wanted_bytes: int, below_rank_s: float = float("inf")) -> bool:
-        most_bytes = self.max_bytes - self.reserved_bytes - wanted_bytes
+        return self._shrink_to(self.max_bytes - self.reserved_bytes - wanted_bytes, below_rank_s)
+
+    def _shrink_to(self, most_bytes: int, below_rank_s: float = float("inf")) -> bool:
         while self.used_bytes > most_bytes:
             if most_bytes < 0 or not self._by_rank:
                 return False

@@ -28,21 +28,30 @@ class StateDirectory:
     _opening: ClassVar = threading.Lock()
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str], max_bytes: int | None = None) -> "StateDirectory":
-        """The first to open it decides `max_bytes`, which bounds cache and records together."""
+    def open(
+        cls,
+        path: str | os.PathLike[str],
+        max_bytes: int | None = None,
+        *,
+        group: Path | None = None,
+    ) -> "StateDirectory":
+        """The first to open it decides `max_bytes`, which bounds cache and records together.
+
+        `group` is a folder of state directories on one disk, whose caches give way to its records.
+        """
         resolved = Path(path).expanduser().resolve()
         with cls._opening:
             if resolved not in cls._opened:
                 try:
                     size = DEFAULT_MAX_BYTES if max_bytes is None else max_bytes
-                    cls._opened[resolved] = cls(resolved, size)
+                    cls._opened[resolved] = cls(resolved, size, group)
                 except OSError as error:
                     raise StorageError(f"Cannot use {path} for state: {error}") from error
             directory = cls._opened[resolved]
             directory._users += 1
             return directory
 
-    def __init__(self, path: Path, max_bytes: int) -> None:
+    def __init__(self, path: Path, max_bytes: int, group: Path | None) -> None:
         self.path = path
         self._users = 0
         self._records: dict[str, Records] = {}
@@ -53,13 +62,13 @@ class StateDirectory:
             self._take_lock()
             self._check_format()
             self._drafts = files.Drafts(path / "drafts")
-            self.cache = BlobCache(path / "cache", self._drafts, max_bytes)
-            files.make_private_folder(path / "records")
+            self.cache = BlobCache(path / "cache", self._drafts, max_bytes, group)
+            self.cache.giving_way(lambda: files.make_private_folder(path / "records"))
             self.cache.trim(
                 sum(
                     files.bytes_on_disk(status.st_size)
-                    for folder in (path / "records").glob("*/")
-                    for _, status in files.list_entries(folder)
+                    for kind in self.record_kinds("")
+                    for _, status in files.list_entries(path / "records" / kind)
                 )
             )
             unless_opened.pop_all()
@@ -76,19 +85,25 @@ class StateDirectory:
             if kind not in self._records:
                 folder = self.path / "records" / kind
                 try:
-                    files.make_private_folder(folder)
+                    self.cache.giving_way(lambda: files.make_private_folder(folder))
                     self._records[kind] = Records(folder, self._drafts, self.cache, max_age_s)
                 except OSError as error:
                     raise StorageError(f"Cannot use {folder} for state: {error}") from error
             return self._records[kind]
 
     def record_kinds(self, prefix: str) -> list[str]:
-        return [folder.name for folder in (self.path / "records").glob(f"{prefix}*/")]
+        try:  # Not by `glob`, which takes a failure to read for an empty folder.
+            with os.scandir(self.path / "records") as entries:
+                return [e.name for e in entries if e.name.startswith(prefix) and e.is_dir()]
+        except OSError as error:
+            raise StorageError(f"Cannot use {self.path} for state: {error}") from error
 
     def drop_records(self, kind: str) -> int:
         """Delete a folder of records, and return how many it had. It takes no more."""
         records = self.records(kind)
-        count = records.clear_and_close()
+        count = len(records)
+        records.delete(*records.names())
+        records.close()
         with self._opening:
             del self._records[kind]
             shutil.rmtree(self.path / "records" / kind, ignore_errors=True)
@@ -141,4 +156,4 @@ class StateDirectory:
         with open(marker, "w", opener=files.open_private) as file:
             print(f"{_FORMAT_PREFIX}{FORMAT_VERSION}", file=file, flush=True)
             os.fsync(file.fileno())
-        files.sync_folder(self.path)
+        os.fsync(self._lock)

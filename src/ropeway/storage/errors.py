@@ -4,7 +4,7 @@ from ropeway.core.errors import RopewayError
 
 
 class StorageError(RopewayError):
-    """The state directory cannot be opened, or a record cannot be saved or deleted."""
+    """The state directory cannot be opened, or a record cannot be read, saved or deleted."""
 
 
 class DirectoryInUseError(StorageError):

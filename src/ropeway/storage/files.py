@@ -5,8 +5,8 @@ checksum catches what a power cut or a bad disk leaves, and a file that has been
 """
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import TypeAlias
@@ -43,11 +43,15 @@ def open_private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def sync_folder(path: Path) -> None:
-    """Make the renames and removals in a folder outlast a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
+@contextmanager
+def syncing(folder: Path) -> Iterator[Callable[[], None]]:
+    """Gives a function that makes the folder's renames and removals outlast a power cut.
+
+    Enter it before making them, so that a lack of descriptors fails while nothing has changed.
+    """
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        yield lambda: os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
@@ -56,7 +60,7 @@ def list_entries(folder: Path) -> Iterator[tuple[bytes, os.stat_result]]:
     """The key and status of each file that is named as an entry is."""
     with os.scandir(folder) as entries:
         for entry in entries:
-            with suppress(ValueError):
+            with suppress(ValueError, FileNotFoundError):
                 key = bytes.fromhex(entry.name)
                 if len(key) == KEY_BYTES and entry.name == key.hex() and entry.is_file():
                     yield key, entry.stat()
@@ -96,8 +100,9 @@ class Drafts:
         for leftover in folder.iterdir():
             leftover.unlink()
 
-    def write(self, key: bytes, parts: Sequence[Bytes], *, sync: bool = False) -> Path:
-        """A finished file, for the caller to rename. Nothing is left if this fails."""
+    @contextmanager
+    def written(self, key: bytes, parts: Sequence[Bytes], *, sync: bool = False) -> Iterator[Path]:
+        """Gives a finished file, to be renamed. Nothing is left if the writing or that fails."""
         path = self._folder / str(next(self._numbers))
         try:
             with open(path, "wb", opener=open_private) as file:
@@ -105,8 +110,8 @@ class Drafts:
                 if sync:
                     file.flush()
                     os.fsync(file.fileno())
+            yield path
         except OSError:
             with suppress(OSError):
                 path.unlink()
             raise
-        return path

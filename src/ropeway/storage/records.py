@@ -8,11 +8,11 @@ import logging
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from ropeway.storage import files
 from ropeway.storage.blob_cache import BlobCache
@@ -20,14 +20,18 @@ from ropeway.storage.errors import StorageError
 
 logger = logging.getLogger(__name__)
 
+Key: TypeAlias = str | bytes
+"""Any text, or the name that `name_of` gives it."""
+
 
 class _Entry(NamedTuple):
     saved_s: float
     disk_bytes: int
 
 
-def _hashed(key: str) -> bytes:
-    return sha256(key.encode(errors="surrogatepass")).digest()
+def name_of(key: Key) -> bytes:
+    """What a record's file is called, in hex."""
+    return key if isinstance(key, bytes) else sha256(key.encode(errors="surrogatepass")).digest()
 
 
 class Records:
@@ -52,89 +56,124 @@ class Records:
         )
         self._drop_old()
 
-    def __contains__(self, key: str) -> bool:
-        entry = self._entries.get(_hashed(key))
+    def __contains__(self, key: Key) -> bool:
+        entry = self._entries.get(name_of(key))
         return entry is not None and time.time() - entry.saved_s < self._max_age_s
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def get(self, key: str) -> bytes | None:
-        """None if there is no such record, or it is damaged, which is logged."""
+    def names(self) -> list[bytes]:
+        """Oldest first, with those that have expired and are not yet dropped."""
+        with self._lock:
+            return list(self._entries)
+
+    def get(self, key: Key) -> bytes | None:
+        """None if there is no such record, or it is damaged, which is logged.
+
+        Any other failure may pass, so it raises `StorageError`, and the record stays.
+        """
         if key not in self:
             return None
-        name = _hashed(key)
+        name = name_of(key)
         try:
             return files.read_checked(self._folder / name.hex(), name)
-        except OSError as error:
+        except (files.DamagedFileError, FileNotFoundError) as error:
             if key in self:  # Otherwise it has just been deleted.
                 logger.error("Could not read a record: %s", error)
             return None
+        except OSError as error:
+            raise StorageError(
+                f"could not read a record, so try again: {error.strerror}"
+            ) from error
 
-    def put(self, key: str, value: files.Bytes, *, sync: bool = True) -> None:
+    def put(self, key: Key, value: files.Bytes, *, sync: bool = True) -> None:
         """Save or replace a record, or raise `StorageError` and leave it as it was.
 
+        Cache is evicted to make room for it, within the size limit and on the disk itself.
         It outlasts a kill. With `sync`, which waits for the disk, it outlasts a power cut too.
         """
-        name = _hashed(key)
-        disk_bytes = files.bytes_on_disk(files.file_bytes_for([value]))
-        with self._lock:
-            self._check_open()
-            self._drop_old()
-            if not self._cache.reserve(disk_bytes):
-                raise StorageError(
-                    f"the state directory is full: its records take {self._cache.reserved_bytes} "
-                    f"of the {self._cache.max_bytes} bytes allowed"
-                )
-            try:
-                self._drafts.write(name, [value], sync=sync).replace(self._folder / name.hex())
-            except OSError as error:
-                self._cache.reserve(-disk_bytes)
-                raise StorageError(f"could not save a record: {error.strerror}") from error
-            self._forget(name)
-            self._entries[name] = _Entry(time.time(), disk_bytes)
-        if sync:
-            self._sync()
+        try:
+            if sync:
+                with files.syncing(self._folder) as sync_folder:
+                    self._put(name_of(key), value, sync)
+                    sync_folder()
+            else:
+                self._put(name_of(key), value, sync)
+        except OSError as error:
+            raise StorageError(f"could not save a record: {error.strerror}") from error
 
-    def delete(self, *keys: str) -> bool:
+    def delete(self, *keys: Key) -> bool:
         """Whether any was there. They stay deleted through a power cut, or this raises."""
         with self._lock:
-            return self._delete(map(_hashed, keys))
+            self._check_open()
+            present = [name for name in map(name_of, keys) if name in self._entries]
+            if not present:
+                return False
+            try:
+                with files.syncing(self._folder) as sync_folder:
+                    for name in present:
+                        (self._folder / name.hex()).unlink(missing_ok=True)
+                        self._forget(name)
+                    sync_folder()
+            except OSError as error:
+                raise StorageError(f"could not delete a record: {error.strerror}") from error
+            return True
 
-    def clear_and_close(self) -> int:
-        """Returns how many there were."""
+    def drop_expired(self) -> None:
         with self._lock:
-            count = len(self._entries)
-            self._delete(list(self._entries))
-            self._closed = True
-            return count
+            if not self._closed:
+                self._drop_old()
+
+    def take_over(self, other: "Records") -> None:
+        """Move another folder's records here, with their ages. Of two with one key, ours stays."""
+        with self._lock, other._lock:
+            try:
+                for name in list(other._entries):
+                    source = other._folder / name.hex()
+                    if name in self._entries:
+                        source.unlink()
+                        other._forget(name)
+                    else:
+                        self._cache.giving_way(partial(source.replace, self._folder / name.hex()))
+                        self._entries[name] = other._entries.pop(name)
+            except OSError as error:
+                raise StorageError(f"could not move a record: {error.strerror}") from error
+            finally:
+                self._entries = OrderedDict(sorted(self._entries.items(), key=lambda e: e[1]))
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
 
-    def _sync(self) -> None:
-        try:
-            files.sync_folder(self._folder)
-        except OSError as error:
-            raise StorageError(f"could not write to the disk: {error.strerror}") from error
+    def _put(self, name: bytes, value: files.Bytes, sync: bool) -> None:
+        def write() -> None:
+            with self._drafts.written(name, [value], sync=sync) as draft:
+                draft.replace(self._folder / name.hex())
+
+        disk_bytes = files.bytes_on_disk(files.file_bytes_for([value]))
+        with self._lock:
+            self._check_open()
+            self._drop_old()
+            replaced = self._entries.get(name)
+            added_bytes = disk_bytes - (replaced.disk_bytes if replaced else 0)
+            if not self._cache.reserve(max(0, added_bytes)):
+                raise StorageError(
+                    f"the state directory is full: its records take {self._cache.reserved_bytes} "
+                    f"of the {self._cache.max_bytes} bytes allowed"
+                )
+            try:
+                self._cache.giving_way(write, disk_bytes)
+            except OSError:
+                self._cache.reserve(-max(0, added_bytes))
+                raise
+            self._cache.reserve(min(0, added_bytes))
+            self._entries[name] = _Entry(time.time(), disk_bytes)
+            self._entries.move_to_end(name)
 
     def _check_open(self) -> None:
         if self._closed:
             raise StorageError("the state directory is closed")
-
-    def _delete(self, names: Iterable[bytes]) -> bool:
-        self._check_open()
-        present = [name for name in names if name in self._entries]
-        for name in present:
-            try:
-                (self._folder / name.hex()).unlink(missing_ok=True)
-            except OSError as error:
-                raise StorageError(f"could not delete a record: {error.strerror}") from error
-            self._forget(name)
-        if present:
-            self._sync()
-        return bool(present)
 
     def _forget(self, name: bytes) -> None:
         if entry := self._entries.pop(name, None):
