@@ -10,6 +10,7 @@ from ropeway.core.request import GenerationRequest
 from ropeway.models.language_model import LanguageModel
 
 _DEFAULTED_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_RANDOM_SEEDS = (None, -1)  # Clients of llama.cpp and vLLM send -1 for "any".
 
 
 def prepare_request(request: GenerationRequest, model: LanguageModel) -> GenerationRequest:
@@ -39,7 +40,7 @@ def prepare_request(request: GenerationRequest, model: LanguageModel) -> Generat
         max_tokens=max_tokens,
         min_tokens=min(request.min_tokens, max_tokens),
         constraint=request.constraint and _compiled(request.constraint, model),
-        seed=secrets.randbits(64) if request.seed is None else request.seed,
+        seed=secrets.randbits(64) if request.seed in _RANDOM_SEEDS else request.seed,
         **{name: getattr(defaults, name) for name in unset},
     )
 
