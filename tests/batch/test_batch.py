@@ -10,6 +10,7 @@ from ropeway.batch.output_file import OutputFile
 from ropeway.batch.runner import run_lines
 from ropeway.cli.main import app
 from ropeway.generation.engine import InferenceEngine
+from ropeway.generation.scheduler import StepScheduler
 from ropeway.server.json_io import MAX_BODY_BYTES
 from ropeway.server.served_model import ServedModel
 from tests.support.fake_executor import RAISES, TOKENIZER, ScriptedExecutor
@@ -42,9 +43,9 @@ def output(tmp_path):
 def run(tmp_path, output, monkeypatch):
     monkeypatch.setattr(InferenceEngine, "from_pretrained", fake_engine)
 
-    def run(content):
+    def run(content, model="fake"):
         (tmp_path / "in.jsonl").write_bytes(content)
-        return CliRunner().invoke(app, ["batch", "fake", str(tmp_path / "in.jsonl"), str(output)])
+        return CliRunner().invoke(app, ["batch", model, str(tmp_path / "in.jsonl"), str(output)])
 
     return run
 
@@ -63,6 +64,44 @@ def test_a_bad_line_gets_an_error_and_the_rest_go_on(run, output):
     )
     body = ChatCompletion.model_validate(answer["response"]["body"], strict=True)
     assert (body.choices[0].message.content, last["error"]) == ("one two", None)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (" \n", "holds no request"),
+        (f"[{request(1)}, {request(2)}]", "is a JSON array"),
+        (f"[\n{request(1)},\n{request(2)}\n]\n", "is a JSON array"),
+        (json.dumps([json.loads(request(1))], indent=2), "is a JSON array"),
+    ],
+    ids=["empty", "on one line", "an item a line", "indented"],
+)
+def test_a_file_that_is_no_batch_is_refused_before_any_output(run, output, content, cause):
+    ended = run(content.encode())
+    assert (ended.exit_code, output.exists()) == (1, False)
+    assert cause in str(ended.exception)
+
+
+def test_a_batch_whose_every_line_fails_has_failed_and_still_has_when_resumed(run, output):
+    for _ in range(2):
+        ended = run(f"{request(1, '/v1/other')}\n{{\n".encode())
+        assert (ended.exit_code, len(results(output))) == (1, 2)
+        assert "Every request failed. Line 1: " in str(ended.exception)
+        assert "url" in str(ended.exception)
+
+
+def test_lines_that_a_dying_engine_ends_are_left_for_the_next_run(run, output, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(StepScheduler, "commit", lambda *_: 1 / 0)
+        assert run(lines(1)).exit_code == 1
+    assert "1 results, 0 failed" in run(lines(1)).output
+
+
+def test_two_models_answers_are_not_mixed(run, output):
+    run(lines(1))
+    assert "was answered by fake, not other" in str(run(lines(2), "other").exception)
+    assert len(results(output)) == 1
+    assert "2 results, 0 failed" in run(lines(2), "./fake/").output
 
 
 def test_a_file_as_people_save_it_is_the_same_batch(run, output):

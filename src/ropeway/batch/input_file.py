@@ -19,6 +19,22 @@ class Line:
     is_too_long: bool
 
 
+def count_requests(path: Path) -> int:
+    """Raises `RopewayError` for a file that is no batch at all, before a model is loaded for it."""
+    lines = read_lines(path)
+    if (first := next(lines, None)) is None:
+        raise RopewayError(f"{path} holds no request.")
+    count, last = 1, first
+    for line in lines:
+        count, last = count + 1, line
+    if first.text.startswith("[") and (last.text.endswith("]") or last.is_too_long):
+        raise RopewayError(
+            f"{path} is a JSON array, but a batch has one JSON object on each line. "
+            "`jq -c '.[]'` converts it."
+        )
+    return count
+
+
 def read_lines(path: Path) -> Iterator[Line]:
     """Skips blank lines. Bytes that are not UTF-8 spoil only their own line."""
     rank = 0

@@ -21,15 +21,17 @@ class OutputFile:
         self._path = path
         self.line_count = 0
         self.error_count = 0
+        self.first_error_message: str | None = None
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise RopewayError(f"Another `ropeway batch` is writing to {path}.") from None
 
-    def resume(self, lines: Iterator[Line]) -> Iterator[Line]:
+    def resume(self, lines: Iterator[Line], model: str) -> Iterator[Line]:
         """Returns the lines that have no result yet, and drops a result that was cut short.
 
-        Raises `RopewayError`, and changes nothing, if the file holds anything else.
+        Raises `RopewayError`, and changes nothing, if the file holds anything else, or the
+        answers of another model.
         """
         self._file.seek(0)
         whole_bytes = 0
@@ -42,9 +44,16 @@ class OutputFile:
                 self._file.truncate(whole_bytes)
                 return itertools.chain([line], lines)
             try:
-                self._count(orjson.loads(saved))
-            except orjson.JSONDecodeError:
+                result = orjson.loads(saved)
+                answered_by = None if result["error"] else result["response"]["body"]["model"]
+            except (orjson.JSONDecodeError, KeyError, TypeError):
                 raise self._foreign_line() from None
+            if answered_by and not _is_same_model(answered_by, model):
+                raise RopewayError(
+                    f"Line {self.line_count + 1} of {self._path} was answered by {answered_by}, "
+                    f"not {model}. Resume with that model, or name another output file."
+                )
+            self._count(result)
             whole_bytes += len(saved)
         return lines
 
@@ -59,7 +68,9 @@ class OutputFile:
 
     def _count(self, result: dict[str, Any]) -> None:
         self.line_count += 1
-        self.error_count += result.get("error") is not None
+        if error := result["error"]:
+            self.error_count += 1
+            self.first_error_message = self.first_error_message or error["message"]
 
     def _foreign_line(self) -> RopewayError:
         number = self.line_count + 1
@@ -70,3 +81,8 @@ class OutputFile:
             f"Line {number} of {self._path} is not the result of the input's request {number}. "
             + advice
         )
+
+
+def _is_same_model(name: str, other: str) -> bool:
+    """A folder has many spellings."""
+    return name == other or os.path.realpath(name) == os.path.realpath(other)

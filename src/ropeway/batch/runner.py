@@ -52,6 +52,7 @@ class _Job:
 
     def __init__(self, model: ServedModel, line: Line) -> None:
         self.handles: list[GenerationHandle] = []
+        self._engine = model.engine
         self._id = line.id
         self._line_number = line.number
         self._custom_id: object = None
@@ -76,6 +77,8 @@ class _Job:
         try:
             results = [handle.result() for handle in self.handles]
         except ExecutionError as error:
+            if not self._engine.is_alive:
+                raise
             return self._failure(error)
         return self._output(200, self._writer.whole(results), None)
 

@@ -44,16 +44,16 @@ def batch(
             raise BadParameter(f"{path} must be a regular file, so that a run can resume.")
     template_arguments = options.parse_template_arguments(default_chat_template_kwargs)
 
-    from ropeway.batch.input_file import read_lines
+    from ropeway.batch.input_file import count_requests, read_lines
     from ropeway.batch.output_file import OutputFile
     from ropeway.generation.engine import InferenceEngine
     from ropeway.server.served_model import ServedModel
 
     try:
-        total = sum(1 for _ in read_lines(input_path))
+        total = count_requests(input_path)
         with output_path.open("a+b") as file:
             output = OutputFile(file, output_path)
-            lines = output.resume(read_lines(input_path))
+            lines = output.resume(read_lines(input_path), model)
             earlier_count = output.line_count
             if earlier_count < total:
                 with InferenceEngine.from_pretrained(
@@ -74,6 +74,11 @@ def batch(
         raise RopewayError(f"{error.filename or output_path}: {error.strerror}.") from None
     resumed = f", {earlier_count} from an earlier run" if earlier_count else ""
     echo(f"{output_path}: {total} results, {output.error_count} failed{resumed}.", err=True)
+    if output.error_count == total:
+        raise RopewayError(
+            f"Every request failed. {output.first_error_message} "
+            f"Delete {output_path} to run them again."
+        )
 
 
 def _run(model: "ServedModel", lines: "Iterator[Line]", output: "OutputFile", total: int) -> None:
