@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ropeway.compute.cpu.machine import default_thread_count
 from ropeway.core.errors import ModelLoadError
 from ropeway.sequences.config.checks import PARKING_PARAMETER, wanted_gpu
 from ropeway.sequences.config.messages import (
@@ -49,6 +50,9 @@ def open_session(path: Path, config: Message) -> Any:
         if key in config.parameters:
             kind = type(getattr(options, option))
             setattr(options, option, kind(integer_parameter(config, key)))
+    # Its own default, 0, is every core of the host, whatever the container's quota.
+    options.intra_op_num_threads = options.intra_op_num_threads or default_thread_count()
+    options.inter_op_num_threads = options.inter_op_num_threads or default_thread_count()
     file = path / "model.onnx" if path.is_dir() else path
     gpu, providers = wanted_gpu(config), list[object](["CPUExecutionProvider"])
     if gpu is not None and _CUDA in onnxruntime.get_available_providers():

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import signal
 import socket
 import subprocess
@@ -12,6 +13,7 @@ from pathlib import Path
 from threading import Thread
 from typing import Any
 
+from ropeway.compute.cpu.machine import default_thread_count
 from ropeway.core.errors import ModelLoadError
 from ropeway.sequences.runtimes.python.frames import FrameReader, frame
 
@@ -46,6 +48,8 @@ class ModelProcess(asyncio.Protocol):
             child = subprocess.Popen(
                 [sys.executable, "-u", "-P", "-m", _HOST_MODULE, *map(str, (*fds, level))],
                 stdin=subprocess.DEVNULL,
+                # NumPy's BLAS and PyTorch would count the host's cores, whatever the quota.
+                env={"OMP_NUM_THREADS": str(default_thread_count()), **os.environ},
                 pass_fds=fds,
                 process_group=0,  # Ctrl-C is for the server, which then calls `finalize`.
             )
