@@ -72,6 +72,28 @@ def test_two_threads_of_one_core_count_once(host):
         (V2, {"pod/box/memory.max": "max\n", "pod/memory.max": f"{2 * GIB}\n"}, 2),
         (V1, {"memory/pod/box/memory.limit_in_bytes": "9223372036854771712\n"}, 64),
         (V1, {"memory/memory.limit_in_bytes": f"{3 * GIB}\n"}, 3),
+        (V2, {"pod/box/memory.max": f"{8 * GIB}\n", "pod/box/memory.high": f"{6 * GIB}\n"}, 6),
+        (V2, {"pod/memory.max": f"{8 * GIB}\n", "pod/memory.current": f"{5 * GIB}\n"}, 3),
+        (V2, {"pod/memory.high": f"{GIB}\n", "pod/memory.current": f"{2 * GIB}\n"}, 0),
+        (
+            V2,
+            {
+                "pod/box/memory.max": f"{8 * GIB}\n",
+                "pod/box/memory.current": f"{7 * GIB}\n",
+                "pod/box/memory.stat": f"anon {GIB}\nfile {6 * GIB}\nshmem {GIB}\n"
+                f"inactive_file {3 * GIB}\nactive_file {2 * GIB}\n",
+            },
+            6,
+        ),
+        (
+            V1,
+            {
+                "memory/memory.limit_in_bytes": f"{8 * GIB}\n",
+                "memory/memory.usage_in_bytes": f"{7 * GIB}\n",
+                "memory/memory.stat": f"inactive_file {GIB}\ntotal_inactive_file {3 * GIB}\n",
+            },
+            4,
+        ),
     ],
 )
 def test_memory_follows_the_limit(host, membership, files, gibibytes):

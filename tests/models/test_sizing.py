@@ -6,6 +6,7 @@ import math
 import pytest
 from safetensors.numpy import load_file
 
+from ropeway.compute.cpu.memory_budget import MemoryBudget
 from ropeway.core.errors import ModelLoadError
 from ropeway.models import loader
 from ropeway.models.sizing import Footprint, count_state_slots, size_pool
@@ -79,13 +80,13 @@ def huge(copy_of):
     path.unlink()
 
 
-def test_a_model_larger_than_the_machine_is_refused_with_what_would_help(huge, monkeypatch):
+def test_a_model_larger_than_the_machine_is_refused_with_what_would_help(huge):
     for memory_gb, options, message in [
         (1500, {"dtype": "float32"}, r"need 2\d{3}\.\d+ GB.* With --dtype bfloat16 .* 1\d{3}\."),
         (800, {}, r"only 800.00 GB .* With --quantize int8 the weights take 5\d\d\."),
         (100, {}, "Even with --quantize int4"),
         (100, {"quantize": "int4"}, r"available\. Choose a smaller model"),
     ]:
-        monkeypatch.setattr(loader, "usable_memory_bytes", lambda gb=memory_gb: gb * 10**9)
+        budget = MemoryBudget(lambda gb=memory_gb: gb * 10**9)
         with pytest.raises(ModelLoadError, match=message):
-            loader.load_executor(huge, **options)
+            loader.load_executor(huge, budget=budget, **options)

@@ -26,7 +26,6 @@ logger = logging.getLogger(__name__)
 LanguageExecutor = StepExecutor[LanguageModel]
 
 _MODELLESS_SPECULATION = ("ngram", "off")
-_DRAFT_QUANTIZATION = "int4"
 # Guesses keep an executor from running ahead, which gains more once there are many streams.
 _MOST_GUESSING_WHEN_RUNNING_AHEAD = 8
 _NO_SPECULATION = "Speculation is off: this model's recurrent state can't take back a wrong guess."
@@ -55,7 +54,7 @@ def load_executors(
     max_model_len: int | None,
 ) -> tuple[LanguageExecutor, str | LanguageExecutor]:
     """The model's executor, and what guesses for it. `loaded` is to close them."""
-    from ropeway.models.loader import load_executor
+    from ropeway.models.loader import CPU_DRAFT_DTYPE, CPU_DRAFT_QUANTIZATION, load_executor
 
     if not isinstance(speculate, str | os.PathLike):
         raise ValueError(f"speculate must be ngram, off or a model, not {speculate!r}.")
@@ -70,7 +69,7 @@ def load_executors(
         threads=threads,
         kv_cache_tokens=kv_cache_tokens,
         max_model_len=max_model_len,
-        gpu_pool_share=0.4 if has_draft_model else 0.9,  # The draft's pool has as many tokens.
+        draft=speculate if has_draft_model else None,
     )
     loaded.callback(executor.close)
     if not has_draft_model:
@@ -83,8 +82,8 @@ def load_executors(
     draft = load_executor(
         speculate,
         device=executor.device,
-        dtype="bfloat16" if is_on_cpu else dtype,
-        quantize=_DRAFT_QUANTIZATION if is_on_cpu else None,
+        dtype=CPU_DRAFT_DTYPE if is_on_cpu else dtype,
+        quantize=CPU_DRAFT_QUANTIZATION if is_on_cpu else None,
         threads=threads,
         kv_cache_tokens=row_count * executor.page_tokens,
     )

@@ -1,14 +1,18 @@
 """Sizes the KV pool, the state pool and the context, and refuses what will not fit."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 from ropeway.core.errors import ModelLoadError
 
 _RUNTIME_BYTES = 250_000_000  # Python, the tokenizer and the kernels' working memory.
 _ROOMY_STATE_BYTES = 4 << 30
 _ROOMY_STATE_SLOTS = 1024
+
+
+class MemoryShortageError(ModelLoadError):
+    """The weights or a pool need more memory than is free."""
 
 
 class PoolDefault(NamedTuple):
@@ -35,6 +39,19 @@ class Footprint:
         """What is left for the pools."""
         return memory_bytes - self.weight_bytes - _RUNTIME_BYTES
 
+    def total_bytes(self, page_count: int, slot_count: int) -> int:
+        """With both pools full."""
+        return self.weight_bytes + page_count * self.page_bytes + slot_count * self.state_slot_bytes
+
+    def with_draft(self, draft: Self) -> Self:
+        """Of this model and a draft model, whose pool holds as many tokens."""
+        draft_row_bytes = draft.page_bytes * draft.cache_group_count
+        return replace(
+            self,
+            weight_bytes=self.weight_bytes + draft.weight_bytes,
+            page_bytes=self.page_bytes + -(-draft_row_bytes // max(1, self.cache_group_count)),
+        )
+
     def describe_pools(self, page_count: int, slot_count: int) -> str:
         tokens = page_count // max(1, self.cache_group_count) * self.page_tokens
         pools = [
@@ -58,7 +75,7 @@ def require_room(model: Footprint, memory_bytes: int, remedies: Iterable[tuple[s
             advice = f"With {flag} the weights take {gigabytes(weight_bytes)}, which fits."
             break
         advice = f"Even with {flag} they take {gigabytes(weight_bytes)}: choose a smaller model."
-    raise ModelLoadError(
+    raise MemoryShortageError(
         f"The weights need {gigabytes(model.weight_bytes)} and the rest {gigabytes(rest_bytes)}, "
         f"but only {gigabytes(memory_bytes)} of memory is available. {advice}"
     )
@@ -111,7 +128,7 @@ def size_pool(
 
     pool_tokens = page_count * model.page_tokens
     if page_count > spare_pages:
-        raise ModelLoadError(
+        raise MemoryShortageError(
             f"A KV cache of {pool_tokens} tokens needs {gigabytes(page_count * page_bytes)}, "
             f"but there is room for {spare_pages * model.page_tokens} beside the weights. Lower "
             f"{'--kv-cache-tokens' if kv_cache_tokens else '--max-model-len'}."

@@ -13,6 +13,7 @@ from ropeway.compute.cache_groups import group_caches
 from ropeway.compute.cpu import _native, calibration
 from ropeway.compute.cpu.lowering import lower
 from ropeway.compute.cpu.memory import allocate
+from ropeway.compute.cpu.memory_budget import Reservation
 from ropeway.compute.cpu.weight_cache import CachedWeights
 from ropeway.compute.cpu.weights import PackedWeights, matrix_shapes
 from ropeway.compute.program import Attention, Program
@@ -85,8 +86,14 @@ class CpuExecutor(StepExecutor[ModelT]):
     page_tokens = _native.PAGE_TOKENS
 
     def __init__(
-        self, model: ModelT, program: CpuProgram, page_count: int, state_slot_count: int = 0
+        self,
+        model: ModelT,
+        program: CpuProgram,
+        page_count: int,
+        state_slot_count: int = 0,
+        reservation: Reservation | None = None,
     ) -> None:
+        self._reservation = reservation
         self.model = model
         self.page_count = page_count
         self.cache_windows = program.cache_windows
@@ -112,3 +119,5 @@ class CpuExecutor(StepExecutor[ModelT]):
     def close(self) -> None:
         self.page_memory = self.slot_memory = np.empty((0, 0), np.uint8)
         self._runner = None  # It holds the last references to the weights, pages and threads.
+        if self._reservation:
+            self._reservation.release()

@@ -40,13 +40,27 @@ def default_thread_count(root: Path = Path("/")) -> int:
 
 
 def usable_memory_bytes(root: Path = Path("/")) -> int:
-    """The memory that is available on the machine, or the container's limit if that is less."""
+    """The memory that is available on the machine, or left in the container if that is less."""
     available = re.search(r"MemAvailable:\s*(\d+) kB", _read(root / "proc/meminfo"))
     total_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limits = [int(available[1]) * 1024 if available else total_bytes]
     for folder in _control_groups(root, "memory"):
-        limits += _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
-    return min(limits)
+        used_bytes = _unreclaimable_bytes(folder)
+        # Past `memory.high` a process is not killed, but throttled until it is of no use.
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            limits += [limit - used_bytes for limit in _numbers(folder / name)]
+    return max(0, min(limits))
+
+
+def _unreclaimable_bytes(folder: Path) -> int:
+    """What a cgroup uses, less the caches that the kernel drops on demand: a download, say."""
+    if used := _numbers(folder / "memory.current"):
+        caches = "active_file|inactive_file|slab_reclaimable"
+    else:
+        used = _numbers(folder / "memory.usage_in_bytes")
+        caches = "total_active_file|total_inactive_file"
+    cached = re.findall(rf"^(?:{caches}) (\d+)$", _read(folder / "memory.stat"), re.MULTILINE)
+    return max(0, sum(used) - sum(map(int, cached)))
 
 
 def _core_count(root: Path) -> int:
