@@ -39,6 +39,45 @@ def test_cancelling_the_future_aborts():
         list(handle)
 
 
+@pytest.mark.parametrize("chunks", ["", "a"], ids=["awaiting a chunk", "in the loop's body"])
+@pytest.mark.parametrize("by_timeout", [False, True])
+def test_cancelling_a_task_in_async_for_aborts(chunks, by_timeout):
+    channel, handle = open_handle(Outbox())
+    channel.chunks.extend(chunks)
+
+    async def relay():
+        async with asyncio.timeout(0 if by_timeout else None):
+            async for _ in handle:
+                await asyncio.Event().wait()
+
+    async def main():
+        task = asyncio.create_task(relay())
+        await asyncio.sleep(0)
+        if not by_timeout:
+            task.cancel()
+        await asyncio.wait([task])
+        assert isinstance(handle.future.exception(0), RequestAbortedError)
+
+    asyncio.run(main())
+
+
+def test_a_request_outlives_a_break_and_a_poll_that_times_out():
+    channel, handle = open_handle(outbox := Outbox())
+
+    async def main():
+        channel.put("a")
+        async for _ in handle:
+            break
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(handle), 0.001)
+        channel.put("b")
+        channel.end("done")
+        outbox.take().deliver()
+        assert await read_all(handle) == ["b"]
+
+    asyncio.run(main())
+
+
 def test_an_event_loop_is_woken_once_for_all_its_readers():
     async def main():
         outbox = Outbox()
@@ -79,7 +118,7 @@ def test_a_reader_whose_loop_has_closed_harms_nobody():
     channel, handle = open_handle(outbox := Outbox())
 
     async def give_up():
-        reader = asyncio.create_task(read_all(handle))
+        reader = asyncio.create_task(handle.wait_admitted())
         await asyncio.sleep(0)
         reader.cancel()
 

@@ -1,13 +1,15 @@
 """The caller's end of a request."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import CancelledError, Future
+from contextlib import suppress
 from threading import Event
-from typing import Generic, Self
+from typing import Any, Generic, Self
 
 from ropeway.core.channel import Channel, ChunkT, ResultT
 from ropeway.core.errors import RequestAbortedError
+from ropeway.core.fork import ForkGuard
 
 
 class RequestHandle(Generic[ChunkT, ResultT]):
@@ -15,6 +17,7 @@ class RequestHandle(Generic[ChunkT, ResultT]):
 
     Iterate with `for` or `async for`. Each chunk is yielded once, and after the last the iteration
     stops or raises the request's error. Unread chunks wait here and hold nothing else up.
+    Cancelling a task that is in `async for` aborts the request.
     """
 
     def __init__(
@@ -23,6 +26,7 @@ class RequestHandle(Generic[ChunkT, ResultT]):
         self.request_id = request_id
         self._channel = channel
         self._abort = abort
+        self._fork_guard = ForkGuard("request")
         channel.future.add_done_callback(lambda future: abort() if future.cancelled() else None)
 
     @property
@@ -37,6 +41,7 @@ class RequestHandle(Generic[ChunkT, ResultT]):
 
     def result(self, timeout: float | None = None) -> ResultT:
         """Wait up to `timeout` seconds for the result, or raise the error the request ended in."""
+        self._fork_guard.check()
         try:
             return self.future.result(timeout)
         except CancelledError:
@@ -44,7 +49,7 @@ class RequestHandle(Generic[ChunkT, ResultT]):
 
     def abort(self) -> None:
         """End the request with `RequestAbortedError`, unless it has ended already."""
-        if not self._channel.ended:
+        if not (self._channel.ended or self._fork_guard.is_forked):
             self._abort()
 
     async def wait_admitted(self) -> None:
@@ -58,6 +63,7 @@ class RequestHandle(Generic[ChunkT, ResultT]):
         return self
 
     def __next__(self) -> ChunkT:
+        self._fork_guard.check()
         while not self._is_readable():
             waiter = Event()
             self._channel.waiters.append(waiter)
@@ -65,14 +71,15 @@ class RequestHandle(Generic[ChunkT, ResultT]):
                 waiter.wait()
         return self._read(StopIteration)
 
-    def __aiter__(self) -> Self:
-        return self
+    def __aiter__(self) -> AsyncIterator[ChunkT]:
+        return _AsyncChunks(self)
 
     async def __anext__(self) -> ChunkT:
         await self._until(self._is_readable)
         return self._read(StopAsyncIteration)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
+        self._fork_guard.check()
         while not condition():
             waiter = asyncio.get_running_loop().create_future()
             self._channel.waiters.append(waiter)
@@ -88,3 +95,34 @@ class RequestHandle(Generic[ChunkT, ResultT]):
             return self._channel.chunks.popleft()
         self.result()
         raise end_of_stream
+
+
+class _AsyncChunks(AsyncIterator[ChunkT]):
+    """One `async for` over a handle, which aborts the request if the loop's task is cancelled.
+
+    An asynchronous generator could not tell that from `break`, after which the request goes on.
+    """
+
+    _task: asyncio.Task[Any] | None = None
+
+    def __init__(self, handle: RequestHandle[ChunkT, Any]) -> None:
+        self._handle = handle
+        with suppress(RuntimeError):  # No event loop runs yet.
+            self._task = asyncio.current_task()
+        self._earlier_cancel_count = self._task.cancelling() if self._task else 0
+
+    async def __anext__(self) -> ChunkT:
+        handle = self._handle
+        try:
+            await handle._until(handle._is_readable)
+        except asyncio.CancelledError:
+            handle.abort()
+            raise
+        return handle._read(StopAsyncIteration)
+
+    def __del__(self) -> None:
+        """Being dropped is all that an iterator sees of a cancellation in the loop's body."""
+        if self._task and self._task.cancelling() > self._earlier_cancel_count:
+            # Not here and now: the collector may be running inside the scheduler.
+            with suppress(RuntimeError):  # The loop has closed.
+                self._task.get_loop().call_soon_threadsafe(self._handle.abort)

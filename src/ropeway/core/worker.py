@@ -9,6 +9,7 @@ from typing import Generic, Protocol, TypeVar
 
 from ropeway.core.channel import Outbox
 from ropeway.core.errors import EngineClosedError, ExecutionError, RopewayError
+from ropeway.core.fork import ForkGuard
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +60,7 @@ class Worker(Generic[PlanT, OutcomeT]):
         self._scheduler = scheduler
         self._execute = execute
         self._clean_up = clean_up
+        self.fork_guard = ForkGuard("engine")
         self._condition = threading.Condition()
         self._stopped = False
         self._turn_count = 0
@@ -79,11 +81,12 @@ class Worker(Generic[PlanT, OutcomeT]):
     @property
     def is_alive(self) -> bool:
         """Whether it takes work. Inside `editing()`, only getting stuck changes this."""
-        return not self._stopped
+        return not (self._stopped or self.fork_guard.is_forked)
 
     @contextmanager
     def editing(self) -> Iterator[float]:
         """Hold the scheduler's lock and give the time; then wake the worker and any readers."""
+        self.fork_guard.check()
         with self._condition:
             yield time.monotonic()
             self._condition.notify()
@@ -97,7 +100,7 @@ class Worker(Generic[PlanT, OutcomeT]):
 
     def close(self) -> None:
         """End every request now, and the thread once the step that it is in returns."""
-        if self._is_stuck:
+        if self._is_stuck or self.fork_guard.is_forked:
             return
         self._stop(lambda: EngineClosedError("The engine was closed before the request ended."))
         if threading.current_thread() not in self._threads:

@@ -119,7 +119,8 @@ class InferenceEngine:
     ) -> list[GenerationResult | RopewayError]:
         """Run any number of requests, and return each one's result or error, in their order.
 
-        They are drawn as room frees up, and are exempt from the queue's bound and timeout.
+        They are drawn as room frees up, and are exempt from the queue's bound and timeout. After
+        Ctrl-C or an error in `requests`, the exception's `outcomes` is the list so far.
         """
         self._reception.require_open()
         submit = partial(self._reception.submit, exempt=True)

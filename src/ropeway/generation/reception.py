@@ -142,6 +142,7 @@ class Reception:
 
     def require_open(self) -> None:
         if not self._worker.is_alive:
+            self._worker.fork_guard.check()
             raise EngineClosedError("The engine is closed.")
         if self.is_draining:
             raise EngineClosedError("The engine is shutting down, and takes no new requests.")

@@ -19,6 +19,7 @@ from ropeway.core.errors import (
     InvalidRequestError,
     RopewayError,
 )
+from ropeway.core.fork import ForkGuard
 from ropeway.core.handle import RequestHandle
 from ropeway.core.priority import Priority
 from ropeway.sequences.config.checks import check_config
@@ -99,6 +100,7 @@ class SequenceBatcher:
         self._outbox = Outbox()
         self._closed = False
         self._closing = Lock()
+        self._fork_guard = ForkGuard("batcher")
         self._loop = asyncio.new_event_loop()
         self._thread = Thread(target=self._loop.run_forever, name="ropeway-batcher", daemon=True)
         self._thread.start()
@@ -108,6 +110,7 @@ class SequenceBatcher:
 
     def submit(self, request: SequenceRequest) -> RequestHandle[Arrays, Arrays]:
         """Queue a request. Its handle yields each response, and its result is the last one."""
+        self._fork_guard.check()
         inner = _internal(request)
         channel = Channel[Arrays, Arrays](self._outbox)
         inner.respond = partial(self._respond, channel, [{}])
@@ -118,6 +121,8 @@ class SequenceBatcher:
 
     def close(self) -> None:
         """End every open request with `EngineClosedError`, once running batches have returned."""
+        if self._fork_guard.is_forked:
+            return
         with self._closing:
             if self._closed:
                 return
