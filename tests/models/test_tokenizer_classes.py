@@ -1,4 +1,4 @@
-"""The model type, and the class that a checkpoint names, decide how transformers tokenizes."""
+"""The class that a checkpoint names decides how text is split only if no file says."""
 
 import json
 import shutil
@@ -27,13 +27,18 @@ def write_configs(folder, model_type, **fields):
     (folder / "tokenizer_config.json").write_text(json.dumps(fields))
 
 
-def assert_same_ids(folder):
-    ours, theirs = Tokenizer.from_folder(folder), AutoTokenizer.from_pretrained(folder)
+def assert_same_ids(folder, theirs=None):
+    ours, theirs = Tokenizer.from_folder(folder), theirs or AutoTokenizer.from_pretrained(folder)
     assert ours.eos_token_id == theirs.eos_token_id
     for text in TEXTS:
         token_ids = theirs.encode(text)
         assert ours.encode(text) == token_ids
         assert ours.decode(token_ids) == theirs.decode(token_ids)
+
+
+def assert_runs_as_saved(folder, backend):
+    ours = Tokenizer.from_folder(folder)
+    assert list(map(ours.encode, TEXTS)) == [backend.encode(text).ids for text in TEXTS]
 
 
 @pytest.fixture(scope="module")
@@ -67,20 +72,27 @@ def trained_on_the_texts():
 def test_byte_level_files(tmp_path, trained_on_the_texts, model_type, class_name):
     trained_on_the_texts.save(str(tmp_path / "tokenizer.json"))
     write_configs(tmp_path, model_type, tokenizer_class=class_name)
-    assert_same_ids(tmp_path)
+    assert_runs_as_saved(tmp_path, trained_on_the_texts)
 
 
-def test_qwen_with_only_vocab_and_merges(tmp_path, trained_on_the_texts):
+@pytest.mark.parametrize("model_type", ["qwen2", "qwen3", "qwen3_5"])
+def test_qwen_with_only_vocab_and_merges(tmp_path, trained_on_the_texts, model_type):
+    write_configs(tmp_path, model_type)
+    trained_on_the_texts.save(str(tmp_path / "tokenizer.json"))
+    theirs = AutoTokenizer.from_pretrained(tmp_path)  # It takes only the vocabulary and merges.
+    (tmp_path / "tokenizer.json").unlink()
     trained_on_the_texts.model.save(str(tmp_path))
-    write_configs(tmp_path, "qwen2")
-    assert_same_ids(tmp_path)
+    assert_same_ids(tmp_path, theirs)
 
 
-@pytest.mark.parametrize("model_type", ["mistral", "phi3"])
-def test_families_that_name_llamas_class_but_run_the_file_as_saved(tmp_path, model_type):
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "phi3"])
+def test_sentencepiece_files(tmp_path, model_type):
     sentencepiece_backend().save(str(tmp_path / "tokenizer.json"))
-    write_configs(tmp_path, model_type, tokenizer_class="LlamaTokenizer", eos_token="</s>")
-    assert_same_ids(tmp_path)
+    listed = {"2": {"content": "</s>", "rstrip": True, "normalized": True}}
+    fields = {"added_tokens_decoder": listed, "split_special_tokens": True, "eos_token": "</s>"}
+    write_configs(tmp_path, model_type, tokenizer_class="LlamaTokenizer", **fields)
+    assert_runs_as_saved(tmp_path, sentencepiece_backend())
+    assert Tokenizer.from_folder(tmp_path).eos_token_id == 2
 
 
 @pytest.mark.parametrize("legacy", [{}, {"legacy": True}, {"legacy": False}], ids=str)

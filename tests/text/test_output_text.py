@@ -3,15 +3,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ropeway.text.output_text import OutputText
+from ropeway.text.reply_format import ReplyFormat, Thinking
+from ropeway.text.reply_parser import ReplyParser
 from ropeway.text.stop_strings import StopStrings
-from tests.support.tokenizers import byte_level_tokenizer, sentencepiece_tokenizer
+from ropeway.text.tokenizer import Tokenizer
+from tests.support.tokenizers import (
+    byte_level_backend,
+    byte_level_tokenizer,
+    sentencepiece_tokenizer,
+)
 
 BYTE_LEVEL = byte_level_tokenizer()
 SENTENCEPIECE = sentencepiece_tokenizer()
 
 
-def deltas(tokenizer, token_ids, prompt=(), stop=()):
-    output = OutputText(tokenizer, prompt, stop)
+def deltas(tokenizer, token_ids, prompt=(), stop=(), **options):
+    output = OutputText(tokenizer, prompt, stop, **options)
     return [*map(output.push, token_ids), output.finish()]
 
 
@@ -45,7 +52,7 @@ def test_special_and_padding_ids_give_no_text():
 def test_stop_strings_over_tokens(stop, text, stopped):
     output = OutputText(BYTE_LEVEL, [], [stop])
     shown = "".join(map(output.push, BYTE_LEVEL.encode("one two three four"))) + output.finish()
-    assert (shown, output.stopped) == (text, stopped)
+    assert (shown, output.stop_string) == (text, stop if stopped else None)
 
 
 @settings(derandomize=True)
@@ -67,6 +74,48 @@ def test_stopping_does_not_depend_on_how_the_text_is_cut(pieces, stops):
             break
     matcher = StopStrings(stops)
     assert "".join(map(matcher.push, pieces)) + matcher.finish() == expected
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [
+        ("<|im_start|>", "one\n"),
+        ("\n<|im_start|>red", "one"),
+        ("<|im_start|>blue", "one\nred two"),
+        ("d t", "one\nre"),
+        ("|", "one\nred two"),
+    ],
+)
+def test_a_stop_string_may_name_a_special_token(stop, text):
+    token_ids = BYTE_LEVEL.encode("one\n<|im_start|>red<|endoftext|> two")
+    assert "".join(deltas(BYTE_LEVEL, token_ids, stop=[stop])) == text
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"), [("red", "redone "), ("</think>", "red"), ("<|im_start|>", "")]
+)
+def test_stops_in_a_thought_whose_markers_are_not_shown(stop, text):
+    backend = byte_level_backend()
+    backend.add_special_tokens(["<think>", "</think>"])
+    tokenizer = Tokenizer(backend)
+    token_ids = tokenizer.encode("<think><|im_start|>red</think>one red")
+    assert "".join(deltas(tokenizer, token_ids, stop=[stop], thinking=Thinking.MAYBE)) == text
+
+
+@settings(derandomize=True, max_examples=300)
+@given(
+    st.lists(st.sampled_from(["<think>", "</think>", "<", "\n", "red", " "])).map("".join),
+    st.sampled_from(["red", "\n", "<", ">\n"]),
+    st.sampled_from(Thinking),
+)
+def test_stops_cut_just_what_the_parser_calls_the_answer(reply, stop, thinking):
+    def parsed(text):
+        pieces = ReplyParser(ReplyFormat(thinking)).push(text, is_last=True)
+        return ["".join(p.text for p in pieces if p.kind == kind) for kind in ("reasoning", "text")]
+
+    reasoning, answer = parsed(reply)
+    shown = deltas(BYTE_LEVEL, BYTE_LEVEL.encode(reply), stop=[stop], thinking=thinking)
+    assert parsed("".join(shown)) == [reasoning, answer.partition(stop)[0]]
 
 
 def test_text_is_held_no_longer_than_it_could_begin_a_stop():

@@ -1,12 +1,13 @@
-"""Folders as publishers save them must give the ids that transformers gives."""
+"""Folders as publishers save them must give the ids that their own files give."""
 
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+import tokenizers
 from huggingface_hub import hf_hub_download, snapshot_download
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ropeway.core.errors import ModelLoadError
 from ropeway.text.tokenizer import Tokenizer
@@ -18,6 +19,7 @@ TEXTS = [
     "a🦩뷁b 雨 é",
     "<s>one</s> two<s> three",
     "<|im_start|>user\nred<|im_end|><|endoftext|> <tool> x <pad>",
+    "Total:  12\n\n3",
     "",
 ]
 CHAT = [
@@ -31,8 +33,8 @@ BOS_TEMPLATE = """{{ bos_token }}{% for m in messages %}
     {% generation %}[{{ m.role }}] {{ m.content | tojson }}{% endgeneration %}{{ eos_token }}
 {% endfor %}"""
 OTHER_TEMPLATE = "{% for m in messages %}{{ m.content }}|{% endfor %}"
-LLAMA = {"tokenizer_class": "LlamaTokenizer", "chat_template": BOS_TEMPLATE}
 GENERIC = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+LLAMA = GENERIC | {"tokenizer_class": "LlamaTokenizer", "chat_template": BOS_TEMPLATE}
 
 
 def published(name):
@@ -49,8 +51,10 @@ def save(folder, backend, files):
 
 
 def assert_matches_transformers(folder):
-    ours, theirs = Tokenizer.from_folder(folder), AutoTokenizer.from_pretrained(folder)
-    assert ours.eos_token_id == theirs.eos_token_id
+    """Only its generic class runs `tokenizer.json` as saved."""
+    reader = PreTrainedTokenizerFast if (folder / "tokenizer.json").exists() else AutoTokenizer
+    ours, theirs = Tokenizer.from_folder(folder), reader.from_pretrained(folder)
+    assert ours.eos_token_id == AutoTokenizer.from_pretrained(folder).eos_token_id
     for text in TEXTS:
         token_ids = theirs.encode(text)
         assert ours.encode(text) == token_ids
@@ -63,7 +67,12 @@ def assert_matches_transformers(folder):
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
 def test_published_tokenizers(name):
-    assert_matches_transformers(published(name))
+    folder = published(name)
+    assert_matches_transformers(folder)
+    saved = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    assert list(map(Tokenizer.from_folder(folder).encode, TEXTS)) == [
+        saved.encode(text).ids for text in TEXTS
+    ]
 
 
 @pytest.mark.parametrize(

@@ -82,6 +82,8 @@ class GenerationRequest:
     constraint: Constraint | None = None
     seed: int | None = None
     stop: str | Sequence[str] = ()
+    thinking: str = "NO"
+    """Whether the reply opens with a thought, which `stop` spares. Not public API."""
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     skip_special_tokens: bool = True
@@ -122,6 +124,8 @@ class GenerationRequest:
             raise _invalid("priority", f"a ropeway.Priority, not {self.priority!r:.40}")
         if not isinstance(self.stop, Sequence) or not all(map(_is_text, self.stop_strings)):
             raise _invalid("stop", "a string or a list of strings, none of them empty")
+        if self.thinking not in ("NO", "MAYBE", "BEGUN"):
+            raise _invalid("thinking", "left unset: `chat_template_kwargs` switches reasoning")
         if not _is_id_list(self.stop_token_ids):
             raise _invalid("stop_token_ids", "a list of integers")
         for field in _SWITCHES:

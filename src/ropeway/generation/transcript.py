@@ -1,6 +1,5 @@
 """A request's output so far: turns what the model gives into chunks, and decides when it ends."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -17,6 +16,7 @@ from ropeway.core.results import (
 )
 from ropeway.models.language_model import LanguageModel
 from ropeway.text.output_text import OutputText
+from ropeway.text.reply_format import Thinking
 from ropeway.text.stop_strings import StopStrings
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 TopLogprobs = Sequence[tuple[int, float]]
 
 
-class Transcript(ABC):
+class Transcript:
     """What both kinds keep. `token_ids` starts with the prompt's, if they are known."""
 
     def __init__(self, request_id: str, request: GenerationRequest) -> None:
@@ -39,6 +39,7 @@ class Transcript(ABC):
         self._logprobs: list[TokenLogprob] | None = None if request.logprobs is None else []
         self._texts: list[str] = []
         self._finish_reason: FinishReason | None = None
+        self._stop_string: str | None = None
         self._choices = [self]
 
     def result(self) -> GenerationResult:
@@ -56,22 +57,14 @@ class Transcript(ABC):
 
     def _as_choice(self, index: int) -> Choice:
         assert self._finish_reason
-        text = "".join(self._texts)
-        cut = self._uncut_text()[len(text) :] if self.request.stop else ""
         return Choice(
             index=index,
-            text=text,
+            text="".join(self._texts),
             token_ids=self.token_ids[self.prompt_length :],
             finish_reason=self._finish_reason,
             logprobs=self._logprobs,
-            stop_string=min(
-                filter(cut.startswith, self.request.stop_strings), key=len, default=None
-            ),
+            stop_string=self._stop_string,
         )
-
-    @abstractmethod
-    def _uncut_text(self) -> str:
-        """The text as it would be without stop strings."""
 
 
 class TokenTranscript(Transcript):
@@ -90,7 +83,13 @@ class TokenTranscript(Transcript):
         self.grammar = _grammar_cursor(request) if request.constraint else None
         if request.prompt_logprobs is not None:
             self.prompt_logprobs = [None]
-        self._output_text = self._open_text()
+        self._output_text = OutputText(
+            model.tokenizer,
+            self.token_ids,
+            request.stop_strings,
+            keep_special_tokens=not request.skip_special_tokens,
+            thinking=Thinking[request.thinking],
+        )
 
     def fork(self) -> "TokenTranscript":
         """The request's next choice. The prompt must be scored already."""
@@ -127,37 +126,21 @@ class TokenTranscript(Transcript):
         self.token_ids.append(token_id)
         self.completion_tokens = count = self.completion_tokens + 1
         is_stop_id = token_id in self.stop_ids
-        text = "" if is_stop_id else self._output_text.push(token_id)
+        output = self._output_text
+        text = "" if is_stop_id else output.push(token_id, may_stop=count > request.min_tokens)
         chunk = TokenChunk(text, (token_id,), index=self._index)
         if count == 1:
             chunk.prompt_logprobs = self.prompt_logprobs
         if self._logprobs is not None:
             chunk.logprobs = (TokenLogprob(token_id, logprob, top[: request.logprobs]),)
             self._logprobs += chunk.logprobs
-        has_stopped = is_stop_id or self._output_text.stopped
-        if has_stopped or count == request.max_tokens:
-            chunk.text += self._output_text.finish()
+        if is_stop_id or output.stop_string or count == request.max_tokens:
+            chunk.text += output.finish()
+            self._stop_string = output.stop_string
+            has_stopped = is_stop_id or output.stop_string
             chunk.finish_reason = self._finish_reason = "stop" if has_stopped else "length"
-        elif count == request.min_tokens:
-            self._output_text = self._open_text()
         self._texts.append(chunk.text)
         return chunk
-
-    def _uncut_text(self) -> str:
-        prompt, answer = self.token_ids[: self.prompt_length], self.token_ids[self.prompt_length :]
-        keeps = not self.request.skip_special_tokens
-        text = OutputText(self._model.tokenizer, prompt, keep_special_tokens=keeps)
-        return "".join(text.push(token_id) for token_id in answer if token_id not in self.stop_ids)
-
-    def _open_text(self) -> OutputText:
-        """Continues the text so far. Stop strings count only once `min_tokens` is reached."""
-        request = self.request
-        return OutputText(
-            self._model.tokenizer,
-            self.token_ids,
-            request.stop_strings if self.completion_tokens >= request.min_tokens else (),
-            keep_special_tokens=not request.skip_special_tokens,
-        )
 
 
 class TextTranscript(Transcript):
@@ -166,11 +149,9 @@ class TextTranscript(Transcript):
     def __init__(self, request_id: str, request: GenerationRequest) -> None:
         super().__init__(request_id, request)
         self._stop_strings = StopStrings(request.stop_strings)
-        self._pieces: list[str] = []
 
     def add_piece(self, piece: TokenChunk) -> TokenChunk:
         """The piece as the caller may see it. Text without token ids counts as one token."""
-        self._pieces.append(piece.text)
         self.token_ids += piece.token_ids
         self.completion_tokens += len(piece.token_ids) or bool(piece.text)
         if piece.logprobs is not None:
@@ -180,7 +161,8 @@ class TextTranscript(Transcript):
             self.prompt_logprobs = list(piece.prompt_logprobs)
         chunk = replace(piece, text=self._stop_strings.push(piece.text))
         max_tokens = self.request.max_tokens
-        if self._stop_strings.stopped:
+        self._stop_string = self._stop_strings.matched
+        if self._stop_string:
             chunk.finish_reason = "stop"
         elif max_tokens is not None and self.completion_tokens >= max_tokens:
             chunk.finish_reason = chunk.finish_reason or "length"
@@ -189,9 +171,6 @@ class TextTranscript(Transcript):
             self._finish_reason = chunk.finish_reason
         self._texts.append(chunk.text)
         return chunk
-
-    def _uncut_text(self) -> str:
-        return "".join(self._pieces)
 
 
 def _grammar_cursor(request: GenerationRequest) -> "GrammarCursor":

@@ -17,13 +17,10 @@ from ropeway.text.reply_format import (
     ReplyFormat,
     Thinking,
     call_format_of,
-    thinking_after,
 )
 from ropeway.text.reply_grammar import reply_constraint
 from ropeway.text.tokenizer import Tokenizer
-from ropeway.text.tool_prompt import fit_tools
 
-_TURN_OPENING_TOKENS = 16  # Enough to hold a marker that is spelled out a byte at a time.
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # Templates spell it in both ways.
 
 
@@ -83,7 +80,7 @@ class ServedModel:
             can_stop if choice.parallel is None else choice.parallel,
         )
         added_token_ids = self.tokenizer.added_token_ids
-        request = replace(sampling, prompt_token_ids=token_ids)
+        request = replace(sampling, prompt_token_ids=token_ids, thinking=thinking.name)
         if request.constraint and reply_format.markers:
             self.engine.prepare(request)  # It must compile alone before it is built into another.
         constraint = reply_constraint(
@@ -103,31 +100,21 @@ class ServedModel:
         self, conversation: Conversation, max_model_len: int | None = None
     ) -> tuple[list[int], Thinking]:
         """The prompt, and whether the reply to it begins with reasoning."""
-        from ropeway.text.chat_template import plain_messages  # Jinja is slow to import.
-
-        functions = conversation.offered_functions()
-        messages, tools = fit_tools(
-            self._template,
-            plain_messages(conversation.messages),
-            [{"type": "function", "function": function} for function in functions],
-        )
+        messages, functions = conversation.messages, conversation.offered_functions()
         arguments = self._arguments_for(conversation)
         is_continued = conversation.continue_final_message
         token_ids = self.tokenizer.encode_chat(
             messages,
             max_model_len,
-            tools=tools,
+            tools=[{"type": "function", "function": function} for function in functions],
             template_arguments=arguments,
             continue_final_message=is_continued,
             add_generation_prompt=conversation.add_generation_prompt,
+            fits_tools=True,
         )
-        if is_continued:
-            return token_ids, thinking_after(
-                self._template, messages[-1]["content"], is_continued=True
-            )
-        prompt_end = self.tokenizer.decode(token_ids[-_TURN_OPENING_TOKENS:])
-        thinking = thinking_after(self._template, prompt_end, is_continued=False)
-        if thinking is Thinking.BEGUN and arguments.get("enable_thinking") is False:
+        thinking = self.tokenizer.thinking_after(token_ids, messages, is_continued=is_continued)
+        is_unwanted = arguments.get("enable_thinking") is False and not is_continued
+        if thinking is Thinking.BEGUN and is_unwanted:
             # The template has no switch, so the model is shown a thought that is over.
             closing = self.tokenizer.encode(f"\n{THINK_END}\n\n", add_special_tokens=False)
             return token_ids + closing, Thinking.NO

@@ -1,8 +1,9 @@
 """Renders a conversation with a model's Jinja template, in the dialect that transformers set."""
 
-import functools
 import json
-from collections.abc import Mapping, Sequence
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -10,39 +11,72 @@ import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
+import tokenizers
 
 from ropeway.core.errors import InvalidRequestError
+from ropeway.text.control_tokens import STAMP, ControlTokens, unstamped
 from ropeway.text.tool_prompt import fit_tools
 
 _Message = dict[str, Any]
+_Tools = Sequence[Mapping[str, Any]]
 
-# Noncharacters, which Unicode reserves for a program's internal use.
-_MARK_START, _MARK_END = "\ufdd0", "\ufdd1"
+# No message holds these, and no filter alters digits.
+_MARK_START, _MARK_END = (f"{secrets.randbits(64):020}" for _ in range(2))
+_STAMP_IN_ASCII = json.dumps(STAMP).strip('"')
 
 
-def render_chat(
-    template: str,
-    messages: Sequence[Mapping[str, Any]],
-    variables: Mapping[str, Any],
-    *,
-    tools: Sequence[Mapping[str, Any]] | None = None,
-    continue_final_message: bool = False,
-    add_generation_prompt: bool = True,
-) -> str:
-    """The prompt for the assistant's next turn. Raises `InvalidRequestError`."""
-    plain = plain_messages(messages)
-    if tools and "tools" not in template:
-        plain, tools = fit_tools(template, plain, tools)
-    variables = {
-        "documents": None,
-        **variables,
-        "tools": tools or None,
-        "add_generation_prompt": add_generation_prompt and not continue_final_message,
-    }
-    render = _render_open_ended if continue_final_message else _render
-    text = render(template, plain, variables)
-    _check_none_dropped(template, plain, variables)
-    return text
+class ChatTemplate:
+    """A template, compiled for one tokenizer. Its methods raise `InvalidRequestError`."""
+
+    def __init__(
+        self, source: str, backend: tokenizers.Tokenizer, named_tokens: Mapping[str, str]
+    ) -> None:
+        self._source = source
+        environment = _environment()
+        with _blaming_template():
+            tree = environment.parse(source)
+            literals = list(_literals(tree))
+            texts = {getattr(node, field) for node, field in literals}
+            self.control_tokens = ControlTokens(backend, named_tokens, texts)
+            for node, field in literals:
+                setattr(node, field, self.control_tokens.stamp_literal(getattr(node, field)))
+            self._template = environment.from_string(tree)
+
+    def stamp_replies(self, messages: list[_Message]) -> list[_Message]:
+        """Do this before calls are written into contents, or their arguments would be stamped."""
+        stamp = self.control_tokens.stamp_reply
+        return [
+            {**m, "content": stamp(m["content"])} if m["role"] == "assistant" else m
+            for m in messages
+        ]
+
+    def render(
+        self,
+        messages: list[_Message],
+        arguments: Mapping[str, Any],
+        *,
+        tools: _Tools | None,
+        continue_final_message: bool,
+        add_generation_prompt: bool,
+    ) -> str:
+        """The prompt for the assistant's next turn, with its control tokens stamped."""
+        if tools and "tools" not in self._source:
+            messages, tools = fit_tools(self._source, messages, tools)
+        tidy = self.control_tokens.without_idle_stamps
+        messages = [
+            {**m, "content": tidy(m["content"])} if STAMP in m["content"] else m for m in messages
+        ]
+        variables = {
+            "documents": None,
+            **self.control_tokens.variables,
+            **arguments,
+            "tools": tools or None,
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
+        }
+        render = _render_open_ended if continue_final_message else _render
+        text = render(self._template, messages, variables)
+        _check_none_dropped(self._template, messages, variables)
+        return text
 
 
 def plain_messages(messages: Sequence[Mapping[str, Any]]) -> list[_Message]:
@@ -53,7 +87,7 @@ def plain_messages(messages: Sequence[Mapping[str, Any]]) -> list[_Message]:
 
 
 def _render_open_ended(
-    template: str, messages: list[_Message], variables: Mapping[str, Any]
+    template: jinja2.Template, messages: list[_Message], variables: Mapping[str, Any]
 ) -> str:
     """Cuts off what follows the last message's content, trimmed if the template trims it."""
     *earlier, last = messages
@@ -93,7 +127,7 @@ def _part_text(part: object, field: str) -> str:
 
 
 def _check_none_dropped(
-    template: str, messages: list[_Message], variables: Mapping[str, Any]
+    template: jinja2.Template, messages: list[_Message], variables: Mapping[str, Any]
 ) -> None:
     """Many templates skip a role that they don't know, so mark each message and look for it.
 
@@ -124,13 +158,30 @@ def _marked(message: _Message, mark: str) -> _Message:
     return message
 
 
-def _render(template: str, messages: list[_Message], variables: Mapping[str, Any]) -> str:
+def _render(
+    template: jinja2.Template, messages: list[_Message], variables: Mapping[str, Any]
+) -> str:
+    with _blaming_template():
+        return template.render(variables, messages=messages)
+
+
+@contextmanager
+def _blaming_template() -> Iterator[None]:
     try:
-        return _compile(template).render(variables, messages=messages)
+        yield
     except Exception as error:  # A template is a program, and can fail in any way that one can.
         raise InvalidRequestError(
-            f"The model's chat template rejected `messages`: {error}", "messages"
-        ) from error
+            f"The model's chat template rejected `messages`: {unstamped(str(error))}", "messages"
+        ) from None
+
+
+def _literals(tree: jinja2.nodes.Template) -> Iterator[tuple[jinja2.nodes.Node, str]]:
+    """Each node that holds a piece of text, with the name of the field that it is in."""
+    for data in tree.find_all(jinja2.nodes.TemplateData):
+        yield data, "data"
+    for constant in tree.find_all(jinja2.nodes.Const):
+        if isinstance(constant.value, str):
+            yield constant, "value"
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -149,15 +200,15 @@ def _raise_exception(message: str) -> NoReturn:
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes for HTML and sorts keys, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    text = json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return text.replace(_STAMP_IN_ASCII, STAMP) if ensure_ascii else text
 
 
-@functools.lru_cache(maxsize=16)
-def _compile(template: str) -> jinja2.Template:
+def _environment() -> jinja2.Environment:
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment.from_string(template)
+    return environment

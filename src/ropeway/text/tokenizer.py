@@ -4,14 +4,20 @@ import functools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import tokenizers
 
 from ropeway.core.errors import ContextLengthError, InvalidRequestError
+from ropeway.text.reply_format import Thinking, thinking_after
 from ropeway.text.tokenizer_files import read_tokenizer_files
+from ropeway.text.tool_prompt import fit_tools
+
+if TYPE_CHECKING:
+    from ropeway.text.chat_template import ChatTemplate
 
 _QUICKLY_TOKENIZED_LENGTH = 100_000  # Characters; less is not worth a scan of the vocabulary.
+_TURN_OPENING_TOKENS = 16  # Enough to hold a marker that is spelled out a byte at a time.
 _BYTE_FALLBACK_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -45,11 +51,13 @@ class Tokenizer:
         self._is_byte_level = "ByteLevel" in repr(backend.decoder)
         added_tokens = backend.get_added_tokens_decoder()
         self._special_ids = {id_ for id_, token in added_tokens.items() if token.special}
+        self.special_token_texts = {added_tokens[id_].content for id_ in self._special_ids}
         self.added_token_ids = {token.content: id_ for id_, token in added_tokens.items()}
         """Markers such as `<tool_call>`, special or not, which are always one token."""
         self.chat_template = chat_template
         self.tool_template = tool_template or chat_template
         """For conversations with tools. A few checkpoints have a second template for those."""
+        self._compiled_templates: dict[str, ChatTemplate] = {}
         eos_token = self._special_tokens.get("eos_token")
         self.eos_token_id: int | None = backend.token_to_id(eos_token) if eos_token else None
         self.visible_bytes = functools.cache(self._visible_bytes)
@@ -73,7 +81,9 @@ class Tokenizer:
         Megabytes of text take seconds to tokenize. Given `max_model_len`, text whose length alone
         rules it out raises `ContextLengthError` at once; the exact check is still the caller's.
         """
-        return self._encode(text, "prompt", max_model_len, add_special_tokens=add_special_tokens)
+        return self._encode(
+            self._backend, text, "prompt", max_model_len, add_special_tokens=add_special_tokens
+        )
 
     def encode_chat(
         self,
@@ -84,30 +94,46 @@ class Tokenizer:
         template_arguments: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
         add_generation_prompt: bool = True,
+        fits_tools: bool = False,
     ) -> list[int]:
         """The ids of a conversation, up to where the assistant's next answer starts.
 
-        The keywords are transformers', but `continue_final_message` simply overrides
-        `add_generation_prompt`.
-        """
-        from ropeway.text.chat_template import render_chat  # Jinja is slow to import.
+        Only the template makes control tokens: text that spells one gets the ids of text.
 
-        template = self.tool_template if tools else self.chat_template
-        if template is None:
-            raise InvalidRequestError(
-                "This model has no chat template, so it takes a plain prompt but not messages.",
-                "messages",
-            )
-        text = render_chat(
-            template,
-            messages,
-            {**self._special_tokens, **(template_arguments or {})},
+        The keywords are transformers', but `continue_final_message` simply overrides
+        `add_generation_prompt`. `fits_tools` puts tools and calls in a format that replies are
+        parsed for, even if the template has another.
+        """
+        from ropeway.text.chat_template import plain_messages  # Jinja is slow to import.
+
+        plain = self._template(tools).stamp_replies(plain_messages(messages))
+        if fits_tools:
+            plain, tools = fit_tools(self.chat_template or "", plain, tools or ())
+        template = self._template(tools)
+        prompt = template.render(
+            plain,
+            template_arguments or {},
             tools=tools,
             continue_final_message=continue_final_message,
             add_generation_prompt=add_generation_prompt,
         )
         # The template writes its own special tokens; adding more would double the BOS.
-        return self._encode(text, "messages", max_model_len, add_special_tokens=False)
+        encode = functools.partial(
+            self._encode, field="messages", max_model_len=max_model_len, add_special_tokens=False
+        )
+        return template.control_tokens.encode(prompt, encode)
+
+    def thinking_after(
+        self, chat_ids: Sequence[int], messages: Sequence[Mapping[str, Any]], *, is_continued: bool
+    ) -> Thinking:
+        """Whether the reply begins with reasoning. `chat_ids` are those of `messages`."""
+        from ropeway.text.chat_template import plain_messages
+
+        if is_continued:
+            prompt_end = plain_messages(messages[-1:])[0]["content"]
+        else:
+            prompt_end = self.decode(chat_ids[-_TURN_OPENING_TOKENS:])
+        return thinking_after(self.chat_template or "", prompt_end, is_continued=is_continued)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """The text of a whole sequence, special tokens included."""
@@ -132,8 +158,28 @@ class Tokenizer:
     def _longest_token_length(self) -> int:
         return max(map(len, self._backend.get_vocab()))
 
+    def _template(self, tools: Sequence[object] | None) -> "ChatTemplate":
+        from ropeway.text.chat_template import ChatTemplate
+
+        source = self.tool_template if tools else self.chat_template
+        if source is None:
+            raise InvalidRequestError(
+                "This model has no chat template, so it takes a plain prompt but not messages.",
+                "messages",
+            )
+        if source not in self._compiled_templates:
+            template = ChatTemplate(source, self._backend, self._special_tokens)
+            self._compiled_templates[source] = template
+        return self._compiled_templates[source]
+
     def _encode(
-        self, text: str, field: str, max_model_len: int | None, *, add_special_tokens: bool
+        self,
+        backend: tokenizers.Tokenizer,
+        text: str,
+        field: str,
+        max_model_len: int | None,
+        *,
+        add_special_tokens: bool,
     ) -> list[int]:
         if max_model_len is not None and len(text) > _QUICKLY_TOKENIZED_LENGTH:
             fewest_tokens = len(text) // self._longest_token_length
@@ -144,6 +190,6 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise InvalidRequestError(f"`{field}` is not valid Unicode: {error}", field) from None
         # Unlike `encode`, the batch call releases the GIL, so running streams keep flowing.
-        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        [encoding] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         token_ids: list[int] = encoding.ids
         return token_ids

@@ -1,7 +1,7 @@
-"""Reads a checkpoint's tokenizer files so that they give the ids that transformers 5 gives.
+"""Reads a checkpoint's tokenizer files.
 
-transformers does not run `tokenizer.json` as saved under its GPT-2, Llama or Qwen classes: those
-keep the file's vocabulary and post-processor, and bring their own pipeline.
+`tokenizer.json` is run as saved. The other files hold only a vocabulary, so there the class that
+the checkpoint names decides how text is split, as it does in transformers.
 """
 
 import json
@@ -60,11 +60,13 @@ def _read_parts(folder: Path) -> TokenizerParts:
         config |= _read_json(folder / "special_tokens_map.json")
     class_name = _class_name(folder, config)
     saved = _read_tokenizer_json(folder / "tokenizer.json")
-    if class_name == "Llama" and saved and "ByteLevel" in repr(saved.decoder):
-        class_name = ""
-    config = _DEFAULTS_OF_CLASS.get(class_name, {}) | config
+    defaults = _DEFAULTS_OF_CLASS.get(class_name, {})
     if saved:
-        tokenizer = _with_pipeline_of_class(saved, class_name, config)
+        added = {token.content for token in saved.get_added_tokens_decoder().values()}
+        defaults = {name: text for name, text in defaults.items() if text in added}
+    config = defaults | config
+    if saved:
+        tokenizer = saved
     elif (folder / "tokenizer.model").is_file():
         tokenizer = _from_sentencepiece(folder / "tokenizer.model", class_name, config)
         if class_name not in _DEFAULTS_OF_CLASS:
@@ -76,12 +78,11 @@ def _read_parts(folder: Path) -> TokenizerParts:
         for name, value in config.items()
         if name.endswith("_token") and isinstance(value, str | dict)
     }
-    _add_tokens(tokenizer, folder, config, special_tokens)
+    _add_tokens(tokenizer, folder, config, special_tokens, is_saved=saved is not None)
     if not saved:  # `tokenizer.json` has a post-processor of its own.
         pipelines.add_bos_and_eos(tokenizer, config, special_tokens)
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    tokenizer.encode_special_tokens = bool(config.get("split_special_tokens"))
     templates = _read_chat_templates(folder, config)
     return TokenizerParts(tokenizer, special_tokens, *map(templates.get, ("default", "tool_use")))
 
@@ -124,18 +125,6 @@ def _read_tokenizer_json(path: Path) -> Tokenizer | None:
     except Exception as error:  # The library raises nothing narrower.
         raise ModelLoadError(f"{path} is not a valid tokenizer: {error}") from error
     return saved
-
-
-def _with_pipeline_of_class(saved: Tokenizer, class_name: str, config: _Config) -> Tokenizer:
-    if class_name in _SPLITTINGS:
-        tokenizer = _byte_level(saved.model, class_name, config)
-    elif class_name == "Llama":
-        tokenizer = _llama(saved.model, config)
-    else:
-        return saved
-    tokenizer.post_processor = saved.post_processor
-    tokenizer.add_tokens([token for _, token in sorted(saved.get_added_tokens_decoder().items())])
-    return tokenizer
 
 
 def _from_sentencepiece(path: Path, class_name: str, config: _Config) -> Tokenizer:
@@ -192,9 +181,17 @@ def _added_token(saved: str | _Config) -> AddedToken:
 
 
 def _add_tokens(
-    tokenizer: Tokenizer, folder: Path, config: _Config, special_tokens: dict[str, str]
+    tokenizer: Tokenizer,
+    folder: Path,
+    config: _Config,
+    special_tokens: dict[str, str],
+    *,
+    is_saved: bool,
 ) -> None:
-    """Adds the tokens that the config files list. New ones take the next free ids, in order."""
+    """Adds the tokens that the config files list. New ones take the next free ids, in order.
+
+    One that `tokenizer.json` has is found in text as that file says, but may be marked special.
+    """
     extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
     specials = [_added_token(config[name]) for name in special_tokens]
     specials += map(_added_token, extra.values() if isinstance(extra, dict) else extra)
@@ -206,6 +203,11 @@ def _add_tokens(
             id_: AddedToken(text, special=text in special_texts)
             for text, id_ in _read_json(folder / "added_tokens.json").items()
         } | tokenizer.get_added_tokens_decoder()
+    saved = tokenizer.get_added_tokens_decoder().values() if is_saved else ()
+    as_saved = {token.content: token for token in saved}
+    for id_, token in listed.items():
+        listed[id_] = as_saved.get(token.content, token)
+        listed[id_].special |= token.special
     tokenizer.add_tokens([token for _, token in sorted(listed.items())])
     known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     tokenizer.add_special_tokens([token for token in specials if token.content not in known])

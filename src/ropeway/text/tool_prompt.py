@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
+from ropeway.text.control_tokens import STAMP
 from ropeway.text.reply_format import CallFormat, call_format_of
 
 _Message = dict[str, Any]
@@ -17,10 +18,10 @@ You can call these tools:
 {tools}
 </tools>
 To call one, write:
-<tool_call>
+{stamp}<tool_call>
 {{"name": "the tool's name", "arguments": {{its arguments as JSON}}}}
-</tool_call>
-Its result comes back inside <tool_response>. Use the result to answer the user."""
+{stamp}</tool_call>
+Its result comes back inside {stamp}<tool_response>. Use the result to answer the user."""
 # Without it, a small model that never learned tools only copies its last call.
 _AFTER_RESULTS = "If this is enough, answer my question in plain words."
 _MISTRAL_ID_LENGTH = 9
@@ -32,6 +33,7 @@ def fit_tools(
     """The messages and tools to render. Each message's content must be a string.
 
     A template with no call format that we read gets all of it as plain text, in Hermes' format.
+    The markers that this writes are stamped as control tokens.
     """
     call_format = call_format_of(template)
     if call_format is None:
@@ -49,7 +51,7 @@ def _with_tools_described(messages: list[_Message], tools: _Tools) -> list[_Mess
     if not tools:
         return messages
     listing = "\n".join(_json(tool.get("function", tool)) for tool in tools)
-    instruction = _TOOLS_INSTRUCTION.format(tools=listing)
+    instruction = _TOOLS_INSTRUCTION.format(tools=listing, stamp=STAMP)
     first, *others = messages
     if first["role"] == "system":
         return [{**first, "content": f"{first['content']}\n\n{instruction}"}, *others]
@@ -64,7 +66,7 @@ def _with_calls_as_text(messages: list[_Message], *after_results: str) -> list[_
     for message, following in zip_longest(messages, messages[1:], fillvalue=_Message()):
         role, content = message["role"], message["content"]
         if role == "tool":
-            content = f"<tool_response>\n{content}\n</tool_response>"
+            content = f"{STAMP}<tool_response>\n{content}\n{STAMP}</tool_response>"
             if following.get("role") not in ("tool", "user"):
                 content = "\n".join([content, *after_results])
         if calls := message.get("tool_calls"):
@@ -82,7 +84,7 @@ def _with_calls_as_text(messages: list[_Message], *after_results: str) -> list[_
 def _call_text(call: Mapping[str, Any]) -> str:
     function = call.get("function", call)
     fields = {"name": function.get("name"), "arguments": function.get("arguments")}
-    return f"{CallFormat.HERMES.start}\n{_json(fields)}\n{CallFormat.HERMES.end}"
+    return f"{STAMP}{CallFormat.HERMES.start}\n{_json(fields)}\n{STAMP}{CallFormat.HERMES.end}"
 
 
 def _one_call_each(message: _Message) -> list[_Message]:
