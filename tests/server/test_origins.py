@@ -35,6 +35,7 @@ def test_every_route_refuses_another_site(server, headers, flag):
     [
         {"host": "LocalHost:9", "user-agent": "an SDK through a forwarded port"},
         {"host": "[::1]:9"},
+        {"host": "a-container:8000"},
         {"host": "10.1.2.3:8000", "user-agent": "kube-probe"},
         {"host": "localhost:9", "origin": "http://localhost:9"},
         {"origin": "https://proxy.example", "sec-fetch-site": "same-origin"},
@@ -65,6 +66,6 @@ def test_the_flags_allow_what_they_name():
         assert response.status_code == 200
         assert http.get("/metrics", headers={"origin": f"{PAGE}.b"}).status_code == 403
     on_network = AllowedHosts.of(ServerSettings(no_api_key=True))
-    for name in (b"a-container:8000", b"llm.default.svc.cluster.local"):
+    for name in (b"llm.internal:8000", b"llm.default.svc.cluster.local"):
         assert (hosts.allows(name), on_network.allows(name)) == (False, True)
     assert not on_network.allows(b"elsewhere.example")

@@ -17,8 +17,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from ropeway.server.app import error_response
 from ropeway.server.settings import ServerSettings
 
-# Nobody can register these in the public DNS.
-_LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal", "host.containers.internal")
+# Nobody can register these in the public DNS, nor a name without a dot.
+_LOCAL_NAMES = ("*.localhost", "host.docker.internal", "host.containers.internal")
 _PRIVATE_NETWORK_NAMES = ("*.local", "*.internal", "*.svc")
 
 
@@ -28,7 +28,7 @@ class AllowedHosts:
 
     patterns: tuple[str, ...] = ()
     on_network: bool = False
-    """Adds the names that only a private network resolves, such as a container's."""
+    """Adds the names that only a private network resolves, such as a Kubernetes service's."""
 
     @classmethod
     def of(cls, settings: ServerSettings) -> "AllowedHosts":
@@ -42,8 +42,8 @@ class AllowedHosts:
         name = text[1:].partition("]")[0] if text[:1] == "[" else text.partition(":")[0]
         name, patterns = name.removesuffix("."), (*_LOCAL_NAMES, *self.patterns)
         if self.on_network:
-            patterns += _PRIVATE_NETWORK_NAMES if "." in name else ("*",)
-        return _is_address(name) or any(fnmatchcase(name, pattern) for pattern in patterns)
+            patterns += _PRIVATE_NETWORK_NAMES
+        return "." not in name or _is_address(name) or any(fnmatchcase(name, p) for p in patterns)
 
 
 class OriginCheck:
