@@ -12,6 +12,7 @@ from typing import ClassVar, Self
 from ropeway.storage import files
 from ropeway.storage.blob_cache import BlobCache
 from ropeway.storage.errors import DirectoryInUseError, StorageError
+from ropeway.storage.owned_blobs import OwnedBlobs
 from ropeway.storage.records import Records
 
 DEFAULT_MAX_BYTES = 10 << 30
@@ -71,6 +72,7 @@ class StateDirectory:
                     for _, status in files.list_entries(path / "records" / kind)
                 )
             )
+            self.pages = OwnedBlobs(self.cache)
             unless_opened.pop_all()
 
     def __enter__(self) -> Self:
