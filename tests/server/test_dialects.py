@@ -143,7 +143,10 @@ def test_messages(saying):
     answer = messages_both_ways(server, tools=ANTHROPIC_TOOLS, thinking=THINKING)
     assert answer == ([{"thinking": "red"}, *calls], "tool_use", None)
     server = saying("hermes", '<tool_call>{"name": "clock", "arguments": {oops}}')
-    assert messages_both_ways(server, tools=ANTHROPIC_TOOLS)[0] == calls[1:]
+    assert messages_both_ways(server, tools=ANTHROPIC_TOOLS) == (calls[1:], "end_turn", None)
+    server = saying("hermes", f'<tool_call>{{"name": "clock", "arguments": {{"n": {2**70}}}}}')
+    call = {"name": "clock", "input": {"n": 2**70}}
+    assert messages_both_ways(server, tools=ANTHROPIC_TOOLS) == ([call], "tool_use", None)
     server = saying("hermes", "one two three")
     assert messages_both_ways(server) == ([{"text": "one two three"}], "end_turn", None)
     assert messages_both_ways(server, max_tokens=1) == ([{"text": "one"}], "max_tokens", None)

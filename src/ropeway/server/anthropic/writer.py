@@ -68,7 +68,9 @@ class MessageWriter(BlockWriter):
     def _ending(self, result: GenerationResult) -> Json:
         stop_sequence = None
         if self._reply.ending == "tool_calls":
-            reason = "tool_use"
+            calls = [block.text for block in self._reply.blocks if block.kind == "call"]
+            # Or the client would run a tool with other arguments than the model wrote.
+            reason = "end_turn" if None in map(_object_in, calls) else "tool_use"
         elif self._reply.ending == "length":
             is_full = result.usage.total_tokens >= self._model.max_model_len
             reason = "model_context_window_exceeded" if is_full else "max_tokens"
@@ -87,15 +89,20 @@ def _content(block: Block, text: str) -> Json:
     return {"type": "tool_use", **call}
 
 
-def _tool_input(arguments: str) -> Json:
+def _tool_input(arguments: str) -> orjson.Fragment:
     """This dialect has no place for broken JSON, so it gets the part that can be read."""
+    value = _object_in(arguments, allow_partial=True) or {}
+    # orjson cannot write an integer past 64 bits.
+    return orjson.Fragment(pydantic_core.to_json(value, inf_nan_mode="null"))
+
+
+def _object_in(arguments: str, *, allow_partial: bool = False) -> Json | None:
     try:
-        value = pydantic_core.from_json(arguments, allow_partial=True, allow_inf_nan=False)
+        value = pydantic_core.from_json(arguments, allow_partial=allow_partial, allow_inf_nan=False)
         check_nesting(value)
-        orjson.dumps(value)  # An integer past 64 bits could not be sent.
     except (ValueError, TypeError):
-        return {}
-    return value if isinstance(value, dict) else {}
+        return None
+    return value if isinstance(value, dict) else None
 
 
 def _usage(result: GenerationResult) -> Json:
