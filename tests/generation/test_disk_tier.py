@@ -15,7 +15,7 @@ MODELS = [{}, {"windows": (20, None)}, {"slot_count": 4}, {"slot_count": 4, "win
 @pytest.fixture
 def blobs(tmp_path):
     with StateDirectory.open(tmp_path) as directory:
-        yield directory.cache
+        yield directory.pages
 
 
 def after_a_start(folder, tokens, model=(), *, state_dir_size=None, **fields):

@@ -46,7 +46,7 @@ class FlakyBlobs(dict):
     def __init__(self, rng):
         self._rng = rng
 
-    def put(self, key, contents, keep_s):
+    def put(self, key, contents, keep_s, owner):
         self[key] = bytes(contents)
         if self._rng.random() < 0.02:
             del self[self._rng.choice(list(self))]

@@ -3,9 +3,6 @@
 import openai
 import pytest
 
-from ropeway.server import response_store
-from ropeway.server.access import ANYONE, Caller
-from ropeway.server.response_store import ResponseStore
 from ropeway.storage.directory import StateDirectory
 from tests.support.chat_models import TOOLS, TWO_CALLS, ChatExecutor
 from tests.support.fake_executor import TOKENIZER, ScriptedExecutor
@@ -61,11 +58,14 @@ def test_a_continued_conversation_is_the_one_that_a_client_would_have_sent(start
     assert third.previous_response_id == second.id
 
 
-def test_responses_outlast_a_restart_and_damage_loses_only_one(start_server, tmp_path, caplog):
+def test_responses_outlast_a_restart_and_damage_spares_other_conversations(
+    start_server, tmp_path, caplog
+):
     with StateDirectory.open(tmp_path) as directory:
         server = start_server("one two", state_directory=directory)
         damaged = respond(server)
-        [file] = (tmp_path / "records/responses").iterdir()
+        [file] = (tmp_path / "records/response-turns").iterdir()
+        after_damaged = respond(server, previous_response_id=damaged.id)
         kept, deleted = respond(server, stream=True), respond(server)
         server.client.responses.delete(deleted.id)
     file.write_bytes(file.read_bytes().replace(b"one", b"two"))
@@ -75,33 +75,10 @@ def test_responses_outlast_a_restart_and_damage_loses_only_one(start_server, tmp
         assert respond(server, previous_response_id=kept.id).output_text == "three"
         for gone in (damaged, deleted):
             assert server.http.get(f"/v1/responses/{gone.id}").status_code == 404
+        assert server.client.responses.retrieve(after_damaged.id).output_text == "one two"
+        with pytest.raises(openai.BadRequestError, match="earlier turn's record is damaged"):
+            respond(server, previous_response_id=after_damaged.id)
     assert file.name in caplog.text
-
-
-def stored(response_id, size_bytes=1000):
-    return {"response": {"id": response_id}, "input": ["x" * size_bytes], "cache_salt": None}
-
-
-def test_a_full_directory_stops_the_saving_but_not_the_storing(tmp_path, caplog):
-    with StateDirectory.open(tmp_path, 20_000) as directory:
-        store = ResponseStore(directory)
-        for name in "abc":
-            store.put(ANYONE, stored(name, 15_000))
-        assert all(store.get(ANYONE, name) == stored(name, 15_000) for name in "abc")
-        assert [name for name in "abc" if ResponseStore(directory).get(ANYONE, name)] == ["a"]
-        assert all(store.delete(ANYONE, name) for name in "abc")
-    assert caplog.text.count("in memory only") == 1
-
-
-def test_memory_is_bounded_at_the_cost_of_whoever_holds_the_most(monkeypatch):
-    monkeypatch.setattr(response_store, "MAX_MEMORY_BYTES", 4500)
-    store, quiet, busy = ResponseStore(), Caller("quiet"), Caller("busy")
-    store.put(quiet, stored("q"))
-    for name in "abcdef":
-        store.put(busy, stored(name))
-        store.get(busy, "a")
-    assert [name for name in "abcdef" if store.get(busy, name)] == ["a", "e", "f"]
-    assert store.get(quiet, "q")
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,9 @@ def open_state_directory(settings: ServerSettings) -> StateDirectory | None:
     """For stored responses, and the language model's sequences."""
     if settings.state_dir is None:
         return None
-    return StateDirectory.open(settings.state_dir / "router", settings.state_dir_size)
+    return StateDirectory.open(
+        settings.state_dir / "router", settings.state_dir_size, group=settings.state_dir
+    )
 
 
 async def router_service(
@@ -61,11 +63,12 @@ async def router_service(
     description: Description = await fleet.ask(fleet.serving[0], Describe())
     routes: list[BaseRoute] = [Route("/dashboard/state", partial(_dashboard_state, fleet))]
     engine = served = None
+    # Pages are in the replicas' directories, which a deletion cannot reach while they are down.
+    responses = ResponseStore(directory, holds_pages=False)
     if description.language_model and settings.language_model:
         engine = RemoteEngine(fleet, description.language_model)
         names = settings.model_names or [settings.language_model.model]
         served = ServedEngine(engine.as_engine(), names, settings.max_sequence_idle_s)
-        responses = ResponseStore(directory)
         model = ServedModel(engine.as_engine(), names, settings.template_arguments, responses)
         model.on_continued = engine.chain
         routes += model_routes(model)
@@ -82,11 +85,19 @@ async def router_service(
     @asynccontextmanager
     async def lifespan() -> AsyncIterator[None]:
         try:
-            async with AsyncExitStack() as speaking:
+            async with AsyncExitStack() as serving, AsyncExitStack() as speaking:
+                serving.enter_context(responses.sweeping())
                 await speaking.enter_async_context(protocol.lifespan())
                 yield
-                drains = [engine.close(settings.repository.exit_timeout_s)] if engine else []
-                await asyncio.gather(speaking.aclose(), *drains)
+                timeout_s = settings.repository.exit_timeout_s
+                draining = asyncio.create_task(engine.close(timeout_s)) if engine else None
+                try:
+                    await speaking.aclose()  # In this task, so that no signal orphans the saving.
+                    if draining:
+                        await draining
+                finally:
+                    if draining:
+                        draining.cancel()
         finally:
             await fleet.close()
 

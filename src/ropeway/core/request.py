@@ -16,8 +16,14 @@ MAX_CHOICES = 128
 _LARGEST_FLOAT32 = 3.4e38
 _INPUT_FIELDS = ("prompt", "prompt_token_ids", "messages")
 _CHAT_FIELDS = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
-_SWITCHES = ("ignore_eos", "skip_special_tokens", "speculative", "continue_final_message")
-_NAMES = ("cache_salt", "prompt_cache_key", "caller")
+_SWITCHES = (
+    "ignore_eos",
+    "skip_special_tokens",
+    "speculative",
+    "continue_final_message",
+    "save_pages",
+)
+_NAMES = ("cache_salt", "prompt_cache_key", "page_owner", "caller")
 _NEVER_UNSET = (
     "n",
     "min_tokens",
@@ -100,6 +106,10 @@ class GenerationRequest:
     """With a key, its prompt and answer are evicted only after ordinary cached pages."""
     prompt_cache_retention_s: float = 300
     """For how long, from when it ends."""
+    save_pages: bool = True
+    """If False, its KV pages are never written to the state directory."""
+    page_owner: str | None = None
+    """The stored response that its pages on disk are deleted with. Not public API."""
     caller: str | None = None
     """Within a priority class, callers get equal shares of the batch."""
 

@@ -129,7 +129,7 @@ def _start_batching(
             if executor.model.fingerprint is None:
                 raise ValueError("state_dir needs a model that has a fingerprint.")
             directory = opened.enter_context(_open_state_directory(settings))
-            disk = DiskTier(directory.cache, executor.model.fingerprint(), executor)
+            disk = DiskTier(directory.pages, executor.model.fingerprint(), executor)
             opened.callback(disk.close)
         cache = KVCache(
             executor, reuse_prefixes=settings.prefix_cache, is_on_disk=disk.has if disk else None

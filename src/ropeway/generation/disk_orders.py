@@ -29,6 +29,9 @@ class DiskOrders:
 
     def save(self, job: Job) -> Save | None:
         """All that memory has of a job's text. What is on disk already only counts as used."""
+        request = job.work.request
+        if not request.save_pages:
+            return None
         length = job.computed // self._prefixes.page_tokens
         snapshots: list[Source] = []
         if slots := self._slots:
@@ -36,9 +39,8 @@ class DiskOrders:
             length = max(lengths, default=0)
             snapshots = _sources(slots.pool, [self._prefixes.snapshot_key(job, n) for n in lengths])
         pages = _sources(self._pool, [key for _, key in self._prefixes.pages(job, 0, length)])
-        request = job.work.request
         keep_s = request.prompt_cache_retention_s if request.prompt_cache_key else 0.0
-        return Save(pages + snapshots, keep_s) if pages or snapshots else None
+        return Save(pages + snapshots, keep_s, request.page_owner) if pages or snapshots else None
 
     def load(self, job: Job, limit: int) -> Load | None:
         """The longest prefix on disk, of at most `limit` pages, if it would take a job further."""

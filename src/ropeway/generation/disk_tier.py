@@ -16,7 +16,7 @@ from ropeway.generation.prefixes import HASH_BYTES, SNAPSHOT_TAG
 from ropeway.generation.transfers import Load, Save
 
 if TYPE_CHECKING:
-    from ropeway.storage.blob_cache import BlobCache
+    from ropeway.storage.owned_blobs import OwnedBlobs
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class DiskTier:
 
     def __init__(
         self,
-        blobs: "BlobCache",
+        blobs: "OwnedBlobs",
         fingerprint: bytes,
         executor: StepExecutor[Any],
         start_thread: Callable[[], Executor] = lambda: ThreadPoolExecutor(1, "ropeway-disk"),
@@ -67,7 +67,7 @@ class DiskTier:
             elif self._blobs.is_saving:
                 contents = self._copy(source.key, source.row)
                 if source.is_intact:
-                    self._blobs.put(blob_key, contents.data, keep_s=save.keep_s)
+                    self._blobs.put(blob_key, contents.data, keep_s=save.keep_s, owner=save.owner)
 
     def _load(self, load: Load) -> None:
         loaded_count = 0

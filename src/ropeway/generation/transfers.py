@@ -31,6 +31,7 @@ class Save(NamedTuple):
     sources: Sequence[Source]
     """One text's, from its start."""
     keep_s: float
+    owner: str | None
 
 
 @dataclass(slots=True, eq=False)

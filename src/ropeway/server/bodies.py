@@ -88,6 +88,7 @@ class SamplingBody(Strict):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     speculative: bool = True
+    store: bool = True
     cache_salt: _CacheName = None
     prompt_cache_key: _CacheName = None
     prompt_cache_retention: Literal["in_memory", "24h"] | None = None
@@ -103,6 +104,7 @@ class SamplingBody(Strict):
         shared["prompt_cache_retention_s"] = max(
             _SECONDS_OF_RETENTION[name] for name in ["in_memory", *asked]
         )
+        shared["save_pages"] = self.store
         if self.prompt_cache_options.prewarm:
             fields |= {"max_tokens": 0, "min_tokens": 0}
         return caller.own(GenerationRequest(**shared | fields))

@@ -13,6 +13,7 @@ from ropeway.core.errors import (
     RopewayError,
 )
 from ropeway.server.access import AuthenticationError
+from ropeway.storage.errors import StorageError
 
 
 class ModelNotFoundError(InvalidRequestError):
@@ -38,6 +39,7 @@ _STATUS_AND_CODE: list[tuple[type[Exception], int, str | None]] = [
     (BackpressureError, 429, "queue_full"),
     (AdmissionTimeoutError, 503, "admission_timeout"),
     (EngineClosedError, 503, "shutting_down"),
+    (StorageError, 503, "storage_unavailable"),
     (Exception, 500, None),
 ]
 

@@ -28,17 +28,18 @@ def generation_service(
     exit_timeout_s: float = 0,
 ) -> Service:
     """When the server stops, open requests get `exit_timeout_s` to end, and the engine closes."""
+    responses = ResponseStore(state_directory)
 
     @asynccontextmanager
     async def lifespan() -> AsyncIterator[None]:
-        with request_log(engine.activity, model_names[0]):
+        with request_log(engine.activity, model_names[0]), responses.sweeping():
             try:
                 yield
                 await asyncio.to_thread(engine.drain, exit_timeout_s)
             finally:
                 await asyncio.to_thread(engine.close)
 
-    model = ServedModel(engine, model_names, template_arguments, ResponseStore(state_directory))
+    model = ServedModel(engine, model_names, template_arguments, responses)
     model.require_room = engine.reception.require_room
     return Service(
         routes=model_routes(model),

@@ -78,7 +78,6 @@ _HARMLESS = frozenset(
         "prediction",
         "safety_identifier",
         "speed",
-        "store",
         "stream_options",
         "truncation",
         "user",

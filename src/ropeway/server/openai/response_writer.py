@@ -33,7 +33,7 @@ class ResponseWriter(BlockWriter):
         reply_format: ReplyFormat,
         on_finished: Callable[[Json], None],
     ) -> None:
-        """`on_finished` gets the response before the client does, unless it has failed."""
+        """`on_finished` gets the response before the client does, and fails it by raising."""
         super().__init__(reply_format)
         self._on_finished = on_finished
         self._tokenizer = tokenizer
@@ -58,7 +58,10 @@ class ResponseWriter(BlockWriter):
         return self._event("in_progress", response=self._in_progress)
 
     def stream_end(self, results: Sequence[GenerationResult]) -> bytes:
-        response = self._finished(results[0])
+        try:
+            response = self._finished(results[0])
+        except RopewayError as error:
+            return self.stream_error(error)
         return self._event(response["status"], response=response)
 
     def stream_error(self, error: RopewayError) -> bytes:

@@ -20,6 +20,7 @@ from ropeway.server.openai.bodies import (
 )
 from ropeway.server.openai.response_writer import ResponseWriter
 from ropeway.server.openai.stored_responses import dereferenced, history
+from ropeway.server.response_store import StoredResponse
 from ropeway.server.served_model import ServedModel, fields_named
 from ropeway.server.unsupported import refuse_unsupported
 
@@ -37,7 +38,6 @@ class _Text(Strict):
 
 class ResponsesBody(SamplingBody):
     input: Any = None
-    store: bool = True
     previous_response_id: str | None = None
     instructions: str | None = None
     max_output_tokens: Count | None = None
@@ -100,6 +100,9 @@ def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
     sampling = body.sampling(caller, max_tokens=body.max_output_tokens, constraint=constraint)
     response_id = f"resp_{uuid.uuid4().hex}"
     store = model.responses if body.store else None
+    if store:  # Its pages may go to disk only where deleting it will find them.
+        owner = store.page_owner(caller.id, response_id)
+        sampling = replace(sampling, save_pages=owner is not None, page_owner=owner)
     if store and not body.prompt_cache_key:
         sampling = replace(sampling, prompt_cache_key=response_id)
         if body.previous_response_id:
@@ -121,10 +124,8 @@ def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
 
     def save(response: Json) -> None:
         if store:
-            answered = [*earlier, *items]
-            store.put(
-                caller, {"response": response, "input": answered, "cache_salt": body.cache_salt}
-            )
+            stored = StoredResponse(response=response, input=items, cache_salt=body.cache_salt)
+            store.put(caller.id, stored, earlier)
 
     writer = ResponseWriter(settings, model.tokenizer, turn.reply_format, on_finished=save)
     return Exchange([turn.request], writer, body.stream, ending_blocks=store is not None)

@@ -7,7 +7,7 @@ from ropeway.server.conversation import Json
 from ropeway.server.errors import PreviousResponseNotFoundError, ResponseNotFoundError, refusal
 from ropeway.server.json_io import MAX_BODY_BYTES
 from ropeway.server.openai.response_writer import response_id_of_item
-from ropeway.server.response_store import StoredResponse
+from ropeway.server.response_store import MAX_AGE_DAYS, StoredResponse
 from ropeway.server.served_model import ServedModel
 
 MAX_ITEM_REFERENCES = 4096  # Each may be a read from the disk.
@@ -15,14 +15,14 @@ MAX_ITEM_REFERENCES = 4096  # Each may be a read from the disk.
 
 def retrieve(model: ServedModel, response_id: str, caller: Caller) -> Json:
     if not (stored := _find(model, response_id, caller)):
-        raise _not_found(response_id)
+        raise _not_found(model, response_id)
     return stored["response"]
 
 
 def delete(model: ServedModel, response_id: str, caller: Caller) -> Json:
     stored = _find(model, response_id, caller)
-    if not (model.responses and model.responses.delete(caller, response_id)):
-        raise _not_found(response_id)
+    if not (model.responses and model.responses.delete(caller.id, response_id)):
+        raise _not_found(model, response_id)
     if stored:
         model.engine.release_prompt_cache(response_id, caller.salted(stored["cache_salt"]))
     return {"id": response_id, "object": "response", "deleted": True}
@@ -32,10 +32,12 @@ def history(model: ServedModel, response_id: str | None, caller: Caller) -> list
     """The items of the conversation that ends in this response."""
     if response_id is None:
         return []
-    if not (stored := _find(model, response_id, caller)):
-        message = f"Previous response with id {response_id[:80]!r} not found."
+    items = model.responses.history(caller.id, response_id) if model.responses else None
+    if items is None:
+        is_damaged = _find(model, response_id, caller) is not None
+        reason = "An earlier turn's record is damaged." if is_damaged else _lifetime(model)
+        message = f"Previous response with id {response_id[:80]!r} not found. {reason}"
         raise PreviousResponseNotFoundError(message, "previous_response_id")
-    items = [*stored["input"], *stored["response"]["output"]]
     if len(orjson.dumps(items)) > MAX_BODY_BYTES:  # The context bounds only what a template shows.
         problem = f"continues a conversation that is larger than {MAX_BODY_BYTES >> 20} MiB"
         raise refusal("previous_response_id", problem)
@@ -70,8 +72,18 @@ def _reference_in(item: object) -> str | None:
 
 
 def _find(model: ServedModel, response_id: str, caller: Caller) -> StoredResponse | None:
-    return model.responses.get(caller, response_id) if model.responses else None
+    return model.responses.get(caller.id, response_id) if model.responses else None
 
 
-def _not_found(response_id: str) -> ResponseNotFoundError:
-    return ResponseNotFoundError(f"Response with id {response_id[:80]!r} not found.")
+def _not_found(model: ServedModel, response_id: str) -> ResponseNotFoundError:
+    message = f"Response with id {response_id[:80]!r} not found. {_lifetime(model)}"
+    return ResponseNotFoundError(message)
+
+
+def _lifetime(model: ServedModel) -> str:
+    if not model.responses:
+        return "No responses are stored here."
+    lifetime = f"A stored response is kept until it is deleted or is {MAX_AGE_DAYS} days old"
+    if model.responses.outlasts_process:
+        return f"{lifetime}."
+    return f"{lifetime}, or until this server, which has no --state-dir, stops."
