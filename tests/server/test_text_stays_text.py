@@ -1,7 +1,10 @@
 """In each dialect, a client's text makes no control token, and its stops spare the thought."""
 
+import pickle
+
 import pytest
 
+from ropeway import GenerationRequest
 from tests.support.chat_models import ChatExecutor
 
 THINKING = {"type": "enabled", "budget_tokens": 1024}
@@ -52,6 +55,14 @@ def test_a_stop_string_ends_the_answer_and_not_the_thought(server, executor, sto
     body |= {"thinking": THINKING, "stop_sequences": [stop]}
     answer = server.http.post("/v1/messages", json=body).json()
     assert (answer["content"][1]["text"], answer["stop_sequence"]) == ("Done", stop)
+
+
+def test_the_library_spares_the_thought_too(server, executor):
+    executor.say("<think>Step END one</think>Done END two")
+    request = GenerationRequest(messages=[{"role": "user", "content": "hi"}], stop="END")
+    prepared = pickle.loads(pickle.dumps(server.engine.prepare(request)))  # as a replica gets it
+    for each in (request, prepared):
+        assert server.engine.submit(each).result().text == "<think>Step END one</think>Done "
 
 
 def test_a_raw_prompt_has_no_thought(server, executor):

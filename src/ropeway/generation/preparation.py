@@ -30,6 +30,7 @@ def prepare_request(request: GenerationRequest, model: LanguageModel) -> Generat
     unset = [name for name in _DEFAULTED_FIELDS if getattr(request, name) is None]
     return replace(
         request,
+        thinking=_thinking(request, token_ids, model),
         prompt=None,
         messages=None,
         tools=None,
@@ -58,6 +59,15 @@ def _prompt_tokens(request: GenerationRequest, model: LanguageModel) -> tuple[st
             add_generation_prompt=request.add_generation_prompt is not False,
         )
     return "prompt_token_ids", request.prompt_token_ids or ()
+
+
+def _thinking(request: GenerationRequest, token_ids: Sequence[int], model: LanguageModel) -> str:
+    if request.messages is None or not request.stop:
+        return request.thinking
+    is_continued = request.continue_final_message
+    return model.tokenizer.thinking_after(
+        token_ids, request.messages, is_continued=is_continued
+    ).name
 
 
 def _compiled(constraint: Constraint, model: LanguageModel) -> Constraint:
