@@ -62,7 +62,7 @@ def replicas(settings: ServerSettings, scale: Scale) -> serve.Application:
         logging_config=QUIET_LOG,
         **options,
     )
-    return deployment.bind(_with_absolute_paths(settings))
+    return deployment.bind(_with_absolute_paths(settings), scale.max_replicas)
 
 
 def routed_replicas(settings: ServerSettings, scale: Scale) -> serve.Application:
@@ -139,10 +139,12 @@ def _with_absolute_paths(settings: ServerSettings) -> ServerSettings:
 
     folders = [folder.absolute() for folder in settings.repository.folders]
     if model := settings.language_model:
+        is_draft = model.speculate not in ("ngram", "off")
+        speculate = located(model.speculate) if is_draft else model.speculate
         settings = replace(
             settings,
             model_names=settings.model_names or [model.model],
-            language_model=replace(model, model=located(model.model)),
+            language_model=replace(model, model=located(model.model), speculate=speculate),
         )
     return replace(
         settings,

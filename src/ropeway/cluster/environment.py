@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from ropeway.compute.cpu.machine import usable_memory_bytes
 from ropeway.core.errors import RopewayError
 
 DIRECT_CALLS = {
@@ -16,6 +17,8 @@ DIRECT_CALLS = {
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    # The most that gRPC can carry. Serve's 4 MiB is less than a large tokenizer, or our own limits.
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
 }
 DRIVER = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -63,6 +66,7 @@ def private_ray(cpu_count: int, gpu_count: int) -> Iterator[None]:
             ray.init(
                 "local",
                 num_cpus=cpu_count,
+                _memory=usable_memory_bytes(),  # The replicas divide it.
                 resources=NO_TPUS,
                 include_dashboard=False,
                 object_store_memory=100 << 20,  # Calls do not pass through it.

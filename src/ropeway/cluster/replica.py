@@ -14,6 +14,8 @@ from prometheus_client.core import Metric
 from starlette.requests import Request as HttpRequest
 
 from ropeway.cluster import messages
+from ropeway.cluster.node_share import memory_share_bytes
+from ropeway.compute.cpu.memory_budget import PROCESS_MEMORY
 from ropeway.core.errors import EngineClosedError, RopewayError
 from ropeway.generation.engine import InferenceEngine
 from ropeway.models.language_model import LanguageModel
@@ -36,7 +38,7 @@ REPORT_INTERVAL_S = 1.0
 
 
 class Replica:
-    async def __init__(self, settings: ServerSettings) -> None:  # type: ignore[misc]
+    async def __init__(self, settings: ServerSettings, max_replicas: int) -> None:  # type: ignore[misc]
         log_to_stderr()
         self._resources = ExitStack()
         self._engine: InferenceEngine | None = None
@@ -55,6 +57,7 @@ class Replica:
         )
         if model := settings.language_model:
             name = (settings.model_names or [model.model])[0]
+            PROCESS_MEMORY.limit_bytes = memory_share_bytes(model.threads, max_replicas)
             await asyncio.to_thread(self._load, model, name, directory)
         await self._repository.start()
 

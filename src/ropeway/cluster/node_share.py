@@ -1,0 +1,21 @@
+"""Divides a node's memory among the replicas that Ray may place on it."""
+
+import sys
+
+
+def memory_share_bytes(threads: int | None, max_replicas: int) -> int:
+    """Call it in a replica. Unbounded for one that is sure to be alone on its node.
+
+    What is available now would not do: replicas load at once, and their pools fill only later.
+    """
+    import ray
+    from ray import serve
+
+    if threads is None:  # Such replicas are placed one to a node.
+        return sys.maxsize
+    node_id = ray.get_runtime_context().get_node_id()
+    [resources] = (node["Resources"] for node in ray.nodes() if node["NodeID"] == node_id)
+    # Serve's config may ask for more replicas than the flags do.
+    most = max(max_replicas, serve.get_replica_context().world_size)
+    replica_count = min(most, int(resources["CPU"]) // threads)
+    return int(resources["memory"]) // replica_count if replica_count > 1 else sys.maxsize
