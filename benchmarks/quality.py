@@ -49,13 +49,14 @@ def reference_logprobs(model, texts):
 
 def ropeway_logprobs(model, texts, weight_format):
     """As `reference_logprobs`."""
-    # LongRoPE then takes the factors that transformers does for the longest text.
     executor = load_executor(model, max_model_len=max(map(len, texts)), **FORMATS[weight_format])
 
     def score(token_ids):
         pages = range(-(-len(token_ids) // executor.page_tokens) * len(executor.cache_windows))
         slot = 0 if executor.state_slot_count else NO_SLOT
         segment = Segment(token_ids[:-1], 0, pages, token_ids[1:], Sampling(), state_slot=slot)
+        if executor.short_context_tokens:
+            segment = segment._replace(is_long=len(token_ids) > executor.short_context_tokens)
         return np.array(executor.step(Batch([segment])).logprobs)
 
     return [score(token_ids) for token_ids in texts]

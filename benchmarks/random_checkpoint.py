@@ -79,6 +79,7 @@ _POOL_VALUES = 10_000_019  # A prime, so that no two rows of a matrix are alike.
 class RandomCheckpoint:
     """Stands in for a checkpoint, with whatever tensors its family asks for, and no files."""
 
+    path = Path("random")
     block_types = paths = stamps = ()
 
     def __init__(self, fields: dict[str, object]) -> None:
@@ -100,6 +101,9 @@ class RandomCheckpoint:
             return np.resize(np.roll(self._pool, shift), shape)
 
         return self.weights.setdefault(name, Weight(name, shape, read))
+
+    def unused_tensors(self) -> list[str]:
+        return []
 
     def read_tokenizer(self) -> Tokenizer:
         return Tokenizer(tokenizers.Tokenizer(tokenizers.models.BPE()))

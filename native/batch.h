@@ -43,6 +43,7 @@ struct Segment {
   std::vector<int32_t> history;
   std::vector<std::span<const int32_t>> masks;  // An empty one allows every token.
   int state_slot = -1;
+  bool is_long = false;
 };
 
 // One token of a segment.

@@ -71,6 +71,7 @@ Segment read_segment(nb::handle from, std::vector<Vector<const int32_t>>& borrow
   to.sampling = read_sampling(nb::object(from[4]));
   read(from[5], to.history);
   read(from[7], to.state_slot);
+  read(from[8], to.is_long);
   for (nb::handle mask : nb::object(from[6])) {
     to.masks.emplace_back();
     if (mask.is_none()) continue;
@@ -240,7 +241,8 @@ void bind_steps(nb::module_& module) {
       .def(nb::init<std::shared_ptr<Matrix>, int, bool, bool, float>(), "table"_a, "output"_a,
            "by_position"_a, "accumulate"_a, "scale"_a);
   nb::class_<Angles>(module, "Angles")
-      .def(nb::init<Floats, float, int>(), "frequencies"_a, "scale"_a, "output"_a);
+      .def(nb::init<Floats, float, int, std::optional<Floats>>(), "frequencies"_a, "scale"_a,
+           "output"_a, "long_frequencies"_a = nb::none());
   nb::class_<Norm>(module, "Norm")
       .def(nb::init<Floats, Floats, float, bool>(), "gains"_a, "biases"_a, "epsilon"_a,
            "subtract_mean"_a);

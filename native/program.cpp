@@ -31,6 +31,8 @@ struct Checker {
 
   void operator()(const Angles& step) const {
     require(2 * std::ssize(step.frequencies) == width(step.output), "frequencies do not fit");
+    require(!step.long_frequencies || step.long_frequencies->size() == step.frequencies.size(),
+            "long frequencies do not fit");
   }
 
   void operator()(const Linear& step) const {

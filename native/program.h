@@ -24,6 +24,7 @@ struct Angles {
   std::vector<float> frequencies;
   float scale;
   int output;
+  std::optional<std::vector<float>> long_frequencies = {};  // For segments that are long.
 };
 
 struct Norm {

@@ -127,9 +127,11 @@ void Runner::run_step(int, const Angles& step) {
   const Rows output = buffer(step.output);
   const size_t count = step.frequencies.size();
   for_each_row(cpu_.pool, output.count, [&](int row, int) {
+    const bool is_long = step.long_frequencies && tokens_[row].segment->is_long;
+    const std::vector<float>& frequencies = is_long ? *step.long_frequencies : step.frequencies;
     for (size_t i = 0; i < count; ++i) {
       // The product is rounded to float32, as it was when the model was trained.
-      const double angle = static_cast<float>(tokens_[row].position()) * step.frequencies[i];
+      const double angle = static_cast<float>(tokens_[row].position()) * frequencies[i];
       output[row][i] = static_cast<float>(std::cos(angle)) * step.scale;
       output[row][count + i] = static_cast<float>(std::sin(angle)) * step.scale;
     }

@@ -109,7 +109,7 @@ def test_attention(on_device, dtype, tolerance, window):
         segment = Segment([0] * (end - start), start, page_ids, targets, Sampling())
         words, row_records, tiles, _ = sections(on_device, [segment], 3)
         angles = on_device(np.zeros((len(row_records), rotated), np.float32))
-        rows.angles(on_device(frequencies), 1.1, row_records, angles)
+        rows.angles(on_device(np.stack([frequencies] * 2)), 1.1, row_records, angles)
         queries, output = on_device(np.zeros((2, end - start, head_count * dim)), dtype)
         inputs = on_device(heads[start:end], dtype)
         store_heads(op, norms, cache, words, row_records, inputs, angles, queries)

@@ -49,6 +49,16 @@ def test_a_family_matches_transformers_with_the_same_bits_in_prefill_and_decode(
     assert executor.step(Batch([scoring(executor, 17, 18, 0)])).logprobs == whole[2:]
 
 
+def test_longropes_two_sets_of_factors_share_a_pass(tmp_path):
+    model = save_random_model("phi3", tmp_path, **ONE_LAYER, original_max_position_embeddings=6)
+    executor = load_executor(tmp_path, **OPTIONS)
+    short, long = scoring(executor, 0, 6, 3), scoring(executor, 0, 7, 3)
+    logprobs = executor.step(Batch([short, long._replace(page_ids=[2], is_long=True)])).logprobs
+    expected = [reference_logprobs(model, TEXT[:n])[range(3, n), TEXT[4 : n + 1]] for n in (6, 7)]
+    np.testing.assert_allclose(logprobs, np.concatenate(expected), rtol=0, atol=1e-4)
+    assert executor.short_context_tokens == 6
+
+
 def test_a_batch_too_large_for_one_pass_is_cut(llama, monkeypatch):
     executor = load_executor(llama, **OPTIONS)
     batch = Batch([scoring(executor, 0, 11, 5), scoring(executor, 11, 12, 0)])

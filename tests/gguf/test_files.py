@@ -28,6 +28,7 @@ from tests.support.gguf_files import (
 )
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+YARN_KEYS = {"type": "yarn", "factor": 4.0, "original_context_length": 32}
 
 
 def original_logprobs(folder, config):
@@ -43,7 +44,17 @@ def original_logprobs(folder, config):
         ("llama", False, None, {}),
         ("llama", True, {"rope_type": "linear", "factor": 2}, {"type": "linear", "factor": 2.0}),
         ("qwen2", True, None, {}),
-        ("qwen3", False, YARN, {"type": "yarn", "factor": 4.0, "original_context_length": 32}),
+        ("qwen3", False, YARN, YARN_KEYS),
+        ("qwen3", False, YARN, YARN_KEYS | {"yarn_attn_factor": 0.878, "yarn_beta_fast": 2.0}),
+        (
+            "qwen3",
+            False,
+            YARN | {"attention_factor": (1 + 0.1 * np.log(4)) / 2},
+            YARN_KEYS | {"attn_factor": 0.5},
+        ),
+        ("llama", False, YARN | {"factor": 1, "attention_factor": 0.5}, {"attn_factor": 0.5}),
+        ("llama", False, None, {"type": "yarn", "original_context_length": 32}),
+        ("llama", False, None, {"type": "linear", "factor": 0.0}),
     ],
 )
 def test_a_float_file_matches_its_original(tmp_path, family, tied, scaling, keys):
@@ -52,6 +63,25 @@ def test_a_float_file_matches_its_original(tmp_path, family, tied, scaling, keys
     path = write_gguf(tmp_path / "model.gguf", config, fields=fields)
     expected = original_logprobs(tmp_path, config)
     np.testing.assert_array_equal(logprobs(path, dtype="float32"), expected)
+
+
+@pytest.mark.parametrize(
+    ("ends", "others"),
+    [
+        (["<|end|>", "<end_of_turn>", "</s>", "<|eot_id|>", "<|file_sep|>"], ["<|user|>"]),
+        (["<|return|>", "<|call|>"], ["<|end|>"]),
+    ],
+)
+def test_end_tokens_are_known_by_their_text_whatever_their_type(tmp_path, ends, others):
+    tokens = [*ends, *others, *TOKENS[len(ends + others) :]]
+    fields = {"tokens": tokens, "token_type": [1] * len(tokens), "eos_token_id": len(tokens) - 1}
+    path = write_gguf(
+        tmp_path / "m.gguf", fields={f"tokenizer.ggml.{k}": fields[k] for k in fields}
+    )
+    model = load_executor(path).model
+    found = {tokens[id_] for id_ in model.generation_defaults.eos_token_ids}
+    assert found == {*ends, "<|im_end|>", "<|endoftext|>"}
+    assert model.tokenizer.encode(f"he{ends[0]}") == [tokens.index("he"), 0]
 
 
 def test_frequency_divisors_are_applied(tmp_path):
@@ -140,6 +170,10 @@ def test_only_a_float_file_can_be_quantized(tmp_path, monkeypatch):
         ({"fields": {"tokenizer.ggml.merges": ["x y"]}}, "tokenizer in .* is damaged"),
         ({"fields": {"llama.rope.scaling.type": "longrope"}}, '"longrope", but .* yarn'),
         ({"fields": {"llama.rope.dimension_count": 32}}, "dimension_count"),
+        ({"fields": {"llama.attention.causal": False}}, 'causal" is false'),
+        ({"fields": {"general.sampling.mirostat": 2}}, 'mirostat" is 2'),
+        ({"fields": {"llama.block_count": 1}}, "the tensor blk.1.attn_k.weight and 8 more"),
+        ({"extra": {"output.bias": (np.ones(len(TOKENS), np.float32), Type.F32)}}, "output.bias"),
         ({"fields": {"llama.block_count": 3}}, "lacks the tensor .*layers.2"),
         ({"fields": {"llama.feed_forward_length": 64}}, r"ffn_gate.weight has the shape"),
         (

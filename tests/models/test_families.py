@@ -109,16 +109,6 @@ def test_smaller_formats_stay_close_and_exact(saved_model, case):
         assert_same_bits(whole, folder, **options)
 
 
-def test_longrope_takes_its_short_factors_when_the_context_is_short(saved_model):
-    folder, model = saved_model("phi3")
-    text = TEXT[:100]
-    [short], [long] = (
-        open_driver(folder, max_model_len=length).logprobs([text], [100]) for length in (100, 101)
-    )
-    assert_close(short, model, text)
-    assert_close(long, model, TEXT[:101])
-
-
 def test_yarn_stretches_the_context_past_what_the_config_says(tmp_path):
     model = save_random_model("qwen2", tmp_path, max_position_embeddings=160)
     driver = open_driver(tmp_path)

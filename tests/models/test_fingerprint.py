@@ -35,7 +35,7 @@ def test_a_copy_matches_whatever_the_threads_and_the_pool(llama, tmp_path):
 def test_all_that_decides_the_bits_changes_it(copy_of, monkeypatch):
     folder = copy_of("phi3")
     choices = [{}, {"dtype": "float32"}, {"quantize": "int8"}, {"quantize": "int4"}]
-    seen = [fingerprint(folder, **options) for options in [*choices, {"max_model_len": 100}]]
+    seen = [fingerprint(folder, **options) for options in choices]
     change_one_weight(folder)
     seen.append(fingerprint(folder))
     edit_json(folder / "config.json", rms_norm_eps=0.1)
@@ -89,4 +89,5 @@ def test_quantized_weights_are_kept_until_the_model_changes(copy_of, cache_folde
 
     change_one_weight(folder)
     assert_made_again()
-    assert_made_again(max_model_len=100)  # LongRoPE's other factors calibrate differently.
+    edit_json(folder / "config.json", rms_norm_eps=0.01)
+    assert_made_again()

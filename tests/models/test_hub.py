@@ -79,6 +79,17 @@ def test_what_cannot_run_is_refused_from_its_config_alone(hub):
     assert {path.rpartition("/")[2] for path in hub.paths if "/resolve/" in path} == {"config.json"}
 
 
+def test_an_adapter_is_refused_before_any_weights_are_fetched(hub):
+    adapter = {"adapter_config.json": b"{}"}
+    hub.repositories |= {
+        "acme/tuned": hub.repositories["acme/tiny"] | adapter,
+        "acme/lora": adapter,
+    }
+    lines = find(hub, "acme/tuned", "acme/lora")
+    assert ["has an adapter (adapter_config.json)" in line for line in lines] == [True, True]
+    assert not any(path.endswith(".safetensors") for path in hub.paths)
+
+
 def test_offline_with_nothing_cached(hub):
     [line] = find(hub, "acme/tiny", HF_HUB_OFFLINE="1")
     assert line.endswith("could not be fetched from the Hugging Face Hub: HF_HUB_OFFLINE is set.")

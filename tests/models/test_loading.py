@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from ropeway import GenerationRequest, InferenceEngine
 from ropeway.core.errors import ModelLoadError
 from ropeway.models.language_model import GenerationDefaults
 from ropeway.models.loader import load_executor
@@ -42,6 +43,27 @@ def test_pickled_weights_are_never_loaded(llama):
     assert "pytorch_model.bin is a pickle" in refusal(llama)
 
 
+def test_an_adapter_is_not_passed_over(llama):
+    (llama / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    assert "adapter_config.json" in refusal(llama)
+    (llama / "config.json").unlink()
+    assert "adapter_config.json" in refusal(llama)
+
+
+@pytest.mark.parametrize(
+    "name", ["lm_head.bias", "model.layers.0.self_attn.q_proj.lora_A.weight", "score.weight"]
+)
+def test_a_tensor_that_nothing_reads_is_named(llama, name):
+    def add(name):
+        save_file(load_file(shard) | {name: np.ones(6, np.float32)}, shard)
+
+    shard = last_shard(llama)
+    add("model.layers.0.self_attn.rotary_emb.inv_freq")
+    load_executor(llama)
+    add(name)
+    assert f"the tensor {name}, which" in refusal(llama)
+
+
 def test_integer_tensors_are_refused(llama):
     shard = last_shard(llama)
     save_file({name: array.astype(np.int8) for name, array in load_file(shard).items()}, shard)
@@ -66,6 +88,13 @@ def test_integer_tensors_are_refused(llama):
         ({"intermediate_size": 99}, "has the shape [100, 72], but config.json implies [99, 72]"),
         ({"num_hidden_layers": 4}, "lack the tensor model.layers.3."),
         ({"quantization_config": {"quant_method": "awq"}}, "(awq), which is not supported. Use"),
+        ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "quantized (fp8)"),
+        ({"num_hidden_layers": 2}, "tensor model.layers.2.input_layernorm.weight and 8 more"),
+        ({"partial_rotary_factor": 0.5}, '"partial_rotary_factor" is 0.5, but Ropeway supports'),
+        ({"rope_interleaved": True}, '"rope_interleaved" is true'),
+        ({"residual_multiplier": 0.22}, '"residual_multiplier" is 0.22'),
+        ({"is_causal": False}, "only causal"),
+        ({"rope_scaling": {"type": "yarn", "extrapolation_factor": 0}}, '"extrapolation_factor"'),
     ],
     ids=str,
 )
@@ -144,6 +173,27 @@ def test_generation_defaults(llama, published, expected):
     assert load_executor(llama).model.generation_defaults == expected
 
 
+def test_the_end_token_is_the_configs_where_the_generation_config_has_none(llama):
+    edit_json(llama / "config.json", eos_token_id=9)
+    assert load_executor(llama).model.generation_defaults.eos_token_ids == (9,)
+
+
+def test_published_bans_stops_and_least_lengths_are_applied(llama):
+    def answer(**published):
+        (llama / "generation_config.json").write_text(json.dumps(published))
+        with InferenceEngine.from_pretrained(llama) as engine:
+            return engine.generate([request], progress=False)[0]
+
+    a, b, c = range(64, 67)
+    request = GenerationRequest("x", max_tokens=4, temperature=0, logit_bias={c: 20})
+    assert answer().text == "cccc"
+    assert answer(stop_strings=["cc"]).token_ids == [c, c]
+    assert len(answer(eos_token_id=c, min_new_tokens=2).token_ids) == 3
+    others = [id_ for id_ in range(VOCAB_SIZE) if id_ not in (a, b)]
+    request = GenerationRequest("x", max_tokens=4, temperature=0)
+    assert answer(suppress_tokens=others, bad_words_ids=[[a]]).text == "bbbb"
+
+
 def test_generation_defaults_fall_back_on_the_config(llama):
     (llama / "generation_config.json").unlink()
     edit_json(llama / "config.json", eos_token_id=9, top_k=3)
@@ -158,6 +208,13 @@ def test_generation_defaults_fall_back_on_the_config(llama):
         ("top_k", 0.5),
         ("top_p", 90),
         ("repetition_penalty", 0),
+        ("num_beams", 4),
+        ("no_repeat_ngram_size", 3),
+        ("typical_p", 0.9),
+        ("min_length", 20),
+        ("bad_words_ids", [[5, 6]]),
+        ("suppress_tokens", "5"),
+        ("stop_strings", [""]),
     ],
 )
 def test_a_bad_generation_default_is_named(llama, name, value):

@@ -108,6 +108,26 @@ def test_a_head_that_differs_is_used_though_the_config_ties_it(llama):
     assert_matches_transformers(llama)
 
 
+def test_attn_factor_multiplies_yarns_scale(llama):
+    yarn = {"rope_type": "yarn", **TRAINED}
+    edit_json(
+        llama / "config.json", rope_parameters=yarn | {"attention_factor": 0.5 + 0.05 * np.log(3)}
+    )
+    expected = logprobs(llama)
+    edit_json(llama / "config.json", rope_parameters=yarn | {"attn_factor": 0.5})
+    assert logprobs(llama) == expected
+
+
+def test_a_window_survives_being_saved_as_llama(copy_of):
+    folder = copy_of("mistral")
+    edit_json(folder / "config.json", sliding_window=20)
+    expected = logprobs(folder)
+    edit_json(folder / "config.json", model_type="llama")
+    assert logprobs(folder) == expected
+    edit_json(folder / "config.json", use_sliding_window=False)
+    assert logprobs(folder) != expected
+
+
 def test_json_files_with_a_bom_and_crlf(llama):
     expected = logprobs(llama)
     for path in llama.glob("*.json"):

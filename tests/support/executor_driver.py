@@ -22,14 +22,18 @@ class Driver:
         self._sampling = Sampling(top_logprob_count=executor.model.vocab_size)
 
     def logprobs(self, texts, chunk_sizes, first_target=0):
-        """[position, token id] for each text. They run side by side, each in its own chunk size."""
+        """[position, token id] for each text. They run side by side, each in its own chunk size.
+
+        Under LongRoPE, all take the factors that suit the first.
+        """
+        is_long = len(texts[0]) > (self.executor.short_context_tokens or np.inf)
         self.executor.slot_memory[: len(texts)].fill(0xFF)
         tables, rows = [[] for _ in texts], [[] for _ in texts]
         for tick in range(max(-(-len(t) // n) for t, n in zip(texts, chunk_sizes, strict=True))):
             segments = {
                 index: self.segment(
                     text[tick * n :][:n], tick * n, tables[index], index, first_target
-                )
+                )._replace(is_long=is_long)
                 for index, (text, n) in enumerate(zip(texts, chunk_sizes, strict=True))
                 if tick * n < len(text)
             }

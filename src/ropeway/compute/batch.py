@@ -77,6 +77,8 @@ class Segment(NamedTuple):
     A segment that starts at position 0 clears the slot. Any other must start exactly where the slot
     stopped, which the slot itself records: state can be neither rewound nor skipped ahead.
     """
+    is_long: bool = False
+    """It takes the long rotary frequencies, if the model has them. Its pages must have too."""
 
 
 @dataclass(slots=True)

@@ -96,6 +96,8 @@ class Angles:
     output: Value
     frequencies: NDArray[np.float32]
     scale: float
+    long_frequencies: NDArray[np.float32] | None = None
+    """For a text of more than the program's `short_context_tokens`."""
 
 
 @dataclass(frozen=True)
@@ -209,6 +211,7 @@ class Program:
 
     def __init__(self, max_positions: int) -> None:
         self.max_positions = max_positions
+        self.short_context_tokens: int | None = None
         self.ops: list[Op] = []
 
     @property
@@ -225,9 +228,16 @@ class Program:
             self.ops.append(Embed(hidden, Matrix((positions,)), by_position=True, accumulate=True))
         return hidden
 
-    def angles(self, frequencies: NDArray[np.float32], scale: float) -> Value:
+    def angles(
+        self,
+        frequencies: NDArray[np.float32],
+        scale: float,
+        long_frequencies: NDArray[np.float32] | None = None,
+    ) -> Value:
         """Rotary position angles, for `attention`."""
-        return self.record(Angles(Value(2 * len(frequencies)), frequencies, scale))
+        return self.record(
+            Angles(Value(2 * len(frequencies)), frequencies, scale, long_frequencies)
+        )
 
     def linear(
         self,

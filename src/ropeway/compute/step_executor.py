@@ -36,6 +36,8 @@ class StepExecutor(ABC, Generic[ModelT]):
     """The context length at which a token's attention costs as much as the rest of its pass."""
     full_speed_tokens: int = 512
     """Larger chunks of prefill are no faster per token."""
+    short_context_tokens: int | None = None
+    """Under LongRoPE, a longer text is run in segments that say `is_long`, from its first token."""
     runs_ahead: bool = False
     """Whether it makes use of `Batch.continues`."""
 

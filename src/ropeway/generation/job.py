@@ -34,6 +34,8 @@ class Job(PriorityRequest[TokenTranscript]):
     capacity: int = 0
     """Positions below this have their pages, or have had them."""
     page_hashes: list[bytes] = field(default_factory=list)
+    is_long: bool = False
+    """Its text is past the model's short context, so all of it takes LongRoPE's long factors."""
     slot: int = NO_SLOT
     checkpoints: set[int] = field(default_factory=set)
     """Lengths, in pages, at which its recurrent state is worth a lasting snapshot."""
@@ -79,4 +81,5 @@ class Job(PriorityRequest[TokenTranscript]):
             history,
             (),
             self.slot,
+            self.is_long,
         )

@@ -7,6 +7,7 @@ every cache group for each page of its text, and gives back those that leave the
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ropeway.compute.batch import NO_PAGE, NO_SLOT
@@ -46,6 +47,7 @@ class KVCache:
         self.slots = StateSlots(self._slot_pool, self._prefixes) if slot_count else None
         self._disk = is_on_disk and DiskOrders(is_on_disk, self._prefixes, self.pool, self.slots)
         self._group_count = len(windows)
+        self._short_context_tokens = executor.short_context_tokens or sys.maxsize
         self._windowed_groups = [(group, size) for group, size in enumerate(windows) if size]
         self.transfers = Transfers()
         """Whoever runs them replaces this."""
@@ -200,10 +202,14 @@ class KVCache:
         """The last of a request's choices has ended."""
         if not self._prefixes.are_shared:
             length = self._prefixes.shareable(job, job.work.prompt_length)
-            for _, key in self._prefixes.pages(job, 0, length):
-                self.pool.forget(key)
-            for page_hash in job.page_hashes:
-                self._slot_pool.forget(page_hash + SNAPSHOT_TAG)
+            namings = [job]
+            if length and self._short_context_tokens < sys.maxsize:  # a choice may have outgrown it
+                namings.append(replace(job, is_long=not job.is_long, page_hashes=[]))
+            for named in namings:
+                for _, key in self._prefixes.pages(named, 0, length):
+                    self.pool.forget(key)
+                for page_hash in named.page_hashes:
+                    self._slot_pool.forget(page_hash + SNAPSHOT_TAG)
 
     def stats(self) -> KVCacheStats:
         return KVCacheStats(
@@ -268,7 +274,9 @@ class KVCache:
         for place, key in self._prefixes.pages(job, first, length):
             if job.page_ids[place] != NO_PAGE:
                 self.pool.publish(job.page_ids[place], key)
-        if job.work.prompt_logprobs and not job.work.sampling.choice:
+        # A short prompt keeps its scores when its text grows long, but they do not suit the pages.
+        has_outgrown = job.is_long and job.work.prompt_length <= self._short_context_tokens
+        if job.work.prompt_logprobs and not (job.work.sampling.choice or has_outgrown):
             for index in range(first, length):
                 if (key := job.page_hashes[index]) in self.pool:
                     keep_scores(job.work, self.pool.scores, key, self._end(index), self.page_tokens)

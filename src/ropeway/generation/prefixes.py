@@ -119,7 +119,9 @@ class Prefixes:
         return None
 
     def _root_hash(self, job: Job) -> bytes:
-        """Tagged differently from a page, so that no salt can pose as one."""
+        """Tagged differently from a page, so that no salt can pose as one. A long text has
+        other keys and values than a short one with the same start, so it has another tag."""
         work = job.work
         salt = work.request.cache_salt if self.are_shared else work.request_id
-        return sha256(f"salt{'' if salt is None else salt}".encode()).digest()
+        tag = "long" if job.is_long else "salt"
+        return sha256(f"{tag}{'' if salt is None else salt}".encode()).digest()

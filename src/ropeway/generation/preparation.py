@@ -1,7 +1,7 @@
 """Fits a valid request to one model: its tokens, its defaults and its context."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ropeway.core.constraint import Constraint
@@ -9,6 +9,7 @@ from ropeway.core.errors import ContextLengthError, InvalidRequestError
 from ropeway.core.request import GenerationRequest
 from ropeway.models.language_model import LanguageModel
 
+_BANNING_BIAS = -100.0
 _DEFAULTED_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _RANDOM_SEEDS = (None, -1)  # Clients of llama.cpp and vLLM send -1 for "any".
 
@@ -27,6 +28,7 @@ def prepare_request(request: GenerationRequest, model: LanguageModel) -> Generat
     defaults = model.generation_defaults
     max_tokens = defaults.max_tokens if request.max_tokens is None else request.max_tokens
     max_tokens = room if max_tokens is None else min(max_tokens, room)
+    min_tokens = request.min_tokens or (0 if request.constraint else defaults.min_tokens)
     unset = [name for name in _DEFAULTED_FIELDS if getattr(request, name) is None]
     return replace(
         request,
@@ -39,11 +41,26 @@ def prepare_request(request: GenerationRequest, model: LanguageModel) -> Generat
         continue_final_message=False,
         prompt_token_ids=list(map(int, token_ids)),
         max_tokens=max_tokens,
-        min_tokens=min(request.min_tokens, max_tokens),
+        min_tokens=min(min_tokens, max_tokens),
+        stop=_stops(request, defaults.stop_strings),
+        logit_bias=_biases(request, defaults.banned_token_ids),
         constraint=request.constraint and _compiled(request.constraint, model),
         seed=secrets.randbits(64) if request.seed in _RANDOM_SEEDS else request.seed,
         **{name: getattr(defaults, name) for name in unset},
     )
+
+
+def _stops(request: GenerationRequest, published: tuple[str, ...]) -> str | Sequence[str]:
+    """The publisher's stop strings count as its end tokens do."""
+    if not published or request.ignore_eos or request.constraint:
+        return request.stop
+    return tuple(dict.fromkeys(request.stop_strings + published))
+
+
+def _biases(request: GenerationRequest, banned_ids: tuple[int, ...]) -> Mapping[int, float] | None:
+    if not banned_ids:
+        return request.logit_bias
+    return {**dict.fromkeys(banned_ids, _BANNING_BIAS), **(request.logit_bias or {})}
 
 
 def _prompt_tokens(request: GenerationRequest, model: LanguageModel) -> tuple[str, Sequence[int]]:

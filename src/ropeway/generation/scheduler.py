@@ -7,8 +7,11 @@ is ignored, and its pages are released only when the last batch that could use t
 
 Recurrent state moves only forward. So a job that has it is in one batch at a time, gets no guesses,
 and after a failed batch starts again from a snapshot.
+
+Under LongRoPE a text that outgrows the short context is computed again, with the long factors.
 """
 
+import sys
 from collections import deque
 from itertools import count
 from typing import Any
@@ -51,6 +54,7 @@ class StepScheduler(Intake[Job, TokenTranscript]):
         self.speculative_limit = settings.speculative_limit
         self._speculates = speculates and not cache.slots
         self._runs_ahead = executor.runs_ahead and not cache.slots
+        self._short_context_tokens = executor.short_context_tokens or sys.maxsize
         self._pacer = Pacer(
             settings.prefill_token_budget,
             executor.attention_break_even_tokens,
@@ -159,12 +163,20 @@ class StepScheduler(Intake[Job, TokenTranscript]):
         return self._has_place and self.cache.fits(job)
 
     def _preempt(self, job: Job, now: float) -> None:
-        job.ever_computed = max(job.ever_computed, job.computed)
         self.cache.keep_for_return(job)
+        self._requeue(job, now)
+
+    def _requeue(self, job: Job, now: float) -> None:
+        job.ever_computed = max(job.ever_computed, job.computed)
         self._stop_running(job)
         self.queue.requeue([job], now, job.work.request.caller)
         self.stats.preemptions += 1
         self.activity.preempted(job, now)
+
+    def _start_over_as_long(self, job: Job, now: float) -> None:
+        """Its pages, and any guesses checked past this token, were made with the short factors."""
+        self._requeue(job, now)
+        job.is_long, job.page_hashes = True, []
 
     def _stop_running(self, entry: Job) -> None:
         super()._stop_running(entry)
@@ -304,6 +316,8 @@ class StepScheduler(Intake[Job, TokenTranscript]):
         chunk = job.work.add_token(token_id, result.logprobs[row], result.top_logprobs[row])
         self.stats.generated_tokens += len(chunk.token_ids)
         self._emit(job, chunk, now)
+        if computed == self._short_context_tokens and job.is_running:
+            self._start_over_as_long(job, now)
 
     def _fail_for_want_of_a_token(self, job: Job, now: float) -> None:
         message = "The model gave no token: its logits were not finite, or all were ruled out."
@@ -317,7 +331,7 @@ class StepScheduler(Intake[Job, TokenTranscript]):
         for index in range(1, first.work.request.n):
             job = Job(first.priority, first.arrival + index, first.work.fork(), first.channel)
             job.waited_s, job.ever_computed = first.waited_s, first.work.prompt_length
-            job.page_hashes = first.page_hashes.copy()
+            job.page_hashes, job.is_long = first.page_hashes.copy(), first.is_long
             forks.append(job)
         self._open[first.channel] += forks
         self.queue.requeue(forks, now, first.work.request.caller)
@@ -339,4 +353,6 @@ class StepScheduler(Intake[Job, TokenTranscript]):
 
     def _new_entry(self, transcript: TokenTranscript, channel: GenerationChannel) -> Job:
         request = transcript.request
-        return Job(request.priority, self.queue.next_arrival(request.n), transcript, channel)
+        job = Job(request.priority, self.queue.next_arrival(request.n), transcript, channel)
+        job.is_long = len(transcript.token_ids) > self._short_context_tokens
+        return job

@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from ropeway.compute.program import Weight
 from ropeway.core.errors import ModelLoadError
 from ropeway.models.config import Config
+from ropeway.models.refusals import refuse_adapter, refuse_quantized
 from ropeway.text.tokenizer import Tokenizer
 
 SINGLE_FILE = "model.safetensors"
@@ -64,15 +65,6 @@ class FileStamp(NamedTuple):
         return cls(str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
-def refuse_quantized(config: Config) -> None:
-    if "quantization_config" in config:
-        method = config.section("quantization_config").fields.get("quant_method", "no method named")
-        raise ModelLoadError(
-            f"{config.path.parent} is already quantized ({method}), which is not supported. Use "
-            "the original checkpoint with --quantize int8 or int4, or a GGUF file."
-        )
-
-
 @dataclass(frozen=True)
 class _StoredTensor:
     path: Path
@@ -92,12 +84,14 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.path = folder
+        refuse_adapter(folder)
         self.config = Config.read(folder / "config.json")
         refuse_quantized(self.config)
         self.paths = weight_files(folder)
         self._tensors = {
             name: tensor for path in self.paths for name, tensor in _list_tensors(path).items()
         }
+        self._used_names: set[str] = set()
         self.stamps = [FileStamp.of(path) for path in self.paths]
         """Of `paths`, from before any weight is read."""
 
@@ -118,15 +112,25 @@ class Checkpoint:
                 f"{tensor.path}: {name} is stored as {tensor.dtype}, but must be one of "
                 f"{', '.join(DTYPES)}."
             )
+        self._used_names.add(name)
         return Weight(name, shape, tensor.read)
+
+    def unused_tensors(self) -> list[str]:
+        """Those that `weight` has not been asked for."""
+        return [name for name in self._tensors if name not in self._used_names]
 
     def read_tokenizer(self) -> Tokenizer:
         return Tokenizer.from_folder(self.path)
 
     def read_generation_config(self) -> Config:
-        """generation_config.json or, where there is none, config.json."""
-        path = self.path / "generation_config.json"
-        return Config.read(path) if path.exists() else self.config.text_half()
+        """generation_config.json, or config.json where that is missing or names no end token."""
+        path, fallback = self.path / "generation_config.json", self.config.text_half()
+        config = Config.read(path) if path.exists() else fallback
+        if "eos_token_id" in config:
+            return config
+        return Config(
+            config.path, config.fields | {"eos_token_id": fallback.fields.get("eos_token_id")}
+        )
 
 
 def _list_tensors(path: Path) -> dict[str, _StoredTensor]:

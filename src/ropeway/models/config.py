@@ -1,6 +1,7 @@
 """A checkpoint's JSON files, with errors that name the file and the field."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -100,6 +101,12 @@ class Config:
         if not isinstance(value, str) or value not in options:
             raise self.refusal(name, f"must be one that Ropeway supports: {', '.join(options)}")
         return options[value]
+
+    def refuse_unless_neutral(self, neutral_values: Mapping[str, object]) -> None:
+        """For fields that Ropeway cannot apply, each with the value at which it does nothing."""
+        for name, neutral in neutral_values.items():
+            if name in self and self.fields[name] != neutral:
+                raise self.refusal(name, f"Ropeway supports only {json.dumps(neutral)}")
 
     def refusal(self, name: str, rule: str) -> ModelLoadError:
         found = json.dumps(self.fields[name]) if name in self else "missing"

@@ -22,9 +22,7 @@ class Decoder:
     start of its tensors' names, as `layers` lists them.
     """
 
-    def __init__(
-        self, checkpoint: Checkpoint, max_model_len: int | None, defaults: dict[str, Any]
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, defaults: dict[str, Any]) -> None:
         self.config = config = checkpoint.config.text_half().with_defaults(defaults)
         self.width = config.size("hidden_size")
         self.head_count = config.size("num_attention_heads")
@@ -41,7 +39,6 @@ class Decoder:
         self.gains_are_less_one = False
 
         self._checkpoint = checkpoint
-        self._max_model_len = max_model_len
         found = (
             p
             for p in _PREFIXES
@@ -89,9 +86,11 @@ class Decoder:
         self.hidden = self.program.embed(embedding, scale=scale)
 
     def angles(self, config: Config | None = None, *, partial: bool = False) -> Value:
-        """Rotary angles. Only a family that says `partial` heeds `partial_rotary_factor`."""
+        """Rotary angles. Only a family that says `partial` can have a `partial_rotary_factor`."""
         config, name = config or self.config, "partial_rotary_factor"
-        share = declared_rope(config).number(name, config.number(name, 1)) if partial else 1
+        share = declared_rope(config).number(name, config.number(name, 1))
+        if not partial:
+            Config(config.path, {name: share}).refuse_unless_neutral({name: 1})
         rotated_dim = int(self.head_dim * share)
         if share == 1 and self.head_dim % 2:
             raise self.config.refusal(
@@ -101,9 +100,11 @@ class Decoder:
             rule = f"a head of {self.head_dim} cannot rotate {rotated_dim} dimensions"
             raise Config(config.path, {name: share}).refusal(name, rule)
         positions = self.config.size("max_position_embeddings")
-        rope = read_rope(config, rotated_dim, positions, self._max_model_len)
+        rope = read_rope(config, rotated_dim, positions)
         self.program.max_positions = max(self.program.max_positions, rope.reach_positions)
-        return self.program.angles(rope.frequencies, rope.scale)
+        if rope.short_context_tokens:
+            self.program.short_context_tokens = rope.short_context_tokens
+        return self.program.angles(rope.frequencies, rope.scale, rope.long_frequencies)
 
     def window(self) -> int | None:
         return self.config.size("sliding_window") if "sliding_window" in self.config else None

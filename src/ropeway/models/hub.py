@@ -4,12 +4,18 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ropeway.core.errors import ModelLoadError
-from ropeway.models.checkpoint import INDEX_FILE, refuse_quantized, weight_files
+from ropeway.models.checkpoint import INDEX_FILE, weight_files
 from ropeway.models.config import Config
+from ropeway.models.refusals import (
+    ADAPTER_FILE,
+    refuse_adapter,
+    refuse_quantized,
+    refuse_unsupported_fields,
+)
 from ropeway.models.registry import require_family
 
 _log = logging.getLogger(__name__)
@@ -18,6 +24,7 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _VOCABULARY_FILES = ("tokenizer.json", "merges.txt", "tokenizer.model")
 _SMALL_FILES = [
     "generation_config.json",
+    ADAPTER_FILE,
     INDEX_FILE,
     *_VOCABULARY_FILES,
     "tokenizer_config.json",
@@ -65,6 +72,7 @@ def _download(hub_id: str) -> Path:
         # The rest comes from the config's commit, even if `main` moves or a mirror lists another.
         folder = _download_checked_config(hub_id).parent
         snapshot_download(hub_id, revision=folder.name, allow_patterns=_SMALL_FILES)
+        refuse_adapter(folder)
         # Weights come last, so that a snapshot which has them has everything.
         weights = [str(path.relative_to(folder)) for path in weight_files(folder)]
         snapshot_download(hub_id, revision=folder.name, allow_patterns=weights)
@@ -83,10 +91,13 @@ def _download_checked_config(hub_id: str) -> Path:
     try:
         path = Path(hf_hub_download(hub_id, "config.json"))
     except errors.RemoteEntryNotFoundError:
+        with suppress(errors.RemoteEntryNotFoundError):
+            refuse_adapter(Path(hf_hub_download(hub_id, ADAPTER_FILE)).parent)
         raise ModelLoadError(f"{hub_id} has no config.json.") from None
     config = Config.read(path)
     require_family(config)
     refuse_quantized(config)
+    refuse_unsupported_fields(config)
     return path
 
 

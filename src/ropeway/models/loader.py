@@ -58,7 +58,7 @@ def load_executor(
         raise ValueError(f"quantize must be {' or '.join(_QUANTIZATIONS)}, not {quantize!r}.")
     cpu = open_cpu(threads)
     checkpoint = open_checkpoint(model, quantize)
-    program = record_program(checkpoint, max_model_len)
+    program = record_program(checkpoint)
     name = os.fspath(model)
     if choose_device(device, checkpoint, program, dtype, quantize) == "cuda":
         from ropeway.models.cuda_loader import load_on_gpu
@@ -119,7 +119,7 @@ def _footprint(laid_out: CpuProgram) -> Footprint:
 
 
 def _draft_footprint(draft: str | os.PathLike[str], cpu: _native.Cpu) -> Footprint:
-    program = record_program(open_checkpoint(draft, CPU_DRAFT_QUANTIZATION), None)
+    program = record_program(open_checkpoint(draft, CPU_DRAFT_QUANTIZATION))
     return _footprint(CpuProgram(program, cpu, CPU_DRAFT_QUANTIZATION, CPU_DRAFT_DTYPE))
 
 

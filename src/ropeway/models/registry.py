@@ -18,8 +18,9 @@ from ropeway.models.families import (
     qwen3_moe,
     smollm3,
 )
+from ropeway.models.refusals import refuse_unsupported_fields, refuse_unused_tensors
 
-_FAMILIES: dict[str, Callable[[Checkpoint, int | None], Program]] = {
+_FAMILIES: dict[str, Callable[[Checkpoint], Program]] = {
     "gemma3": gemma3.build,
     "gemma3_text": gemma3.build,
     "gpt2": gpt2.build,
@@ -40,5 +41,8 @@ def require_family(config: Config) -> None:
     config.choice("model_type", _FAMILIES)
 
 
-def record_program(checkpoint: Checkpoint, max_model_len: int | None = None) -> Program:
-    return checkpoint.config.choice("model_type", _FAMILIES)(checkpoint, max_model_len)
+def record_program(checkpoint: Checkpoint) -> Program:
+    program = checkpoint.config.choice("model_type", _FAMILIES)(checkpoint)
+    refuse_unsupported_fields(checkpoint.config)
+    refuse_unused_tensors(checkpoint.path, checkpoint.unused_tensors())
+    return program

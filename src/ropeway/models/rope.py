@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from ropeway.compute.program import Angles, Program
 from ropeway.models.config import Config
 
 _Frequencies = NDArray[np.float32]
+_UNSUPPORTED = {"extrapolation_factor": 1, "llama_4_scaling_beta": 0, "alpha": 1}
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,18 @@ class Rope:
     scale: float = 1.0
     reach_positions: int = 0
     """How far the scaling stretches the context, if the config need not say so itself."""
+    long_frequencies: _Frequencies | None = None
+    short_context_tokens: int | None = None
+    """A longer text takes `long_frequencies`."""
 
 
-def rotations(program: Program) -> list[tuple[list[float], float]]:
-    """For cache keys. Under LongRoPE the config alone does not decide them."""
-    return [(op.frequencies.tolist(), op.scale) for op in program.ops if isinstance(op, Angles)]
+def rotations(program: Program) -> list[object]:
+    """For cache keys, so that reading a config in another way leaves nothing stale."""
+    return [
+        (op.frequencies.tolist(), op.scale, np.asarray(op.long_frequencies).tolist())
+        for op in program.ops
+        if isinstance(op, Angles)
+    ]
 
 
 def declared_rope(config: Config) -> Config:
@@ -32,9 +40,7 @@ def declared_rope(config: Config) -> Config:
     return scaling if scaling.fields else config.section("rope_parameters")
 
 
-def read_rope(
-    config: Config, rotated_dim: int, max_positions: int, max_model_len: int | None = None
-) -> Rope:
+def read_rope(config: Config, rotated_dim: int, max_positions: int) -> Rope:
     declared = declared_rope(config).fields
     defaults = {
         "rope_type": declared.get("type", "default"),
@@ -42,14 +48,17 @@ def read_rope(
         "original_max_position_embeddings": max_positions,
         "max_position_embeddings": max_positions,
     }
-    overrides = {"max_model_len": max_model_len or max_positions}
+    overrides = {}
     if (name := "original_max_position_embeddings") in config:
         overrides[name] = config.size(name)
     parameters = Config(config.path, defaults | declared | overrides)
     exponents = np.arange(0, rotated_dim, 2, dtype=np.float32) / np.float32(rotated_dim)
     wavelengths = parameters.positive("rope_theta") ** exponents.astype(np.float64)
     frequencies = np.reciprocal(wavelengths.astype(np.float32))
-    return parameters.choice("rope_type", _SCALINGS)(frequencies, parameters)
+    parameters.refuse_unless_neutral(_UNSUPPORTED)
+    rope = parameters.choice("rope_type", _SCALINGS)(frequencies, parameters)
+    # As YaRN's authors and GGUF define it. `attention_factor` replaces the scale instead.
+    return replace(rope, scale=rope.scale * parameters.positive("attn_factor", 1))
 
 
 def _unscaled(frequencies: _Frequencies, parameters: Config) -> Rope:
@@ -98,16 +107,23 @@ def _yarn(frequencies: _Frequencies, parameters: Config) -> Rope:
 
 
 def _longrope(frequencies: _Frequencies, parameters: Config) -> Rope:
-    """transformers switches factors when a batch grows past the trained length. That would make a
-    request's bits depend on the others, and its cached keys stale, so the choice is made once."""
+    def divided_by(name: str) -> _Frequencies:
+        factors = np.array(parameters.numbers(name, len(frequencies)), np.float32)
+        if not factors.all():
+            raise parameters.refusal(name, "may not hold a zero")
+        return frequencies / factors
+
     trained_positions = parameters.size("original_max_position_embeddings", minimum=2)
-    name = "long_factor" if parameters.size("max_model_len") > trained_positions else "short_factor"
-    factors = np.array(parameters.numbers(name, len(frequencies)), np.float32)
-    if not factors.all():
-        raise parameters.refusal(name, "may not hold a zero")
+    long, short = divided_by("long_factor"), divided_by("short_factor")
     stretch = parameters.size("max_position_embeddings") / trained_positions
     growth = math.log(max(parameters.number("factor", stretch), 1), trained_positions)
-    return Rope(frequencies / factors, parameters.number("attention_factor", math.sqrt(1 + growth)))
+    usual_scale = parameters.number("attention_factor", math.sqrt(1 + growth))
+    scale = parameters.number("short_mscale", usual_scale)
+    if parameters.number("long_mscale", usual_scale) != scale:
+        raise parameters.refusal("long_mscale", "must equal short_mscale")
+    if np.array_equal(short, long):
+        return Rope(short, scale)
+    return Rope(short, scale, long_frequencies=long, short_context_tokens=trained_positions)
 
 
 _SCALINGS: dict[str, Callable[[_Frequencies, Config], Rope]] = {

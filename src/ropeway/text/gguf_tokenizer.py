@@ -19,7 +19,18 @@ _Fields = Mapping[str, Any]
 _PREFIX = "tokenizer.ggml."
 _NAMED_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # A file keeps one of the original's end tokens, so the others are known by their text.
-_END_TEXTS = {"<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"}
+_END_TEXTS = (
+    *("<|im_end|>", "<|ifm|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|end|>", "</s>"),
+    *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~["),
+    *("<end_of_turn>", "<end_of_utterance>", "<eos>", "<turn|>", "<|tool_response>"),
+    *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<\uff5cend▁of▁sentence\uff5c>"),
+)
+# These end it too, and are looked for only where the file does not name them.
+_INFILL_END_TEXTS = {
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>", "<|plamo:file_separator|>"),
+}
 # What llama.cpp takes where a file names none.
 _SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _SPLITTINGS = {
@@ -48,14 +59,23 @@ def read_gguf_tokenizer(path: Path, metadata: _Fields) -> TokenizerParts:
 
 
 def end_token_ids(metadata: _Fields) -> list[int]:
+    """Those that end generation in llama.cpp, whatever type the file gives them."""
     fields = _tokenizer_fields(metadata)
-    named = [fields.get(f"{name}_token_id") for name in ("eos", "eot", "eom")]
-    by_text = [
-        id_
-        for id_, (text, kind) in enumerate(zip(fields["tokens"], _types(fields), strict=True))
-        if kind == PieceType.CONTROL and text in _END_TEXTS
-    ]
-    return [id_ for id_ in named if id_ is not None] + by_text
+    named = [fields.get(f"{name}_token_id") for name in ("eos", "eot", "eom", *_INFILL_END_TEXTS)]
+    return [id_ for id_ in named if id_ is not None] + _ends_by_text(fields)
+
+
+def _ends_by_text(fields: _Fields) -> list[int]:
+    texts = set(_END_TEXTS)
+    for name, spellings in _INFILL_END_TEXTS.items():
+        if f"{name}_token_id" not in fields:
+            texts.update(spellings)
+    found = {text: id_ for id_, text in enumerate(fields["tokens"]) if text in texts}
+    if found.keys() & {"<|call|>", "<|calls|>"} and found.keys() & {"<|return|>", "<|flush|>"}:
+        found.pop("<|end|>", None)  # In Harmony it ends a message, and the turn goes on.
+    if "<|tool_response>" in found:
+        found.pop("</s>", None)  # In Gemma's vocabulary it is HTML.
+    return list(found.values())
 
 
 def _tokenizer_fields(metadata: _Fields) -> _Fields:
@@ -73,7 +93,15 @@ def _check_supported(path: Path, fields: _Fields, name: str, options: list[str])
 
 
 def _types(fields: _Fields) -> list[int]:
-    return fields.get("token_type") or [PieceType.NORMAL] * len(fields["tokens"])
+    """An end token is a control token, or a template's text would not become it."""
+    tokens = fields["tokens"]
+    types = list(fields.get("token_type") or [PieceType.NORMAL] * len(tokens))
+    for id_ in _ends_by_text(fields):
+        # Qwen has "</s>" among its ordinary words, and its own tokenizer never matches it whole.
+        is_word = tokens[id_] == "</s>" and id_ != fields.get("eos_token_id")
+        if tokens[id_] in _END_TEXTS and not is_word:
+            types[id_] = PieceType.CONTROL
+    return types
 
 
 def _build(fields: _Fields) -> tuple[Tokenizer, dict[str, str]]:

@@ -90,7 +90,13 @@ class Embed:
     ) -> None: ...
 
 class Angles:
-    def __init__(self, frequencies: Sequence[float], scale: float, output: int) -> None: ...
+    def __init__(
+        self,
+        frequencies: Sequence[float],
+        scale: float,
+        output: int,
+        long_frequencies: Sequence[float] | None = None,
+    ) -> None: ...
 
 class Norm:
     def __init__(

@@ -102,6 +102,7 @@ class CpuExecutor(StepExecutor[ModelT]):
         self.page_memory = _allocate_rows(page_count, program.page_bytes)
         self.slot_memory = _allocate_rows(state_slot_count, program.state_slot_bytes)
         self.attention_break_even_tokens = program.attention_break_even_tokens
+        self.short_context_tokens = program.program.short_context_tokens
         self._runner: _native.Runner | None = program.new_runner(self.page_memory, self.slot_memory)
 
     def step(self, batch: Batch) -> StepResult:

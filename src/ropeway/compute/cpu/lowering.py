@@ -45,7 +45,8 @@ def _lower_op(
                 weights.matrices[op.table], output, op.by_position, op.accumulate, op.scale
             )
         case Angles():
-            return _native.Angles(op.frequencies.tolist(), op.scale, output)
+            long = None if op.long_frequencies is None else op.long_frequencies.tolist()
+            return _native.Angles(op.frequencies.tolist(), op.scale, output, long)
         case Linear():
             return _native.Linear(
                 weights.matrices[op.matrix],

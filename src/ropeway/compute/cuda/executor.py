@@ -54,6 +54,7 @@ class CudaExecutor(StepExecutor[ModelT]):
         self.page_count = page_count
         self.cache_windows = forward.cache_windows
         self.attention_break_even_tokens = program.attention_break_even_tokens()
+        self.short_context_tokens = program.short_context_tokens
         self._max_positions = program.max_positions
         self._device = device
         self._forward: Forward | None = forward
@@ -123,7 +124,10 @@ class CudaExecutor(StepExecutor[ModelT]):
         if not batch.continues or any(s.sampling.needs_history for s in batch.segments):
             return None
         segments = [
-            Segment([~row], s.start_position + len(s.token_ids), s.page_ids, (SAMPLE,), s.sampling)
+            Segment(
+                *([~row], s.start_position + len(s.token_ids), s.page_ids, (SAMPLE,), s.sampling),
+                is_long=s.is_long,
+            )
             for s, row in zip(batch.segments, outcome_rows, strict=True)
         ]
         # One that is about to end may have no page for another token, or no position.
@@ -182,7 +186,11 @@ def _rows_in(ahead: _Ahead, segments: Sequence[Segment]) -> list[int] | None:
             return None
         run = ahead.started.segments[row]
         is_same = segment.page_ids is run.page_ids and segment.start_position == run.start_position
-        if not is_same or list(segment.token_ids) != run.token_ids:
+        if (
+            not is_same
+            or list(segment.token_ids) != run.token_ids
+            or segment.is_long != run.is_long
+        ):
             return None
         rows.append(row)
     return rows

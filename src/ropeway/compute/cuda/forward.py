@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from ropeway.compute.buffers import assign_buffers
@@ -105,7 +106,8 @@ class Forward:
                     scale=scale,
                 )
             case Angles(scale=scale):
-                frequencies = self._weights.tensor(op.frequencies)
+                long = op.frequencies if op.long_frequencies is None else op.long_frequencies
+                frequencies = self._weights.tensor(np.stack([op.frequencies, long]))
                 return lambda current: rows.angles(frequencies, scale, current.rows, output)
             case Normalize(accumulate=accumulate):
                 norm, inputs = self._weights.norm(op.norm), self._buffers[op.input]

@@ -90,7 +90,7 @@ class Layout:
                 if shape.is_replayed:
                     tiles.append((len(rows), 0, self.heads_per_kv_head, partial_count))
                     partial_count += position // SPLIT_KEYS + 1
-                rows.append((token_id, position, table, 0))
+                rows.append((token_id, position, table, segment.is_long))
             if not shape.is_replayed:
                 query_count = len(segment.token_ids) * self.heads_per_kv_head
                 firsts = reversed(range(0, query_count, TILE_QUERIES))  # The longest start first.

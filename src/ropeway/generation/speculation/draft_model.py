@@ -41,6 +41,14 @@ class Guesser:
         count = len(self.job.work.token_ids) - self.history.model_computed
         return count if count > _UP_TO_DATE_TOKENS else 0
 
+    def segment(
+        self, token_ids: list[int], start: int, targets: Sequence[int], text: Sequence[int] = ()
+    ) -> Segment:
+        """It is long if the job is, since the draft model's pages go by the job's hashes."""
+        return Segment(
+            token_ids, start, self.page_ids, targets, self.sampling, text, is_long=self.job.is_long
+        )
+
 
 class DraftModel:
     """It samples with the request's own noise, so that it agrees more often than by chance."""
@@ -92,7 +100,7 @@ class DraftModel:
                 unread = text[start : min(start + budget, len(text) - 1)]
                 budget -= len(unread)
                 readers.append(guesser)
-                segments.append(Segment(unread, start, guesser.page_ids, (), guesser.sampling))
+                segments.append(guesser.segment(unread, start, ()))
         if segments and self._run(readers, segments):
             for guesser, segment in zip(readers, segments, strict=True):
                 self._advance(guesser, segment.start_position + len(segment.token_ids))
@@ -106,9 +114,7 @@ class DraftModel:
             unread = guesser.token_ids[-1:] or known[guesser.history.model_computed :]
             start = len(known) + len(guesser.token_ids) - len(unread)
             text = known + guesser.token_ids if guesser.sampling.needs_history else ()
-            segments.append(
-                Segment(unread, start, guesser.page_ids, (SAMPLE,), guesser.sampling, text)
-            )
+            segments.append(guesser.segment(unread, start, (SAMPLE,), text))
         if result := self._run(guessers, segments):
             for sampled in zip(guessers, result.token_ids, result.logprobs, strict=True):
                 self._add(*sampled)

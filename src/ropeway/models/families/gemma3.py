@@ -20,13 +20,9 @@ _DEFAULTS = {
 }
 
 
-def build(checkpoint: Checkpoint, max_model_len: int | None) -> Program:
-    decoder = Decoder(checkpoint, max_model_len, _DEFAULTS)
+def build(checkpoint: Checkpoint) -> Program:
+    decoder = Decoder(checkpoint, _DEFAULTS)
     config = decoder.config
-    if config.flag("use_bidirectional_attention", False):
-        raise config.refusal("use_bidirectional_attention", "only causal models can generate text")
-    if "final_logit_softcapping" in config:
-        raise config.refusal("final_logit_softcapping", "Ropeway supports only null")
     decoder.gains_are_less_one = True
     decoder.activation = config.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh")
     decoder.attention_scale = config.size("query_pre_attn_scalar", 256) ** -0.5

@@ -7,7 +7,7 @@ from ropeway.models.checkpoint import Checkpoint
 from ropeway.models.layers import ACTIVATIONS, embedding_and_head
 
 
-def build(checkpoint: Checkpoint, max_model_len: int | None) -> Program:
+def build(checkpoint: Checkpoint) -> Program:
     config = checkpoint.config
     # transformers also takes the names that other families use.
     width = config.size("hidden_size", config.size("n_embd", 768))

@@ -20,8 +20,8 @@ _DEFAULTS = {
 }
 
 
-def build(checkpoint: Checkpoint, max_model_len: int | None) -> Program:
-    decoder = Decoder(checkpoint, max_model_len, _DEFAULTS)
+def build(checkpoint: Checkpoint) -> Program:
+    decoder = Decoder(checkpoint, _DEFAULTS)
     config, indices = decoder.config, range(len(decoder.layers))
     decoder.epsilon = config.number("norm_eps", 1e-5)
     if "tie_embedding" in config:

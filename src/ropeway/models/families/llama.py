@@ -14,11 +14,14 @@ _DEFAULTS = {
 }
 
 
-def build(checkpoint: Checkpoint, max_model_len: int | None) -> Program:
-    decoder = Decoder(checkpoint, max_model_len, _DEFAULTS)
+def build(checkpoint: Checkpoint) -> Program:
+    decoder = Decoder(checkpoint, _DEFAULTS)
+    # A model that was converted from another family may have kept its window.
+    slides = "sliding_window" in decoder.config and decoder.config.flag("use_sliding_window", True)
+    windows = decoder.layer_windows([slides] * len(decoder.layers))
     decoder.embed()
     angles = decoder.angles()
-    for layer in decoder.layers:
-        decoder.attention(layer, angles, bias=decoder.config.flag("attention_bias", False))
+    for layer, window in zip(decoder.layers, windows, strict=True):
+        decoder.attention(layer, angles, window, bias=decoder.config.flag("attention_bias", False))
         decoder.mlp(layer, bias=decoder.config.flag("mlp_bias", False))
     return decoder.finish()

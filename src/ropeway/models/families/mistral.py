@@ -16,8 +16,8 @@ _DEFAULTS = {
 }
 
 
-def build(checkpoint: Checkpoint, max_model_len: int | None) -> Program:
-    decoder = Decoder(checkpoint, max_model_len, _DEFAULTS)
+def build(checkpoint: Checkpoint) -> Program:
+    decoder = Decoder(checkpoint, _DEFAULTS)
     if "layer_types" in decoder.config:  # transformers takes such a checkpoint for a Ministral.
         windows = decoder.layer_windows([False] * len(decoder.layers))
     else:

@@ -18,8 +18,8 @@ _DEFAULTS = {
 }
 
 
-def build(checkpoint: Checkpoint, max_model_len: int | None) -> Program:
-    decoder = Decoder(checkpoint, max_model_len, _DEFAULTS)
+def build(checkpoint: Checkpoint) -> Program:
+    decoder = Decoder(checkpoint, _DEFAULTS)
     qkv_width = (decoder.head_count + 2 * decoder.kv_head_count) * decoder.head_dim
     mlp_width = decoder.config.size("intermediate_size")
     decoder.embed()

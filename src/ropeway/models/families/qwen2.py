@@ -16,8 +16,8 @@ DEFAULTS = {
 }
 
 
-def build(checkpoint: Checkpoint, max_model_len: int | None) -> Program:
-    decoder = Decoder(checkpoint, max_model_len, DEFAULTS)
+def build(checkpoint: Checkpoint) -> Program:
+    decoder = Decoder(checkpoint, DEFAULTS)
     decoder.embed()
     angles = decoder.angles()
     for layer, window in zip(decoder.layers, layer_windows(decoder), strict=True):

@@ -6,8 +6,8 @@ from ropeway.models.decoder import Decoder
 from ropeway.models.families import qwen2
 
 
-def build(checkpoint: Checkpoint, max_model_len: int | None) -> Program:
-    decoder = Decoder(checkpoint, max_model_len, qwen2.DEFAULTS | {"head_dim": 128})
+def build(checkpoint: Checkpoint) -> Program:
+    decoder = Decoder(checkpoint, qwen2.DEFAULTS | {"head_dim": 128})
     bias = decoder.config.flag("attention_bias", False)
     decoder.embed()
     angles = decoder.angles()

@@ -21,8 +21,8 @@ _DEFAULTS = {
 }
 
 
-def build(checkpoint: Checkpoint, max_model_len: int | None) -> Program:
-    decoder = Decoder(checkpoint, max_model_len, _DEFAULTS)
+def build(checkpoint: Checkpoint) -> Program:
+    decoder = Decoder(checkpoint, _DEFAULTS)
     decoder.gains_are_less_one = True
     period = decoder.config.size("full_attention_interval", 4)
     kinds = [

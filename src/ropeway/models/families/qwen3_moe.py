@@ -18,8 +18,8 @@ _DEFAULTS = {
 }
 
 
-def build(checkpoint: Checkpoint, max_model_len: int | None) -> Program:
-    decoder = Decoder(checkpoint, max_model_len, _DEFAULTS)
+def build(checkpoint: Checkpoint) -> Program:
+    decoder = Decoder(checkpoint, _DEFAULTS)
     config = decoder.config
     window = decoder.window() if config.flag("use_sliding_window", False) else None
     bias = config.flag("attention_bias", False)

@@ -17,8 +17,8 @@ _DEFAULTS = {
 }
 
 
-def build(checkpoint: Checkpoint, max_model_len: int | None) -> Program:
-    decoder = Decoder(checkpoint, max_model_len, _DEFAULTS)
+def build(checkpoint: Checkpoint) -> Program:
+    decoder = Decoder(checkpoint, _DEFAULTS)
     config, count = decoder.config, len(decoder.layers)
     interval = config.size("no_rope_layer_interval", 4)
     # Despite the field's name, a layer marked 1 does rotate.

@@ -30,6 +30,7 @@ class GgufCheckpoint(Checkpoint):
             values = self._as_weight(divisors, (self.config.size("head_dim") // 2,)).read()
             translation.divide_frequencies(self.config, values.tolist())
         self._originals = {translation.original_name(t): t for t in tensors.values()}
+        self._used_names = set()
         self.block_types = tuple(sorted({t.type.name for t in tensors.values()} - DTYPES.keys()))
 
     def __contains__(self, name: str) -> bool:
@@ -38,7 +39,11 @@ class GgufCheckpoint(Checkpoint):
     def weight(self, name: str, *shape: int) -> Weight:
         if name not in self._originals:
             raise ModelLoadError(f"{self.path} lacks the tensor that stands for {name}.")
+        self._used_names.add(name)
         return self._as_weight(self._originals[name], shape)
+
+    def unused_tensors(self) -> list[str]:
+        return [t.name for name, t in self._originals.items() if name not in self._used_names]
 
     def read_tokenizer(self) -> Tokenizer:
         return Tokenizer(*read_gguf_tokenizer(self.path, self._metadata.fields))

@@ -27,13 +27,6 @@ _LAYER_MODULES = {
 }
 _TENSOR_NAME = re.compile(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)")
 _ROPE_TYPES = {"none": "default", "linear": "linear", "yarn": "yarn"}
-_ROPE_FIELDS = {
-    "factor": "factor",
-    "original_context_length": "original_max_position_embeddings",
-    "yarn_attn_factor": "attention_factor",
-    "yarn_beta_fast": "beta_fast",
-    "yarn_beta_slow": "beta_slow",
-}
 _SAMPLING_FIELDS = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -62,6 +55,9 @@ def model_fields(metadata: Config, tensors: Mapping[str, Tensor]) -> dict[str, A
     family = metadata.choice("general.architecture", ARCHITECTURES)
     if "token_embd.weight" not in tensors:
         raise ModelLoadError(f"{metadata.path} lacks the tensor token_embd.weight.")
+    metadata.refuse_unless_neutral(
+        {f"{family}.attention.causal": True, "prism.hadamard.version": None}
+    )
     width = metadata.size(f"{family}.embedding_length")
     head_count = metadata.size(f"{family}.attention.head_count")
     head_dim = metadata.size(f"{family}.attention.key_length", width // head_count)
@@ -98,7 +94,11 @@ def divide_frequencies(config: Config, divisors: list[float]) -> None:
 
 def sampling_fields(metadata: Config) -> dict[str, Any]:
     """What generation_config.json would have said. Rounding turns a float32 back into 0.7."""
-    return {
+    neutral = {"mirostat": 0, "xtc_probability": 0}
+    if metadata.number("general.sampling.penalty_repeat", 1) != 1:
+        neutral["penalty_last_n"] = -1  # The whole text.
+    metadata.refuse_unless_neutral({f"general.sampling.{key}": neutral[key] for key in neutral})
+    return {"suppress_tokens": metadata.fields.get("tokenizer.ggml.suppress_tokens")} | {
         name: round(value, 6) if isinstance(value, float) else value
         for key, name in _SAMPLING_FIELDS.items()
         if (value := metadata.fields.get(f"general.sampling.{key}")) is not None
@@ -106,15 +106,17 @@ def sampling_fields(metadata: Config) -> dict[str, Any]:
 
 
 def _rope_fields(metadata: Config, prefix: str) -> dict[str, Any]:
+    """As llama.cpp reads them. For these architectures it heeds none of the `yarn_*` keys that its
+    converter writes, and takes a factor or a length of 0 for none."""
+    older_factor = metadata.number(f"{prefix}.scale_linear", 0)
     fields = {
-        name: metadata.fields[f"{prefix}.scaling.{key}"]
-        for key, name in _ROPE_FIELDS.items()
-        if f"{prefix}.scaling.{key}" in metadata
-    }
-    if f"{prefix}.scale_linear" in metadata:  # The older spelling.
-        fields.setdefault("factor", metadata.number(f"{prefix}.scale_linear"))
-    implied_type = "linear" if fields.get("factor") else "none"
-    return fields | {
-        "rope_type": metadata.choice(f"{prefix}.scaling.type", _ROPE_TYPES, implied_type),
+        "rope_type": metadata.choice(f"{prefix}.scaling.type", _ROPE_TYPES, "linear"),
         "rope_theta": metadata.number(f"{prefix}.freq_base", 10_000),
+        "factor": metadata.number(f"{prefix}.scaling.factor", older_factor) or 1,
+        "attn_factor": metadata.positive(f"{prefix}.scaling.attn_factor", 1),
     }
+    if fields["factor"] == 1:
+        fields["rope_type"] = "default"
+    if length := metadata.size(f"{prefix}.scaling.original_context_length", 0, minimum=0):
+        fields["original_max_position_embeddings"] = length
+    return fields

@@ -10,7 +10,7 @@ SPLIT_KEYS = tl.constexpr(layout.SPLIT_KEYS)
 SAMPLE, NO_TOKEN = tl.constexpr(batch.SAMPLE), tl.constexpr(batch.NO_TOKEN)
 
 ROW_WORDS, TILE_WORDS = tl.constexpr(layout.ROW_WORDS), tl.constexpr(layout.TILE_WORDS)
-TOKEN_ID, POSITION, TABLE = map(tl.constexpr, range(3))
+TOKEN_ID, POSITION, TABLE, IS_LONG = map(tl.constexpr, range(4))
 FIRST_ROW, FIRST_QUERY, QUERY_END, FIRST_PARTIAL = map(tl.constexpr, range(4))
 
 TARGET_WORDS = tl.constexpr(layout.TARGET.itemsize // 4)

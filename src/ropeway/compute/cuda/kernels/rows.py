@@ -8,6 +8,7 @@ import triton.language as tl
 
 from ropeway.compute.cuda.kernels.launch import launch
 from ropeway.compute.cuda.kernels.records import (
+    IS_LONG,
     OUTCOME_WORDS,
     POSITION,
     ROW,
@@ -51,8 +52,8 @@ def embed(
 def angles(
     frequencies: torch.Tensor, scale: float, rows: torch.Tensor, output: torch.Tensor
 ) -> None:
-    """Each row gets its cosines, and then its sines."""
-    count = len(frequencies)
+    """Each row gets its cosines, and then its sines. `frequencies` is [short or long, pair]."""
+    count = frequencies.shape[1]
     arguments = frequencies, rows, output, float(scale)
     block = triton.next_power_of_2(count)
     launch(_angles, (len(rows),), *arguments, COUNT=count, BLOCK=block, num_warps=1)
@@ -119,7 +120,8 @@ def _angles(
 ) -> None:
     row, pairs = tl.program_id(0), tl.arange(0, BLOCK)
     position = tl.load(rows + row * ROW_WORDS + POSITION).to(tl.float32)
-    turns = position * tl.load(frequencies + pairs, pairs < COUNT, 0.0)
+    first = tl.load(rows + row * ROW_WORDS + IS_LONG) * COUNT
+    turns = position * tl.load(frequencies + first + pairs, pairs < COUNT, 0.0)
     tl.store(output + 2 * row * COUNT + pairs, tl.cos(turns) * scale, pairs < COUNT)
     tl.store(output + (2 * row + 1) * COUNT + pairs, tl.sin(turns) * scale, pairs < COUNT)
 
