@@ -17,7 +17,7 @@ from tests.support.http2_peer import Peer, connect, framed
 from tests.support.http_server import serving, wait_until
 from tests.support.repository_server import Stream, fetch
 
-RESOURCE_EXHAUSTED = 8
+RESOURCE_EXHAUSTED, UNAVAILABLE = 8, 14
 WAIT_FOR_CANCEL = -4
 
 
@@ -66,14 +66,20 @@ def test_an_http_client_that_falls_behind_is_told_and_loses_its_slot(server, mon
     wait_until(lambda: slots_used(server, "counter") == 0)
 
 
-def test_unfinished_messages_are_bounded_over_a_connection(server, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_PARTIAL_BYTES", 25_000)
-    with connect(server) as connection:
-        peer = Peer(connection)
-        for number in (1, 3, 5):
-            peer.call(number, "ModelInfer")
-            peer.h2.send_data(number, (1 << 20).to_bytes(5) + bytes(10_000))
-        assert peer.answer() == (b"", RESOURCE_EXHAUSTED)
+def test_unfinished_messages_are_bounded_over_all_connections(server, monkeypatch):
+    monkeypatch.setattr("ropeway.server.request_budget.MAX_BYTES", 25_000)
+    monkeypatch.setattr("ropeway.server.request_budget.RESERVE_BYTES", 0)
+    monkeypatch.setattr("ropeway.server.request_budget.monotonic", lambda: 0)
+    with connect(server) as connection, connect(server) as other_connection:
+        peer, other = Peer(connection), Peer(other_connection)
+        for sender, number in ((peer, 1), (peer, 3), (other, 1)):
+            sender.call(number, "ModelInfer")
+            sender.h2.send_data(number, (1 << 20).to_bytes(5) + bytes(10_000))
+            if number == 3:
+                assert peer.is_live(5)  # So those two have been read.
+        assert other.answer() == (b"", UNAVAILABLE)
+        status, text = fetch(f"{server.url}/v2/models/probe/generate", bytes(10_000))
+        assert (status, "being read or prepared" in text) == (503, True)
         peer.h2.reset_stream(1)
         peer.call(7, "ModelReady")
         message = framed(service_pb2.ModelReadyRequest(name="x" * 12_000))

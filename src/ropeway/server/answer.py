@@ -13,7 +13,7 @@ from ropeway.core.request import GenerationRequest
 from ropeway.core.results import GenerationResult, TokenChunk
 from ropeway.generation.bulk import GenerationHandle
 from ropeway.generation.engine import InferenceEngine
-from ropeway.server.json_io import json_response
+from ropeway.server.json_io import json_response, large_json_response
 from ropeway.server.request_log import id_headers, note_submitted
 
 KEEP_ALIVE_INTERVAL_S = 10.0
@@ -98,10 +98,8 @@ class Answer(Response):
         # Thousands of positions with 20 alternatives each would hold up the loop's other streams.
         has_logprobs = results[0].logprobs is not None or results[0].prompt_logprobs is not None
         if has_logprobs or self._exchange.ending_blocks:
-            content = await asyncio.to_thread(self._writer.whole, results)
-        else:
-            content = self._writer.whole(results)
-        return json_response(content)
+            return await asyncio.to_thread(lambda: large_json_response(self._writer.whole(results)))
+        return json_response(self._writer.whole(results))
 
     async def _send_stream(self, scope: Scope, send: Send) -> None:
         writer, handles = self._writer, self._handles

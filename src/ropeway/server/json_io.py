@@ -1,14 +1,11 @@
 """JSON request bodies and responses."""
 
 import codecs
-import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import orjson
 import pydantic
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
 from starlette.responses import Response
 
 from ropeway.core.errors import InvalidRequestError
@@ -17,8 +14,9 @@ MAX_BODY_BYTES = 8 << 20  # About two million tokens of text.
 MAX_JSON_DEPTH = 128  # Answers repeat parts of a request, and orjson writes no more than 254.
 MAX_JSON_CONTAINERS = 100_000  # Bounds messages, their parts, tools and schemas all at once.
 
-_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _CONTAINERS = frozenset({list, dict})
+_ITEMS_AT_ONCE = 512
+_DEPTH_OF_LOGPROBS = 4
 
 _Body = TypeVar("_Body", bound=pydantic.BaseModel)
 
@@ -29,19 +27,22 @@ def json_response(
     return Response(orjson.dumps(content), status, headers, "application/json")
 
 
-async def read_body(request: Request) -> bytes:
-    """The body as it was sent, for `parse_body`."""
-    body = bytearray()
-    _check_size(int(request.headers.get("content-length", 0)))
-    async for piece in request.stream():
-        body += piece
-        _check_size(len(body))
-    return bytes(body)
+def large_json_response(content: object) -> Response:
+    """For a thread. Long lists are written in slices, since orjson never lets go of the GIL."""
+    return Response(b"".join(_pieces(content, 0)), media_type="application/json")
 
 
-def parse_body(body: bytes, content_encoding: str | None) -> dict[str, Any]:
-    if content_encoding not in (None, "identity"):
-        body = _decompressed(body, content_encoding)
+def may_have_too_many_parts(body: bytes) -> bool:
+    """A quick count, which takes brackets in strings for parts too."""
+    return body.count(b"[") + body.count(b"{") > MAX_JSON_CONTAINERS
+
+
+def check_body(body: bytes) -> None:
+    """`parse_body` for another process, from which nothing but an error need come back."""
+    parse_body(body)
+
+
+def parse_body(body: bytes) -> dict[str, Any]:
     try:
         fields = orjson.loads(body.removeprefix(codecs.BOM_UTF8))
     except orjson.JSONDecodeError as error:
@@ -83,17 +84,20 @@ def validate(body_type: type[_Body], fields: dict[str, Any]) -> _Body:
     raise InvalidRequestError(f"`{field}`: {first['msg'].removeprefix('Value error, ')}.", field)
 
 
-def _decompressed(body: bytes, encoding: str) -> bytes:
-    if encoding.lower() not in ("gzip", "deflate"):
-        raise HTTPException(415, f"Content-Encoding must be gzip or deflate, not {encoding!r:.40}")
-    try:
-        body = zlib.decompressobj(_GZIP_OR_ZLIB).decompress(body, MAX_BODY_BYTES + 1)
-    except zlib.error as error:
-        raise InvalidRequestError(f"The request body is not {encoding} data: {error}") from None
-    _check_size(len(body))
-    return body
-
-
-def _check_size(size_bytes: int) -> None:
-    if size_bytes > MAX_BODY_BYTES:
-        raise HTTPException(413, f"The request body is larger than {MAX_BODY_BYTES >> 20} MiB.")
+def _pieces(value: object, depth: int) -> Iterator[bytes]:
+    if type(value) is dict and value:
+        for index, (key, member) in enumerate(value.items()):
+            yield (b"," if index else b"{") + orjson.dumps(key) + b":"
+            yield from _pieces(member, depth + 1)
+        yield b"}"
+    elif type(value) is list and value:
+        is_sliced = len(value) > _ITEMS_AT_ONCE or depth >= _DEPTH_OF_LOGPROBS
+        for index in range(0, len(value), _ITEMS_AT_ONCE if is_sliced else 1):
+            yield b"," if index else b"["
+            if is_sliced:
+                yield orjson.dumps(value[index : index + _ITEMS_AT_ONCE])[1:-1]
+            else:
+                yield from _pieces(value[index], depth + 1)
+        yield b"]"
+    else:
+        yield orjson.dumps(value)

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -18,7 +19,17 @@ from ropeway.server.access import ANYONE, Caller, caller_of
 from ropeway.server.answer import Answer, Exchange
 from ropeway.server.anthropic.errors import is_from_anthropic_client
 from ropeway.server.errors import refusal
-from ropeway.server.json_io import json_response, parse_body, read_body
+from ropeway.server.json_io import (
+    MAX_BODY_BYTES,
+    check_body,
+    json_response,
+    large_json_response,
+    may_have_too_many_parts,
+    parse_body,
+)
+from ropeway.server.offload import LARGE_BYTES, Offload
+from ropeway.server.request_body import BodyTooLargeError, UnknownEncodingError, read_body
+from ropeway.server.request_budget import Lease, RequestBudget
 from ropeway.server.request_log import note_submitted
 from ropeway.server.served_model import ServedModel
 
@@ -67,6 +78,7 @@ def prepare_exchange(
 
 def model_routes(model: ServedModel) -> list[Route]:
     created = int(time.time())
+    offload = Offload("prompts")
 
     def post(path: str) -> Route:
         # The first request of each kind imports modules and may compile the chat template.
@@ -75,7 +87,7 @@ def model_routes(model: ServedModel) -> list[Route]:
         def respond(request: Request, fields: _Json) -> Response:
             caller = caller_of(request.scope)
             if path in _READING:
-                return json_response(_handler(_READING[path])(model, fields, caller))
+                return large_json_response(_handler(_READING[path])(model, fields, caller))
             try:
                 return Answer(model.engine, prepare_exchange(model, path, fields, caller))
             except TurnedAwayError as error:
@@ -83,13 +95,22 @@ def model_routes(model: ServedModel) -> list[Route]:
                 raise
 
         async def endpoint(request: Request) -> Response:
-            body, encoding = await read_body(request), request.headers.get("content-encoding")
-            if is_short := not encoding and len(body) <= _QUICK_BODY_BYTES:
-                fields = parse_body(body, None)
-            else:
-                fields = await asyncio.to_thread(parse_body, body, encoding)
+            with Lease(RequestBudget.of_this_loop()) as lease:
+                body = await _read(request, lease)
+                if len(body) <= _QUICK_BODY_BYTES:
+                    return await respond_to_short(request, parse_body(body))
+                if len(body) > LARGE_BYTES and await asyncio.to_thread(
+                    may_have_too_many_parts, body
+                ):
+                    await offload.convert(len(body), check_body, body)
+                # In one go, so that no request waits in its parsed form, which is far larger.
+                return await offload.in_thread(
+                    len(body), lambda: respond(request, parse_body(body))
+                )
+
+        async def respond_to_short(request: Request, fields: _Json) -> Response:
             is_chat = fields.get("messages") is not None
-            if is_short and fields.keys() <= _QUICK_FIELDS and is_chat in kinds_served:
+            if fields.keys() <= _QUICK_FIELDS and is_chat in kinds_served:
                 return respond(request, fields)
             response = await asyncio.to_thread(respond, request, fields)
             kinds_served.add(is_chat)
@@ -141,6 +162,17 @@ def model_routes(model: ServedModel) -> list[Route]:
         Route("/v1/models", list_models),
         Route("/v1/models/{name:path}", retrieve_model),
     ]
+
+
+async def _read(request: Request, lease: Lease) -> bytes:
+    try:
+        return await read_body(
+            request.receive, dict(request.scope["headers"]), MAX_BODY_BYTES, lease
+        )
+    except BodyTooLargeError as error:
+        raise HTTPException(413, str(error)) from None
+    except UnknownEncodingError as error:
+        raise HTTPException(415, str(error)) from None
 
 
 def _most_logprobs(request: GenerationRequest) -> int:

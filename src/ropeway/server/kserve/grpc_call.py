@@ -4,19 +4,23 @@ import asyncio
 import logging
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Protocol
+from typing import Any, Protocol
 from urllib.parse import quote
 
 from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
-from ropeway.core.errors import InvalidRequestError
+from ropeway.core.errors import BackpressureError, InvalidRequestError
 from ropeway.server.kserve import limits
 from ropeway.server.kserve.http2 import Stream, header_block
+from ropeway.server.offload import Offload
+from ropeway.server.request_body import decompress
+from ropeway.server.request_budget import Lease, RequestBudget
 
 logger = logging.getLogger(__name__)
 
 _PREFIX_BYTES = 5  # Whether the message is compressed, then its length.
+_MAX_INLINE_BYTES = 256 << 10  # A larger message is decoded in a thread.
 _HEAD = {
     ":status": "200",
     "content-type": "application/grpc",
@@ -31,7 +35,10 @@ _UNESCAPED = "".join(chr(code) for code in range(0x20, 0x7F) if chr(code) != "%"
 class Handler(Protocol):
     """Serves one call."""
 
-    def on_message(self, data: bytes) -> None: ...
+    def decode(self, data: bytes) -> Any:
+        """Makes the argument of `on_message`. It may be called on another thread."""
+
+    def on_message(self, decoded: Any) -> None: ...
 
     def on_last_message(self) -> None: ...
 
@@ -40,10 +47,20 @@ class Handler(Protocol):
 
 
 class Call:
-    def __init__(self, stream: Stream, make_handler: Callable[["Call"], Handler]) -> None:
+    def __init__(
+        self,
+        stream: Stream,
+        make_handler: Callable[["Call"], Handler],
+        budget: RequestBudget,
+        offload: Offload,
+    ) -> None:
         self._stream = stream
         self._received = bytearray()
-        self._partial_bytes = 0
+        self._budget = budget
+        self._lease = Lease(budget)
+        self._offload = offload
+        self._decoding: asyncio.Task[None] | None = None
+        """Runs while messages are too much for one turn of the loop. Later ones wait for it."""
         self._has_sent = False
         self._is_finished = False
         self._max_message_bytes, self._too_large = limits.MAX_REQUEST_BYTES, limits.TOO_LARGE
@@ -81,25 +98,21 @@ class Call:
     def on_data(self, data: bytes) -> None:
         buffer = self._received
         buffer += data
-        while len(buffer) >= _PREFIX_BYTES and not self._is_finished:
-            end = _PREFIX_BYTES + int.from_bytes(buffer[1:_PREFIX_BYTES])
-            if end > _PREFIX_BYTES + self._max_message_bytes:
-                self.abort(StatusCode.RESOURCE_EXHAUSTED, self._too_large)
-            if len(buffer) < end or self._is_finished:
-                break
-            is_compressed, message = buffer[0], bytes(buffer[_PREFIX_BYTES:end])
-            del buffer[:end]
-            try:
-                self._handler.on_message(limits.decompressed(message) if is_compressed else message)
-            except (InvalidRequestError, DecodeError) as error:
-                self.abort(StatusCode.INVALID_ARGUMENT, str(error))
-            except Exception:  # It must not take the connection's other calls with it.
-                logger.exception("A gRPC call failed")
-                self.abort(StatusCode.INTERNAL, "the server failed; its log has the cause")
-        if buffer or self._partial_bytes:
-            self._count_partial()
+        try:
+            while not self._decoding and (end := self._message_end()):
+                if buffer[0] or end > _MAX_INLINE_BYTES:
+                    self._stream.is_paused = True
+                    self._decoding = asyncio.create_task(self._decode_waiting())
+                else:
+                    self._handler.on_message(self._handler.decode(self._take(end)))
+            if buffer or self._lease.size_bytes:
+                self._count_received()
+        except Exception as error:
+            self._fail(error)
 
     def on_last_data(self) -> None:
+        if self._decoding:
+            return
         if self._received:
             self.finish(StatusCode.INTERNAL, "the last message was cut short")
         elif not self._is_finished:
@@ -107,22 +120,72 @@ class Call:
 
     def on_closed(self) -> None:
         self._is_finished = True
-        self._count_partial()
+        self._count_received()
+        if self._decoding:
+            self._decoding.cancel()
         self._handler.on_end()
         del self._handler  # They refer to each other, and would wait for the collector.
 
-    def _count_partial(self) -> None:
-        connection = self._stream.connection
-        others_bytes = connection.partial_bytes - self._partial_bytes
-        if others_bytes + len(self._received) > limits.MAX_PARTIAL_BYTES:
-            self.abort(
-                StatusCode.RESOURCE_EXHAUSTED,
-                f"the connection has over {limits.MAX_PARTIAL_BYTES} bytes of unfinished messages",
-            )
+    def _message_end(self) -> int:
+        """Where the first message ends, or 0 if it is not whole or not wanted."""
+        buffer = self._received
+        if len(buffer) < _PREFIX_BYTES or self._is_finished:
+            return 0
+        end = _PREFIX_BYTES + int.from_bytes(buffer[1:_PREFIX_BYTES])
+        if end > _PREFIX_BYTES + self._max_message_bytes:
+            self.abort(StatusCode.RESOURCE_EXHAUSTED, self._too_large)
+            return 0
+        return end if end <= len(buffer) else 0
+
+    def _take(self, end: int) -> bytes:
+        message = bytes(memoryview(self._received)[_PREFIX_BYTES:end])
+        del self._received[:end]
+        return message
+
+    async def _decode_waiting(self) -> None:
+        try:
+            while end := self._message_end():
+                await self._decode_next(end)
+                await asyncio.sleep(0)
+            self._decoding = None
+            self._count_received()
+        except Exception as error:
+            self._fail(error)
+            return
+        self._stream.is_paused = False
+        self._stream.flush_soon()
+        if self._stream.client_is_done:
+            self.on_last_data()
+
+    async def _decode_next(self, end: int) -> None:
+        is_compressed, data = self._received[0], self._take(end)
+        self._count_received()
+        with Lease(self._budget) as lease:
+            lease.resize(len(data))
+            if is_compressed:
+                data = await decompress(data, self._max_message_bytes, lease)
+            if len(data) > _MAX_INLINE_BYTES:
+                decoded = await self._offload.in_thread(len(data), self._handler.decode, data)
+            else:
+                decoded = self._handler.decode(data)
+        if not self._is_finished:
+            self._handler.on_message(decoded)
+
+    def _count_received(self) -> None:
         if self._is_finished:
             self._received.clear()
-        self._partial_bytes = len(self._received)
-        connection.partial_bytes = others_bytes + self._partial_bytes
+        self._lease.resize(len(self._received), None if self._decoding else self._fail)
+
+    def _fail(self, error: Exception) -> None:
+        """Ends this call, and none of the connection's others."""
+        if isinstance(error, BackpressureError):
+            self.abort(StatusCode.UNAVAILABLE, str(error))
+        elif isinstance(error, InvalidRequestError | DecodeError):
+            self.abort(StatusCode.INVALID_ARGUMENT, str(error))
+        else:
+            logger.error("A gRPC call failed", exc_info=error)
+            self.abort(StatusCode.INTERNAL, "the server failed; its log has the cause")
+        self._count_received()
 
 
 @lru_cache(maxsize=16)

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from tritonclient.grpc import service_pb2
 
-from ropeway.core.errors import InvalidRequestError
+from ropeway.core.errors import InvalidRequestError, RopewayError
 from ropeway.sequences.config.messages import Message
 from ropeway.sequences.model import Model
 from ropeway.sequences.request import Request, Response
 from ropeway.sequences.tensors import NUMPY_DTYPES, Shape, Tensors, join_strings
+from ropeway.server.kserve import limits
 from ropeway.server.kserve.answering import message_of
 from ropeway.server.kserve.parameters import apply_parameters, refuse_extensions
 
@@ -22,13 +23,27 @@ _CONTENTS_FIELDS = {
     **{name: f"{name.lower()}_contents" for name in ("INT64", "UINT64", "FP32", "FP64", "BYTES")},
 }
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param"}
+_VALUES_AT_ONCE = 16_384  # Between slices, a thread lets the event loop have the GIL.
 # The first byte of a length-delimited field: its number, and wire type 2.
 _ID_TAG = bytes([3 << 3 | 2])
 _RAW_OUTPUT_TAG = bytes([6 << 3 | 2])
 _INFER_RESPONSE_TAG = bytes([2 << 3 | 2])
 
 
-def decode_request(message: Message) -> Request:
+def decode_inference(data: bytes) -> tuple[Message, Request | RopewayError]:
+    """A `ModelInferRequest`, and its request or why it has none: a stream outlasts that error."""
+    message = service_pb2.ModelInferRequest.FromString(data)
+    try:
+        if len(data) > limits.MAX_PARTS:  # Each part takes a byte at least.
+            count = len(message.inputs) + len(message.outputs) + len(message.parameters)
+            limits.check_parts(count)
+            limits.check_parts(count + sum(len(tensor.shape) for tensor in message.inputs))
+        return message, _request(message)
+    except RopewayError as error:
+        return message, error
+
+
+def _request(message: Message) -> Request:
     request = Request(_inputs(message), id=message.id)
     if outputs := message.outputs:
         for output in outputs:
@@ -75,11 +90,12 @@ def _typed_contents(tensor: Message) -> bytes:
         raise InvalidRequestError(
             f"input '{tensor.name}' of datatype '{tensor.datatype}' needs raw_input_contents"
         )
-    values = getattr(tensor.contents, field)[:]
+    values = getattr(tensor.contents, field)
+    slices = (values[at : at + _VALUES_AT_ONCE] for at in range(0, len(values), _VALUES_AT_ONCE))
     if tensor.datatype == "BYTES":
-        return join_strings(values)
+        return b"".join(map(join_strings, slices))
     try:
-        return np.array(values, NUMPY_DTYPES[tensor.datatype]).tobytes()
+        return b"".join(np.array(some, NUMPY_DTYPES[tensor.datatype]).tobytes() for some in slices)
     except OverflowError as error:
         raise InvalidRequestError(f"input '{tensor.name}': {error}", "inputs") from None
 

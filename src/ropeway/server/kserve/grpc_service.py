@@ -16,13 +16,16 @@ from tritonclient.grpc import service_pb2
 from ropeway.core.errors import RopewayError
 from ropeway.sequences.config.messages import Message
 from ropeway.sequences.repository import Repository
+from ropeway.sequences.request import Request
 from ropeway.server.access import ANYONE, ApiKeys, AuthenticationError, Caller
 from ropeway.server.kserve import descriptions, limits
 from ropeway.server.kserve.answering import control, message_of, only_response, statuses_of
 from ropeway.server.kserve.grpc_call import Call, Handler
-from ropeway.server.kserve.grpc_codec import decode_request, encode_response
+from ropeway.server.kserve.grpc_codec import decode_inference, encode_response
 from ropeway.server.kserve.grpc_stream import InferenceStream
 from ropeway.server.kserve.http2 import Http2Connection, Stream
+from ropeway.server.offload import Offload
+from ropeway.server.request_budget import RequestBudget
 from ropeway.server.tls import Tls
 
 logger = logging.getLogger(__name__)
@@ -41,10 +44,14 @@ async def serve_grpc(
     repository: Repository, listener: socket.socket, keys: ApiKeys, tls: Tls | None
 ) -> AsyncIterator[None]:
     answers = _unary_methods(repository)
+    budget, offload = RequestBudget.of_this_loop(), Offload("grpc")
 
     def handler_for(headers: dict[bytes, bytes], call: Call) -> Handler:
         path = headers.get(b":path", b"").decode(errors="replace")
         method, caller = path.removeprefix(_PATH_PREFIX), ANYONE
+        if b"origin" in headers and not keys:  # Over TLS, a browser can speak HTTP/2 to this port.
+            call.finish(StatusCode.PERMISSION_DENIED, "a web page's call needs an --api-key")
+            return _RefusedCall()
         try:
             if method in _WITHOUT_KEY:
                 call.limit_messages(limits.MAX_HEALTH_CHECK_BYTES)
@@ -61,7 +68,7 @@ async def serve_grpc(
         return _RefusedCall()
 
     def open_call(headers: dict[bytes, bytes], stream: Stream) -> Call:
-        return Call(stream, partial(handler_for, headers))
+        return Call(stream, partial(handler_for, headers), budget, offload)
 
     connections: set[Http2Connection] = set()
     server = await asyncio.get_running_loop().create_server(
@@ -85,7 +92,9 @@ async def serve_grpc(
 class _RefusedCall:
     """Its call is finished, so it has nothing to do."""
 
-    def on_message(self, data: bytes) -> None: ...
+    def decode(self, data: bytes) -> None: ...
+
+    def on_message(self, decoded: None) -> None: ...
 
     def on_last_message(self) -> None: ...
 
@@ -101,11 +110,15 @@ class _UnaryCall:
         self._answer_to = answer
         self._task: asyncio.Task[None] | None = None
 
-    def on_message(self, data: bytes) -> None:
+    def decode(self, data: bytes) -> Any:
+        if self._method == "ModelInfer":
+            return decode_inference(data)
+        message_type = getattr(service_pb2, f"{self._method}Request", None)
+        return message_type and message_type.FromString(data)
+
+    def on_message(self, decoded: Any) -> None:
         if self._task is None:
-            message_type = getattr(service_pb2, f"{self._method}Request", None)
-            message = message_type and message_type.FromString(data)
-            self._task = asyncio.create_task(self._answer(message))
+            self._task = asyncio.create_task(self._answer(decoded))
 
     def on_last_message(self) -> None:
         if self._task is None:
@@ -127,9 +140,11 @@ class _UnaryCall:
 
 
 def _unary_methods(repository: Repository) -> dict[str, _Answer]:
-    async def infer(caller: Caller, message: Message) -> bytes:
+    async def infer(caller: Caller, decoded: tuple[Message, Request | RopewayError]) -> bytes:
+        message, request = decoded
         model = repository.find(message.model_name, message.model_version)
-        request = decode_request(message)
+        if isinstance(request, RopewayError):
+            raise request
         response = await only_response(caller, repository, model, request)
         return encode_response(model, request.id, response, streamed=False)
 
@@ -141,6 +156,7 @@ def _unary_methods(repository: Repository) -> dict[str, _Answer]:
         return _SERVING if repository.is_ready else _NOT_SERVING
 
     async def load_or_unload(action: str, _: Caller, message: Message) -> bytes:
+        limits.check_parts(len(message.parameters))
         given = {
             name: next((value for _, value in parameter.ListFields()), None)
             for name, parameter in message.parameters.items()

@@ -4,9 +4,9 @@ import asyncio
 from functools import partial
 
 from grpc import StatusCode
-from tritonclient.grpc import service_pb2
 
 from ropeway.core.errors import RopewayError
+from ropeway.sequences.config.messages import Message
 from ropeway.sequences.model import MAX_OPEN_REQUESTS, Model
 from ropeway.sequences.repository import Repository
 from ropeway.sequences.request import Request, Response
@@ -14,7 +14,7 @@ from ropeway.sequences.response_order import ResponseOrder
 from ropeway.server.access import Caller
 from ropeway.server.kserve.callers import submit_as
 from ropeway.server.kserve.grpc_call import Call
-from ropeway.server.kserve.grpc_codec import decode_request, encode_response, encode_stream_error
+from ropeway.server.kserve.grpc_codec import decode_inference, encode_response, encode_stream_error
 from ropeway.server.kserve.parameters import EMPTY_FINAL_RESPONSE
 
 
@@ -33,15 +33,18 @@ class InferenceStream:
         self._open: dict[int, tuple[Model, Request]] = {}
         self._client_is_done = False
 
-    def on_message(self, data: bytes) -> None:
+    decode = staticmethod(decode_inference)
+
+    def on_message(self, decoded: tuple[Message, Request | RopewayError]) -> None:
         if len(self._order) > MAX_OPEN_REQUESTS:  # Answered or not, they wait behind a slow one.
             problem = f"the stream has more than {MAX_OPEN_REQUESTS} requests open"
             self._call.abort(StatusCode.RESOURCE_EXHAUSTED, problem)
             return
-        message = service_pb2.ModelInferRequest.FromString(data)
+        message, request = decoded
         try:
             model = self._repository.find(message.model_name, message.model_version)
-            request = decode_request(message)
+            if isinstance(request, RopewayError):
+                raise request
         except RopewayError as error:
             self._order.enlist(partial(self._write_error, message.id))(Response(error=error))
             return

@@ -65,6 +65,8 @@ class Stream:
         self.window_bytes = window_bytes
         self.uncredited_bytes = 0
         self.client_is_done = False
+        self.is_paused = False
+        """While set, the client gets no credit to send more."""
         self.stalled_bytes = 0
         """What the last flush had to leave in `unsent`."""
         self.connection = connection
@@ -106,8 +108,6 @@ class Http2Connection(asyncio.Protocol):
         self._socket_is_full = False
         self.stalled_bytes = 0
         """Over all streams."""
-        self.partial_bytes = 0
-        """For the receivers to count what they hold of unfinished messages."""
 
     @property
     def has_unsent_data(self) -> bool:
@@ -286,7 +286,7 @@ class Http2Connection(asyncio.Protocol):
             if not stream.client_is_done:
                 self._send(_RESET, 0, number, _NO_ERROR)
             self._forget(number)
-        elif stream.uncredited_bytes > _WINDOW_BYTES // 2:
+        elif stream.uncredited_bytes > _WINDOW_BYTES // 2 and not stream.is_paused:
             self._send(_WINDOW_UPDATE, 0, number, stream.uncredited_bytes.to_bytes(4))
             stream.uncredited_bytes = 0
 

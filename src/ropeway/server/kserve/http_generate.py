@@ -12,12 +12,12 @@ from ropeway.sequences.model import Model
 from ropeway.sequences.repository import Repository
 from ropeway.sequences.request import Request, Response
 from ropeway.sequences.signature import TensorSpec
-from ropeway.sequences.tensors import Tensor
+from ropeway.sequences.tensors import Tensor, Tensors
 from ropeway.server.kserve import limits
 from ropeway.server.kserve.answering import only_response
 from ropeway.server.kserve.callers import submit_as
 from ropeway.server.kserve.http_infer import JSON_COMPLAINT, response_head
-from ropeway.server.kserve.http_io import Exchange, error_json, member, parse_object
+from ropeway.server.kserve.http_io import Exchange, error_json, member, parse_object, with_own_key
 from ropeway.server.kserve.json_tensors import data_as_json, data_from_json, flattened
 from ropeway.server.kserve.parameters import apply_parameters
 
@@ -55,7 +55,7 @@ class _UnreadResponses:
 async def generate(repository: Repository, exchange: Exchange) -> None:
     model, request = await _read(repository, exchange)
     response = await only_response(exchange.caller, repository, model, request)
-    await exchange.reply(200, _encode(model, request, response))
+    await exchange.reply(200, await _encode(exchange, model, request, response))
 
 
 async def generate_stream(repository: Repository, exchange: Exchange) -> None:
@@ -70,7 +70,8 @@ async def generate_stream(repository: Repository, exchange: Exchange) -> None:
         send = exchange.send
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         while True:
-            event, more = _event(model, request, response), not response.final
+            event = await _event(exchange, model, request, response)
+            more = not response.final
             await send({"type": "http.response.body", "body": event, "more_body": more})
             if not more:
                 return
@@ -80,9 +81,19 @@ async def generate_stream(repository: Repository, exchange: Exchange) -> None:
 
 
 async def _read(repository: Repository, exchange: Exchange) -> tuple[Model, Request]:
-    fields = parse_object(await exchange.body())
-    model = repository.find(exchange.model_name, exchange.version)
-    specs = model.signature.inputs
+    with exchange.lease:
+        body = await exchange.body()
+        signature = repository.find(exchange.model_name, exchange.version).signature
+        request = await exchange.offload.convert(
+            len(body), _decode, body, signature.inputs, signature.max_batch_size > 0
+        )
+    exchange.cancel_if_client_leaves()
+    # Found again, since it may have been reloaded meanwhile.
+    return repository.find(exchange.model_name, exchange.version), with_own_key(request)
+
+
+def _decode(body: bytes, specs: dict[str, TensorSpec], is_batched: bool) -> Request:
+    fields = parse_object(body)
     request = Request({})
     if "parameters" not in specs:
         fields |= member(fields, "parameters", dict, {})
@@ -91,13 +102,13 @@ async def _read(repository: Repository, exchange: Exchange) -> tuple[Model, Requ
         request.id = member(fields, "id", str, "")
         fields.pop("id", None)
     for name in specs.keys() & fields.keys():
-        request.inputs[name] = _tensor(model, name, specs[name], fields.pop(name))
+        request.inputs[name] = _tensor(name, specs[name], fields.pop(name), is_batched)
+    limits.check_parts(len(fields))
     apply_parameters(request, fields, JSON_COMPLAINT)
-    exchange.cancel_if_client_leaves()
-    return model, request
+    return request
 
 
-def _tensor(model: Model, name: str, spec: TensorSpec, value: object) -> Tensor:
+def _tensor(name: str, spec: TensorSpec, value: object, is_batched: bool) -> Tensor:
     """The values fill the last variable axis of one row; any other variable axis has size 1."""
     if isinstance(value, dict):
         try:
@@ -106,27 +117,35 @@ def _tensor(model: Model, name: str, spec: TensorSpec, value: object) -> Tensor:
             raise InvalidRequestError(f"Unable to parse '{name}': {error}", name) from None
     values = flattened(name, value)
     shape = [1 if size == -1 else size for size in spec.client_shape]
-    first = 1 if model.signature.max_batch_size else 0
+    first = 1 if is_batched else 0
     variable = [axis for axis in range(first, len(shape)) if spec.client_shape[axis] == -1]
     if variable:
         shape[variable[-1]] = len(values) // max(1, prod(shape))
     return spec.datatype, tuple(shape), data_from_json(name, spec.datatype, values)
 
 
-def _encode(model: Model, request: Request, response: Response) -> bytes:
-    fields: dict[str, Any] = response_head(model, request, response)
+async def _encode(exchange: Exchange, model: Model, request: Request, response: Response) -> bytes:
+    head, outputs = response_head(model, request, response), response.outputs or {}
+    data_bytes = sum(len(tensor[2]) for tensor in outputs.values())
+    return await exchange.encode(data_bytes, _as_json, head, outputs)
+
+
+def _as_json(fields: dict[str, Any], outputs: Tensors) -> bytes:
     fields |= fields.pop("parameters", {})
-    for name, tensor in (response.outputs or {}).items():
+    for name, tensor in outputs.items():
         values = data_as_json(name, tensor)
         fields[name] = values[0] if len(values) == 1 else values
     return orjson.dumps(fields)
 
 
-def _event(model: Model, request: Request, response: Response) -> bytes:
+async def _event(exchange: Exchange, model: Model, request: Request, response: Response) -> bytes:
     if response.outputs is None and response.error is None:
         return b""
     try:
-        data = error_json(response.error) if response.error else _encode(model, request, response)
+        if response.error:
+            data = error_json(response.error)
+        else:
+            data = await _encode(exchange, model, request, response)
     except RopewayError as error:
         data = error_json(error)
     return b"data: %b\n\n" % data

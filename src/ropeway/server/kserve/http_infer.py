@@ -9,10 +9,12 @@ from ropeway.sequences.model import Model
 from ropeway.sequences.repository import Repository
 from ropeway.sequences.request import Request, Response
 from ropeway.sequences.tensors import Tensors
+from ropeway.server.kserve import limits
 from ropeway.server.kserve.answering import only_response
-from ropeway.server.kserve.http_io import JSON_TYPE, Exchange, member, parse_object
+from ropeway.server.kserve.http_io import JSON_TYPE, Exchange, member, parse_object, with_own_key
 from ropeway.server.kserve.json_tensors import data_as_json, data_from_json, flattened
 from ropeway.server.kserve.parameters import apply_parameters, refuse_extensions
+from ropeway.server.offload import SMALL_BYTES
 
 JSON_COMPLAINT = "Unable to parse"
 _JSON_LENGTH = b"inference-header-content-length"
@@ -23,10 +25,29 @@ _NONE: dict[str, Any] = {}
 async def infer(repository: Repository, exchange: Exchange) -> None:
     body = await exchange.body()
     model = repository.find(exchange.model_name, exchange.version)
-    request, binary_by_default, binary = decode_request(body, exchange.headers.get(_JSON_LENGTH))
+    json_end = _json_end(body, exchange.headers.get(_JSON_LENGTH))
+    if json_end <= SMALL_BYTES:
+        request, binary_by_default, binary = decode_request(body, json_end)
+    else:
+        decoded = await exchange.offload.convert(json_end, decode_request, body, json_end)
+        request, binary_by_default, binary = with_own_key(decoded[0]), decoded[1], decoded[2]
+        model = repository.find(exchange.model_name, exchange.version)  # It may have been reloaded.
+    del body
+    exchange.lease.release()
     exchange.cancel_if_client_leaves()
     response = await only_response(exchange.caller, repository, model, request)
-    header, data = _encode(model, request, response, binary_by_default, binary)
+    outputs, data, json_data_bytes = [], [], 0
+    for name, (datatype, shape, content) in (response.outputs or {}).items():
+        output: dict[str, Any] = {"name": name, "datatype": datatype, "shape": shape}
+        if binary.get(name, binary_by_default):
+            output["parameters"] = {"binary_data_size": len(content)}
+            data.append(content)
+        else:
+            output["data"] = content
+            json_data_bytes += len(content)
+        outputs.append(output)
+    head = response_head(model, request, response)
+    header = await exchange.encode(json_data_bytes, _encode, head, outputs)
     if data:
         headers = _BINARY_TYPE, (_JSON_LENGTH, b"%d" % len(header))
         await exchange.reply(200, b"".join((header, *data)), headers)
@@ -34,15 +55,19 @@ async def infer(repository: Repository, exchange: Exchange) -> None:
         await exchange.reply(200, header, (JSON_TYPE,))
 
 
-def decode_request(body: bytes, json_length: bytes | None) -> tuple[Request, bool, dict[str, bool]]:
+def _json_end(body: bytes, json_length: bytes | None) -> int:
+    if json_length is None:
+        return len(body)
+    json_end = int(json_length) if json_length.isdigit() and len(json_length) < 20 else -1
+    if not 0 < json_end <= len(body):
+        raise InvalidRequestError(
+            f"Inference-Header-Content-Length must be from 1 to the body's {len(body)} bytes"
+        )
+    return json_end
+
+
+def decode_request(body: bytes, json_end: int) -> tuple[Request, bool, dict[str, bool]]:
     """Also returns whether outputs are to be binary: by default, and for those it names."""
-    json_end = len(body)
-    if json_length is not None:
-        json_end = int(json_length) if json_length.isdigit() and len(json_length) < 20 else -1
-        if not 0 < json_end <= len(body):
-            raise InvalidRequestError(
-                f"Inference-Header-Content-Length must be from 1 to the body's {len(body)} bytes"
-            )
     fields = parse_object(body[:json_end])
     request = Request(_inputs(member(fields, "inputs", list), body, json_end))
     request.id = member(fields, "id", str, "")
@@ -55,6 +80,10 @@ def decode_request(body: bytes, json_length: bytes | None) -> tuple[Request, boo
         refuse_extensions(name, options)
         binary[name] = member(options, "binary_data", bool, binary_by_default)
     request.output_names = tuple(binary)
+    part_count = len(parameters) + len(binary)
+    for _, shape, _ in request.inputs.values():
+        part_count += 1 + len(shape)
+    limits.check_parts(part_count)
     return request, binary_by_default, binary
 
 
@@ -85,23 +114,13 @@ def _inputs(declared: list[Any], body: bytes, offset: int) -> Tensors:
     return inputs
 
 
-def _encode(
-    model: Model,
-    request: Request,
-    response: Response,
-    binary_by_default: bool,
-    binary: dict[str, bool],
-) -> tuple[bytes, list[bytes]]:
-    outputs, data = [], []
-    for name, tensor in (response.outputs or {}).items():
-        output: dict[str, Any] = {"name": name, "datatype": tensor[0], "shape": tensor[1]}
-        if binary.get(name, binary_by_default):
-            output["parameters"] = {"binary_data_size": len(tensor[2])}
-            data.append(tensor[2])
-        else:
-            output["data"] = data_as_json(name, tensor)
-        outputs.append(output)
-    return orjson.dumps({**response_head(model, request, response), "outputs": outputs}), data
+def _encode(head: dict[str, Any], outputs: list[dict[str, Any]]) -> bytes:
+    """An output's `data`, if it has any, comes as bytes and leaves as JSON."""
+    for output in outputs:
+        if "data" in output:
+            tensor = output["datatype"], output["shape"], output["data"]
+            output["data"] = data_as_json(output["name"], tensor)
+    return orjson.dumps({**head, "outputs": outputs})
 
 
 def response_head(model: Model, request: Request, response: Response) -> dict[str, Any]:

@@ -6,30 +6,36 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 import orjson
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from ropeway.core.errors import InvalidRequestError, RopewayError
+from ropeway.sequences.request import Request
 from ropeway.server.access import caller_of
+from ropeway.server.kserve import limits
 from ropeway.server.kserve.answering import message_of, statuses_of
-from ropeway.server.kserve.limits import check_size, decompressed
+from ropeway.server.offload import SMALL_BYTES, Offload
+from ropeway.server.request_body import read_body
+from ropeway.server.request_budget import Lease, RequestBudget
 
 JSON_TYPE = (b"content-type", b"application/json")
 # Most requests are answered sooner, and never pay for a task that watches their connection.
 _WATCH_AFTER_S = 0.05
-
-
-class _ClientLeftError(Exception):
-    pass
+_JSON_BYTES_PER_BYTE = 4  # Roughly: an FP32 takes up to twenty characters.
 
 
 class Exchange:
     """One request and its response."""
 
     __slots__ = (
-        "_receive", "_watcher", "caller", "headers", "left", "model_name", "send", "version",
+        "_receive", "_watcher", "caller", "headers", "lease", "left", "model_name", "offload",
+        "send", "version",
     )  # fmt: skip
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, offload: Offload) -> None:
+        self.offload = offload
+        self.lease = Lease(RequestBudget.of_this_loop())
+        """Covers the body. Release it once that is decoded: a model bounds its own queue."""
         self._receive = receive
         self._watcher: asyncio.Task[None] | asyncio.TimerHandle | None = None
         self.send = send
@@ -39,20 +45,17 @@ class Exchange:
         self.model_name: str = scope["path_params"].get("name", "")
         self.version: str = scope["path_params"].get("version", "")
 
-    async def body(self) -> bytes:
-        check_size(int(self.headers.get(b"content-length", 0)))
-        pieces, size, more = [], 0, True
-        while more:
-            message = await self._receive()
-            if message["type"] != "http.request":
-                raise _ClientLeftError
-            pieces.append(message["body"])
-            size += len(pieces[-1])
-            check_size(size)
-            more = message.get("more_body", False)
-        body = b"".join(pieces)
-        encoding = self.headers.get(b"content-encoding", b"identity")
-        return body if encoding == b"identity" else decompressed(body)
+    def body(self) -> Awaitable[bytes]:
+        return read_body(self._receive, self.headers, limits.MAX_REQUEST_BYTES, self.lease)
+
+    async def encode(self, data_bytes: int, write: Callable[..., bytes], *arguments: Any) -> bytes:
+        """Calls `write`, which makes JSON of tensors that hold so many bytes."""
+        json_bytes = data_bytes * _JSON_BYTES_PER_BYTE
+        if json_bytes <= SMALL_BYTES:
+            return write(*arguments)
+        with self.lease:
+            self.lease.charge(data_bytes)
+            return await self.offload.convert(json_bytes, write, *arguments)
 
     async def reply(
         self, status: int, body: bytes = b"", headers: Iterable[tuple[bytes, bytes]] = (JSON_TYPE,)
@@ -82,16 +85,18 @@ class Exchange:
 class Endpoint:
     """An ASGI application that reports a handler's errors as Triton does."""
 
-    def __init__(self, handle: Callable[[Exchange], Awaitable[None]]) -> None:
+    def __init__(self, handle: Callable[[Exchange], Awaitable[None]], offload: Offload) -> None:
         self._handle = handle
+        self._offload = offload
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send)
+        exchange = Exchange(scope, receive, send, self._offload)
         try:
-            await self._handle(exchange)
+            with exchange.lease:
+                await self._handle(exchange)
         except RopewayError as error:
             await exchange.reply(statuses_of(error)[1], error_json(error))
-        except _ClientLeftError:
+        except ClientDisconnect:
             pass
         except asyncio.CancelledError:
             if not exchange.left:
@@ -112,6 +117,12 @@ def parse_object(data: bytes) -> dict[str, Any]:
     if type(fields) is not dict:
         raise InvalidRequestError("Unable to parse the request: it must be a JSON object")
     return fields
+
+
+def with_own_key(request: Request) -> Request:
+    """A request that another process made has a key from that process's count."""
+    request.key = Request({}).key
+    return request
 
 
 def member(fields: Any, name: str, kind: type, default: Any = None) -> Any:

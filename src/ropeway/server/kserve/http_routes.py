@@ -8,22 +8,26 @@ import orjson
 from starlette.routing import BaseRoute, Match, Route
 from starlette.types import Scope
 
+from ropeway.core.errors import InvalidRequestError
 from ropeway.sequences.config.messages import as_json
 from ropeway.sequences.errors import UnknownModelError
 from ropeway.sequences.repository import Repository
-from ropeway.server.kserve import descriptions
+from ropeway.server.kserve import descriptions, limits
 from ropeway.server.kserve.answering import control
 from ropeway.server.kserve.http_generate import generate, generate_stream
 from ropeway.server.kserve.http_infer import infer
 from ropeway.server.kserve.http_io import Endpoint, Exchange, member, parse_object
+from ropeway.server.offload import Offload
 
 _Handler = Callable[[Repository, Exchange], Awaitable[None]]
 _Describe = Callable[[Repository, str, str], object]
 
 
 def routes(repository: Repository) -> list[BaseRoute]:
+    offload = Offload("tensors")
+
     def route(method: str, path: str, handle: _Handler) -> Route:
-        return Route(path, Endpoint(partial(handle, repository)), methods=[method])
+        return Route(path, Endpoint(partial(handle, repository), offload), methods=[method])
 
     def model_routes(method: str, tail: str, handle: _Handler) -> list[Route]:
         # A language model's name may have slashes, which clients do not escape.
@@ -46,7 +50,7 @@ def routes(repository: Repository) -> list[BaseRoute]:
         route("POST", "/v2/repository/index", _index),
         route("POST", "/v2/repository/models/{name:path}/load", partial(_control, "load")),
         route("POST", "/v2/repository/models/{name:path}/unload", partial(_control, "unload")),
-        Route("/v2/{rest:path}", Endpoint(_not_found)),
+        Route("/v2/{rest:path}", Endpoint(_not_found, offload)),
     ]
 
 
@@ -54,7 +58,7 @@ class MetricsPortGuard(Route):
     """Put first, it leaves nothing but `/metrics` on the port that is opened to a scraper."""
 
     def __init__(self, port: int) -> None:
-        super().__init__("/{rest:path}", Endpoint(_not_found))
+        super().__init__("/{rest:path}", Endpoint(_not_found, Offload("metrics")))
         self._port = port
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
@@ -77,17 +81,28 @@ async def _model_ready(repository: Repository, exchange: Exchange) -> None:
     await exchange.reply(200 if ready else 400)
 
 
-async def _optional_body(exchange: Exchange) -> dict[str, Any]:
-    return parse_object(await exchange.body() or b"{}")
+async def _optional_member(exchange: Exchange, name: str, default: Any) -> Any:
+    with exchange.lease:
+        body = await exchange.body() or b"{}"
+        return await exchange.offload.convert(len(body), _parse_member, body, name, default)
+
+
+def _parse_member(body: bytes, name: str, default: Any) -> Any:
+    value = member(parse_object(body), name, type(default), default)
+    if type(value) is dict:
+        limits.check_parts(len(value))
+        if any(type(parameter) in (list, dict) for parameter in value.values()):
+            raise InvalidRequestError(f"Unable to parse '{name}': expected plain values", name)
+    return value
 
 
 async def _index(repository: Repository, exchange: Exchange) -> None:
-    only_ready = member(await _optional_body(exchange), "ready", bool, False)
+    only_ready = await _optional_member(exchange, "ready", False)
     await exchange.reply(200, orjson.dumps(repository.index(only_ready)))
 
 
 async def _control(action: str, repository: Repository, exchange: Exchange) -> None:
-    parameters = member(await _optional_body(exchange), "parameters", dict, {})
+    parameters = await _optional_member(exchange, "parameters", {})
     await control(repository, action, exchange.model_name, parameters)
     await exchange.reply(200)
 
