@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import tokenizers
 
 from ropeway.core.errors import ContextLengthError, InvalidRequestError
+from ropeway.text.long_text import encode_ids
 from ropeway.text.reply_format import Thinking, thinking_after
 from ropeway.text.tokenizer_files import read_tokenizer_files
 from ropeway.text.tool_prompt import fit_tools
@@ -189,7 +190,4 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise InvalidRequestError(f"`{field}` is not valid Unicode: {error}", field) from None
-        # Unlike `encode`, the batch call releases the GIL, so running streams keep flowing.
-        [encoding] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        token_ids: list[int] = encoding.ids
-        return token_ids
+        return encode_ids(backend, text, add_special_tokens=add_special_tokens)

@@ -35,6 +35,7 @@ from ropeway.server.kserve.text_requests import (
     text_config,
     text_outputs,
 )
+from ropeway.server.offload import Offload
 
 logger = logging.getLogger(__name__)
 
@@ -71,6 +72,7 @@ class LanguageModel(Model):
         super().__init__(text_config(name, max_idle_s), 1)
         self._expired_count = 0
         self._engine = engine
+        self._offload = Offload("text-inputs")
         self._max_idle_s = max_idle_s
         self._callers = {caller.id: caller for caller in callers}
         self._lines: dict[SequenceId, _Line] = {}
@@ -231,7 +233,9 @@ class LanguageModel(Model):
         target: InferenceEngine | GenerationSequence = self._engine
         if line:
             target = line.context = line.context or self._engine.open_sequence(line.token_ids or ())
-        prepared = await asyncio.to_thread(target.prepare, text.generation)
+        prepared = await self._offload.in_thread(
+            request.input_bytes, target.prepare, text.generation
+        )
         if request.cancelled:
             raise cancelled_error()
         handle = self._handles[request] = target.submit(prepared)
