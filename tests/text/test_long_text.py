@@ -33,15 +33,15 @@ class Watched:
     def __init__(self, tokenizer):
         self.tokenizer, self.encode, self.longest = tokenizer, tokenizer.encode, 0
 
-    def encode_batch(self, texts, **options):
+    def encode_batch_fast(self, texts, **options):
         self.longest = max(self.longest, *map(len, texts))
-        return self.tokenizer.encode_batch(texts, **options)
+        return self.tokenizer.encode_batch_fast(texts, **options)
 
 
 @pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])
 def test_the_ids_are_those_of_the_whole_text_and_no_call_is_long(kind, monkeypatch):
-    monkeypatch.setattr(long_text, "WINDOW_CHARACTERS", 1500)
-    monkeypatch.setattr(long_text, "_OVERLAP_CHARACTERS", 300)
+    monkeypatch.setattr(long_text, "WINDOW_CHARACTERS", 2400)
+    monkeypatch.setattr(long_text, "_OVERLAP_CHARACTERS", 640)  # 20 of the longest tokens
     tokenizer, rng = trained(kind), random.Random(0)
     parts = [*RUNS, *PROSE.split()[:20]]
     texts = [PROSE, *(run * 7001 for run in RUNS)]
@@ -50,4 +50,4 @@ def test_the_ids_are_those_of_the_whole_text_and_no_call_is_long(kind, monkeypat
         watched, special = Watched(tokenizer), number % 2 == 0
         ids = long_text.encode_ids(watched, text, add_special_tokens=special)
         assert ids == tokenizer.encode(text, add_special_tokens=special).ids, text[:9]
-        assert watched.longest <= 3000, text[:9]
+        assert watched.longest <= 4800, text[:9]
