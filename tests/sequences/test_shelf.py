@@ -6,9 +6,9 @@ import pytest
 from google.protobuf import text_format
 
 from ropeway.sequences.config.messages import ModelConfig
+from ropeway.sequences.identity import identity_of
 from ropeway.sequences.scheduling import sequence_scheduler
-from ropeway.sequences.shelf import Shelf
-from ropeway.sequences.shelves import identity_of
+from ropeway.sequences.shelf import Folder, Shelf
 from ropeway.sequences.tensors import join_strings
 from ropeway.storage.directory import StateDirectory
 from tests.support.sequence_rig import STATE, row, sequence_rig
@@ -25,7 +25,7 @@ def records(tmp_path):
 @pytest.mark.parametrize("moment", ["before the write", "during it", "after it"])
 def test_a_record_is_gone_by_the_time_its_state_is_handed_over(records, moment):
     async def put_and_take():
-        shelf, taken = Shelf(records), asyncio.Future()
+        shelf, taken = Shelf(Folder(records)), asyncio.Future()
         shelf.put(5, OLD, pytest.fail)
         if moment != "before the write":
             await (asyncio.sleep(0) if moment == "during it" else shelf.settle())
@@ -58,6 +58,12 @@ def test_too_many_resting_sequences_are_parked_before_the_idle_limit(monkeypatch
         ("1/__pycache__/model.pyc", "", True),
         (".DS_Store", "", True),
         ("2/model.py", "", True),
+        ("1/model.py.bak", "", True),
+        ("1/model.py~", "", True),
+        ("1/model_old.py", "", True),
+        ("config.pbtxt.orig", "", True),
+        ("README.md", "", True),
+        ("1/ideas.txt", "", True),
         ("1/model.py", "", False),
         ("1/weights/encoder.bin", "", False),
         ("initial_state/h", "", False),
@@ -76,3 +82,29 @@ def test_a_model_is_the_same_until_its_files_or_its_interface_change(
         (tmp_path / file).parent.mkdir(exist_ok=True)
         (tmp_path / file).write_text("new")
     assert (identity_of(text_format.Merge(settings, config), tmp_path, 1) == before) == is_same
+
+
+@pytest.mark.parametrize(
+    ("main", "contents", "file", "counts"),
+    [
+        ("model.py", "from . import helper", "1/helper.py", True),
+        ("model.py", "import helper", "1/deeper.py", True),
+        ("model.py", "import json, numpy as np, helper", "1/unused.py", False),
+        ("model.py", "open(folder + '/prompt.md')", "1/prompt.md", True),
+        ("model.py", "open(folder + name)", "1/vocabulary.txt", True),
+        ("model.py", "open(folder + name)", "1/run.log", False),
+        ("model.py", "from a_library import TritonPythonModel", "1/plugin.py", True),
+        ("model.onnx", "location weights.data", "1/weights.data", True),
+        ("model.onnx", "location weights.data", "1/earlier.onnx", False),
+    ],
+)
+def test_a_file_counts_if_the_model_may_run_from_it(tmp_path, main, contents, file, counts):
+    backend = "python" if main == "model.py" else "onnxruntime"
+    config = ModelConfig(backend=backend, default_model_filename=main)
+    (tmp_path / "1").mkdir()
+    (tmp_path / "1" / main).write_text(contents)
+    (tmp_path / "1" / "helper.py").write_text("import deeper")
+    (tmp_path / "1" / "deeper.py").touch()
+    before = identity_of(config, tmp_path, 1)
+    (tmp_path / file).write_text("new")
+    assert (identity_of(config, tmp_path, 1) != before) == counts

@@ -1,10 +1,14 @@
-"""tests/data/state-format-1 was written by the first release. Every later one must open it."""
+"""The first release wrote tests/data/state-format-1*. Every later one must open them."""
 
 import json
 import shutil
 from pathlib import Path
 
+import pytest
+from tritonclient.utils import InferenceServerException
+
 from ropeway import InferenceEngine
+from ropeway.server.access import ApiKeys
 from ropeway.storage.directory import StateDirectory
 from tests.support.fake_executor import TOKENIZER, ScriptedExecutor
 from tests.support.kserve_in_process import LANGUAGE_MODEL, kserve
@@ -36,3 +40,37 @@ def test_everything_in_it_is_there(tmp_path):
         blob = bytearray(6)
         assert directory.cache.read_into(bytes(range(32)), blob)
         assert blob == b"a page"
+
+
+@pytest.mark.parametrize(
+    ("saved", "lives"),
+    [
+        ("one-key", [["k1", "k2"], ["k1"]]),
+        ("one-key", [["k1"], ["k2", "k1"]]),
+        ("two-keys", [["k1"]]),
+    ],
+)
+def test_a_keys_sequences_go_on_beside_any_other_keys(tmp_path, saved, lives):
+    """They are k1's, from when the model's folder had this README, which counted as the model."""
+    shutil.copytree(f"{SAVED}-{saved}", tmp_path / "state", copy_function=shutil.copyfile)
+    models = shutil.copytree(Path(__file__).parent / "models", tmp_path / "models")
+    (models / "sum/README.md").write_text("A running sum.\n")
+    path, body = f"/v2/models/{LANGUAGE_MODEL}/generate", {"text_input": "two", "sequence_id": 7}
+    own, other = {"x-api-key": "k1"}, {"x-api-key": "k2"}
+    for life, keys in enumerate(lives, start=1):
+        engine = InferenceEngine(
+            ScriptedExecutor(TOKENIZER.encode("one"), identity=lambda: b"fake")
+        )
+        with (
+            StateDirectory.open(tmp_path / "state") as directory,
+            kserve([models], engine, keys=ApiKeys(keys), state_directory=directory) as server,
+        ):
+            for id_ in (7, "seven", "7" * 128):
+                if "k2" in keys:
+                    with pytest.raises(InferenceServerException, match="START"):
+                        server.grpc.total("sum", 1, id_, headers=other)
+                assert server.grpc.total("sum", 1, id_, headers=own) == 70 + life
+            assert server.fetch(path, body, other)[0] == (400 if "k2" in keys else 401)
+            answer = json.loads(server.fetch(path, body, own)[1])
+            assert answer["num_input_tokens"] == len(TOKENIZER.encode("red green")) + 3 * life
+        (models / "sum/README.md").write_text("It no longer counts.\n")

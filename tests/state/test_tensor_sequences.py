@@ -1,6 +1,7 @@
 """The real server is stopped, killed, damaged and given another model."""
 
 import shutil
+import signal
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -119,8 +120,33 @@ def test_damage_loses_one_sequence_and_a_changed_model_gets_none(site):
     with site.serving() as server:
         assert sorted(go_on(server, sequence_id) or 0 for sequence_id in (1, 2, 3)) == [0, 6, 6]
     assert "is damaged" in server.log
-    with (site.models / "sum/1/model.py").open("a") as source:
-        source.write("# Retrained.\n")
+    source = site.models / "sum/1/model.py"
+    original = source.read_text()
+    source.write_text(original + "# Retrained.\n")
     with site.serving() as server:
         assert [go_on(server, sequence_id) for sequence_id in (1, 2, 3)] == [None] * 3
-    assert "Dropped 2 saved sequences of 'sum'" in server.log
+    source.write_text(original)
+    source.with_name("model.py.bak").write_text("# Retrained.\n")
+    with site.serving() as server:
+        assert sorted(go_on(server, sequence_id) or 0 for sequence_id in (1, 2, 3)) == [0, 7, 7]
+
+
+@pytest.mark.parametrize(
+    ("signals", "room"),
+    [(["SIGTERM", "SIGINT"], 2000), (["SIGHUP"], 1990)],
+    ids=["two signals", "a hang-up with too little room"],
+)
+def test_a_stop_saves_every_sequence_or_says_how_many_it_could_not(site, signals, room):
+    site.park_after(60_000_000)
+    with site.serving(f"--state-dir-size={room * 4}KiB") as server:
+        with server.stream() as stream:
+            for first in range(1, 2001, 500):
+                for sequence_id in range(first, first + 500):
+                    stream.send("sum", 1, sequence_id, "S")
+                stream.values(500)
+        for name in signals:  # Two of a kind might arrive as one.
+            server.process.send_signal(signal.Signals[name])
+        server.process.wait(60)
+    assert len(site.records()) == room
+    assert server.process.returncode == (0 if room == 2000 else 1)
+    assert ("error: 10 live sequences could not be saved" in server.log) == (room < 2000)

@@ -1,5 +1,6 @@
 """The state directory's lock, format, permissions and size, and what damage and a full disk do."""
 
+import errno
 import os
 import resource
 import subprocess
@@ -11,6 +12,7 @@ from hashlib import sha256
 import numpy as np
 import pytest
 
+from ropeway.storage import files
 from ropeway.storage.directory import StateDirectory
 from ropeway.storage.errors import StorageError
 
@@ -34,13 +36,13 @@ def damage(path, how):
 
 
 @contextmanager
-def no_file_may_grow():
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+def limited(kind, most):
+    limits = resource.getrlimit(kind)
+    resource.setrlimit(kind, (most, limits[1]))
     try:
         yield
     finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        resource.setrlimit(kind, limits)
 
 
 def test_blobs_and_records_come_back_after_reopening(tmp_path):
@@ -124,8 +126,7 @@ def test_records_push_out_blobs_and_are_never_pushed_out(tmp_path):
     with StateDirectory.open(tmp_path, BLOCK) as directory:
         notes = directory.records("notes")
         assert notes.get("a") == notes.get("b") == BLOB
-        assert directory.drop_records("notes") == 2
-        assert directory.record_kinds("") == []
+        assert notes.delete("a", "b")
         assert directory.cache.put(key(1), BLOB)
 
 
@@ -172,7 +173,7 @@ def test_a_disk_that_takes_no_more_stops_only_the_saving(tmp_path):
         notes.put("a", b"kept")
         notes.put("b", b"")
         directory.cache.put(key(0), BLOB)
-        with no_file_may_grow():
+        with limited(resource.RLIMIT_FSIZE, 100):
             assert not directory.cache.put(key(1), BLOB)
             with pytest.raises(StorageError, match="could not save"):
                 notes.put("a", BLOB)
@@ -182,3 +183,39 @@ def test_a_disk_that_takes_no_more_stops_only_the_saving(tmp_path):
         assert notes.get("a") == b"kept"
         assert (directory.cache.used_bytes, directory.cache.reserved_bytes) == (BLOCK, BLOCK)
         assert os.listdir(tmp_path / "drafts") == []
+
+
+def test_a_lack_of_descriptors_is_an_error_that_changes_nothing(tmp_path):
+    with StateDirectory.open(tmp_path) as directory:
+        notes = directory.records("notes")
+        notes.put("a", b"kept")
+        directory.cache.put(key(0), BLOB)
+        for attempt in (notes.get, notes.delete, lambda name: notes.put(name, b"new")):
+            with pytest.raises(StorageError, match="open"), limited(resource.RLIMIT_NOFILE, 0):
+                attempt("a")
+        with limited(resource.RLIMIT_NOFILE, 0):
+            is_hit = directory.cache.read_into(key(0), bytearray(len(BLOB)))
+        assert (is_hit, notes.get("a"), cached(directory)) == (False, b"kept", [0])
+
+
+@pytest.mark.parametrize("holder", ["router", "replica-0"])
+def test_on_a_full_disk_cache_gives_way_to_records(tmp_path, monkeypatch, holder):
+    def open_if_room(path, flags, open_private=files.open_private):
+        if len([*tmp_path.glob("*/cache/*"), *tmp_path.glob("*/records/*/*")]) >= 3:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return open_private(path, flags)
+
+    group = {} if holder == "router" else {"group": tmp_path}
+    with (
+        StateDirectory.open(tmp_path / "router", **group) as directory,
+        StateDirectory.open(tmp_path / holder) as other,
+    ):
+        monkeypatch.setattr(files, "open_private", open_if_room)
+        assert [other.cache.put(key(number), BLOB) for number in range(4)] == [True] * 3 + [False]
+        notes = directory.records("notes")
+        for left_count, name in [(2, "a"), (1, "b"), (0, "c")]:
+            notes.put(name, BLOB)
+            assert len(os.listdir(other.path / "cache")) == left_count
+        with pytest.raises(StorageError, match="No space"):
+            notes.put("d", BLOB)
+        assert [notes.get(name) for name in "abcd"] == [BLOB] * 3 + [None]

@@ -51,7 +51,7 @@ class Replica:
         self._repository = Repository(
             replace(
                 settings.repository,
-                callers=[caller.id or "" for caller in settings.keys.callers],
+                callers={caller.id or "": caller.secret for caller in settings.keys.callers},
                 state_directory=directory,
             )
         )
@@ -76,8 +76,10 @@ class Replica:
 
     async def __del__(self) -> None:
         """Serve awaits this before it ends the process."""
-        await self._repository.close()
-        await asyncio.to_thread(self._resources.close)
+        try:
+            await self._repository.close()
+        finally:
+            await asyncio.to_thread(self._resources.close)
 
     def _load(self, model: ModelSettings, name: str, directory: StateDirectory | None) -> None:
         engine = model.load(state_dir=directory and directory.path)

@@ -155,6 +155,8 @@ class Model(ABC):
     def _on_taken(self, sequence_id: SequenceId, taken: Taken) -> None:
         waiting, now = self._awaiting_shelf.pop(sequence_id), monotonic()
         if self.closed:
+            if isinstance(taken, dict):  # Its requests have failed, so it is as it was.
+                self._shelve(sequence_id, taken, lambda: None)
             return
         if isinstance(taken, dict):
             self._resume(sequence_id, taken)

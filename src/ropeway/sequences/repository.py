@@ -18,17 +18,22 @@ from ropeway.sequences.config.checks import (
 from ropeway.sequences.config.messages import ConfigError, Message
 from ropeway.sequences.config.reading import CONFIG_FILE, read_config, versions_to_serve
 from ropeway.sequences.errors import ModelControlError, UnknownModelError, UnsupportedRequestError
+from ropeway.sequences.identity import identity_of, identity_of_every_file
 from ropeway.sequences.loading import Loader
 from ropeway.sequences.model import Model
+from ropeway.sequences.private_ids import PrivateIds
 from ropeway.sequences.request import Request
 from ropeway.sequences.settings import RepositorySettings
-from ropeway.sequences.shelves import Shelves, identity_of
+from ropeway.sequences.shelves import Shelves
+from ropeway.storage.errors import StorageError
 
 logger = logging.getLogger(__name__)
 
 # At shutdown, a sequence that has been silent for this long is not waited for.
 _QUIET_S = 1.0
 _DRAIN_CHECK_S = 0.02
+# Even in a hurry an ensemble gets this long, as its sequences are saved only between requests.
+_HALFWAY_S = 1.0
 _STOPPING = "Server is stopping, and accepts no new request"
 
 
@@ -41,10 +46,11 @@ class Repository:
         self._why_unavailable: dict[str, str] = {}
         self._control = asyncio.Lock()
         self._stopping = False
-        self.has_several_callers = len(settings.callers) > 1
+        self._is_hurried = False
+        self.private_ids = {id_: PrivateIds(secret) for id_, secret in settings.callers.items()}
         self._added: set[str] = set()
         directory = settings.state_directory
-        self._shelves = directory and Shelves(directory, settings.callers)
+        self._shelves = directory and Shelves(directory, self.private_ids)
 
     @property
     def saves_state(self) -> bool:
@@ -59,7 +65,6 @@ class Repository:
             )
         if self._shelves and identity:
             model.use_shelf(self._shelves.open(model.name, identity))
-            await self._shelves.drop_others(model.name, [model.shelf])
         self._added.add(model.name)
         self._loaded[model.name] = {model.version: model, "": model}
 
@@ -81,14 +86,24 @@ class Repository:
             logger.error("%s", error)
 
     async def close(self) -> None:
-        """Refuse new sequences, save the live ones or give them time to end, and stop."""
+        """Refuse new sequences, save the live ones or give them time to end, and stop.
+
+        To cancel this ends the open requests, but it still returns only when the saving is done.
+        Raises `StorageError` if any sequence that was to be saved has not been.
+        """
         self._stopping = True
-        async with self._control:
-            models = list(self.models())
-            for model in models:
-                model.save_sequences()
-            await self._retire(models, _QUIET_S)
-            self._loaded.clear()
+        task = asyncio.current_task()
+        self._is_hurried = bool(task and task.cancelling())
+        closing = asyncio.create_task(self._close())
+        cancellation = None
+        while not closing.done():
+            try:
+                await asyncio.wait([closing])
+            except asyncio.CancelledError as error:
+                self._is_hurried, cancellation = True, error
+        closing.result()
+        if cancellation:
+            raise cancellation
 
     @property
     def is_alive(self) -> bool:
@@ -156,7 +171,24 @@ class Repository:
                 if with_steps and models:
                     names += [n for n in _step_names(models[0].config) if n not in self._added]
 
+    async def _close(self) -> None:
+        lost_before = self._shelves.lost_count if self._shelves else 0
+        for model in self.models():
+            model.save_sequences()
+        while self._control.locked() and not self._is_hurried:
+            await asyncio.sleep(_DRAIN_CHECK_S)
+        models = list(self.models())
+        for model in models:  # Again, for one that was loading.
+            model.save_sequences()
+        await self._retire(models, _QUIET_S)
+        self._loaded.clear()
+        if self._shelves and (count := await self._shelves.flush() - lost_before):
+            cause = self._shelves.write_error or "they were cut off halfway through a request"
+            raise StorageError(f"{count} live sequences could not be saved: {cause}")
+
     def _require_control(self, name: str) -> None:
+        if self._stopping:
+            raise EngineClosedError(_STOPPING)
         if name in self._added:
             raise UnsupportedRequestError(f"'{name}' is served for as long as the server runs")
         if not self._settings.explicit_control:
@@ -197,8 +229,6 @@ class Repository:
             await self._load_steps(config, loads)
             for version in versions_to_serve(config, folder):
                 models.append(await self._load_version(config, folder, version))
-            if self._shelves:
-                await self._shelves.drop_others(name, [model.shelf for model in models])
         except Exception as cause:  # Libraries refuse odd settings with errors of their own.
             await self._retire(models)
             where = f"{folder / CONFIG_FILE}: " if isinstance(cause, ConfigError) else ""
@@ -214,7 +244,7 @@ class Repository:
     async def _load_version(self, config: Message, folder: Path, version: int) -> Model:
         shelf = None
         if self._shelves and has_state_to_save(config):
-            identity = await asyncio.to_thread(identity_of, config, folder, version)
+            identity = await asyncio.to_thread(_identify, self._shelves, config, folder, version)
             shelf = self._shelves.open(config.name, identity)
         elif wants_parking(config) and not self._shelves:
             logger.warning(
@@ -257,11 +287,23 @@ class Repository:
 
         deadline_s = monotonic() + self._settings.exit_timeout_s
         while any(map(is_in_use, models)) and monotonic() < deadline_s:
+            if self._is_hurried:
+                is_halfway = any(m.open_requests and _step_names(m.config) for m in models)
+                deadline_s = min(deadline_s, monotonic() + _HALFWAY_S * is_halfway)
             await asyncio.sleep(_DRAIN_CHECK_S)
         await asyncio.gather(*(model.close() for model in models))
         for model in models:
             if model.shelf is not None:
                 await model.shelf.settle()
+
+
+def _identify(shelves: Shelves, config: Message, folder: Path, version: int) -> bytes:
+    """Also brings along the sequences that were saved when every file counted as the model."""
+    identity = identity_of(config, folder, version)
+    if shelves.has_others(config.name, identity):
+        with suppress(PermissionError):  # With such a file there, none could have been saved.
+            shelves.refile(config.name, identity_of_every_file(config, folder, version), identity)
+    return identity
 
 
 def _step_names(config: Message) -> list[str]:

@@ -45,6 +45,7 @@ class ScheduledModel(Model):
         self._orders = defaultdict[int, ResponseOrder](ResponseOrder)
         self._loop = asyncio.get_running_loop()
         self._tick_is_due = False
+        self._is_saving = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_s = inf
         for index, instance in enumerate(instances):
@@ -76,6 +77,7 @@ class ScheduledModel(Model):
 
     def save_sequences(self) -> None:
         if self.sequences and self.shelf is not None:
+            self._is_saving = True
             self.sequences.park_at_once()
             self._dispatch(monotonic())
 
@@ -92,7 +94,10 @@ class ScheduledModel(Model):
         self.closed = True
         if self._timer:
             self._timer.cancel()
+        held_ids = self.sequences.held_ids if self.sequences else set()
         await asyncio.gather(*(instance.close() for instance in self._instances))
+        if self._is_saving:
+            self._save_busy_sequences(held_ids)
         error = EngineClosedError(f"model '{self.name}' was unloaded before the request ended")
         self._fail_open_requests(error)
 
@@ -154,6 +159,16 @@ class ScheduledModel(Model):
         if self.sequences:
             self.sequences.resume(sequence_id, state, monotonic())
             self._tick_soon()
+
+    def _save_busy_sequences(self, held_ids: set[SequenceId]) -> None:
+        """A held one is halfway through a request, and may be ahead of its last answer."""
+        assert self.sequences
+        assert self.shelf is not None
+        held_ids = held_ids | self.sequences.held_ids
+        self.shelf.lost_count += len(held_ids)
+        for sequence_id, state in self.sequences.answered_states().items():
+            if sequence_id not in held_ids:
+                self._shelve(sequence_id, state, lambda: None)
 
     def _on_not_parked(self, sequence_id: SequenceId) -> None:
         if self.sequences and not self.closed:

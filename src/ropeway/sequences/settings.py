@@ -1,7 +1,7 @@
 """How a model repository is served. It imports little, so that it is cheap to make in vain."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,6 @@ class RepositorySettings:
     exit_timeout_s: float = 30.0
     max_backlog: int = 1024
     aging_s: float = 30.0
-    callers: Sequence[str] = ()
-    """One name for each API key."""
+    callers: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    """Each API key's id and secret."""
     state_directory: "StateDirectory | None" = None

@@ -1,103 +1,89 @@
-"""Gives each model a shelf that no other model, and no changed form of itself, can read."""
+"""Gives each model a shelf that no other model, and no changed form of itself, can read.
 
-import asyncio
-import json
-import logging
+Nothing here deletes a sequence: one whose model or key is away waits for it to come back.
+"""
+
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Mapping
 from hashlib import sha256
-from pathlib import Path
 
-import xxhash
-
-from ropeway.sequences.config.checks import PARKING_PARAMETER
-from ropeway.sequences.config.messages import Message, datatype_of
-from ropeway.sequences.config.reading import CONFIG_FILE
-from ropeway.sequences.shelf import Shelf
+from ropeway.sequences.private_ids import PrivateIds
+from ropeway.sequences.shelf import Folder, Shelf
 from ropeway.storage.directory import StateDirectory
-
-logger = logging.getLogger(__name__)
+from ropeway.storage.errors import StorageError
+from ropeway.storage.records import Records
 
 MAX_AGE_S = 30 * 86_400
 _KIND_PREFIX = "sequences-"
-_READ_BYTES = 1 << 20
+# Whose sequences a folder holds. The first release also gave a lone key a folder, under its id.
+_NO_KEY = ""
+_ANY_KEY = "several"
 
 
 class Shelves:
-    def __init__(self, directory: StateDirectory, callers: Sequence[str]) -> None:
+    """A key's sequences are filed under their private ids, whichever other keys there are."""
+
+    def __init__(self, directory: StateDirectory, callers: Mapping[str, PrivateIds]) -> None:
         self._directory = directory
-        # Several keys each have ids of their own. A lone key, or none, has them all.
-        self._owner = "several" if len(callers) > 1 else "".join(callers)
-        self._shelves: dict[str, Shelf] = {}
+        self._callers = callers
+        self._shelves: dict[tuple[str, bytes], Shelf] = {}
         for kind in directory.record_kinds(_KIND_PREFIX):  # Old ones go, even of a removed model.
-            directory.records(kind, max_age_s=MAX_AGE_S)
+            self._records(kind)
+
+    @property
+    def lost_count(self) -> int:
+        return sum(shelf.lost_count for shelf in self._shelves.values())
+
+    @property
+    def write_error(self) -> StorageError | None:
+        return next((one.write_error for one in self._shelves.values() if one.write_error), None)
+
+    async def flush(self) -> int:
+        """Write what is still in memory. Returns `lost_count`, plus those that it could not."""
+        return sum([await one.flush() for one in list(self._shelves.values())]) + self.lost_count
 
     def open(self, name: str, identity: bytes) -> Shelf:
         """`identity` changes whenever the model does."""
-        kind = _prefix(name) + sha256(identity + self._owner.encode()).hexdigest()[:32]
-        if kind not in self._shelves:
-            self._shelves[kind] = Shelf(self._directory.records(kind, max_age_s=MAX_AGE_S))
-        return self._shelves[kind]
+        if (name, identity) not in self._shelves:
+            self._shelves[name, identity] = Shelf(*self._folders(name, identity))
+        return self._shelves[name, identity]
 
-    async def drop_others(self, name: str, kept: Collection[Shelf | None]) -> None:
-        """Its clients will start again, so if the old model came back its state would be stale."""
-        for kind in self._directory.record_kinds(_prefix(name)):
-            if kind in self._shelves and self._shelves[kind] in kept:
-                continue
-            self._shelves.pop(kind, None)
-            if count := await asyncio.to_thread(self._directory.drop_records, kind):
-                logger.warning(
-                    "Dropped %d saved sequences of '%s': the model or the API key has changed",
-                    count,
-                    name,
-                )
+    def has_others(self, name: str, identity: bytes) -> bool:
+        """Whether sequences of this name are in any folder but the two that `identity` writes."""
+        own = {_kind(name, identity, owner) for owner in (_NO_KEY, _ANY_KEY)}
+        kinds = set(self._directory.record_kinds(_prefix(name))) - own
+        return any(len(self._records(kind)) for kind in kinds)
+
+    def refile(self, name: str, earlier_identity: bytes, identity: bytes) -> None:
+        """Move the sequences that were saved under another identity of the very same model."""
+        if earlier_identity != identity:
+            kinds = self._directory.record_kinds(_prefix(name))
+            for owner in (_NO_KEY, _ANY_KEY, *self._callers):
+                if (kind := _kind(name, earlier_identity, owner)) in kinds:
+                    self._records(_kind(name, identity, owner)).take_over(self._records(kind))
+
+    def _folders(self, name: str, identity: bytes) -> list[Folder]:
+        if not self._callers:
+            return [Folder(self._records(_kind(name, identity, _NO_KEY)))]
+        shared = self._records(_kind(name, identity, _ANY_KEY))
+        # Only where there are several keys is a model shown private ids in place of the clients'.
+        is_alone = len(self._callers) == 1
+        first = next(iter(self._callers.values()))
+        folders = [Folder(shared, first.private) if is_alone else Folder(shared)]
+        kinds = self._directory.record_kinds(_prefix(name))
+        for caller, ids in self._callers.items():
+            if (kind := _kind(name, identity, caller)) in kinds:
+                records = self._records(kind)
+                folders.append(Folder(records) if is_alone else Folder(records, ids.own))
+        return folders
+
+    def _records(self, kind: str) -> Records:
+        return self._directory.records(kind, max_age_s=MAX_AGE_S)
 
 
 def _prefix(name: str) -> str:
     return f"{_KIND_PREFIX}{sha256(os.fsencode(name)).hexdigest()[:16]}-"
 
 
-def identity_of(config: Message, folder: Path, version: int) -> bytes:
-    """Of what gives a state its meaning: the files, and the settings that the model is shown.
-
-    Instances, batch sizes, delays and the idle limit can be tuned without losing any sequence.
-    """
-    batching = config.sequence_batching
-    parameters = {key: value.string_value for key, value in config.parameters.items()}
-    parameters.pop(PARKING_PARAMETER, None)
-    settings = [
-        version,
-        config.default_model_filename,
-        config.max_batch_size > 0,
-        parameters,
-        [[c.name, *(kind.data_type for kind in c.control)] for c in batching.control_input],
-        [[t.name, datatype_of(t), *t.dims] for t in (*config.input, *config.output)],
-        [[s.input_name, s.output_name, datatype_of(s), *s.dims] for s in batching.state],
-    ]
-    files = {
-        path.relative_to(folder).as_posix(): _digest(path) for path in _files(folder, str(version))
-    }
-    return sha256(json.dumps([settings, files], sort_keys=True).encode()).digest()
-
-
-def _files(folder: Path, version: str) -> Iterator[Path]:
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        is_top = parent == str(folder)
-        folders[:] = [
-            name
-            for name in folders
-            if not name.startswith((".", "__pycache__"))
-            and not (is_top and name.isdecimal() and name != version)
-        ]
-        for name in names:
-            path = Path(parent, name)
-            if not name.startswith(".") and path != folder / CONFIG_FILE and path.is_file():
-                yield path
-
-
-def _digest(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while piece := file.read(_READ_BYTES):
-            digest.update(piece)
-    return digest.hexdigest()
+def _kind(name: str, identity: bytes, owner: str) -> str:
+    return _prefix(name) + sha256(identity + owner.encode()).hexdigest()[:32]

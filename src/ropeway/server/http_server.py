@@ -25,23 +25,27 @@ logger = logging.getLogger(__name__)
 _FLUSH_AT_SHUTDOWN_S = 2
 _TICK_S = 0.1  # How often uvicorn looks at `should_exit`, and calls `on_tick`.
 _TICKS_PER_SWEEP = 10
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class _StopRequested(KeyboardInterrupt):
     """Python may exit with SIGINT after a plain one, though caught, if it arose within `exec`."""
 
 
+def _stop_signals() -> list[signal.Signals]:
+    hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # `nohup` has it ignored.
+    return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else [])]
+
+
 def interrupt_on_stop_signals() -> None:
     def interrupt(number: int, frame: FrameType | None) -> None:
         raise _StopRequested
 
-    for stop_signal in _STOP_SIGNALS:
+    for stop_signal in _stop_signals():
         signal.signal(stop_signal, interrupt)
 
 
 class HttpServer(uvicorn.Server):
-    """`run(sockets)` serves until SIGINT, SIGTERM or `should_exit = True`, drains, and returns.
+    """`run(sockets)` serves until a stop signal or `should_exit = True`, drains, and returns.
 
     Leave `services` out to use `load_and_run`.
     """
@@ -100,7 +104,7 @@ class HttpServer(uvicorn.Server):
                     interrupt_on_stop_signals()
                     services = load()
             finally:
-                for stop_signal in _STOP_SIGNALS:
+                for stop_signal in _stop_signals():
                     signal.signal(stop_signal, self.handle_exit)
                 self._services.set_result(services)
             # Another thread may be the one that a signal wakes, and only this one runs handlers.
@@ -136,7 +140,8 @@ class HttpServer(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # uvicorn would raise the signal again once it has stopped, and so exit with a failure.
-        self.force_exit = self.should_exit
+        if sig != signal.SIGHUP:  # A closing terminal sends two, and systemd one after SIGTERM.
+            self.force_exit = self.should_exit
         self.should_exit = True
 
     async def _open(self, sockets: Sequence[socket.socket]) -> None:
@@ -162,7 +167,7 @@ class HttpServer(uvicorn.Server):
             connection.transport.abort()
 
     async def _unless_forced(self, *tasks: asyncio.Task[None]) -> None:
-        """Waits for the tasks. A second signal cancels them."""
+        """Waits for the tasks. A second signal cancels them, and they still finish saving."""
         pending = set(tasks)
         while pending and not self.force_exit:
             _, pending = await asyncio.wait(pending, timeout=_TICK_S)

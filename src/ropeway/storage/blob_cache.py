@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 _PAUSE_AFTER_FAILURE_S = 30.0
 _RANK_STEP_S = 1e-6
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_PROCESS_IS_SHORT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # These say nothing of the file.
 
 _Result = TypeVar("_Result")
 
@@ -118,13 +119,12 @@ class BlobCache:
             return False
         try:
             files.read_checked_into(self._path(key), key, parts)
-        except (files.DamagedFileError, FileNotFoundError) as error:
+        except OSError as error:
+            if error.errno in _PROCESS_IS_SHORT:
+                return False
             if key in self._entries:  # Otherwise it has just been evicted.
                 logger.warning("Dropping a cache entry: %s", error)
                 self.discard([key])
-            return False
-        except OSError as error:
-            logger.warning("Could not read a cache entry: %s", error)
             return False
         return True
 

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import shutil
 import threading
 from contextlib import ExitStack, suppress
 from math import inf
@@ -99,17 +98,6 @@ class StateDirectory:
                 return [e.name for e in entries if e.name.startswith(prefix) and e.is_dir()]
         except OSError as error:
             raise StorageError(f"Cannot use {self.path} for state: {error}") from error
-
-    def drop_records(self, kind: str) -> int:
-        """Delete a folder of records, and return how many it had. It takes no more."""
-        records = self.records(kind)
-        count = len(records)
-        records.delete(*records.names())
-        records.close()
-        with self._opening:
-            del self._records[kind]
-            shutil.rmtree(self.path / "records" / kind, ignore_errors=True)
-        return count
 
     def close(self) -> None:
         """Call once for each `open`."""

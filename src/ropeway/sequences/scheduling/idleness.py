@@ -19,6 +19,10 @@ class IdleTimers:
     def next_due_s(self) -> float:
         return next(iter(self._due_s.values()), inf)
 
+    @property
+    def held_ids(self) -> set[SequenceId]:
+        return set(self._holds)
+
     def start(self, sequence: Sequence, now: float) -> None:
         if sequence.id not in self._holds:
             self._due_s[sequence] = now + self._max_idle_s

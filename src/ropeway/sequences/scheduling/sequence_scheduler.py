@@ -82,6 +82,15 @@ class SequenceScheduler(Scheduler):
     def live_count(self) -> int:
         return len(self._live)
 
+    @property
+    def held_ids(self) -> set[SequenceId]:
+        return self._idle.held_ids
+
+    def answered_states(self) -> dict[SequenceId, Tensors]:
+        """What each live sequence would go on from, if its open requests were to fail now."""
+        states = {sequence.id: sequence.answered_state() for sequence in reversed(self._live)}
+        return {id_: state for id_, state in states.items() if state is not None}
+
     def park_when_idle(self) -> None:
         """Only for a model whose state is all here, since its sequences will change slots."""
         self._parks = True

@@ -33,7 +33,8 @@ def protocol_service(
     served: "ServedEngine | None",
     make_repository: Callable[[RepositorySettings], Repository] = Repository,
 ) -> Service:
-    repository = make_repository(replace(settings, callers=[c.id or "" for c in keys.callers]))
+    callers = {caller.id or "": caller.secret for caller in keys.callers}
+    repository = make_repository(replace(settings, callers=callers))
 
     @asynccontextmanager
     async def lifespan() -> AsyncIterator[None]:
