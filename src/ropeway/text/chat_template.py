@@ -41,6 +41,8 @@ class ChatTemplate:
             for node, field in literals:
                 setattr(node, field, self.control_tokens.stamp_literal(getattr(node, field)))
             self._template = environment.from_string(tree)
+        # Each render copies these, which is slow for the `ChainMap` that Jinja keeps them in.
+        self._template.globals = dict(self._template.globals)
 
     def stamp_replies(self, messages: list[_Message]) -> list[_Message]:
         """Do this before calls are written into contents, or their arguments would be stamped."""

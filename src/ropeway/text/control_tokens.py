@@ -22,18 +22,17 @@ _RESULT_MARKERS = ("<tool_response>", "</tool_response>")
 _BRACKETED = re.compile(r"[<\[].+[>\]]")
 
 
-def _secret_word() -> str:
-    """80 random bits, in letters that no change of case, normalization or `repr` alters."""
-    return "".join(chr(secrets.choice(_YI_SYLLABLES)) for _ in range(8))
+STAMP = "".join(chr(secrets.choice(_YI_SYLLABLES)) for _ in range(8))
+"""Goes before a token that the template, or Ropeway, writes.
 
-
-STAMP = _secret_word()
-"""Goes before a token that the template, or Ropeway, writes."""
-_ROLE_STAMP = _secret_word()
+80 random bits, in letters that no change of case, normalization or `repr` alters.
+"""
+_OF_ROLE = "\ua48c"
+_ROLE_STAMP = STAMP + _OF_ROLE
 
 
 def unstamped(text: str) -> str:
-    return text.replace(STAMP, "").replace(_ROLE_STAMP, "")
+    return text.replace(_ROLE_STAMP, "").replace(STAMP, "")
 
 
 class ControlTokens:
@@ -70,8 +69,7 @@ class ControlTokens:
             _any_of(written.intersection({*_THOUGHT_MARKERS, *set(_CALL_MARKERS) - special}))
         )
         self._in_prompt = re.compile(
-            f"(?:{STAMP}(?={whole})|{_ROLE_STAMP}(?={_any_of(role_openings)}))"
-            f"({_any_of(self._ids)})"
+            f"{STAMP}(?:(?={whole})|{_OF_ROLE}(?={_any_of(role_openings)}))({_any_of(self._ids)})"
         )
         self._idle_stamp = re.compile(f"{STAMP}(?!{whole})")
         self.variables = {name: self.stamp_literal(text) for name, text in named_tokens.items()}
@@ -86,7 +84,7 @@ class ControlTokens:
 
         Templates look for `</think>` there, and a prefill may open either.
         """
-        return self._in_reply.sub(rf"{STAMP}\g<0>", content)
+        return self._in_reply.sub(lambda marker: STAMP + marker[0], content)
 
     def without_idle_stamps(self, content: str) -> str:
         """A marker that is no token here must equal the template's, which has no stamp."""
@@ -94,13 +92,14 @@ class ControlTokens:
 
     def encode(self, prompt: str, encode: Callable[[Tokenizer, str], list[int]]) -> list[int]:
         """The ids of a rendered prompt. `encode` runs a tokenizer over a text."""
-        pieces = list(map(unstamped, self._in_prompt.split(prompt)))
+        pieces = self._in_prompt.split(prompt)
         tokens = pieces[1::2]
         if self._fickle.isdisjoint(tokens):
-            token_ids = encode(self._backend, "".join(pieces))
+            token_ids = encode(self._backend, unstamped("".join(pieces)))
             found = filter(self._control_ids.__contains__, token_ids)
             if list(found) == [self._ids[token] for token in tokens]:
                 return token_ids
+        pieces[::2] = map(unstamped, pieces[::2])
         pieces[1::2] = [STAMP + token for token in tokens]
         twin, meanings = self._twin
         stamped_ids = {twin.token_to_id(token) for token in set(pieces[1::2])}
