@@ -14,7 +14,8 @@ def memory_share_bytes(threads: int | None, max_replicas: int) -> int:
     if threads is None:  # Such replicas are placed one to a node.
         return sys.maxsize
     node_id = ray.get_runtime_context().get_node_id()
-    [resources] = (node["Resources"] for node in ray.nodes() if node["NodeID"] == node_id)
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    [resources] = (node["Resources"] for node in nodes if node["NodeID"] == node_id)
     # Serve's config may ask for more replicas than the flags do.
     most = max(max_replicas, serve.get_replica_context().world_size)
     replica_count = min(most, int(resources["CPU"]) // threads)
