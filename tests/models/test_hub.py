@@ -20,8 +20,15 @@ for hub_id in sys.argv[1:]:
 
 
 @pytest.fixture
-def hub(llama, tmp_path):
-    files = {path.name: path.read_bytes() for path in llama.iterdir()}
+def hub(tmp_path):
+    """Its files are found and never loaded, so they need hold no model."""
+    shards = {f"layer{n}": f"model-0000{n}-of-00002.safetensors" for n in (1, 2)}
+    files = {
+        "config.json": b'{"model_type": "llama"}',
+        "tokenizer.json": b"{}",
+        "model.safetensors.index.json": json.dumps({"weight_map": shards}).encode(),
+        **{name: name.encode() for name in shards.values()},
+    }
     with local_hub(tmp_path, {"acme/tiny": files}) as server:
         yield server
 
