@@ -5,7 +5,7 @@ from ropeway.models.config import Config
 from ropeway.models.language_model import GenerationDefaults
 
 # What transformers would apply and Ropeway cannot, each with the value at which it does nothing.
-_NEUTRAL_FIELDS = {
+_NEUTRAL_FIELDS: dict[str, object] = {
     **dict.fromkeys(("num_beams", "typical_p", "guidance_scale"), 1),
     **dict.fromkeys(("no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), 0),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "top_h")),
