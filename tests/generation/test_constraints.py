@@ -19,7 +19,7 @@ PERSON = {
     "additionalProperties": False,
 }
 PATTERNS = [
-    (Constraint(json_schema=PERSON), r'\{"name": ".*", "is_alive": (true|false)\}'),
+    (Constraint(json_schema=PERSON), r'\{(("name": ".*"|"is_alive": (true|false))(, )?){2}\}'),
     (Constraint(json_schema=json.dumps({"enum": [1, "雨"]})), '1|"雨"'),
     (Constraint(regex=r"[0-9]{3}-[0-9]{2}"), r"\d{3}-\d{2}"),
     (Constraint(choice=['a "b"', "🦩"]), 'a "b"|🦩'),
@@ -87,10 +87,25 @@ def test_a_bad_constraint_is_refused(engine, constraint):
     assert refusal.value.field == "constraint"
 
 
+def test_a_number_ends(engine):
+    schema = {"properties": {"atoms": {"type": "integer"}}, "required": ["atoms"], "type": "object"}
+    [zero] = engine.model.tokenizer.encode("0")
+    [one] = engine.model.tokenizer.encode("1")
+    request = ask(constraint=Constraint(json_schema=schema), logit_bias={one: 100, zero: -100})
+    assert json.loads(engine.submit(request).result().text) == {"atoms": int("1" * 19)}
+
+
+def test_an_object_of_500_optional_keys_is_followed(engine):
+    properties = {f"key_{index}": {"type": "boolean"} for index in range(500)}
+    schema = {"type": "object", "properties": properties, "additionalProperties": False}
+    request = ask("Fill in key_0. Answer in JSON.", constraint=Constraint(json_schema=schema))
+    assert engine.submit(replace(request, max_tokens=16)).result().text.startswith('{"key_')
+
+
 def test_forced_text_gains_no_space_from_a_sentencepiece_tokenizer():
     tokenizer = sentencepiece_tokenizer()
     constraint = compile_constraint(Constraint(choice=["one two</s>"]), tokenizer, 320, [2])
-    forced = GrammarCursor(constraint, 0).advance([])
+    forced = GrammarCursor(constraint, 0).advance([], room=16).token_ids
     assert b"".join(map(tokenizer.visible_bytes, forced)) == b"one two</s>"
 
 

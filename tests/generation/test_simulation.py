@@ -222,8 +222,7 @@ def masks_of(constraint, prompt):
     cursor = GrammarCursor(compiled, len(prompt))
 
     def allowed(tokens):
-        cursor.advance(tokens)
-        return cursor.masks_along([])[0]
+        return cursor.advance(tokens).masks[0]
 
     return allowed
 

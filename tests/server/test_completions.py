@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from ropeway.core.priority import Priority
 from ropeway.server.access import ANYONE
 from ropeway.server.openai.completions import CompletionBody
+from ropeway.text import grammar
 from tests.support.fake_executor import TOKENIZER, FakeExecutor, ScriptedExecutor
 from tests.support.tokenizers import sentencepiece_tokenizer
 
@@ -227,6 +228,14 @@ def test_metrics(start_server):
 def test_service_tiers(server, tier, priority):
     assert CompletionBody(prompt="red", service_tier=tier).sampling(ANYONE).priority is priority
     assert server.chat(service_tier=tier).service_tier == tier
+
+
+def test_prompts_share_one_compiled_grammar(server, monkeypatch):
+    compiled, compile_once = [], grammar._compile
+    monkeypatch.setattr(grammar, "_compile", lambda *a: compiled.append(a) or compile_once(*a))
+    form = {"structured_outputs": {"regex": "[a-z ]+"}}
+    answer = server.complete(["red"] * 5, max_tokens=1, extra_body=form)
+    assert (len(answer.choices), len(compiled)) == (5, 1)
 
 
 def test_choices_are_numbered_prompt_by_prompt(server):

@@ -8,6 +8,7 @@ from ropeway.compute.batch import NO_PAGE, NO_SLOT
 from ropeway.core.channel import Channel
 from ropeway.generation.disk_tier import DiskTier
 from ropeway.generation.kv_cache import KVCache
+from ropeway.generation.masking import Masker
 from ropeway.generation.preparation import prepare_request
 from ropeway.generation.runner import TickRunner
 from ropeway.generation.scheduler import StepScheduler
@@ -48,6 +49,15 @@ class HeldThread(list):
             self.pop(0)()
 
 
+class SameThread:
+    """Stands in for a pool of threads: its tasks run at once."""
+
+    def submit(self, task, *arguments):
+        future = Future()
+        future.set_result(task(*arguments))
+        return future
+
+
 class Rig:
     """`step_s` says how long a batch takes. With `blobs` it has a disk tier."""
 
@@ -75,8 +85,9 @@ class Rig:
             speculates=speculate or draft is not None,
         )
         timed_draft = draft and TimedExecutor(draft, self, draft_step_s)
+        masker = Masker(SameThread(), SameThread())
         self.runner = TickRunner(
-            TimedExecutor(executor, self, step_s), timed_draft, disk, lambda: self.now
+            TimedExecutor(executor, self, step_s), timed_draft, disk, lambda: self.now, masker
         )
         self.now = 1000.0
         self.uncommitted = []

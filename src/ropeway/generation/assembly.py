@@ -135,10 +135,12 @@ def _start_batching(
             executor, reuse_prefixes=settings.prefix_cache, is_on_disk=disk.has if disk else None
         )
         runner = TickRunner(executor, draft, disk)
+        opened.callback(runner.masker.close)
         if disk:
             opened.callback(lambda: runner.transfer(cache.transfers))
         scheduler = StepScheduler(settings, cache, executor, speculates=speculate != "off")
         machinery = _start_worker(scheduler, runner.run, opened.pop_all().close, settings)
+    runner.masker.on_ready = machinery.worker.wake
     if disk:
         disk.on_loaded = machinery.worker.wake
     return machinery

@@ -1,5 +1,6 @@
 """One choice of a request, as the step scheduler sees it: its tokens, and how many are done."""
 
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from ropeway.generation.transcript import TokenTranscript
 
 if TYPE_CHECKING:
     from ropeway.generation.transfers import Load
+    from ropeway.text.grammar import Masks
 
 _SAMPLE_ONLY = (SAMPLE,)
 
@@ -45,6 +47,13 @@ class Job(PriorityRequest[TokenTranscript]):
     """A failed batch ruined its recurrent state here. Until it is back, it may not fail again."""
     load: "Load | None" = None
     draft_history: DraftHistory | None = None
+    masks: "Future[Masks] | None" = None
+    """Its grammar's next masks, if a tick has gone on without them."""
+    has_slow_grammar: bool = False
+
+    @property
+    def awaits_masks(self) -> bool:
+        return self.masks is not None and not self.masks.done()
 
     @property
     def owed(self) -> int:

@@ -2,20 +2,20 @@
 
 import logging
 import time
-from collections.abc import Callable
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from ropeway.compute.batch import SAMPLE, Batch, Segment, StepResult
 from ropeway.compute.step_executor import StepExecutor
 from ropeway.generation.disk_tier import DiskTier
-from ropeway.generation.job import Job
-from ropeway.generation.speculation.draft import Draft
+from ropeway.generation.masking import Masker
 from ropeway.generation.speculation.draft_model import DraftModel
 from ropeway.generation.speculation.speculator import Speculator
 from ropeway.generation.tick import Tick, TickOutcome
 from ropeway.generation.transfers import Transfers
+
+if TYPE_CHECKING:
+    from ropeway.text.grammar import Masks
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,9 @@ class TickRunner:
         draft_executor: StepExecutor[Any] | None = None,
         disk: DiskTier | None = None,
         clock: Callable[[], float] = time.perf_counter,
+        masker: Masker | None = None,
     ) -> None:
+        self.masker = masker or Masker()
         self._executor = executor
         self._disk = disk
         self._clock = clock
@@ -41,7 +43,8 @@ class TickRunner:
     def run(self, tick: Tick) -> TickOutcome:
         if tick.transfers:
             self.transfer(tick.transfers)
-        row_count = len(tick.jobs) + (self._add_drafts(tick) if tick.drafts else 0)
+        added_count = self._add_drafts(tick) if tick.drafts else 0
+        row_count = len(tick.jobs) + added_count
         if tick.runs_singly or not tick.jobs:
             return self._run_singly(tick)
         started_s = self._clock()
@@ -74,25 +77,33 @@ class TickRunner:
 
     def _add_drafts(self, tick: Tick) -> int:
         """Lengthen the segments, and return by how many rows."""
-        segments = tick.batch.segments
-        openings = []
-        forced_count = 0
-        for index, draft in tick.drafts.items():
-            job = tick.jobs[index]
-            if job.work.grammar:
-                draft.token_ids = job.work.grammar.advance(job.work.token_ids)[: draft.room]
-                forced_count += len(draft.token_ids)
-            if draft.history and draft.room and not draft.token_ids:
-                openings.append((job, draft))
+        jobs, drafts, segments = tick.jobs, tick.drafts, tick.batch.segments
+        constrained = {
+            i: (jobs[i], draft.room) for i, draft in drafts.items() if jobs[i].work.grammar
+        }
+        masks = self.masker.next_masks(constrained)
+        late = constrained.keys() - masks.keys()
+        openings = {}
+        for index, draft in drafts.items():
+            if index in masks:
+                draft.token_ids = masks[index].token_ids
+            if draft.history and draft.room and not draft.token_ids and index not in late:
+                openings[index] = jobs[index], draft
         if openings:
-            self._speculator.fill(openings, len(segments), len(segments) + forced_count)
-        added_count = 0
-        for index, draft in tick.drafts.items():
-            job = tick.jobs[index]
-            if draft.token_ids or job.work.grammar:
-                segments[index] = _lengthened(segments[index], job, draft, sure=self._has_state)
-                added_count += len(draft.token_ids)
-        return added_count
+            count = len(segments) - len(late)
+            forced_count = sum([len(found.token_ids) for found in masks.values()])
+            self._speculator.fill(list(openings.values()), count, count + forced_count)
+            guessed = [index for index in openings if index in masks and drafts[index].token_ids]
+            masks |= self.masker.masks_along({i: (jobs[i], drafts[i].token_ids) for i in guessed})
+        for index, draft in drafts.items():
+            if index in masks:
+                draft.token_ids = masks[index].token_ids
+                segments[index] = _masked(segments[index], masks[index])
+            if draft.token_ids:
+                segments[index] = _lengthened(segments[index], draft.token_ids)
+        if late:
+            tick.leave_out(late)
+        return sum([len(draft.token_ids) for draft in drafts.values()])
 
     def _run_singly(self, tick: Tick) -> TickOutcome:
         """No segment reads what another of its batch writes, so each can run without the rest."""
@@ -109,21 +120,13 @@ class TickRunner:
         return outcome
 
 
-def _lengthened(segment: Segment, job: Job, draft: Draft, *, sure: bool) -> Segment:
-    """The segment with a row for each drafted token that its grammar, if it has one, allows.
+def _masked(segment: Segment, found: "Masks") -> Segment:
+    return segment._replace(masks=[None] * (len(segment.targets) - 1) + [*found.masks])
 
-    With `sure`, the grammar must allow no other, since a row can't be taken back.
-    """
-    if job.work.grammar:
-        masks = job.work.grammar.masks_along(draft.token_ids)
-        for count, mask in enumerate(masks[:-1] if sure else (), 1):
-            if np.unpackbits(mask[mask != 0].view(np.uint8)).sum() > 1:
-                masks = masks[:count]
-                break
-        draft.token_ids = draft.token_ids[: len(masks) - 1]
-        segment = segment._replace(masks=[None] * (len(segment.targets) - 1) + [*masks])
+
+def _lengthened(segment: Segment, drafted: Sequence[int]) -> Segment:
     return segment._replace(
-        token_ids=[*segment.token_ids, *draft.token_ids],
-        targets=[*segment.targets, *[SAMPLE] * len(draft.token_ids)],
-        history=segment.history and [*segment.history, *draft.token_ids],
+        token_ids=[*segment.token_ids, *drafted],
+        targets=[*segment.targets, *[SAMPLE] * len(drafted)],
+        history=segment.history and [*segment.history, *drafted],
     )

@@ -82,7 +82,6 @@ class StepScheduler(Intake[Job, TokenTranscript]):
         if tick.jobs:
             self._grant_drafts(tick)
             tick.batch.continues = self._runs_ahead and self._make_way_to_continue(tick)
-            self.stats.ticks += 1
         elif not tick.transfers:
             return None
         self._uncommitted.append(tick)
@@ -101,10 +100,14 @@ class StepScheduler(Intake[Job, TokenTranscript]):
                 draft = tick.drafts.get(index)
                 self._apply(job, segment, draft, outcome.result, first_target, now)
             first_target += len(segment.targets)
+        for job, segment in tick.left_out:
+            if segment.page_ids is job.page_ids:
+                job.planned = segment.start_position
         for holding in tick.releases:
             self.cache.release(holding)
         if tick.jobs:
-            self._account_for_time(tick, now, is_typical=not outcome.was_retried)
+            self.stats.ticks += 1
+            self._account_for_time(tick, now, is_typical=not (outcome.was_retried or tick.left_out))
 
     def _take_failure(self, job: Job, error: Exception, now: float) -> None:
         """The runner has tried the segment again alone, unless that needs state that is lost."""
@@ -204,6 +207,7 @@ class StepScheduler(Intake[Job, TokenTranscript]):
     def _fund_decodes(self, tick: Tick) -> None:
         running = self.running.values()
         jobs = [job for job in running if job.is_decoding and job.planned < job.capacity]
+        jobs = [job for job in jobs if not (job.masks and job.awaits_masks)]
         if len(jobs) > (limit := self._settings.decode_limit):
             jobs = sorted(jobs, key=lambda job: job.last_turn)[:limit]
         for job in jobs:
@@ -218,6 +222,8 @@ class StepScheduler(Intake[Job, TokenTranscript]):
         ticks, slots = (*self._uncommitted, tick), self.cache.slots
         for job in sorted((job for job in running if job.owed), key=Job.place):
             if job.is_decoding or job.load or (slots and job.planned > job.computed):
+                continue
+            if job.awaits_masks:
                 continue
             self.cache.skip_cached(job)
             page_hash = self.cache.next_page_hash(job)

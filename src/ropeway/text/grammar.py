@@ -3,23 +3,30 @@
 import json
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 from numpy.typing import NDArray
 
 from ropeway.core.constraint import Constraint
 from ropeway.core.errors import InvalidRequestError
+from ropeway.text.grammar_json import JSON_STYLE, json_rules
 from ropeway.text.grammar_vocabulary import index_vocabulary
 from ropeway.text.tokenizer import Tokenizer
 
 MAX_CONSTRAINT_CHARACTERS = 256_000
 
 _MAX_ERROR_CHARACTERS = 500
-_LIMITS = LLParserLimits(verbose_errors=False)
+# Masks are made outside the tick, so these only bound what a request costs itself.
+_LIMITS = LLParserLimits(
+    max_items_in_row=10_000, step_max_items=500_000, step_lexer_fuel=2_000_000, verbose_errors=False
+)
+_JSON_RULE = re.compile(r'^(\w+): %json (\{"x-guidance": .*\})$', re.MULTILINE)
 _RULE_WITH_STOP = re.compile(r"^[ \t]*\w+[ \t]*\[[^\]\n]*\bstop[ \t]*=", re.MULTILINE)
 
 _vocabularies = WeakKeyDictionary[Tokenizer, LLTokenizer]()
@@ -31,7 +38,11 @@ class CompiledConstraint(Constraint):
     """What a prepared request carries. Nothing advances `start`: each answer takes a copy."""
 
     start: LLMatcher = field(compare=False, repr=False)
+    source: str = field(compare=False, repr=False)
+    """What llguidance compiled."""
     vocabulary: LLTokenizer = field(compare=False, repr=False)
+    tokenizer: Tokenizer = field(compare=False, repr=False)
+    """Kept alive for `vocabulary`, which refers to it weakly."""
 
 
 def compile_constraint(
@@ -47,7 +58,8 @@ def compile_constraint(
     if isinstance(constraint, CompiledConstraint) and constraint.vocabulary is vocabulary:
         return constraint
     try:
-        start = _compile(_grammar_of(constraint), vocabulary)
+        source = _grammar_of(constraint)
+        start = _compile(source, vocabulary)
     except (ValueError, TypeError, RecursionError) as error:
         raise _refusal(str(error)) from None
     return CompiledConstraint(
@@ -56,54 +68,125 @@ def compile_constraint(
         choice=constraint.choice,
         grammar=constraint.grammar,
         start=start,
+        source=source,
         vocabulary=vocabulary,
+        tokenizer=tokenizer,
     )
 
 
+class Masks(NamedTuple):
+    """The next token's mask, and one more after each of `token_ids`."""
+
+    token_ids: list[int]
+    masks: list[NDArray[np.int32]]
+
+    def cut(self, token_count: int) -> "Masks":
+        return Masks(self.token_ids[:token_count], self.masks[: token_count + 1])
+
+
 class GrammarCursor:
-    """One answer's place in its grammar. What it allows depends on the answer's tokens alone."""
+    """One answer's place in its grammar. What it allows depends on the answer's tokens alone.
+
+    Whatever can be slow runs without the GIL.
+    """
 
     def __init__(self, constraint: CompiledConstraint, prompt_length: int) -> None:
-        self._start = constraint.start
-        self._vocabulary = constraint.vocabulary
+        self._constraint = constraint
         self._eos_ids = constraint.vocabulary.eos_tokens
-        self._prompt_length = prompt_length
-        self._can_look_ahead = True
-        self._matcher = self._start.deep_copy()
-        self._position = prompt_length
+        self._prompt_length = self._position = prompt_length
+        self._matcher = constraint.start  # copied when first moved: a queued request needs none
+        self._is_alone = False
+        """Whether the matcher has a lexer of its own, which no guess or other answer touches."""
+        self._next_mask = np.zeros(0, np.int32)
 
     @property
     def error(self) -> str:
         """Why it allows no token any more, if that is so."""
         return self._matcher.get_error().partition("\n")[0][:_MAX_ERROR_CHARACTERS]
 
-    def advance(self, token_ids: Sequence[int]) -> list[int]:
-        """Move to the end of a request's text, and return the tokens that must come next."""
-        self._matcher.consume_tokens(list(token_ids[self._position :]))
+    def advance(self, token_ids: Sequence[int], room: int = 0) -> Masks:
+        """Move to the end of a request's text, and look through up to `room` forced tokens."""
+        if self._matcher is self._constraint.start:
+            self._matcher = self._matcher.deep_copy()
+        for token_id in token_ids[self._position :]:
+            _consume(self._matcher, token_id)
         self._position = len(token_ids)
-        return self._matcher.compute_ff_tokens()
-
-    def masks_along(self, guessed: Sequence[int]) -> list[NDArray[np.int32]]:
-        """The next token's mask, and one more after each guessed token while they are allowed."""
-        masks = [self._mask()]
-        for token_id in guessed if self._can_look_ahead else ():
-            if token_id in self._eos_ids or not masks[-1][token_id // 32] >> token_id % 32 & 1:
+        self._next_mask = self._mask(self._matcher)
+        if self._matcher.is_error() and not self._is_alone:
+            self._replay_alone(token_ids[self._prompt_length :])
+        found = Masks([], [self._next_mask])
+        ahead = None
+        while len(found.token_ids) < room and not self._is_alone:
+            if (token_id := _only_token(found.masks[-1])) is None:
                 break
-            self._matcher.consume_token(token_id)
-            masks.append(self._mask())
-        if len(masks) > 1 and not self._matcher.rollback(len(masks) - 1):
-            # Some lexemes can't be undone, and a wrong guess may pass a limit. Either ruins the
-            # matcher, so the next `advance` replays the answer.
-            self._can_look_ahead = False
-            self._matcher, self._position = self._start.deep_copy(), self._prompt_length
-            return masks[:1]
-        return masks
+            ahead = ahead or self._matcher.deep_copy()
+            if not self._extend(found, ahead, token_id):
+                break
+        return found
 
-    def _mask(self) -> NDArray[np.int32]:
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
-        mask = mask[: -(-self._vocabulary.vocab_size // 32)]
+    def masks_along(self, guessed: Sequence[int]) -> Callable[[], Masks]:
+        """The work of following guesses while they are allowed. It may outlast the next move."""
+        guessed = () if self._is_alone else tuple(guessed)
+        return partial(self._follow, self._matcher.deep_copy(), self._next_mask, guessed)
+
+    def _follow(self, ahead: LLMatcher, mask: NDArray[np.int32], guessed: Sequence[int]) -> Masks:
+        found = Masks([], [mask])
+        for token_id in guessed:
+            is_allowed = found.masks[-1][token_id // 32] >> token_id % 32 & 1
+            if not (is_allowed and self._extend(found, ahead, token_id)):
+                break
+        return found
+
+    def _extend(self, found: Masks, ahead: LLMatcher, token_id: int) -> bool:
+        if token_id in self._eos_ids:
+            return False
+        _consume(ahead, token_id)
+        mask = self._mask(ahead)
+        if not ahead.is_error():
+            found.token_ids.append(token_id)
+            found.masks.append(mask)
+        return not ahead.is_error()
+
+    def _replay_alone(self, answer: Sequence[int]) -> None:
+        """Copies share a lexer and its limits, so a failure may be a guess's or a sibling's."""
+        self._is_alone = True
+        self._matcher = _compile(self._constraint.source, self._constraint.vocabulary)
+        self._next_mask = self._mask(self._matcher)
+        for token_id in answer:
+            _consume(self._matcher, token_id)
+            self._next_mask = self._mask(self._matcher)
+
+    def _mask(self, matcher: LLMatcher) -> NDArray[np.int32]:
+        mask = np.frombuffer(matcher.compute_bitmask(), np.int32)
+        mask = mask[: -(-self._constraint.vocabulary.vocab_size // 32)]
         # A failed matcher allows EOS, which would pass a broken answer off as whole.
-        return np.zeros_like(mask) if self._matcher.is_error() else mask
+        return np.zeros_like(mask) if matcher.is_error() else mask
+
+
+class _Consumer(threading.local):
+    """Moves a matcher without the GIL, which llguidance lets go of only for two or more."""
+
+    def __init__(self) -> None:
+        self._parts: tuple[LLExecutor, LLMatcher] | None = None
+
+    def __call__(self, matcher: LLMatcher, token_id: int) -> None:
+        self._parts = self._parts or (
+            LLExecutor(1),
+            LLMatcher(LLTokenizer("byte"), "", log_level=0),
+        )
+        executor, failed_matcher = self._parts
+        executor.consume_token_par([(matcher, token_id), (failed_matcher, 0)])
+
+
+_consume = _Consumer()
+
+
+def _only_token(mask: NDArray[np.int32]) -> int | None:
+    if np.count_nonzero(mask) != 1:
+        return None
+    index = int(np.flatnonzero(mask)[0])
+    word = int(mask[index]) & 0xFFFFFFFF
+    return 32 * index + word.bit_length() - 1 if word.bit_count() == 1 else None
 
 
 def _compile(grammar: str, vocabulary: LLTokenizer) -> LLMatcher:
@@ -121,18 +204,22 @@ def _grammar_of(constraint: Constraint) -> str:
     if constraint.grammar is not None:
         if _RULE_WITH_STOP.search(_bounded(constraint.grammar)):
             raise ValueError("a rule's stop= would take back text already sent; use suffix=")
-        return grammar_from("grammar", constraint.grammar)
+        return _JSON_RULE.sub(_expanded, grammar_from("grammar", constraint.grammar))
     if constraint.choice is not None:
         # One lexeme: as rules, a few thousand alternatives would pass the parser's limit.
         options = (json.dumps(option, ensure_ascii=False) for option in constraint.choice)
         return grammar_from("lark", _bounded("start: CHOICE\nCHOICE: " + " | ".join(options)))
     schema = constraint.json_schema
     text = schema if isinstance(schema, str) else json.dumps(dict(schema or {}), ensure_ascii=False)
-    # Fixed white space makes keys and punctuation forced tokens, and a model can't pad for ever.
-    return LLMatcher.grammar_from_json_schema(
-        _bounded(text),
-        defaults={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
-    )
+    parsed = json.loads(_bounded(text))
+    if not isinstance(parsed, dict):
+        raise ValueError("a schema must be a JSON object")
+    return json_rules("start", parsed | {"x-guidance": JSON_STYLE | parsed.get("x-guidance", {})})
+
+
+def _expanded(rule: re.Match[str]) -> str:
+    """A schema within a reply's grammar is translated as one that stands alone is."""
+    return json_rules(rule[1], json.loads(rule[2]))
 
 
 def _bounded(text: str) -> str:

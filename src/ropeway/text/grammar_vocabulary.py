@@ -1,5 +1,6 @@
 """Describes a tokenizer to llguidance."""
 
+import weakref
 from collections.abc import Sequence
 
 from llguidance import LLTokenizer, TokenizerWrapper
@@ -29,7 +30,7 @@ class _Vocabulary:
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer, size: int, eos_token_ids: Sequence[int]) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer: Tokenizer = weakref.proxy(tokenizer)  # which keys the cache of this
         self.tokens = [tokenizer.token_bytes(token_id) for token_id in range(size)]
         self.eos_token_id = eos_token_ids[0]
         markers = {

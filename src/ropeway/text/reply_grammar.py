@@ -15,9 +15,6 @@ from ropeway.text.reply_format import (
     Thinking,
 )
 
-# Spaced as templates write calls. Free white space lets a small model pad until its limit.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-
 
 def reply_constraint(
     reply_format: ReplyFormat,
@@ -113,17 +110,17 @@ class _Grammar:
 def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
     """Unless the schema allows it in so many words, a call passes no argument that isn't listed."""
     schema = {**(function.get("parameters") or {"properties": {}}), "type": "object"}
-    if "properties" in schema and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
+    if schema.get("properties") == {} and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
         schema.setdefault("additionalProperties", False)
     # Agents' tools use every keyword there is, and only `strict` promises that all are kept.
-    return schema | {"x-guidance": _JSON_STYLE | {"lenient": not function.get("strict")}}
+    return schema | {"x-guidance": {"lenient": not function.get("strict")}}
 
 
 def _answer_rule(answer: Constraint) -> str:
     import llguidance.gbnf_to_lark
 
     if isinstance(answer.json_schema, Mapping):
-        return f"answer: {_json_rule({'x-guidance': _JSON_STYLE, **answer.json_schema})}"
+        return f"answer: {_json_rule(answer.json_schema)}"
     if answer.regex is not None:
         return f"answer: /{llguidance.regex_to_lark(answer.regex)}/"
     if answer.choice is not None:
@@ -132,7 +129,11 @@ def _answer_rule(answer: Constraint) -> str:
 
 
 def _json_rule(schema: Mapping[str, Any]) -> str:
-    return f"%json {json.dumps(schema, ensure_ascii=False)}"
+    """With its options first, by which `compile_constraint` knows to translate it."""
+    from ropeway.text.grammar_json import JSON_STYLE
+
+    options = {"x-guidance": JSON_STYLE | schema.get("x-guidance", {})}
+    return f"%json {json.dumps({**options, **schema, **options}, ensure_ascii=False)}"
 
 
 def _literal(text: str) -> str:

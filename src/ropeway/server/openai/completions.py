@@ -57,7 +57,10 @@ def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
     if len(body.prompt) == 1 and isinstance(body.prompt[0], str):  # Several are counted one by one.
         model.require_room(sampling)
     with fields_named(prompt_token_ids="prompt", constraint=body.constraint_field()):
-        requests = [model.engine.prepare(_with_prompt(sampling, p)) for p in body.prompt]
+        requests = []
+        for prompt in body.prompt:
+            requests.append(model.engine.prepare(_with_prompt(sampling, prompt)))
+            sampling = replace(sampling, constraint=requests[0].constraint)  # compiled once
     return Exchange(requests, TextWriter(body, model_name, model.tokenizer, requests), body.stream)
 
 
