@@ -26,7 +26,8 @@ _MAX_ERROR_CHARACTERS = 500
 _LIMITS = LLParserLimits(
     max_items_in_row=10_000, step_max_items=500_000, step_lexer_fuel=2_000_000, verbose_errors=False
 )
-_JSON_RULE = re.compile(r'^(\w+): %json (\{"x-guidance": .*\})$', re.MULTILINE)
+_OUR_OPTIONS = re.escape(json.dumps({"x-guidance": JSON_STYLE}).rstrip("}"))
+_JSON_RULE = re.compile(rf"^(\w+): %json ({_OUR_OPTIONS}.*)$", re.MULTILINE)
 _RULE_WITH_STOP = re.compile(r"^[ \t]*\w+[ \t]*\[[^\]\n]*\bstop[ \t]*=", re.MULTILINE)
 
 _vocabularies = WeakKeyDictionary[Tokenizer, LLTokenizer]()
@@ -117,10 +118,10 @@ class GrammarCursor:
         found = Masks([], [self._next_mask])
         ahead = None
         while len(found.token_ids) < room and not self._is_alone:
-            if (token_id := _only_token(found.masks[-1])) is None:
+            if (forced := _only_token(found.masks[-1])) is None:
                 break
             ahead = ahead or self._matcher.deep_copy()
-            if not self._extend(found, ahead, token_id):
+            if not self._extend(found, ahead, forced):
                 break
         return found
 

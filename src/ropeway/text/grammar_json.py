@@ -6,7 +6,7 @@ translates the rare parts that these rules don't.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from functools import cached_property
 from itertools import count
@@ -26,8 +26,8 @@ _MAX_STEPS = 200_000  # combinators multiply, so a short schema can take any num
 _MAX_RULE_CHARACTERS = 4_000_000
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _RANGE = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
-_SCALAR_KEYWORDS = ("type", "enum", "const", "minLength", "maxLength", "pattern", "format")
-_SCALAR_KEYWORDS += ("multipleOf", *_RANGE)
+_STRING = ("minLength", "maxLength", "pattern", "format")
+_SCALAR_KEYWORDS = ("type", "enum", "const", "multipleOf", *_RANGE, *_STRING)
 
 _Node = Mapping[str, Any]
 _Choices = Sequence[Sequence[Any]]
@@ -147,7 +147,7 @@ class _Writer:
         for given in _all(nodes, "type"):
             allowed = {given} if isinstance(given, str) else set(given)
             types &= allowed | ({"integer"} if "number" in allowed else set())
-        writers = {
+        writers: dict[str, Callable[[], str | None]] = {
             "null": lambda: '"null"',
             "boolean": lambda: self._terminal('"true" | "false"'),
             "integer": lambda: None if "number" in types else self._number(nodes, "integer"),
