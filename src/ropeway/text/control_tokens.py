@@ -102,7 +102,7 @@ class ControlTokens:
         pieces[::2] = map(unstamped, pieces[::2])
         pieces[1::2] = [STAMP + token for token in tokens]
         twin, meanings = self._twin
-        stamped_ids = {twin.token_to_id(token) for token in set(pieces[1::2])}
+        stamped_ids = {_id_of(twin, token) for token in set(pieces[1::2])}
         twin_ids = encode(twin, text := "".join(pieces))
         if sum(map(stamped_ids.__contains__, twin_ids)) < len(tokens):
             twin_ids = encode(twin, _without_missed_stamps(twin, text, stamped_ids))
@@ -131,7 +131,13 @@ class ControlTokens:
             for id_ in self._control_ids
             if (text := model.id_to_token(id_)) and text != getattr(model, "unk_token", None)
         }
-        return twin, meanings | {twin.token_to_id(t.content): [id_] for id_, t in kept.items()}
+        return twin, meanings | {_id_of(twin, t.content): [id_] for id_, t in kept.items()}
+
+
+def _id_of(tokenizer: Tokenizer, added_token: str) -> int:
+    token_id: int | None = tokenizer.token_to_id(added_token)
+    assert token_id is not None
+    return token_id
 
 
 def _any_of(texts: Iterable[str]) -> str:
@@ -163,7 +169,8 @@ def _stamped(token: AddedToken) -> AddedToken:
 def _without_missed_stamps(twin: Tokenizer, text: str, stamped_ids: Collection[int]) -> str:
     """Where the tokenizer takes the template's token for text, it must not spell out the stamp."""
     [encoding] = twin.encode_batch([text])
-    pieces, done = [], 0
+    pieces: list[str] = []
+    done = 0
     for id_, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
         if id_ in stamped_ids:
             pieces += unstamped(text[done:start]), text[max(done, start) : end]
