@@ -18,10 +18,10 @@ from ropeway.compute.cpu.machine import open_cpu
 from ropeway.compute.cpu.memory import allocate
 from ropeway.compute.cpu.weights import matrix_shapes
 from ropeway.compute.program import Attention, Experts, multiplied_matrices
-from ropeway.models.checkpoint import Checkpoint
-from ropeway.models.hub import find_model_folder
-from ropeway.models.loader import load_executor
-from ropeway.models.registry import record_program
+from ropeway.models.checkpoint.folder import Checkpoint
+from ropeway.models.families.registry import record_program
+from ropeway.models.loading.hub import find_model_folder
+from ropeway.models.loading.loader import load_executor
 
 FORMATS = ("bfloat16", "int8", "int4")
 PROMPT_TOKENS = 128

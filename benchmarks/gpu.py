@@ -27,9 +27,9 @@ from ropeway.compute.batch import SAMPLE, Batch, Sampling, Segment
 from ropeway.compute.cuda.device import Device, is_interpreted, why_unusable
 from ropeway.compute.cuda.kernels import products
 from ropeway.compute.program import Attention, Linear
-from ropeway.models.cuda_loader import load_on_gpu
-from ropeway.models.loader import load_executor
-from ropeway.models.registry import record_program
+from ropeway.models.families.registry import record_program
+from ropeway.models.loading.cuda_loader import load_on_gpu
+from ropeway.models.loading.loader import load_executor
 from tests.support.random_families import VOCAB_SIZE, reference_logprobs, save_random_model
 
 TOY = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 64}

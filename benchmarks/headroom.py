@@ -19,9 +19,9 @@ from ropeway.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS, Workload, deco
 from ropeway.compute.cpu.limits import MachineLimits, measure_limits
 from ropeway.compute.cpu.machine import open_cpu
 from ropeway.compute.program import Attention, Linear
-from ropeway.models.checkpoint import Checkpoint
-from ropeway.models.hub import find_model_folder
-from ropeway.models.registry import record_program
+from ropeway.models.checkpoint.folder import Checkpoint
+from ropeway.models.families.registry import record_program
+from ropeway.models.loading.hub import find_model_folder
 
 FORMATS = {16: "bfloat16", 8: "int8", 4: "int4"}
 

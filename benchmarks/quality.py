@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from ropeway.compute.batch import NO_SLOT, Batch, Sampling, Segment
-from ropeway.models.loader import load_executor
-from ropeway.models.opening import open_checkpoint
+from ropeway.models.loading.loader import load_executor
+from ropeway.models.loading.opening import open_checkpoint
 
 FORMATS = {
     "float32": {"dtype": "float32"},

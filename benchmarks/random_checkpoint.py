@@ -15,8 +15,8 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import save_file
 
 from ropeway.compute.program import Weight
-from ropeway.models.config import Config
-from ropeway.models.registry import record_program
+from ropeway.models.checkpoint.config import Config
+from ropeway.models.families.registry import record_program
 from ropeway.text.tokenizer import Tokenizer
 
 TOKENIZER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -10,7 +10,7 @@ from itertools import cycle, islice
 from paired_runs import KV_CACHE_TOKENS, TARGET, chat, print_ratios, run_together
 
 from ropeway import InferenceEngine
-from ropeway.models.loader import load_executor
+from ropeway.models.loading.loader import load_executor
 
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NOTICE = (

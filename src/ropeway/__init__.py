@@ -25,10 +25,10 @@ if TYPE_CHECKING:
     from ropeway.core.priority import Priority, PriorityRequest
     from ropeway.core.request import GenerationRequest
     from ropeway.core.results import Choice, GenerationResult, TokenChunk, TokenLogprob, Usage
-    from ropeway.generation.engine import InferenceEngine
-    from ropeway.generation.sequence import GenerationSequence
-    from ropeway.sequences.batcher import SequenceBatcher, SequenceRequest
-    from ropeway.sequences.config.messages import ModelSequenceBatching
+    from ropeway.engine.engine import InferenceEngine
+    from ropeway.engine.sequence import GenerationSequence
+    from ropeway.tensor_models.batcher import SequenceBatcher, SequenceRequest
+    from ropeway.tensor_models.config.messages import ModelSequenceBatching
 
 __all__ = [
     "AdmissionTimeoutError",
@@ -67,9 +67,9 @@ _PUBLIC_MODULES = (
     "core.results",
     "core.handle",
     "compute.executor",
-    "generation.engine",
-    "sequences.config.messages",
-    "sequences.batcher",
+    "engine.engine",
+    "tensor_models.config.messages",
+    "tensor_models.batcher",
 )
 
 

@@ -9,10 +9,10 @@ from ropeway.batch.input_file import Line
 from ropeway.batch.output_file import OutputFile
 from ropeway.batch.runner import run_lines
 from ropeway.cli.main import app
-from ropeway.generation.engine import InferenceEngine
-from ropeway.generation.scheduler import StepScheduler
-from ropeway.server.json_io import MAX_BODY_BYTES
-from ropeway.server.served_model import ServedModel
+from ropeway.engine.engine import InferenceEngine
+from ropeway.engine.scheduling.scheduler import StepScheduler
+from ropeway.server.http.json_io import MAX_BODY_BYTES
+from ropeway.server.llm.served_model import ServedModel
 from tests.support.fake_executor import RAISES, TOKENIZER, ScriptedExecutor
 from tests.support.http_server import ROPEWAY, wait_until
 

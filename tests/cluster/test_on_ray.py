@@ -6,7 +6,7 @@ from shutil import which
 
 import pytest
 
-from ropeway.models.opening import open_checkpoint
+from ropeway.models.loading.opening import open_checkpoint
 from tests.support.loopback_only import UNSHARE, isolated
 from tests.support.ray_nodes import MODEL
 
@@ -23,6 +23,6 @@ def test_on_a_real_ray_that_can_reach_only_loopback():
 
 
 def test_the_plain_server_never_imports_ray():
-    modules = "ropeway.cli.main, ropeway.server.http_server, ropeway.server.kserve.protocol"
+    modules = "ropeway.cli.main, ropeway.server.http_server, ropeway.server.triton.protocol"
     script = f"import sys, {modules}; sys.exit('ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

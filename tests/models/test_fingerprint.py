@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from ropeway.compute.cpu import _native
-from ropeway.models.loader import load_executor
+from ropeway.models.loading.loader import load_executor
 from tests.support.executor_driver import open_driver
 from tests.support.random_families import edit_json
 

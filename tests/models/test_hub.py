@@ -9,7 +9,7 @@ from tests.support.local_hub import local_hub
 FIND = """
 import sys
 from ropeway.core.errors import ModelLoadError
-from ropeway.models.hub import find_model_folder
+from ropeway.models.loading.hub import find_model_folder
 
 for hub_id in sys.argv[1:]:
     try:

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 from ropeway import GenerationRequest, InferenceEngine
 from ropeway.core.errors import ModelLoadError
 from ropeway.models.language_model import GenerationDefaults
-from ropeway.models.loader import load_executor
+from ropeway.models.loading.loader import load_executor
 from tests.support.random_families import MAX_POSITIONS, VOCAB_SIZE, edit_json
 
 

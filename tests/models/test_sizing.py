@@ -8,8 +8,8 @@ from safetensors.numpy import load_file
 
 from ropeway.compute.cpu.memory_budget import MemoryBudget
 from ropeway.core.errors import ModelLoadError
-from ropeway.models import loader
-from ropeway.models.sizing import Footprint, count_state_slots, size_pool
+from ropeway.models.loading import loader
+from ropeway.models.loading.sizing import Footprint, count_state_slots, size_pool
 from tests.support.random_families import VOCAB_SIZE, edit_json
 
 MIB = 1 << 20

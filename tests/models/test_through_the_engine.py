@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from ropeway import GenerationRequest, InferenceEngine, Priority
-from ropeway.models.loader import load_executor
+from ropeway.models.loading.loader import load_executor
 
 TEXT = random.Random(0).choices(range(5, 256), k=200)
 COMMON = {"max_tokens": 40, "logprobs": 2, "temperature": 1}

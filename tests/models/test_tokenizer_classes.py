@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from ropeway.core.errors import ModelLoadError
 from ropeway.text.tokenizer import Tokenizer
-from tests.gguf.llama_cpp_files import TOKENIZER_MODEL
+from tests.models.gguf.llama_cpp_files import TOKENIZER_MODEL
 from tests.support.tokenizers import byte_level_backend, sentencepiece_backend
 
 TEXTS = [

@@ -9,8 +9,8 @@ import openai
 import orjson
 import pytest
 
-from ropeway.generation.engine import InferenceEngine
-from ropeway.server.generation_service import generation_service
+from ropeway.engine.engine import InferenceEngine
+from ropeway.server.llm.service import generation_service
 from tests.support.fake_executor import TOKENIZER, ScriptedExecutor
 from tests.support.http_server import serving
 

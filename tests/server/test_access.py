@@ -13,8 +13,8 @@ from starlette.routing import Route
 from ropeway import Priority, RopewayError
 from ropeway.server.access import ApiKeys
 from ropeway.server.app import Service, create_app
-from ropeway.server.generation_service import generation_service
-from ropeway.server.tls import Tls
+from ropeway.server.http.tls import Tls
+from ropeway.server.llm.service import generation_service
 from tests.support.http_server import serving
 
 PAGE = "https://app.example"

@@ -5,11 +5,11 @@ import random
 import orjson
 import pytest
 
-from ropeway.server.anthropic.messages import MessagesBody
-from ropeway.server.openai.chat import ChatBody
-from ropeway.server.openai.completions import CompletionBody
-from ropeway.server.openai.responses import ResponsesBody
-from ropeway.server.routes import GENERATING_PATHS
+from ropeway.server.llm.anthropic.messages import MessagesBody
+from ropeway.server.llm.openai.chat import ChatBody
+from ropeway.server.llm.openai.completions import CompletionBody
+from ropeway.server.llm.openai.responses import ResponsesBody
+from ropeway.server.llm.routes import GENERATING_PATHS
 from tests.support.chat_models import CITY, TOOLS, TWO_CALLS, WEATHER, ChatExecutor
 
 ROUNDS = 150

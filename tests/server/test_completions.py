@@ -8,8 +8,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ropeway.core.priority import Priority
 from ropeway.server.access import ANYONE
-from ropeway.server.openai.completions import CompletionBody
-from ropeway.text import grammar
+from ropeway.server.llm.openai.completions import CompletionBody
+from ropeway.text.grammar import matcher as grammar
 from tests.support.fake_executor import TOKENIZER, FakeExecutor, ScriptedExecutor
 from tests.support.tokenizers import sentencepiece_tokenizer
 

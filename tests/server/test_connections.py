@@ -13,7 +13,7 @@ import pytest
 from openai.types import Completion
 
 from ropeway import GenerationRequest
-from ropeway.generation.scheduler import StepScheduler
+from ropeway.engine.scheduling.scheduler import StepScheduler
 from ropeway.server.access import ApiKeys
 from tests.support.fake_executor import RAISES, TOKENIZER, ScriptedExecutor
 from tests.support.http_server import wait_until
@@ -270,7 +270,7 @@ def test_a_closed_engine_fails_health_and_requests(start_server, executor):
 def test_a_waiting_stream_is_kept_alive(
     start_server, executor, monkeypatch, max_in_flight, route, keep_alive, end
 ):
-    monkeypatch.setattr("ropeway.server.answer.KEEP_ALIVE_INTERVAL_S", 0.01)
+    monkeypatch.setattr("ropeway.server.llm.answer.KEEP_ALIVE_INTERVAL_S", 0.01)
     server = start_server(executor, max_in_flight=max_in_flight)
     messages = [{"role": "user", "content": "red"}]
     body = {"stream": True, "input" if route == "responses" else "messages": messages}

@@ -6,9 +6,10 @@ import zlib
 import orjson
 import pytest
 
-from ropeway.server import connection, http_server
-from ropeway.server.connection import MAX_HEAD_BYTES
-from ropeway.server.json_io import MAX_BODY_BYTES, MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
+from ropeway.server import http_server
+from ropeway.server.http import connection
+from ropeway.server.http.connection import MAX_HEAD_BYTES
+from ropeway.server.http.json_io import MAX_BODY_BYTES, MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
 from tests.support.fake_executor import TOKENIZER, ScriptedExecutor
 from tests.support.http_server import wait_until
 
@@ -124,8 +125,8 @@ def test_a_client_that_reads_nothing_is_dropped(start_server, impatient):
 
 
 def test_a_reader_that_is_far_behind_is_told_why_its_stream_ends(start_server, monkeypatch):
-    monkeypatch.setattr("ropeway.server.answer.MAX_UNREAD_CHUNKS", 10)
-    monkeypatch.setattr("ropeway.server.answer.KEEP_ALIVE_INTERVAL_S", 0.01)
+    monkeypatch.setattr("ropeway.server.llm.answer.MAX_UNREAD_CHUNKS", 10)
+    monkeypatch.setattr("ropeway.server.llm.answer.KEEP_ALIVE_INTERVAL_S", 0.01)
     server = start_wordy_server(start_server)
     body = {"prompt": "red", "stream": True, "max_tokens": 60_000}
     with server.http.stream("POST", TEXT, json=body) as response:

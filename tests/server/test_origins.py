@@ -5,7 +5,7 @@ import pytest
 
 from ropeway.server.access import ApiKeys
 from ropeway.server.app import Service, create_app
-from ropeway.server.generation_service import generation_service
+from ropeway.server.llm.service import generation_service
 from tests.support.http_server import serving
 
 PAGE = "https://elsewhere.example"

@@ -6,7 +6,7 @@ import pytest
 
 from ropeway import GenerationRequest, InferenceEngine
 from tests.support.fake_executor import FakeExecutor
-from tests.support.kserve_in_process import LANGUAGE_MODEL, kserve
+from tests.support.triton_in_process import LANGUAGE_MODEL, kserve
 
 CHAT = [{"role": "user", "content": "red"}]
 

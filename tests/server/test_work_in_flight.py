@@ -10,12 +10,12 @@ import orjson
 import pytest
 
 from ropeway.core.errors import ExecutionError
-from ropeway.server import routes
-from ropeway.server.json_io import parse_body
+from ropeway.server.http.json_io import parse_body
+from ropeway.server.llm import routes
 from tests.support.http_server import wait_until
 
 BODY = b'{"prompt": "red"}'
-BUDGET = "ropeway.server.request_budget"
+BUDGET = "ropeway.server.http.request_budget"
 
 
 def test_large_bodies_are_prepared_one_at_a_time_and_small_ones_pass_them(server, monkeypatch):
@@ -87,7 +87,7 @@ def test_a_large_body_of_too_many_parts_is_never_parsed_by_the_server(server, mo
 
 
 def test_a_response_that_is_written_in_pieces_is_the_same():
-    from ropeway.server.json_io import large_json_response
+    from ropeway.server.http.json_io import large_json_response
 
     logprobs = {"content": [{"top": [1.5, None]}] * 1025, "few": [[], {}], "none": []}
     content = {"choices": [{"logprobs": logprobs, 'é"': {}}] * 2, "ids": list(range(1024))}
@@ -95,7 +95,7 @@ def test_a_response_that_is_written_in_pieces_is_the_same():
 
 
 def test_a_worker_process_that_dies_fails_one_call():
-    from ropeway.server.worker_process import WorkerProcess
+    from ropeway.server.http.worker_process import WorkerProcess
 
     worker = WorkerProcess()
     with pytest.raises(ExecutionError, match="status 3"):

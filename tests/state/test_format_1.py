@@ -11,7 +11,7 @@ from ropeway import InferenceEngine
 from ropeway.server.access import ApiKeys
 from ropeway.storage.directory import StateDirectory
 from tests.support.fake_executor import TOKENIZER, ScriptedExecutor
-from tests.support.kserve_in_process import LANGUAGE_MODEL, kserve
+from tests.support.triton_in_process import LANGUAGE_MODEL, kserve
 
 SAVED = Path(__file__).parents[1] / "data/state-format-1"
 RESPONSE_ID = "resp_690fb00c59f44ae598c0b3d887d8551f"

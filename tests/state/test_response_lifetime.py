@@ -12,7 +12,7 @@ import orjson
 import pytest
 
 from ropeway import InferenceEngine
-from ropeway.server.generation_service import generation_service
+from ropeway.server.llm.service import generation_service
 from ropeway.storage import files
 from ropeway.storage.directory import StateDirectory
 from tests.support.fake_executor import TOKENIZER, ScriptedExecutor

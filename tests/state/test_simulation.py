@@ -17,17 +17,17 @@ import pytest
 from onnx import TensorProto, helper
 
 from ropeway.core.errors import EngineClosedError
-from ropeway.sequences.errors import UnknownSequenceError
-from ropeway.sequences.repository import Repository
-from ropeway.sequences.request import Request
-from ropeway.sequences.settings import RepositorySettings
-from ropeway.sequences.tensors import from_array, to_array
 from ropeway.server.access import ANYONE, ApiKeys
-from ropeway.server.kserve.callers import submit_as
-from ropeway.server.response_store import ResponseStore
+from ropeway.server.triton.callers import submit_as
+from ropeway.serving.response_store import ResponseStore
 from ropeway.storage import files
 from ropeway.storage.directory import StateDirectory
 from ropeway.storage.errors import StorageError
+from ropeway.tensor_models.errors import UnknownSequenceError
+from ropeway.tensor_models.repository import Repository
+from ropeway.tensor_models.request import Request
+from ropeway.tensor_models.settings import RepositorySettings
+from ropeway.tensor_models.tensors import from_array, to_array
 
 KEY_SETS = [[], ["k1"], ["k2"], ["k1", "k2"], ["k2", "k3", "k1"]]
 IDS = [1, 2, "1", "long" * 32]

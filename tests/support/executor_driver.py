@@ -5,7 +5,7 @@ import random
 import numpy as np
 
 from ropeway.compute.batch import NO_PAGE, NO_SLOT, SAMPLE, Batch, Sampling, Segment
-from ropeway.models.loader import load_executor
+from ropeway.models.loading.loader import load_executor
 
 
 def open_driver(model, **options):

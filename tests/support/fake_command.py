@@ -7,7 +7,7 @@ whose tokens include `HELD`.
 import os
 
 from ropeway.cli.main import main
-from ropeway.generation.engine import InferenceEngine
+from ropeway.engine.engine import InferenceEngine
 from tests.support.fake_executor import TOKENIZER, ScriptedExecutor
 
 HELD = 99

@@ -10,9 +10,9 @@ from tokenizers import pre_tokenizers
 from ropeway.compute.batch import Batch, Sampling
 from ropeway.compute.cpu.executor import CpuProgram
 from ropeway.compute.cpu.machine import open_cpu
-from ropeway.models.gguf.checkpoint import GgufCheckpoint
-from ropeway.models.loader import load_executor
-from ropeway.models.registry import record_program
+from ropeway.models.checkpoint.gguf.checkpoint import GgufCheckpoint
+from ropeway.models.families.registry import record_program
+from ropeway.models.loading.loader import load_executor
 from tests.support.kernel_rig import noise, segment
 
 Type = gguf.GGMLQuantizationType

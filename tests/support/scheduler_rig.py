@@ -6,15 +6,15 @@ from concurrent.futures import Future
 from ropeway import GenerationRequest, RequestAbortedError, RequestHandle
 from ropeway.compute.batch import NO_PAGE, NO_SLOT
 from ropeway.core.channel import Channel
-from ropeway.generation.disk_tier import DiskTier
-from ropeway.generation.kv_cache import KVCache
-from ropeway.generation.masking import Masker
-from ropeway.generation.preparation import prepare_request
-from ropeway.generation.runner import TickRunner
-from ropeway.generation.scheduler import StepScheduler
-from ropeway.generation.settings import EngineSettings
-from ropeway.generation.transcript import TokenTranscript
-from ropeway.generation.transfers import Holding
+from ropeway.engine.cache.disk_tier import DiskTier
+from ropeway.engine.cache.kv_cache import KVCache
+from ropeway.engine.cache.transfers import Holding
+from ropeway.engine.output import TokenTranscript
+from ropeway.engine.preparation import prepare_request
+from ropeway.engine.runner import TickRunner
+from ropeway.engine.scheduling.masking import Masker
+from ropeway.engine.scheduling.scheduler import StepScheduler
+from ropeway.engine.settings import EngineSettings
 from tests.support.fake_executor import FakeExecutor
 
 

@@ -5,13 +5,13 @@ from pathlib import Path
 import numpy as np
 from google.protobuf import text_format
 
-from ropeway.sequences.config.checks import check_config
-from ropeway.sequences.config.messages import ModelConfig
-from ropeway.sequences.config.reading import fill_defaults
-from ropeway.sequences.request import Request, Response
-from ropeway.sequences.scheduling.sequence_scheduler import SequenceScheduler
-from ropeway.sequences.scheduling.stateless_scheduler import StatelessScheduler
-from ropeway.sequences.tensors import from_array, to_array
+from ropeway.tensor_models.config.checks import check_config
+from ropeway.tensor_models.config.messages import ModelConfig
+from ropeway.tensor_models.config.reading import fill_defaults
+from ropeway.tensor_models.request import Request, Response
+from ropeway.tensor_models.scheduling.sequence_scheduler import SequenceScheduler
+from ropeway.tensor_models.scheduling.stateless_scheduler import StatelessScheduler
+from ropeway.tensor_models.tensors import from_array, to_array
 
 CONTROLS = """control_input [
   { name: "START" control [{ kind: CONTROL_SEQUENCE_START int32_false_true: [0, 1] }] },

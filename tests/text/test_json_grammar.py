@@ -11,9 +11,9 @@ from itertools import permutations
 import pytest
 
 from ropeway import Constraint, InvalidRequestError
-from ropeway.text.grammar import compile_constraint
-from ropeway.text.reply_format import CallFormat, ReplyFormat, Thinking
-from ropeway.text.reply_grammar import reply_constraint
+from ropeway.chat.reply_format import CallFormat, ReplyFormat, Thinking
+from ropeway.chat.reply_grammar import reply_constraint
+from ropeway.text.grammar.matcher import compile_constraint
 from tests.support.tokenizers import byte_level_tokenizer
 
 TOKENIZER = byte_level_tokenizer()

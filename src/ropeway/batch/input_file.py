@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ropeway.core.errors import RopewayError
-from ropeway.server.json_io import MAX_BODY_BYTES
+from ropeway.server.http.json_io import MAX_BODY_BYTES
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,13 +11,13 @@ import orjson
 from ropeway.batch.input_file import Line
 from ropeway.core.errors import ExecutionError, InvalidRequestError, RopewayError
 from ropeway.core.results import GenerationResult
-from ropeway.generation.bulk import GenerationHandle
-from ropeway.server.answer import AnswerWriter
+from ropeway.engine.bulk import GenerationHandle
 from ropeway.server.errors import refusal, status_and_code
-from ropeway.server.json_io import MAX_BODY_BYTES, check_nesting
-from ropeway.server.openai.errors import error_body
-from ropeway.server.routes import GENERATING_PATHS, prepare_exchange
-from ropeway.server.served_model import ServedModel
+from ropeway.server.http.json_io import MAX_BODY_BYTES, check_nesting
+from ropeway.server.llm.answer import AnswerWriter
+from ropeway.server.llm.openai.errors import error_body
+from ropeway.server.llm.routes import GENERATING_PATHS, prepare_exchange
+from ropeway.server.llm.served_model import ServedModel
 
 _Json = dict[str, Any]
 

@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import BadParameter, Option
 
 from ropeway.server.access import ApiKeys
-from ropeway.server.tls import Tls
+from ropeway.server.http.tls import Tls
 
 _log = logging.getLogger(__name__)
 

@@ -8,14 +8,14 @@ from typer import Argument, BadParameter, Option, echo
 
 from ropeway.cli import options
 from ropeway.core.errors import RopewayError
-from ropeway.generation.settings import DEFAULT_SPECULATION, EngineSettings
+from ropeway.engine.settings import DEFAULT_SPECULATION, EngineSettings
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from ropeway.batch.input_file import Line
     from ropeway.batch.output_file import OutputFile
-    from ropeway.server.served_model import ServedModel
+    from ropeway.server.llm.served_model import ServedModel
 
 
 def batch(
@@ -46,8 +46,8 @@ def batch(
 
     from ropeway.batch.input_file import count_requests, read_lines
     from ropeway.batch.output_file import OutputFile
-    from ropeway.generation.engine import InferenceEngine
-    from ropeway.server.served_model import ServedModel
+    from ropeway.engine.engine import InferenceEngine
+    from ropeway.server.llm.served_model import ServedModel
 
     try:
         total = count_requests(input_path)

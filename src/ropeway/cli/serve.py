@@ -6,9 +6,9 @@ from typing import Annotated
 from typer import Argument, BadParameter, Context, Option
 
 from ropeway.cli import access, cluster, options, repository
-from ropeway.generation.settings import DEFAULT_SPECULATION, EngineSettings
-from ropeway.sequences.settings import RepositorySettings
+from ropeway.engine.settings import DEFAULT_SPECULATION, EngineSettings
 from ropeway.server.settings import ModelSettings, ServerSettings
+from ropeway.tensor_models.settings import RepositorySettings
 
 
 def serve(

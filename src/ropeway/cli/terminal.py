@@ -10,10 +10,10 @@ from typer import Argument, BadParameter, Option, secho
 from ropeway.cli import options
 from ropeway.core.errors import ContextLengthError, RopewayError
 from ropeway.core.request import GenerationRequest
-from ropeway.generation.settings import DEFAULT_SPECULATION
+from ropeway.engine.settings import DEFAULT_SPECULATION
 
 if TYPE_CHECKING:
-    from ropeway.generation.engine import InferenceEngine
+    from ropeway.engine.engine import InferenceEngine
 
 
 def generate(
@@ -101,7 +101,7 @@ def _load(
     kv_cache_tokens: int | None,
     max_model_len: int | None,
 ) -> "InferenceEngine":
-    from ropeway.generation.engine import InferenceEngine
+    from ropeway.engine.engine import InferenceEngine
 
     return InferenceEngine.from_pretrained(
         model,

@@ -21,7 +21,7 @@ from ropeway.cluster.router import limits_of, open_state_directory, router_servi
 from ropeway.cluster.scale import Scale
 from ropeway.server.app import create_app
 from ropeway.server.gate import Gate
-from ropeway.server.listener import is_loopback_host
+from ropeway.server.http.listener import is_loopback_host
 from ropeway.server.origins import AllowedHosts, guard_origins
 from ropeway.server.settings import ServerSettings
 from ropeway.server.startup import claim, require_guard

@@ -21,7 +21,7 @@ from ropeway.core.errors import (
     ExecutionError,
     RopewayError,
 )
-from ropeway.generation.settings import EngineSettings
+from ropeway.engine.settings import EngineSettings
 
 if TYPE_CHECKING:
     from ray.serve.handle import DeploymentHandle

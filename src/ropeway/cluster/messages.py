@@ -10,8 +10,8 @@ from ropeway.core.errors import RopewayError
 from ropeway.core.request import GenerationRequest
 from ropeway.core.results import GenerationResult, TokenChunk
 from ropeway.models.language_model import LanguageModel
-from ropeway.sequences.request import Response, SequenceId
-from ropeway.sequences.statistics import Timing
+from ropeway.tensor_models.request import Response, SequenceId
+from ropeway.tensor_models.statistics import Timing
 
 ModelKey = tuple[str, str]
 """A name and a version."""

@@ -15,11 +15,11 @@ from ropeway.core.errors import EngineClosedError, ExecutionError, RequestAborte
 from ropeway.core.handle import RequestHandle
 from ropeway.core.request import GenerationRequest
 from ropeway.core.results import GenerationResult
-from ropeway.generation.bulk import GenerationHandle
-from ropeway.generation.engine import InferenceEngine
-from ropeway.generation.intake import GenerationChannel
-from ropeway.generation.preparation import prepare_request
-from ropeway.generation.sequence import GenerationSequence
+from ropeway.engine.bulk import GenerationHandle
+from ropeway.engine.engine import InferenceEngine
+from ropeway.engine.preparation import prepare_request
+from ropeway.engine.scheduling.base import GenerationChannel
+from ropeway.engine.sequence import GenerationSequence
 from ropeway.models.language_model import LanguageModel
 
 logger = logging.getLogger(__name__)

@@ -11,12 +11,12 @@ from ropeway.cluster.fleet import MAX_ATTEMPTS, Fleet, Member, ReplicaLostError
 from ropeway.cluster.messages import Abandon, Infer, Inferred, Listing, ModelState
 from ropeway.cluster.placement import remember
 from ropeway.core.errors import EngineClosedError, RopewayError
-from ropeway.sequences.errors import UnknownSequenceError
-from ropeway.sequences.model import Model
-from ropeway.sequences.request import Request, Response, SequenceId
-from ropeway.sequences.scheduling.scheduler import cancelled_error
-from ropeway.sequences.signature import Signature
-from ropeway.sequences.tensors import Tensors
+from ropeway.tensor_models.errors import UnknownSequenceError
+from ropeway.tensor_models.model import Model
+from ropeway.tensor_models.request import Request, Response, SequenceId
+from ropeway.tensor_models.scheduling.scheduler import cancelled_error
+from ropeway.tensor_models.signature import Signature
+from ropeway.tensor_models.tensors import Tensors
 
 MAX_SEQUENCES = 1_000_000
 """Replicas let idle sequences expire unseen, so the longest idle are forgotten past this."""

@@ -7,9 +7,9 @@ from dataclasses import replace
 from ropeway.cluster.fleet import Fleet, ReplicaLostError
 from ropeway.cluster.messages import Catalogue, Control, Report
 from ropeway.cluster.remote_model import RemoteModel
-from ropeway.sequences.model import Model
-from ropeway.sequences.repository import Repository
-from ropeway.sequences.settings import RepositorySettings
+from ropeway.tensor_models.model import Model
+from ropeway.tensor_models.repository import Repository
+from ropeway.tensor_models.settings import RepositorySettings
 
 
 class RemoteRepository(Repository):

@@ -17,20 +17,20 @@ from ropeway.cluster import messages
 from ropeway.cluster.node_share import memory_share_bytes
 from ropeway.compute.cpu.memory_budget import PROCESS_MEMORY
 from ropeway.core.errors import EngineClosedError, RopewayError
-from ropeway.generation.engine import InferenceEngine
+from ropeway.engine.engine import InferenceEngine
 from ropeway.models.language_model import LanguageModel
-from ropeway.sequences.model import Model
-from ropeway.sequences.repository import Repository
-from ropeway.sequences.request import Request, Response
-from ropeway.sequences.statistics import Timing
 from ropeway.server.dashboard.routes import dashboard_routes
 from ropeway.server.dashboard.timeline import timeline
-from ropeway.server.engine_metrics import EngineCollector
-from ropeway.server.kserve.metrics import RepositoryCollector
+from ropeway.server.llm.metrics import EngineCollector
 from ropeway.server.request_log import request_log
 from ropeway.server.settings import ModelSettings, ServerSettings
+from ropeway.server.triton.metrics import RepositoryCollector
 from ropeway.storage.directory import StateDirectory
 from ropeway.storage.errors import DirectoryInUseError
+from ropeway.tensor_models.model import Model
+from ropeway.tensor_models.repository import Repository
+from ropeway.tensor_models.request import Request, Response
+from ropeway.tensor_models.statistics import Timing
 
 logger = logging.getLogger(__name__)
 

@@ -18,14 +18,14 @@ from ropeway.cluster.fleet import Fleet
 from ropeway.cluster.messages import Describe, Description, ShowDashboard
 from ropeway.cluster.remote_engine import RemoteEngine
 from ropeway.cluster.remote_repository import RemoteRepository
-from ropeway.generation.settings import EngineSettings
+from ropeway.engine.settings import EngineSettings
 from ropeway.server.app import Service
-from ropeway.server.kserve.protocol import protocol_service
-from ropeway.server.kserve.service import ServedEngine
-from ropeway.server.response_store import ResponseStore
-from ropeway.server.routes import model_routes
-from ropeway.server.served_model import ServedModel
+from ropeway.server.llm.routes import model_routes
+from ropeway.server.llm.served_model import ServedModel
 from ropeway.server.settings import ServerSettings
+from ropeway.server.triton.protocol import protocol_service
+from ropeway.server.triton.service import ServedEngine
+from ropeway.serving.response_store import ResponseStore
 from ropeway.storage.directory import StateDirectory
 
 if TYPE_CHECKING:

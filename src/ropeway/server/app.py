@@ -14,11 +14,11 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import Scope
 
 from ropeway.core.errors import RopewayError
-from ropeway.server.anthropic import errors as anthropic_errors
 from ropeway.server.dashboard.routes import dashboard_routes
 from ropeway.server.errors import error_headers, public_message, status_and_code
-from ropeway.server.json_io import json_response
-from ropeway.server.openai import errors as openai_errors
+from ropeway.server.http.json_io import json_response
+from ropeway.server.llm.anthropic import errors as anthropic_errors
+from ropeway.server.llm.openai import errors as openai_errors
 from ropeway.server.request_log import id_headers, log_refusal
 
 

@@ -9,7 +9,7 @@ from ropeway.core.errors import EngineClosedError
 from ropeway.server.access import ApiKeys, AuthenticationError
 from ropeway.server.app import error_response
 from ropeway.server.dashboard.page import page_response
-from ropeway.server.json_io import json_response
+from ropeway.server.http.json_io import json_response
 
 _STATES_THAT_PASS = {
     "/health": ("ok",),

@@ -13,11 +13,11 @@ import uvicorn
 
 from ropeway.server.access import ApiKeys
 from ropeway.server.app import Service, create_app
-from ropeway.server.connection import MAX_SILENCE_S, LimitedConnection
 from ropeway.server.gate import Gate
-from ropeway.server.listener import address_of
+from ropeway.server.http.connection import MAX_SILENCE_S, LimitedConnection
+from ropeway.server.http.listener import address_of
+from ropeway.server.http.tls import Tls
 from ropeway.server.origins import AllowedHosts, guard_origins
-from ropeway.server.tls import Tls
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from starlette.types import Scope
 from ropeway.server.errors import status_and_code
 
 if TYPE_CHECKING:
-    from ropeway.generation.activity import Activity, Trace
+    from ropeway.engine.telemetry.activity import Activity, Trace
 
 logger = logging.getLogger("ropeway.requests")
 

@@ -5,13 +5,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ropeway.generation.settings import DEFAULT_SPECULATION, EngineSettings
-from ropeway.sequences.settings import RepositorySettings
+from ropeway.engine.settings import DEFAULT_SPECULATION, EngineSettings
 from ropeway.server.access import ApiKeys
-from ropeway.server.tls import Tls
+from ropeway.server.http.tls import Tls
+from ropeway.tensor_models.settings import RepositorySettings
 
 if TYPE_CHECKING:
-    from ropeway.generation.engine import InferenceEngine
+    from ropeway.engine.engine import InferenceEngine
 
 Address = tuple[str, int]
 
@@ -31,7 +31,7 @@ class ModelSettings:
     engine: EngineSettings = field(default_factory=EngineSettings)
 
     def load(self, **overrides: Any) -> "InferenceEngine":
-        from ropeway.generation.engine import InferenceEngine
+        from ropeway.engine.engine import InferenceEngine
 
         arguments = asdict(self)
         arguments |= arguments.pop("engine") | overrides

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ropeway.core.errors import RopewayError
-from ropeway.server.listener import address_of, allow_many_connections, is_loopback, listen
+from ropeway.server.http.listener import address_of, allow_many_connections, is_loopback, listen
 from ropeway.server.settings import Address, ServerSettings
 
 if TYPE_CHECKING:
@@ -63,12 +63,12 @@ def load_services(
     metrics_listener: socket.socket | None = None,
 ) -> "list[Service]":
     """Loads the models. Close `resources` once the services' lifespans have ended."""
-    from ropeway.server.kserve.service import ServedEngine, repository_service
+    from ropeway.server.triton.service import ServedEngine, repository_service
 
     directory = _open_state_directory(settings, resources)
     services, served = [], None
     if model := settings.language_model:
-        from ropeway.server.generation_service import generation_service
+        from ropeway.server.llm.service import generation_service
 
         engine = resources.enter_context(
             model.load(state_dir=settings.state_dir, state_dir_size=settings.state_dir_size)

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 import tokenizers
 
+from ropeway.chat.reply_format import Thinking, thinking_after
+from ropeway.chat.tool_prompt import fit_tools
 from ropeway.core.errors import ContextLengthError, InvalidRequestError
 from ropeway.text.long_text import encode_ids
-from ropeway.text.reply_format import Thinking, thinking_after
 from ropeway.text.tokenizer_files import read_tokenizer_files
-from ropeway.text.tool_prompt import fit_tools
 
 if TYPE_CHECKING:
-    from ropeway.text.chat_template import ChatTemplate
+    from ropeway.chat.template import ChatTemplate
 
 _QUICKLY_TOKENIZED_LENGTH = 100_000  # Characters; less is not worth a scan of the vocabulary.
 _TURN_OPENING_TOKENS = 16  # Enough to hold a marker that is spelled out a byte at a time.
@@ -105,7 +105,7 @@ class Tokenizer:
         `add_generation_prompt`. `fits_tools` puts tools and calls in a format that replies are
         parsed for, even if the template has another.
         """
-        from ropeway.text.chat_template import plain_messages  # Jinja is slow to import.
+        from ropeway.chat.template import plain_messages  # Jinja is slow to import.
 
         plain = self._template(tools).stamp_replies(plain_messages(messages))
         if fits_tools:
@@ -128,7 +128,7 @@ class Tokenizer:
         self, chat_ids: Sequence[int], messages: Sequence[Mapping[str, Any]], *, is_continued: bool
     ) -> Thinking:
         """Whether the reply begins with reasoning. `chat_ids` are those of `messages`."""
-        from ropeway.text.chat_template import plain_messages
+        from ropeway.chat.template import plain_messages
 
         if is_continued:
             prompt_end = plain_messages(messages[-1:])[0]["content"]
@@ -160,7 +160,7 @@ class Tokenizer:
         return max(map(len, self._backend.get_vocab()))
 
     def _template(self, tools: Sequence[object] | None) -> "ChatTemplate":
-        from ropeway.text.chat_template import ChatTemplate
+        from ropeway.chat.template import ChatTemplate
 
         source = self.tool_template if tools else self.chat_template
         if source is None:

@@ -9,7 +9,7 @@ import pytest
 import yaml
 from tritonclient import http
 
-from ropeway.server.listener import listen
+from ropeway.server.http.listener import listen
 from tests.support.http_server import wait_until
 from tests.support.ray_nodes import running_replicas, serve_client
 from tests.support.repository_server import Client

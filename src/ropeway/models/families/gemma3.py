@@ -1,10 +1,10 @@
 """Gemma 3's language model: mostly windowed layers, with a norm on either side of each block."""
 
 from ropeway.compute.program import Program
-from ropeway.models.checkpoint import Checkpoint
-from ropeway.models.config import Config
-from ropeway.models.decoder import Decoder
-from ropeway.models.layers import ACTIVATIONS
+from ropeway.models.checkpoint.config import Config
+from ropeway.models.checkpoint.folder import Checkpoint
+from ropeway.models.families.decoder import Decoder
+from ropeway.models.families.layers import ACTIVATIONS
 
 _DEFAULTS = {
     "vocab_size": 262_208,

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from ropeway.compute.program import Matrix, Norm, Program
-from ropeway.models.checkpoint import Checkpoint
-from ropeway.models.layers import ACTIVATIONS, embedding_and_head
+from ropeway.models.checkpoint.folder import Checkpoint
+from ropeway.models.families.layers import ACTIVATIONS, embedding_and_head
 
 
 def build(checkpoint: Checkpoint) -> Program:

@@ -1,9 +1,9 @@
 """LFM2: gated short convolutions, with attention in some layers."""
 
 from ropeway.compute.program import Matrix, Norm, Program
-from ropeway.models.checkpoint import Checkpoint
-from ropeway.models.config import Config
-from ropeway.models.decoder import Decoder
+from ropeway.models.checkpoint.config import Config
+from ropeway.models.checkpoint.folder import Checkpoint
+from ropeway.models.families.decoder import Decoder
 
 _ATTENDS = {"conv": False, "full_attention": True}
 

@@ -1,8 +1,8 @@
 """Llama, and the many models saved in its layout."""
 
 from ropeway.compute.program import Program
-from ropeway.models.checkpoint import Checkpoint
-from ropeway.models.decoder import Decoder
+from ropeway.models.checkpoint.folder import Checkpoint
+from ropeway.models.families.decoder import Decoder
 
 _DEFAULTS = {
     "vocab_size": 32000,

@@ -1,8 +1,8 @@
 """Mistral: Llama with one sliding window, or none, for all its layers."""
 
 from ropeway.compute.program import Program
-from ropeway.models.checkpoint import Checkpoint
-from ropeway.models.decoder import Decoder
+from ropeway.models.checkpoint.folder import Checkpoint
+from ropeway.models.families.decoder import Decoder
 
 _DEFAULTS = {
     "vocab_size": 32000,

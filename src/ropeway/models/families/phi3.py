@@ -1,10 +1,10 @@
 """Phi-3 and Phi-4: Llama with its matrices saved stacked, partial rotation and LongRoPE."""
 
 from ropeway.compute.program import Program
-from ropeway.models.checkpoint import Checkpoint
-from ropeway.models.config import Config
-from ropeway.models.decoder import Decoder
-from ropeway.models.rope import declared_rope
+from ropeway.models.checkpoint.config import Config
+from ropeway.models.checkpoint.folder import Checkpoint
+from ropeway.models.families.decoder import Decoder
+from ropeway.models.families.rope import declared_rope
 
 _DEFAULTS = {
     "vocab_size": 32064,

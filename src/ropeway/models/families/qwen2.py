@@ -1,8 +1,8 @@
 """Qwen2 and Qwen2.5: Llama with biases on queries, keys and values."""
 
 from ropeway.compute.program import Program
-from ropeway.models.checkpoint import Checkpoint
-from ropeway.models.decoder import Decoder
+from ropeway.models.checkpoint.folder import Checkpoint
+from ropeway.models.families.decoder import Decoder
 
 DEFAULTS = {
     "vocab_size": 151_936,

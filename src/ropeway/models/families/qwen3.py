@@ -1,9 +1,9 @@
 """Qwen3: Llama with a norm on each query and key head."""
 
 from ropeway.compute.program import Program
-from ropeway.models.checkpoint import Checkpoint
-from ropeway.models.decoder import Decoder
+from ropeway.models.checkpoint.folder import Checkpoint
 from ropeway.models.families import qwen2
+from ropeway.models.families.decoder import Decoder
 
 
 def build(checkpoint: Checkpoint) -> Program:

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from ropeway.compute.program import Experts, Matrix, Program, Weight
-from ropeway.models.checkpoint import Checkpoint
-from ropeway.models.decoder import Decoder
+from ropeway.models.checkpoint.folder import Checkpoint
+from ropeway.models.families.decoder import Decoder
 
 _DEFAULTS = {
     "vocab_size": 151_936,

@@ -1,8 +1,8 @@
 """SmolLM3: Llama in which some layers have no rotary positions."""
 
 from ropeway.compute.program import Program
-from ropeway.models.checkpoint import Checkpoint
-from ropeway.models.decoder import Decoder
+from ropeway.models.checkpoint.folder import Checkpoint
+from ropeway.models.families.decoder import Decoder
 
 _DEFAULTS = {
     "vocab_size": 128_256,

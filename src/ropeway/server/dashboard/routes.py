@@ -12,7 +12,7 @@ from starlette.routing import Route
 
 from ropeway.core.errors import InvalidRequestError
 from ropeway.server.dashboard.page import page_response
-from ropeway.server.json_io import json_response
+from ropeway.server.http.json_io import json_response
 
 
 def dashboard_routes(

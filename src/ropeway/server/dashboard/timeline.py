@@ -3,8 +3,8 @@
 import time
 from itertools import takewhile
 
-from ropeway.generation.activity import Phase, Trace
-from ropeway.generation.engine import InferenceEngine
+from ropeway.engine.engine import InferenceEngine
+from ropeway.engine.telemetry.activity import Phase, Trace
 from ropeway.server.request_log import summary
 
 WAITING_LANES = 32  # A full queue has a thousand, all alike, and the gauges count them.

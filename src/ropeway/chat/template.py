@@ -1,0 +1,216 @@
+"""Renders a conversation with a model's Jinja template, in the dialect that transformers set."""
+
+import json
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+import tokenizers
+
+from ropeway.chat.control_tokens import STAMP, ControlTokens, unstamped
+from ropeway.chat.tool_prompt import fit_tools
+from ropeway.core.errors import InvalidRequestError
+
+_Message = dict[str, Any]
+_Tools = Sequence[Mapping[str, Any]]
+
+# No message holds these, and no filter alters digits.
+_MARK_START, _MARK_END = (f"{secrets.randbits(64):020}" for _ in range(2))
+_STAMP_IN_ASCII = json.dumps(STAMP).strip('"')
+
+
+class ChatTemplate:
+    """A template, compiled for one tokenizer. Its methods raise `InvalidRequestError`."""
+
+    def __init__(
+        self, source: str, backend: tokenizers.Tokenizer, named_tokens: Mapping[str, str]
+    ) -> None:
+        self._source = source
+        environment = _environment()
+        with _blaming_template():
+            tree = environment.parse(source)
+            literals = list(_literals(tree))
+            texts = {getattr(node, field) for node, field in literals}
+            self.control_tokens = ControlTokens(backend, named_tokens, texts)
+            for node, field in literals:
+                setattr(node, field, self.control_tokens.stamp_literal(getattr(node, field)))
+            self._template = environment.from_string(tree)
+        # Each render copies these, which is slow for the `ChainMap` that Jinja keeps them in.
+        self._template.globals = dict(self._template.globals)
+
+    def stamp_replies(self, messages: list[_Message]) -> list[_Message]:
+        """Do this before calls are written into contents, or their arguments would be stamped."""
+        stamp = self.control_tokens.stamp_reply
+        return [
+            {**m, "content": stamp(m["content"])} if m["role"] == "assistant" else m
+            for m in messages
+        ]
+
+    def render(
+        self,
+        messages: list[_Message],
+        arguments: Mapping[str, Any],
+        *,
+        tools: _Tools | None,
+        continue_final_message: bool,
+        add_generation_prompt: bool,
+    ) -> str:
+        """The prompt for the assistant's next turn, with its control tokens stamped."""
+        if tools and "tools" not in self._source:
+            messages, tools = fit_tools(self._source, messages, tools)
+        tidy = self.control_tokens.without_idle_stamps
+        messages = [
+            {**m, "content": tidy(m["content"])} if STAMP in m["content"] else m for m in messages
+        ]
+        variables = {
+            "documents": None,
+            **self.control_tokens.variables,
+            **arguments,
+            "tools": tools or None,
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
+        }
+        render = _render_open_ended if continue_final_message else _render
+        text = render(self._template, messages, variables)
+        _check_none_dropped(self._template, messages, variables)
+        return text
+
+
+def plain_messages(messages: Sequence[Mapping[str, Any]]) -> list[_Message]:
+    """Copies of the messages, each with its content as one string."""
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise InvalidRequestError("`messages` must be a list of at least one message.", "messages")
+    return [_plain_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+
+
+def _render_open_ended(
+    template: jinja2.Template, messages: list[_Message], variables: Mapping[str, Any]
+) -> str:
+    """Cuts off what follows the last message's content, trimmed if the template trims it."""
+    *earlier, last = messages
+    marked = {**last, "content": f"{last['content']}{_MARK_END} "}
+    text, found, rest = _render(template, [*earlier, marked], variables).rpartition(_MARK_END)
+    if not found:
+        raise InvalidRequestError(
+            "The model's chat template leaves out the last message, so it can't be continued.",
+            "continue_final_message",
+        )
+    return text if rest.startswith(" ") else text.rstrip()
+
+
+def _plain_message(message: object, field: str) -> _Message:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise InvalidRequestError(f"`{field}` must be an object with a `role`.", field)
+    content = message.get("content")
+    field += ".content"
+    if isinstance(content, list | tuple):
+        content = "\n".join(_part_text(part, f"{field}[{i}]") for i, part in enumerate(content))
+    elif content is None and message["role"] == "assistant":
+        content = ""
+    elif not isinstance(content, str):
+        raise InvalidRequestError(f"`{field}` must be a string or a list of text parts.", field)
+    return {**message, "content": content}
+
+
+def _part_text(part: object, field: str) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": str(kind)} if kind != "text":
+            problem = f"has the type {kind!r}, but this model reads only text"
+        case _:
+            problem = 'must have the form {"type": "text", "text": "..."}'
+    raise InvalidRequestError(f"`{field}` {problem}.", field)
+
+
+def _check_none_dropped(
+    template: jinja2.Template, messages: list[_Message], variables: Mapping[str, Any]
+) -> None:
+    """Many templates skip a role that they don't know, so mark each message and look for it.
+
+    Searching for the content itself would miss a short message that also occurs elsewhere, and
+    would blame templates that rightly trim it, or cut the reasoning from its front.
+    """
+    marked = [_marked(m, f"{_MARK_START}{i}{_MARK_END}") for i, m in enumerate(messages)]
+    after_marks = _render(template, marked, variables).split(_MARK_START)[1:]
+    found = {text.partition(_MARK_END)[0] for text in after_marks}
+    for index, message in enumerate(messages):
+        if marked[index] is not message and str(index) not in found:
+            field = f"messages[{index}]"
+            raise InvalidRequestError(
+                f"The model's chat template would leave out `{field}`: it has no place for a "
+                f"{message['role']!r} message like this one.",
+                field,
+            )
+
+
+def _marked(message: _Message, mark: str) -> _Message:
+    """A copy with the mark on what the message says; the message itself if it says nothing."""
+    match message:
+        case {"tool_calls": [{"function": {"name": str(name)} as function} as call, *others]}:
+            call = {**call, "function": {**function, "name": name + mark}}
+            return {**message, "tool_calls": [call, *others]}
+        case {"content": content} if content.strip():
+            return {**message, "content": content + mark}
+    return message
+
+
+def _render(
+    template: jinja2.Template, messages: list[_Message], variables: Mapping[str, Any]
+) -> str:
+    with _blaming_template():
+        return template.render(variables, messages=messages)
+
+
+@contextmanager
+def _blaming_template() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # A template is a program, and can fail in any way that one can.
+        raise InvalidRequestError(
+            f"The model's chat template rejected `messages`: {unstamped(str(error))}", "messages"
+        ) from None
+
+
+def _literals(tree: jinja2.nodes.Template) -> Iterator[tuple[jinja2.nodes.Node, str]]:
+    """Each node that holds a piece of text, with the name of the field that it is in."""
+    for data in tree.find_all(jinja2.nodes.TemplateData):
+        yield data, "data"
+    for constant in tree.find_all(jinja2.nodes.Const):
+        if isinstance(constant.value, str):
+            yield constant, "value"
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's words for training. It changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012 - Jinja declares it so.
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes for HTML and sorts keys, which no model was trained on."""
+    text = json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return text.replace(_STAMP_IN_ASCII, STAMP) if ensure_ascii else text
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment

@@ -1,0 +1,1 @@
+"""The paged KV cache, its prefix cache and its disk tier."""

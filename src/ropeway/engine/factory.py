@@ -1,0 +1,184 @@
+"""Puts an engine's parts together: its executors, a scheduler, and the worker that drives it."""
+
+import logging
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ropeway.compute.executor import ModelExecutor
+from ropeway.compute.step_executor import StepExecutor
+from ropeway.core.worker import Worker
+from ropeway.engine.cache.disk_tier import DiskTier
+from ropeway.engine.cache.kv_cache import KVCache
+from ropeway.engine.runner import TickRunner
+from ropeway.engine.scheduling.scheduler import StepScheduler
+from ropeway.engine.scheduling.serial import SerialRunner, SerialScheduler
+from ropeway.engine.settings import EngineSettings
+from ropeway.models.language_model import LanguageModel
+
+if TYPE_CHECKING:
+    from ropeway.storage.directory import StateDirectory
+
+logger = logging.getLogger(__name__)
+
+LanguageExecutor = StepExecutor[LanguageModel]
+
+_MODELLESS_SPECULATION = ("ngram", "off")
+# Guesses keep an executor from running ahead, which gains more once there are many streams.
+_MOST_GUESSING_WHEN_RUNNING_AHEAD = 8
+_NO_SPECULATION = "Speculation is off: this model's recurrent state can't take back a wrong guess."
+
+
+class Machinery(NamedTuple):
+    """None of it may refer to the engine, or an engine that is dropped would never be collected."""
+
+    scheduler: StepScheduler | SerialScheduler
+    worker: Worker[Any, Any]
+    owned: list[Callable[[], None]]
+    """The worker calls these in order, as the last thing that it does."""
+
+
+def load_executors(
+    model: str | os.PathLike[str],
+    speculate: str | os.PathLike[str],
+    settings: EngineSettings,
+    loaded: ExitStack,
+    *,
+    device: str,
+    dtype: str,
+    quantize: str | None,
+    threads: int | None,
+    kv_cache_tokens: int | None,
+    max_model_len: int | None,
+) -> tuple[LanguageExecutor, str | LanguageExecutor]:
+    """The model's executor, and what guesses for it. `loaded` is to close them."""
+    from ropeway.models.loading.loader import CPU_DRAFT_DTYPE, CPU_DRAFT_QUANTIZATION, load_executor
+
+    if not isinstance(speculate, str | os.PathLike):
+        raise ValueError(f"speculate must be ngram, off or a model, not {speculate!r}.")
+    if settings.state_dir is not None:  # refuse a bad one before the slow part
+        loaded.enter_context(_open_state_directory(settings))
+    has_draft_model = not (isinstance(speculate, str) and speculate in _MODELLESS_SPECULATION)
+    executor = load_executor(
+        model,
+        device=device,
+        dtype=dtype,
+        quantize=quantize,
+        threads=threads,
+        kv_cache_tokens=kv_cache_tokens,
+        max_model_len=max_model_len,
+        draft=speculate if has_draft_model else None,
+    )
+    loaded.callback(executor.close)
+    if not has_draft_model:
+        return executor, str(speculate)
+    if executor.state_slot_count:
+        logger.warning("The draft model %s is not loaded. %s", speculate, _NO_SPECULATION)
+        return executor, "off"
+    row_count = executor.page_count // len(executor.cache_windows)
+    is_on_cpu = executor.device == "cpu"
+    draft = load_executor(
+        speculate,
+        device=executor.device,
+        dtype=CPU_DRAFT_DTYPE if is_on_cpu else dtype,
+        quantize=CPU_DRAFT_QUANTIZATION if is_on_cpu else None,
+        threads=threads,
+        kv_cache_tokens=row_count * executor.page_tokens,
+    )
+    loaded.callback(draft.close)
+    return executor, draft
+
+
+def fitted(
+    settings: EngineSettings, executor: ModelExecutor | LanguageExecutor, speculate: object
+) -> EngineSettings:
+    """With the defaults that depend on the executor."""
+    runs_ahead = isinstance(executor, StepExecutor) and executor.runs_ahead
+    if runs_ahead and speculate == "ngram" and settings.max_speculative_concurrency is None:
+        limit = min(settings.max_in_flight, _MOST_GUESSING_WHEN_RUNNING_AHEAD)
+        return replace(settings, max_speculative_concurrency=limit)
+    return settings
+
+
+def start(
+    executor: ModelExecutor | LanguageExecutor,
+    speculate: str | LanguageExecutor,
+    settings: EngineSettings,
+) -> Machinery:
+    if not isinstance(speculate, StepExecutor) and speculate not in _MODELLESS_SPECULATION:
+        raise ValueError(
+            f"speculate must be ngram or off, not {speculate!r}. Only from_pretrained loads a "
+            "draft model."
+        )
+    if isinstance(executor, StepExecutor):
+        return _start_batching(executor, speculate, settings)
+    return _start_serially(executor, settings)
+
+
+def _start_batching(
+    executor: LanguageExecutor, speculate: str | LanguageExecutor, settings: EngineSettings
+) -> Machinery:
+    draft = speculate if isinstance(speculate, StepExecutor) else None
+    if executor.state_slot_count and speculate != "off":
+        logger.log(logging.WARNING if draft else logging.INFO, _NO_SPECULATION)
+    with ExitStack() as opened:
+        disk = None
+        if settings.state_dir is not None and settings.prefix_cache:
+            if executor.model.fingerprint is None:
+                raise ValueError("state_dir needs a model that has a fingerprint.")
+            directory = opened.enter_context(_open_state_directory(settings))
+            disk = DiskTier(directory.pages, executor.model.fingerprint(), executor)
+            opened.callback(disk.close)
+        cache = KVCache(
+            executor, reuse_prefixes=settings.prefix_cache, is_on_disk=disk.has if disk else None
+        )
+        runner = TickRunner(executor, draft, disk)
+        opened.callback(runner.masker.close)
+        if disk:
+            opened.callback(lambda: runner.transfer(cache.transfers))
+        scheduler = StepScheduler(settings, cache, executor, speculates=speculate != "off")
+        machinery = _start_worker(scheduler, runner.run, opened.pop_all().close, settings)
+    runner.masker.on_ready = machinery.worker.wake
+    if disk:
+        disk.on_loaded = machinery.worker.wake
+    return machinery
+
+
+def _start_serially(executor: ModelExecutor, settings: EngineSettings) -> Machinery:
+    if not callable(getattr(getattr(executor, "model", None), "generate", None)):
+        raise TypeError("An executor needs a `model` that has a `generate(request)` method.")
+    if settings.state_dir is not None:
+        raise ValueError("state_dir holds KV pages, and a model served serially has none.")
+    runner = SerialRunner(executor.model)
+    return _start_worker(SerialScheduler(settings), runner.advance, runner.close, settings)
+
+
+def _start_worker(
+    scheduler: StepScheduler | SerialScheduler,
+    execute: Callable[[Any], object],
+    close_runner: Callable[[], None],
+    settings: EngineSettings,
+) -> Machinery:
+    owned = [close_runner]
+
+    def clean_up() -> None:
+        for close in owned:
+            close()
+
+    worker = Worker[Any, Any](
+        scheduler,
+        execute,
+        name="ropeway",
+        clean_up=clean_up,
+        stuck_after_s=settings.step_timeout_ms / 1000,
+    )
+    return Machinery(scheduler, worker, owned)
+
+
+def _open_state_directory(settings: EngineSettings) -> "StateDirectory":
+    from ropeway.storage.directory import StateDirectory
+
+    assert settings.state_dir is not None
+    return StateDirectory.open(settings.state_dir, settings.state_dir_size)

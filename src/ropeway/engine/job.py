@@ -1,0 +1,94 @@
+"""One choice of a request, as the step scheduler sees it: its tokens, and how many are done."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from ropeway.compute.batch import NO_SLOT, SAMPLE, Segment
+from ropeway.core.priority import PriorityRequest
+from ropeway.engine.output import TokenTranscript
+from ropeway.engine.speculation.draft import DraftHistory
+
+if TYPE_CHECKING:
+    from ropeway.engine.cache.transfers import Load
+    from ropeway.text.grammar.matcher import Masks
+
+_SAMPLE_ONLY = (SAMPLE,)
+
+
+@dataclass(eq=False, slots=True)
+class Job(PriorityRequest[TokenTranscript]):
+    """It has no phases: it owes the tokens it knows minus those that are planned."""
+
+    is_running: bool = False
+    aged_class: int = 0
+    has_preempted: bool = False
+    """It waits for pages that its victims have yet to give back."""
+    planned: int = 0
+    """Positions below this are computed, or in a batch that is not committed yet."""
+    computed: int = 0
+    ever_computed: int = 0
+    """The most that `computed` had reached when the job was last preempted."""
+    last_turn: int = 0
+    """Greater for the job that was put in a batch more recently."""
+    page_ids: list[int] = field(default_factory=list)
+    """Replaced, never emptied, when the job stops running: that marks its segments as stale."""
+    capacity: int = 0
+    """Positions below this have their pages, or have had them."""
+    page_hashes: list[bytes] = field(default_factory=list)
+    is_long: bool = False
+    """Its text is past the model's short context, so all of it takes LongRoPE's long factors."""
+    slot: int = NO_SLOT
+    checkpoints: set[int] = field(default_factory=set)
+    """Lengths, in pages, at which its recurrent state is worth a lasting snapshot."""
+    rolling_snapshot: bytes = b""
+    """The key of the snapshot that its next one replaces."""
+    retry_until: int = 0
+    """A failed batch ruined its recurrent state here. Until it is back, it may not fail again."""
+    load: "Load | None" = None
+    draft_history: DraftHistory | None = None
+    masks: "Future[Masks] | None" = None
+    """Its grammar's next masks, if a tick has gone on without them."""
+    has_slow_grammar: bool = False
+
+    @property
+    def awaits_masks(self) -> bool:
+        return self.masks is not None and not self.masks.done()
+
+    @property
+    def owed(self) -> int:
+        return len(self.work.token_ids) - self.planned
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether all that it owes is the token it sampled last."""
+        work = self.work
+        return (
+            work.completion_tokens > 0 and len(work.token_ids) - 1 == self.planned == self.computed
+        )
+
+    def place(self) -> tuple[int, int]:
+        """Sorts the most urgent, oldest job first."""
+        return -self.aged_class, self.arrival
+
+    def take_segment(self, token_count: int) -> Segment:
+        """Plan the next `token_count` of the tokens owed."""
+        work = self.work
+        token_ids = work.token_ids
+        start = self.planned
+        self.planned = end = start + token_count
+        targets: tuple[int, ...] = _SAMPLE_ONLY if end == len(token_ids) else ()
+        if (unscored := work.first_unscored_position) is not None:
+            targets = (*token_ids[max(start, unscored) + 1 : end + 1], *targets)
+        history = token_ids[:end] if work.sampling.needs_history else ()
+        return Segment(
+            token_ids[start:end],
+            start,
+            self.page_ids,
+            targets,
+            work.sampling,
+            history,
+            (),
+            self.slot,
+            self.is_long,
+        )

@@ -1,0 +1,179 @@
+"""Takes requests from callers' threads to the scheduler, and gives each its handle."""
+
+import threading
+import time
+import uuid
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from math import inf
+from typing import Any
+
+from ropeway.core.errors import (
+    EngineClosedError,
+    InvalidRequestError,
+    RequestAbortedError,
+    RopewayError,
+)
+from ropeway.core.handle import RequestHandle
+from ropeway.core.request import GenerationRequest
+from ropeway.core.worker import Worker
+from ropeway.engine.bulk import GenerationHandle
+from ropeway.engine.output import TextTranscript, TokenTranscript
+from ropeway.engine.preparation import prepare_request
+from ropeway.engine.scheduling.base import GenerationChannel, Intake
+from ropeway.engine.scheduling.scheduler import StepScheduler
+from ropeway.models.language_model import LanguageModel
+
+OnCreated = Callable[[GenerationHandle], object] | None
+
+
+class Reception:
+    """`model` is None if it is served serially. Every method is thread-safe."""
+
+    def __init__(
+        self, scheduler: Intake[Any, Any], worker: Worker[Any, Any], model: LanguageModel | None
+    ) -> None:
+        self._scheduler = scheduler
+        self._worker = worker
+        self.model = model
+        self.is_draining = False
+        # The engine, its sequences and its open requests all refer to this. So the worker ends once
+        # they are all gone, or at interpreter exit.
+        weakref.finalize(self, worker.close)
+
+    def prepare(self, request: GenerationRequest) -> GenerationRequest:
+        if not isinstance(request, GenerationRequest):
+            raise InvalidRequestError(f"Expected a GenerationRequest, not {request!r:.40}.")
+        request.validate()
+        if self.model:
+            return prepare_request(request, self.model)
+        if request.n > 1:
+            raise InvalidRequestError("n must be 1 for a model that is served serially.", "n")
+        return request
+
+    def require_room(self, request: GenerationRequest) -> None:
+        """Raise `TurnedAwayError` if the queue would turn away this request without a prompt.
+
+        An overloaded server would otherwise spend its cores tokenizing prompts that it refuses.
+        """
+        if not self._scheduler.queue.may_be_full:
+            return
+        try:
+            request.validate_options()
+        except InvalidRequestError:
+            return  # `prepare` will say so, since a retry can't help.
+        self.require_open()  # before the lock, which a stuck worker may hold
+        with self._worker.editing() as now:
+            self._scheduler.require_room(uuid.uuid4().hex, request, now)
+
+    def submit(
+        self, request: GenerationRequest, on_created: OnCreated = None, *, exempt: bool = False
+    ) -> GenerationHandle:
+        """An `exempt` request escapes the queue's bound and timeout."""
+        self.require_open()
+        request_id = uuid.uuid4().hex
+        add = partial(self._scheduler.add, self._new_transcript(request_id, request), exempt=exempt)
+        return self._open_handle(request_id, on_created, add)[0]
+
+    def adopt(
+        self,
+        request: GenerationRequest,
+        request_id: str,
+        choice: int | None = None,
+        token_ids: Sequence[int] = (),
+    ) -> GenerationHandle:
+        """Run a prepared request for a router, under the router's id.
+
+        With `choice`, run only that choice, as if it had already sampled `token_ids`. They yield no
+        chunks, and the result has no true logprobs for them. It has had its wait elsewhere, so the
+        queue's bound and timeout spare it.
+        """
+        self.require_open()
+        transcript: TokenTranscript | TextTranscript
+        if choice is None:
+            transcript = self._new_transcript(request_id, request)
+        else:
+            assert self.model
+            scores = None if token_ids else request.prompt_logprobs
+            request = self.prepare(replace(request, n=1, prompt_logprobs=scores))
+            transcript = TokenTranscript(request_id, request, self.model, choice)
+            for token_id in token_ids:
+                if transcript.add_token(token_id, 0.0, ()).finish_reason:
+                    raise InvalidRequestError("The answer to go on with has already ended.")
+        add = partial(self._scheduler.add, transcript, exempt=choice is not None)
+        return self._open_handle(request_id, None, add)[0]
+
+    def hold_back(
+        self, caller: str | None, on_created: OnCreated
+    ) -> tuple[GenerationHandle, GenerationChannel]:
+        """Accept a request whose prompt is not known yet. `let_in` or `end_early` must follow."""
+        hold_back = partial(self._scheduler.hold_back, caller)
+        return self._open_handle(uuid.uuid4().hex, on_created, hold_back)
+
+    def let_in(
+        self, request: GenerationRequest, request_id: str, channel: GenerationChannel
+    ) -> None:
+        transcript = self._new_transcript(request_id, request)
+        with self._worker.editing() as now:
+            self._scheduler.add(transcript, channel, now, exempt=False)
+
+    def end_early(self, channel: GenerationChannel, error: RopewayError) -> None:
+        with self._worker.editing() as now:
+            self._scheduler.fail(channel, error, now)
+
+    def release_prompt_cache(self, prompt_cache_key: str, cache_salt: str | None) -> None:
+        if isinstance(self._scheduler, StepScheduler):
+            with self._worker.editing():
+                self._scheduler.cache.retention.release((prompt_cache_key, cache_salt))
+
+    def drain(self, timeout_s: float | None) -> bool:
+        with self._worker.editing() as now:
+            self.is_draining = True
+            futures = [channel.future for channel in self._scheduler.channels]
+        deadline_s = now + min(threading.TIMEOUT_MAX, inf if timeout_s is None else timeout_s)
+        for future in futures:
+            with suppress(CancelledError, TimeoutError):
+                future.exception(deadline_s - time.monotonic())
+        return all(future.done() for future in futures)
+
+    def require_open(self) -> None:
+        if not self._worker.is_alive:
+            self._worker.fork_guard.check()
+            raise EngineClosedError("The engine is closed.")
+        if self.is_draining:
+            raise EngineClosedError("The engine is shutting down, and takes no new requests.")
+
+    def _new_transcript(
+        self, request_id: str, request: GenerationRequest
+    ) -> TokenTranscript | TextTranscript:
+        request = self.prepare(request)
+        if self.model:
+            return TokenTranscript(request_id, request, self.model)
+        return TextTranscript(request_id, request)
+
+    def _open_handle(
+        self,
+        request_id: str,
+        on_created: OnCreated,
+        accept: Callable[[GenerationChannel, float], None],
+    ) -> tuple[GenerationHandle, GenerationChannel]:
+        channel = GenerationChannel(self._scheduler.outbox)
+        handle = RequestHandle(
+            request_id,
+            channel,
+            lambda: self.end_early(channel, RequestAbortedError("The request was aborted.")),
+        )
+        try:
+            if on_created is not None:
+                on_created(handle)
+            with self._worker.editing() as now:
+                self.require_open()
+                accept(channel, now)
+        except BaseException:
+            handle.abort()  # the callback may have passed it on to someone who will wait for it
+            raise
+        return handle, channel

@@ -1,0 +1,204 @@
+"""A request's output so far: turns what the model gives into chunks, and decides when it ends."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ropeway.chat.reply_format import Thinking
+from ropeway.compute.batch import Sampling
+from ropeway.core.request import GenerationRequest
+from ropeway.core.results import (
+    Choice,
+    FinishReason,
+    GenerationResult,
+    TokenChunk,
+    TokenLogprob,
+    Usage,
+)
+from ropeway.models.language_model import LanguageModel
+from ropeway.text.detokenizer import OutputText
+from ropeway.text.stop_strings import StopStrings
+
+if TYPE_CHECKING:
+    from ropeway.text.grammar.matcher import GrammarCursor
+
+TopLogprobs = Sequence[tuple[int, float]]
+
+
+class Transcript:
+    """What both kinds keep. `token_ids` starts with the prompt's, if they are known."""
+
+    def __init__(self, request_id: str, request: GenerationRequest) -> None:
+        self.request_id = request_id
+        self.request = request
+        self.token_ids = list(request.prompt_token_ids or ())
+        self.prompt_length = len(self.token_ids)
+        self.completion_tokens = 0
+        self.cached_tokens = 0
+        self.prompt_logprobs: list[TokenLogprob | None] | None = None
+        self._logprobs: list[TokenLogprob] | None = None if request.logprobs is None else []
+        self._texts: list[str] = []
+        self._finish_reason: FinishReason | None = None
+        self._stop_string: str | None = None
+        self._choices = [self]
+
+    def result(self) -> GenerationResult:
+        """Of the whole request, once every choice has finished."""
+        choices, first = self._choices, self._choices[0]
+        completion_tokens = sum(choice.completion_tokens for choice in choices)
+        result = GenerationResult(
+            request_id=self.request_id,
+            choices=[choice._as_choice(index) for index, choice in enumerate(choices)],
+            usage=Usage(self.prompt_length, completion_tokens, first.cached_tokens),
+            prompt_logprobs=self.prompt_logprobs,
+        )
+        choices.clear()  # a cycle, which would keep their memory until the next collection
+        return result
+
+    def _as_choice(self, index: int) -> Choice:
+        assert self._finish_reason
+        return Choice(
+            index=index,
+            text="".join(self._texts),
+            token_ids=self.token_ids[self.prompt_length :],
+            finish_reason=self._finish_reason,
+            logprobs=self._logprobs,
+            stop_string=self._stop_string,
+        )
+
+
+class TokenTranscript(Transcript):
+    """Of one choice of a prepared request, whose tokens the engine samples one by one."""
+
+    def __init__(
+        self, request_id: str, request: GenerationRequest, model: LanguageModel, index: int = 0
+    ) -> None:
+        super().__init__(request_id, request)
+        self._model = model
+        self._index = index
+        ignores_eos = request.ignore_eos and not request.constraint
+        eos_ids = () if ignores_eos else model.generation_defaults.eos_token_ids
+        self.stop_ids = frozenset((*eos_ids, *request.stop_token_ids))
+        self.sampling = _sampling_of(request, model.vocab_size, index, self.stop_ids)
+        self.grammar = _grammar_cursor(request) if request.constraint else None
+        if request.prompt_logprobs is not None:
+            self.prompt_logprobs = [None]
+        self._output_text = OutputText(
+            model.tokenizer,
+            self.token_ids,
+            request.stop_strings,
+            keep_special_tokens=not request.skip_special_tokens,
+            thinking=Thinking[request.thinking],
+        )
+
+    def fork(self) -> "TokenTranscript":
+        """The request's next choice. The prompt must be scored already."""
+        other = TokenTranscript(self.request_id, self.request, self._model, len(self._choices))
+        other.prompt_logprobs = self.prompt_logprobs
+        other._choices = self._choices
+        self._choices.append(other)
+        return other
+
+    @property
+    def tokens_left(self) -> int:
+        return (self.request.max_tokens or 0) - self.completion_tokens
+
+    @property
+    def first_unscored_position(self) -> int | None:
+        """The first position whose logits are still needed to score the prompt token after it."""
+        if self.prompt_logprobs is None or len(self.prompt_logprobs) == self.prompt_length:
+            return None
+        return len(self.prompt_logprobs) - 1
+
+    def add_prompt_score(self, logprob: float, top: TopLogprobs) -> None:
+        scores = self.prompt_logprobs
+        assert scores is not None
+        token_id = self.token_ids[len(scores)]
+        scores.append(TokenLogprob(token_id, logprob, top[: self.request.prompt_logprobs]))
+
+    def add_token(self, token_id: int, logprob: float, top: TopLogprobs) -> TokenChunk:
+        """The chunk that carries this token. It has a `finish_reason` if it is the last."""
+        request = self.request
+        if request.max_tokens == 0:
+            self._finish_reason = "length"
+            scores = self.prompt_logprobs
+            return TokenChunk(index=self._index, prompt_logprobs=scores, finish_reason="length")
+        self.token_ids.append(token_id)
+        self.completion_tokens = count = self.completion_tokens + 1
+        is_stop_id = token_id in self.stop_ids
+        output = self._output_text
+        text = "" if is_stop_id else output.push(token_id, may_stop=count > request.min_tokens)
+        chunk = TokenChunk(text, (token_id,), index=self._index)
+        if count == 1:
+            chunk.prompt_logprobs = self.prompt_logprobs
+        if self._logprobs is not None:
+            chunk.logprobs = (TokenLogprob(token_id, logprob, top[: request.logprobs]),)
+            self._logprobs += chunk.logprobs
+        if is_stop_id or output.stop_string or count == request.max_tokens:
+            chunk.text += output.finish()
+            self._stop_string = output.stop_string
+            has_stopped = is_stop_id or output.stop_string
+            chunk.finish_reason = self._finish_reason = "stop" if has_stopped else "length"
+        self._texts.append(chunk.text)
+        return chunk
+
+
+class TextTranscript(Transcript):
+    """Of a request whose output a serial model yields piece by piece."""
+
+    def __init__(self, request_id: str, request: GenerationRequest) -> None:
+        super().__init__(request_id, request)
+        self._stop_strings = StopStrings(request.stop_strings)
+
+    def add_piece(self, piece: TokenChunk) -> TokenChunk:
+        """The piece as the caller may see it. Text without token ids counts as one token."""
+        self.token_ids += piece.token_ids
+        self.completion_tokens += len(piece.token_ids) or bool(piece.text)
+        if piece.logprobs is not None:
+            self._logprobs = self._logprobs or []
+            self._logprobs += piece.logprobs
+        if piece.prompt_logprobs is not None:
+            self.prompt_logprobs = list(piece.prompt_logprobs)
+        chunk = replace(piece, text=self._stop_strings.push(piece.text))
+        max_tokens = self.request.max_tokens
+        self._stop_string = self._stop_strings.matched
+        if self._stop_string:
+            chunk.finish_reason = "stop"
+        elif max_tokens is not None and self.completion_tokens >= max_tokens:
+            chunk.finish_reason = chunk.finish_reason or "length"
+        if chunk.finish_reason:
+            chunk.text += self._stop_strings.finish()
+            self._finish_reason = chunk.finish_reason
+        self._texts.append(chunk.text)
+        return chunk
+
+
+def _grammar_cursor(request: GenerationRequest) -> "GrammarCursor":
+    from ropeway.text.grammar.matcher import CompiledConstraint, GrammarCursor
+
+    assert isinstance(request.constraint, CompiledConstraint)
+    return GrammarCursor(request.constraint, len(request.prompt_token_ids or ()))
+
+
+def _sampling_of(
+    request: GenerationRequest, vocab_size: int, choice: int, stop_ids: frozenset[int]
+) -> Sampling:
+    prompt_length = len(request.prompt_token_ids or ())
+    counts = [count for count in (request.logprobs, request.prompt_logprobs) if count is not None]
+    top_k = int(request.top_k or 0)
+    return Sampling(
+        temperature=float(request.temperature or 0),
+        top_k=top_k if 0 < top_k < vocab_size else 0,
+        top_p=float(request.top_p or 0),
+        min_p=float(request.min_p or 0),
+        seed=int(request.seed or 0) % 2**64,
+        choice=choice,
+        top_logprob_count=min(int(max(counts)), vocab_size) if counts else None,
+        repetition_penalty=float(request.repetition_penalty or 1),
+        presence_penalty=float(request.presence_penalty),
+        frequency_penalty=float(request.frequency_penalty),
+        prompt_length=prompt_length,
+        logit_bias=[(int(id_), float(bias)) for id_, bias in (request.logit_bias or {}).items()],
+        suppressed_ids=[int(id_) for id_ in stop_ids if request.min_tokens and id_ < vocab_size],
+        suppressed_until=prompt_length + int(request.min_tokens),
+    )

@@ -1,0 +1,1 @@
+"""The schedulers, which decide what each tick computes."""

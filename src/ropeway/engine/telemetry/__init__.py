@@ -1,0 +1,1 @@
+"""Counters, histograms and traces. Nothing is decided by them."""

@@ -1,0 +1,153 @@
+"""A folder of safetensors weights and their config, as transformers saves it."""
+
+import json
+import math
+import mmap
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from ropeway.compute.program import Weight
+from ropeway.core.errors import ModelLoadError
+from ropeway.models.checkpoint.config import Config
+from ropeway.models.checkpoint.refusals import refuse_adapter, refuse_quantized
+from ropeway.text.tokenizer import Tokenizer
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+DTYPES: dict[str, Any] = {
+    "BF16": ml_dtypes.bfloat16,
+    "F16": np.float16,
+    "F32": np.float32,
+    "F64": np.float64,
+}
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Those that the checkpoint should have, whether it does or not."""
+    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
+        return [folder / SINGLE_FILE]
+    shards = Config.read(folder / INDEX_FILE).section("weight_map").fields.values()
+    return [folder / name for name in sorted({str(shard) for shard in shards})]
+
+
+def map_bytes(path: Path, offset_bytes: int, byte_count: int) -> NDArray[np.uint8]:
+    """Mapped on their own: they are not copied, and leave our memory once they are dropped."""
+    lead_bytes = offset_bytes % mmap.ALLOCATIONGRANULARITY
+    with path.open("rb") as file:
+        mapping = mmap.mmap(
+            file.fileno(),
+            lead_bytes + byte_count,
+            access=mmap.ACCESS_READ,
+            offset=offset_bytes - lead_bytes,
+        )
+    return np.frombuffer(mapping, np.uint8, byte_count, lead_bytes)
+
+
+class FileStamp(NamedTuple):
+    """Changes when anything writes to a file, or puts another in its place."""
+
+    real_path: str
+    size_bytes: int
+    modified_ns: int
+    changed_ns: int
+    """Unlike the time above, no program can set this one."""
+
+    @classmethod
+    def of(cls, path: Path) -> "FileStamp":
+        stat = path.stat()
+        return cls(str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+
+@dataclass(frozen=True)
+class _StoredTensor:
+    path: Path
+    offset_bytes: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    def read(self) -> NDArray[Any]:
+        dtype: np.dtype[Any] = np.dtype(DTYPES[self.dtype])
+        data = map_bytes(self.path, self.offset_bytes, math.prod(self.shape) * dtype.itemsize)
+        return data.view(dtype).reshape(self.shape)
+
+
+class Checkpoint:
+    block_types: tuple[str, ...] = ()
+    """The quantized types that its tensors are stored in."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder
+        refuse_adapter(folder)
+        self.config = Config.read(folder / "config.json")
+        refuse_quantized(self.config)
+        self.paths = weight_files(folder)
+        self._tensors = {
+            name: tensor for path in self.paths for name, tensor in _list_tensors(path).items()
+        }
+        self._used_names: set[str] = set()
+        self.stamps = [FileStamp.of(path) for path in self.paths]
+        """Of `paths`, from before any weight is read."""
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def weight(self, name: str, *shape: int) -> Weight:
+        tensor = self._tensors.get(name)
+        if tensor is None:
+            raise ModelLoadError(f"The weights in {self.path} lack the tensor {name}.")
+        if tensor.shape != shape:
+            raise ModelLoadError(
+                f"{tensor.path}: {name} has the shape {list(tensor.shape)}, but config.json "
+                f"implies {list(shape)}."
+            )
+        if tensor.dtype not in DTYPES:
+            raise ModelLoadError(
+                f"{tensor.path}: {name} is stored as {tensor.dtype}, but must be one of "
+                f"{', '.join(DTYPES)}."
+            )
+        self._used_names.add(name)
+        return Weight(name, shape, tensor.read)
+
+    def unused_tensors(self) -> list[str]:
+        """Those that `weight` has not been asked for."""
+        return [name for name in self._tensors if name not in self._used_names]
+
+    def read_tokenizer(self) -> Tokenizer:
+        return Tokenizer.from_folder(self.path)
+
+    def read_generation_config(self) -> Config:
+        """generation_config.json, or config.json where that is missing or names no end token."""
+        path, fallback = self.path / "generation_config.json", self.config.text_half()
+        config = Config.read(path) if path.exists() else fallback
+        if "eos_token_id" in config:
+            return config
+        return Config(
+            config.path, config.fields | {"eos_token_id": fallback.fields.get("eos_token_id")}
+        )
+
+
+def _list_tensors(path: Path) -> dict[str, _StoredTensor]:
+    if not path.is_file():
+        pickles = next(path.parent.glob("pytorch_model*.bin"), None)
+        hint = f" {pickles.name} is a pickle, which Ropeway never loads." if pickles else ""
+        raise ModelLoadError(f"The weights file {path} is missing.{hint}")
+    try:
+        with safe_open(path, "numpy"), path.open("rb") as file:  # Opening it checks the header.
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            data_start = file.tell()
+    except (SafetensorError, OSError) as error:
+        raise ModelLoadError(f"The weights file {path} is damaged or incomplete: {error}") from None
+    header.pop("__metadata__", None)
+    return {
+        name: _StoredTensor(
+            path, data_start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"])
+        )
+        for name, entry in header.items()
+    }

@@ -1,0 +1,62 @@
+"""Refuses the parts of a checkpoint that would change its answers, and that nothing applies."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from ropeway.core.errors import ModelLoadError
+from ropeway.models.checkpoint.config import Config
+
+ADAPTER_FILE = "adapter_config.json"
+
+# Other architectures' fields, which converted models bring along. These values do nothing.
+_NEUTRAL_FIELDS = {
+    **dict.fromkeys(("final_logit_softcapping", "attn_logit_softcapping", "clip_qkv")),
+    **dict.fromkeys(("attention_multiplier", "scale_depth", "attention_chunk_size")),
+    **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "scale_emb"), 1),
+    **dict.fromkeys(("logits_scaling", "logit_scale"), 1),
+    **dict.fromkeys(("rope_interleaved", "rope_traditional", "alibi"), False),
+}
+_NOT_FOR_TEXT = re.compile(
+    r"(model\.)?(vision_tower|multi_modal_projector|visual)\..*"
+    r"|(model\.)?mtp\..*"  # It guesses later tokens.
+    r"|(v_head|value_head|multiple_choice_head)\..*"  # Left from training, beside the head.
+    r"|.*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias|_extra_state)"  # Not learned.
+)
+
+
+def refuse_quantized(config: Config) -> None:
+    for fields in (config, config.text_half()):
+        if "quantization_config" in fields:
+            method = fields.section("quantization_config").fields.get("quant_method")
+            raise ModelLoadError(
+                f"{config.path.parent} is already quantized ({method or 'no method named'}), "
+                "which is not supported. Use the original checkpoint with --quantize int8 or "
+                "int4, or a GGUF file."
+            )
+
+
+def refuse_adapter(folder: Path) -> None:
+    if (folder / ADAPTER_FILE).exists():
+        raise ModelLoadError(
+            f"{folder} has an adapter ({ADAPTER_FILE}), which Ropeway does not apply. Merge it "
+            "into the weights with PEFT's merge_and_unload(), or move that file away to serve "
+            "the weights as they are."
+        )
+
+
+def refuse_unsupported_fields(config: Config) -> None:
+    config = config.text_half()
+    for name, causal in {"use_bidirectional_attention": False, "is_causal": True}.items():
+        if config.flag(name, causal) != causal:
+            raise config.refusal(name, "only causal models can generate text")
+    config.refuse_unless_neutral(_NEUTRAL_FIELDS)
+
+
+def refuse_unused_tensors(path: Path, names: Iterable[str]) -> None:
+    if unused := sorted(name for name in names if not _NOT_FOR_TEXT.fullmatch(name)):
+        others = f" and {len(unused) - 1} more" if unused[1:] else ""
+        raise ModelLoadError(
+            f"{path} has the tensor {unused[0]}{others}, which the model that it describes does "
+            "not use. Its answers could be wrong without them."
+        )

@@ -1,0 +1,37 @@
+"""Pieces that model families share."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ropeway.compute.program import Activation, Weight
+from ropeway.models.checkpoint.folder import Checkpoint
+
+ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+
+_HEADS = ("lm_head.weight", "language_model.lm_head.weight")
+
+
+def embedding_and_head(
+    checkpoint: Checkpoint, embedding_name: str, shape: tuple[int, int], is_tied: bool
+) -> tuple[Weight, Weight]:
+    """A tied pair may be saved under either name or both. Two that differ are not tied."""
+    head_name = next((name for name in _HEADS if name in checkpoint), _HEADS[0])
+    if not is_tied:
+        return checkpoint.weight(embedding_name, *shape), checkpoint.weight(head_name, *shape)
+    names = [name for name in (embedding_name, head_name) if name in checkpoint] or [embedding_name]
+    embedding, head = checkpoint.weight(names[0], *shape), checkpoint.weight(names[-1], *shape)
+    if embedding == head or np.array_equal(_bytes(embedding), _bytes(head)):
+        return embedding, embedding
+    return embedding, head
+
+
+def _bytes(weight: Weight) -> NDArray[np.uint8]:
+    return weight.read().view(np.uint8)

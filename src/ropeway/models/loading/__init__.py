@@ -1,0 +1,1 @@
+"""From a model's name to an executor that is ready to run."""

@@ -1,0 +1,1 @@
+"""The gRPC transport: HTTP/2 connections, and calls on them."""

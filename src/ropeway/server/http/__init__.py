@@ -1,0 +1,1 @@
+"""The HTTP transport: listeners, connections and request bodies."""

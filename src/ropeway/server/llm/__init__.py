@@ -1,0 +1,1 @@
+"""The language models' routes, and the dialects that they speak."""

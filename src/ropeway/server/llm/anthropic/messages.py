@@ -1,0 +1,161 @@
+"""`/v1/messages` and `/v1/messages/count_tokens`: the request."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from pydantic import Field
+
+from ropeway.chat.conversation import (
+    Conversation,
+    Json,
+    ToolChoice,
+    function_definition,
+    joined_text,
+    merged,
+    part_text,
+    tool_call,
+)
+from ropeway.core.constraint import Constraint
+from ropeway.server.access import Caller
+from ropeway.server.errors import refusal
+from ropeway.server.http.json_io import validate
+from ropeway.server.llm.answer import Exchange
+from ropeway.server.llm.anthropic.writer import MessageWriter
+from ropeway.server.llm.bodies import Count, Items, SamplingBody, StopStrings, Strict
+from ropeway.server.llm.served_model import ServedModel, fields_named
+from ropeway.server.llm.unsupported import refuse_unsupported, skip_tool
+
+# Claude Code opens its system prompt with this line. A hash in it changes with every request, so
+# nothing after it would ever be found in the prefix cache.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+
+
+class _Message(Strict):
+    role: Literal["user", "assistant", "system"]
+    content: Any
+
+
+class _ToolChoice(Strict):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+    def internal(self) -> ToolChoice:
+        if self.type == "tool":
+            return ToolChoice("required", [self.name], parallel=False)
+        mode = "required" if self.type == "any" else self.type
+        is_single = self.disable_parallel_tool_use
+        return ToolChoice(mode, None, parallel=None if is_single is None else not is_single)
+
+
+class _Thinking(Strict):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+
+
+class _OutputConfig(Strict):
+    effort: str | None = None
+    format: Json | None = None
+
+
+class MessagesBody(SamplingBody):
+    messages: Items[_Message]
+    system: Any = ""
+    max_tokens: Count | None = None
+    stop_sequences: StopStrings = Field(default_factory=list)
+    tools: Items[Json] = Field(default_factory=list)
+    tool_choice: _ToolChoice = _ToolChoice(type="auto")
+    thinking: _Thinking | None = None
+    output_config: _OutputConfig = _OutputConfig()
+    output_format: Json | None = None  # Its place before `output_config` came.
+    chat_template_kwargs: Json = Field(default_factory=dict)
+
+    def conversation(self) -> Conversation:
+        system = _BILLING_LINE.sub("", joined_text(self.system, "system"))
+        messages = [{"role": "system", "content": system}] if system else []
+        if not self.messages:
+            raise refusal("messages", "must be a list of at least one message")
+        for index, message in enumerate(self.messages):
+            messages += _parts(message, f"messages[{index}].content")
+        messages = merged(messages)
+        last = messages[-1]
+        effort = None
+        if self.thinking:
+            is_off = self.thinking.type == "disabled"
+            effort = "none" if is_off else self.output_config.effort or "medium"
+        return Conversation(
+            messages=messages,
+            functions=list(self._functions()),
+            tool_choice=self.tool_choice.internal(),
+            reasoning_effort=effort,
+            reasons_unasked=False,
+            template_arguments=self.chat_template_kwargs,
+            continue_final_message=last["role"] == "assistant" and "tool_calls" not in last,
+        )
+
+    def constraint(self) -> Constraint | None:
+        match self.output_config.format or self.output_format:
+            case None:
+                return None
+            case {"type": "json_schema", "schema": dict(schema)}:
+                return Constraint(json_schema=schema)
+        raise refusal("output_config.format", "must have the type json_schema, and a `schema`")
+
+    def _functions(self) -> Iterator[Json]:
+        for index, tool in enumerate(self.tools):
+            if tool.get("type") in (None, "custom"):
+                yield function_definition(tool, f"tools[{index}]", "input_schema")
+            else:
+                skip_tool(str(tool["type"]))
+
+
+def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
+    body = _read(fields)
+    model_name = model.resolve(body.model)
+    constraint = body.constraint()
+    sampling = body.sampling(
+        caller,
+        max_tokens=body.max_tokens,
+        stop=body.stop_sequences + body.stop,
+        constraint=constraint,
+    )
+    blamed = "output_config.format" if constraint else "tools"
+    with fields_named(prompt_token_ids="messages", constraint=blamed, stop="stop_sequences"):
+        turn = model.prepare_turn(body.conversation(), sampling)
+    return Exchange([turn.request], MessageWriter(model, model_name, turn), body.stream)
+
+
+def count_tokens(model: ServedModel, fields: Json, caller: Caller) -> Json:
+    body = _read(fields)
+    model.resolve(body.model)
+    token_ids, _ = model.encode(body.conversation())
+    return {"input_tokens": len(token_ids)}
+
+
+def _read(fields: Json) -> MessagesBody:
+    body = validate(MessagesBody, fields)
+    refuse_unsupported(body.model_extra, compaction=(), container=(), mcp_servers=([],), thread=())
+    return body
+
+
+def _parts(message: _Message, field: str) -> Iterator[Json]:
+    """A message for each block of content. Neighbours of one role are joined later."""
+    role = message.role
+    if not (isinstance(message.content, list) and message.content):
+        yield {"role": role, "content": joined_text(message.content, field)}
+        return
+    for index, block in enumerate(message.content):
+        match role, block:
+            case "assistant", {"type": "tool_use", "name": str(name), "input": dict(arguments)}:
+                call = tool_call(block.get("id"), name, arguments, field)
+                yield {"role": role, "content": "", "tool_calls": [call]}
+            case "assistant", {"type": "thinking", "thinking": str(reasoning)}:
+                yield {"role": role, "content": "", "reasoning_content": reasoning}
+            case "assistant", {"type": "redacted_thinking"}:
+                yield {"role": role, "content": ""}
+            case "user", {"type": "tool_result", "tool_use_id": str(call_id)}:
+                text = joined_text(block.get("content") or "", f"{field}[{index}].content")
+                text = f"Error: {text}" if block.get("is_error") else text
+                yield {"role": "tool", "tool_call_id": call_id, "content": text}
+            case _:
+                yield {"role": role, "content": part_text(block, f"{field}[{index}]")}

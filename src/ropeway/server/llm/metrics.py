@@ -1,0 +1,99 @@
+"""The engine's read-outs as Prometheus metrics. Nothing is computed until a scrape."""
+
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from ropeway.core.priority import Priority
+from ropeway.engine.engine import InferenceEngine
+from ropeway.engine.telemetry.histogram import BOUNDS_S, Histogram
+
+_BUCKET_NAMES = (*map(str, BOUNDS_S), "+Inf")
+
+
+class EngineCollector(Collector):
+    def __init__(self, engine: InferenceEngine, model_name: str) -> None:
+        self._engine = engine
+        self._model_name = model_name
+
+    def collect(self) -> Iterator[Metric]:
+        engine, gauge, counter = self._engine, self._gauge, self._counter
+        stats = engine.stats
+        requests = CounterMetricFamily(
+            "ropeway_requests", "Requests that have ended.", labels=["model", "outcome"]
+        )
+        for outcome, count in stats.requests_by_outcome.items():
+            requests.add_metric([self._model_name, outcome], count)
+        yield requests
+        yield gauge("requests_waiting", "Requests in the queue.", engine.queue_size)
+        yield gauge("requests_running", "Requests in flight.", engine.in_flight)
+        yield gauge("requests_decoding", "Decoded in the last tick.", engine.active_decode_count)
+        yield counter("prompt_tokens", "Prompt tokens of admitted requests.", stats.prompt_tokens)
+        yield counter("generated_tokens", "Tokens generated.", stats.generated_tokens)
+        yield counter("drafted_tokens", "Tokens guessed by speculation.", stats.drafted_tokens)
+        yield counter("accepted_tokens", "Guessed tokens that were right.", stats.accepted_tokens)
+        yield counter("preemptions", "Running requests sent back to the queue.", stats.preemptions)
+        yield counter("ticks", "Forward passes.", stats.ticks)
+        yield counter("queue_wait_seconds", "Time spent queued.", stats.queue_wait_ms / 1000)
+        yield counter("prefill_seconds", "Time spent on prompts.", stats.prefill_ms / 1000)
+        yield counter("decode_seconds", "Time spent generating.", stats.decode_ms / 1000)
+        if pool := engine.kv_cache_pool:
+            yield gauge("kv_pages", "Pages in the KV pool.", pool.total_pages)
+            yield gauge("kv_pages_used", "Pages held by running requests.", pool.used_pages)
+            yield gauge("kv_pages_cached", "Free pages that are matchable.", pool.cached_pages)
+            yield gauge("kv_pages_retained", "Cached pages evicted last.", pool.retained_pages)
+            yield counter("kv_pages_evicted", "Matchable pages reused.", pool.evicted_pages)
+            yield counter("prefix_query_tokens", "Tokens looked up.", pool.prefix_query_tokens)
+            yield counter("prefix_hit_tokens", "Tokens found cached.", pool.prefix_hit_tokens)
+            yield counter("prefix_disk_hit_tokens", "Those found on disk.", pool.disk_hit_tokens)
+            yield gauge("state_slots_used", "Recurrent states in use.", pool.used_state_slots)
+            yield gauge("state_snapshots", "Recurrent states that are matchable.", pool.snapshots)
+        yield from self._activity_metrics()
+
+    def _activity_metrics(self) -> Iterator[Metric]:
+        activity = self._engine.activity
+        depth = GaugeMetricFamily(
+            "ropeway_queue_depth", "Requests waiting or preempted.", labels=["model", "priority"]
+        )
+        for priority, count in activity.queued_by_priority.items():
+            depth.add_metric([self._model_name, priority.name.lower()], count)
+        yield depth
+        yield self._by_priority("time_to_admission", "The first wait.", activity.queue_wait)
+        yield self._by_priority("time_to_first_token", "Wait and prefill.", activity.first_token)
+        gaps = HistogramMetricFamily(
+            "ropeway_inter_token_seconds", "From a token to its choice's next.", labels=["model"]
+        )
+        _add(gaps, [self._model_name], activity.token_gap)
+        yield gaps
+
+    def _by_priority(
+        self, name: str, description: str, histograms: Mapping[Priority, Histogram]
+    ) -> Metric:
+        metric = HistogramMetricFamily(
+            f"ropeway_{name}_seconds", description, labels=["model", "priority"]
+        )
+        for priority, histogram in histograms.items():
+            _add(metric, [self._model_name, priority.name.lower()], histogram)
+        return metric
+
+    def _gauge(self, name: str, description: str, value: float) -> Metric:
+        metric = GaugeMetricFamily(f"ropeway_{name}", description, labels=["model"])
+        metric.add_metric([self._model_name], value)
+        return metric
+
+    def _counter(self, name: str, description: str, value: float) -> Metric:
+        metric = CounterMetricFamily(f"ropeway_{name}", description, labels=["model"])
+        metric.add_metric([self._model_name], value)
+        return metric
+
+
+def _add(metric: HistogramMetricFamily, labels: list[str], histogram: Histogram) -> None:
+    buckets = list(zip(_BUCKET_NAMES, accumulate(histogram.counts), strict=True))
+    metric.add_metric(labels, buckets, histogram.sum_s)

@@ -1,0 +1,186 @@
+"""`/v1/chat/completions`."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from ropeway.chat.conversation import Conversation, Json, joined_text, tool_call
+from ropeway.chat.reply_format import Thinking
+from ropeway.core.request import MAX_TOP_LOGPROBS
+from ropeway.core.results import GenerationResult, TokenChunk
+from ropeway.server.access import Caller
+from ropeway.server.errors import refusal
+from ropeway.server.http.json_io import validate
+from ropeway.server.llm.answer import Exchange
+from ropeway.server.llm.bodies import Items, Strict
+from ropeway.server.llm.openai.bodies import (
+    ChoicesBody,
+    ReasoningEffort,
+    function_definitions,
+    tool_choice,
+)
+from ropeway.server.llm.openai.logprobs import chat_logprobs, prompt_logprobs
+from ropeway.server.llm.openai.writers import ChoicesWriter
+from ropeway.server.llm.reply import Block, Reply, count_reasoning_tokens
+from ropeway.server.llm.served_model import ServedModel, Turn, fields_named
+from ropeway.server.llm.unsupported import refuse_unsupported, skip_tool
+from ropeway.text.tokenizer import Tokenizer
+
+_KEY_OF_KIND = {"text": "content", "reasoning": "reasoning_content"}
+
+
+class _CalledFunction(Strict):
+    name: str
+    arguments: str | Json = ""
+
+
+class _ToolCall(Strict):
+    id: str | None = None
+    function: _CalledFunction
+
+
+class _Message(Strict):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Any = None  # Checked where the template is applied.
+    tool_calls: Items[_ToolCall] | None = None
+
+    def for_template(self, field: str) -> Json:
+        message = {key: v for key, v in (self.model_extra or {}).items() if v is not None}
+        for key in ("function_call", "audio"):
+            if message.pop(key, None):
+                raise refusal(f"{field}.{key}", "is not supported")
+        if "reasoning" in message:  # vLLM's newer name
+            message.setdefault("reasoning_content", message["reasoning"])
+        if self.tool_calls:
+            message["tool_calls"] = [
+                tool_call(call.id, call.function.name, call.function.arguments, field)
+                for call in self.tool_calls
+            ]
+        content = self.content
+        if isinstance(content, list):
+            content = joined_text(content, f"{field}.content")
+        role = "system" if self.role == "developer" else self.role  # OpenAI's newer name for it
+        return {**message, "role": role, "content": content}
+
+
+class ChatBody(ChoicesBody):
+    messages: Items[_Message]
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    tools: Items[Json] = Field(default_factory=list)
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool | None = None
+    web_search_options: Json | None = None
+    reasoning_effort: ReasoningEffort | None = None
+    chat_template_kwargs: Json = Field(default_factory=dict)
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+
+    def conversation(self) -> Conversation:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise refusal("add_generation_prompt", "must be false with `continue_final_message`")
+        if self.web_search_options is not None:
+            skip_tool("web_search")
+        return Conversation(
+            messages=[m.for_template(f"messages[{i}]") for i, m in enumerate(self.messages)],
+            functions=function_definitions(self.tools),
+            tool_choice=tool_choice(self.tool_choice, parallel=self.parallel_tool_calls),
+            reasoning_effort=self.reasoning_effort,
+            template_arguments=self.chat_template_kwargs,
+            continue_final_message=self.continue_final_message,
+            add_generation_prompt=self.add_generation_prompt is not False,
+        )
+
+
+def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
+    body = validate(ChatBody, fields)
+    model_name = model.resolve(body.model)
+    refuse_unsupported(body.model_extra, add_special_tokens=(False,))
+    if body.top_logprobs and not body.logprobs:
+        raise refusal("top_logprobs", "needs `logprobs` to be true")
+    sampling = body.sampling(caller, logprobs=body.top_logprobs if body.logprobs else None)
+    with fields_named(prompt_token_ids="messages", constraint=body.constraint_field()):
+        turn = model.prepare_turn(body.conversation(), sampling)
+    writer = ChatWriter(body, model_name, model.tokenizer, turn)
+    return Exchange([turn.request], writer, body.stream)
+
+
+class ChatWriter(ChoicesWriter):
+    _ID_PREFIX = "chatcmpl-"
+    _OBJECT = "chat.completion"
+    _CHUNK_OBJECT = "chat.completion.chunk"
+
+    def __init__(self, body: ChatBody, model_name: str, tokenizer: Tokenizer, turn: Turn) -> None:
+        reply_format = turn.reply_format
+        is_plain_text = not (body.logprobs or reply_format.markers)
+        super().__init__(body, turn.request, model_name, is_plain_text=is_plain_text)
+        self._body = body
+        self._tokenizer = tokenizer
+        self._reply_format = reply_format
+        self._replies: dict[int, Reply] = {}
+
+    def whole(self, results: Sequence[GenerationResult]) -> Json:
+        answer = super().whole(results)
+        if (top_count := self._body.prompt_logprobs) is not None:
+            entries = results[0].prompt_logprobs or ()
+            answer["prompt_logprobs"] = prompt_logprobs(self._tokenizer, entries, top_count)
+        return answer
+
+    def _text_fields(self, text: str) -> Json:
+        return {"delta": {"content": text}}
+
+    def _streamed_fields(self, chunk: TokenChunk) -> list[Json]:
+        choices: list[Json] = []
+        if (reply := self._replies.get(chunk.index)) is None:
+            reply = self._replies[chunk.index] = Reply(self._reply_format)
+            content = None if self._reply_format.calls else ""
+            choices.append({"delta": {"role": "assistant", "content": content}})
+        events = reply.read(chunk.text, chunk.finish_reason)
+        deltas = [delta for block, text in events if (delta := _delta(reply, block, text))]
+        choices += ({"delta": delta} for delta in deltas)
+        if chunk.logprobs:
+            if not deltas:
+                choices.append({"delta": {}})
+            choices[-1]["logprobs"] = chat_logprobs(self._tokenizer, chunk.logprobs)
+        if reply.ending:
+            choices.append({"delta": {}, "finish_reason": reply.ending})
+        return choices
+
+    def _whole_fields(self, chunk: TokenChunk) -> Json:
+        reply = self._replies[chunk.index] = Reply(self._reply_format)
+        reply.read(chunk.text, chunk.finish_reason)
+        content = None if self._reply_format.calls else ""
+        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        for block in reply.blocks:
+            if key := _KEY_OF_KIND.get(block.kind):
+                message[key] = (message.get(key) or "") + block.text
+            else:
+                message.setdefault("tool_calls", []).append(_call(block, block.text))
+        logprobs = None
+        if self._body.logprobs:
+            logprobs = chat_logprobs(self._tokenizer, chunk.logprobs or ())
+        return {"message": message, "logprobs": logprobs, "finish_reason": reply.ending}
+
+    def _usage(self, results: Sequence[GenerationResult]) -> Json:
+        usage = super()._usage(results)
+        if self._reply_format.thinking is not Thinking.NO:
+            count = sum(
+                count_reasoning_tokens(self._tokenizer, self._replies[c.index], c.token_ids)
+                for c in results[0].choices
+            )
+            usage["completion_tokens_details"] = {"reasoning_tokens": count}
+        return usage
+
+
+def _delta(reply: Reply, block: Block, text: str | None) -> Json | None:
+    if key := _KEY_OF_KIND.get(block.kind):
+        return {key: text} if text else None
+    index = sum(earlier.kind == "call" for earlier in reply.blocks[: block.index])
+    call = _call(block, "") if text is None else {"function": {"arguments": text}}
+    return {"tool_calls": [{"index": index, **call}]}
+
+
+def _call(block: Block, arguments: str) -> Json:
+    function = {"name": block.tool_name, "arguments": arguments}
+    return {"id": f"call_{block.id}", "type": "function", "function": function}

@@ -1,0 +1,121 @@
+"""`/v1/completions`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated
+
+from pydantic import PlainValidator
+
+from ropeway.chat.conversation import Json
+from ropeway.core.request import GenerationRequest
+from ropeway.core.results import TokenChunk
+from ropeway.server.access import Caller
+from ropeway.server.errors import refusal
+from ropeway.server.http.json_io import validate
+from ropeway.server.llm.answer import Exchange
+from ropeway.server.llm.bodies import Count
+from ropeway.server.llm.openai.bodies import ChoicesBody
+from ropeway.server.llm.openai.logprobs import CompletionLogprobs, prompt_logprobs
+from ropeway.server.llm.openai.writers import ChoicesWriter
+from ropeway.server.llm.served_model import ServedModel, fields_named
+from ropeway.server.llm.unsupported import refuse_unsupported
+from ropeway.text.tokenizer import Tokenizer
+
+MAX_CHOICES_IN_ALL = 512  # Half of the default queue.
+
+_Prompt = str | list[int]
+
+
+def _is_prompt(value: object) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and set(map(type, value)) <= {int})
+
+
+def _parse_prompts(value: object) -> object:
+    if _is_prompt(value):
+        return [value]
+    if isinstance(value, list) and all(map(_is_prompt, value)):
+        return value
+    raise ValueError("Input should be a string, a list of token ids, or a list of these")
+
+
+class CompletionBody(ChoicesBody):
+    prompt: Annotated[list[_Prompt], PlainValidator(_parse_prompts)]
+    max_tokens: Count | None = 16
+    echo: bool = False
+    logprobs: int | None = None
+
+
+def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
+    body = validate(CompletionBody, fields)
+    model_name = model.resolve(body.model)
+    refuse_unsupported(body.model_extra, add_special_tokens=(True,))
+    if len(body.prompt) > 1 and len(body.prompt) * body.n > MAX_CHOICES_IN_ALL:
+        raise refusal("prompt", f"asks for more than {MAX_CHOICES_IN_ALL} choices in all")
+    sampling = body.sampling(caller, logprobs=body.logprobs)
+    if body.echo and body.logprobs is not None:
+        sampling = replace(sampling, prompt_logprobs=max(body.logprobs, body.prompt_logprobs or 0))
+    if len(body.prompt) == 1 and isinstance(body.prompt[0], str):  # Several are counted one by one.
+        model.require_room(sampling)
+    with fields_named(prompt_token_ids="prompt", constraint=body.constraint_field()):
+        requests = []
+        for prompt in body.prompt:
+            requests.append(model.engine.prepare(_with_prompt(sampling, prompt)))
+            sampling = replace(sampling, constraint=requests[0].constraint)  # compiled once
+    return Exchange(requests, TextWriter(body, model_name, model.tokenizer, requests), body.stream)
+
+
+def _with_prompt(sampling: GenerationRequest, prompt: _Prompt) -> GenerationRequest:
+    if isinstance(prompt, str):
+        return replace(sampling, prompt=prompt)
+    return replace(sampling, prompt_token_ids=prompt)
+
+
+class TextWriter(ChoicesWriter):
+    _ID_PREFIX = "cmpl-"
+    _OBJECT = _CHUNK_OBJECT = "text_completion"
+
+    def __init__(
+        self,
+        body: CompletionBody,
+        model_name: str,
+        tokenizer: Tokenizer,
+        requests: Sequence[GenerationRequest],
+    ) -> None:
+        super().__init__(body, requests[0], model_name, is_plain_text=body.logprobs is None)
+        self._body = body
+        self._tokenizer = tokenizer
+        self._requests = requests
+        self._logprobs_of_choice: dict[int, CompletionLogprobs] = {}
+
+    def _text_fields(self, text: str) -> Json:
+        return {"text": text}
+
+    def _streamed_fields(self, chunk: TokenChunk) -> list[Json]:
+        return [self._whole_fields(chunk)]
+
+    def _whole_fields(self, chunk: TokenChunk) -> Json:
+        body, prompt_index = self._body, chunk.index // self._body.n
+        echoes = body.echo and chunk.index not in self._logprobs_of_choice
+        scores = self._logprobs_of_choice.setdefault(
+            chunk.index, CompletionLogprobs(self._tokenizer, body.logprobs or 0)
+        )
+        prompt = body.prompt[prompt_index] if echoes else ""
+        prompt = prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
+        logprobs = None
+        if body.logprobs is not None:
+            token_ids = self._requests[prompt_index].prompt_token_ids or ()
+            head = (
+                scores.of_prompt(prompt, token_ids, chunk.prompt_logprobs or ()) if echoes else {}
+            )
+            tail = scores.of_output(chunk.logprobs or ())
+            logprobs = {name: head.get(name, []) + tail[name] for name in tail}
+        fields: Json = {
+            "text": prompt + chunk.text,
+            "logprobs": logprobs,
+            "finish_reason": chunk.finish_reason,
+        }
+        if body.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = prompt_logprobs(
+                self._tokenizer, chunk.prompt_logprobs or (), body.prompt_logprobs
+            )
+        return fields

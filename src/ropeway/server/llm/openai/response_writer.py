@@ -1,0 +1,157 @@
+"""`/v1/responses`: the answer, as a response object or as its events."""
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ropeway.chat.conversation import Json
+from ropeway.chat.reply_format import ReplyFormat
+from ropeway.core.errors import BackpressureError, RopewayError
+from ropeway.core.results import GenerationResult
+from ropeway.server.llm.reply import Block, BlockWriter, count_reasoning_tokens, named_event
+from ropeway.text.tokenizer import Tokenizer
+
+_ID_PREFIX = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
+_EVENT_STEM = {
+    "text": "output_text",
+    "reasoning": "reasoning_text",
+    "call": "function_call_arguments",
+}
+_PLACE_IN_ITEM: dict[str, Json] = {
+    "text": {"content_index": 0, "logprobs": []},
+    "reasoning": {"content_index": 0},
+    "call": {},
+}
+
+
+class ResponseWriter(BlockWriter):
+    def __init__(
+        self,
+        settings: Json,
+        tokenizer: Tokenizer,
+        reply_format: ReplyFormat,
+        on_finished: Callable[[Json], None],
+    ) -> None:
+        """`on_finished` gets the response before the client does, and fails it by raising."""
+        super().__init__(reply_format)
+        self._on_finished = on_finished
+        self._tokenizer = tokenizer
+        self._sequence_numbers = itertools.count()
+        self._in_progress = {
+            "id": settings["id"],
+            "object": "response",
+            "created_at": int(time.time()),
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            "usage": None,
+            **settings,
+        }
+
+    def stream_start(self) -> bytes:
+        return self._event("created", response=self._in_progress) + self.stream_keep_alive()
+
+    def stream_keep_alive(self) -> bytes:
+        """An event and not a comment, because agents time the gaps between events."""
+        return self._event("in_progress", response=self._in_progress)
+
+    def stream_end(self, results: Sequence[GenerationResult]) -> bytes:
+        try:
+            response = self._finished(results[0])
+        except RopewayError as error:
+            return self.stream_error(error)
+        return self._event(response["status"], response=response)
+
+    def stream_error(self, error: RopewayError) -> bytes:
+        code = "rate_limit_exceeded" if isinstance(error, BackpressureError) else "server_error"
+        failure = {"status": "failed", "error": {"code": code, "message": str(error)}}
+        return self._event("failed", response=self._in_progress | failure)
+
+    def _block_opened(self, block: Block) -> bytes:
+        item = self._item(block) | {"status": "in_progress"}
+        if block.kind == "call":
+            item["arguments"] = ""
+        else:
+            item["content"] = []
+        events = self._event("output_item.added", output_index=block.index, item=item)
+        return events + self._part_event("added", block, "")
+
+    def _block_grew(self, block: Block, text: str) -> bytes:
+        return self._text_event("delta", block, delta=text)
+
+    def _block_closed(self, block: Block) -> bytes:
+        if block.kind == "call":
+            events = self._text_event("done", block, name=block.tool_name, arguments=block.text)
+        else:
+            events = self._text_event("done", block, text=block.text)
+        events += self._part_event("done", block, block.text)
+        item = self._item(block)
+        return events + self._event("output_item.done", output_index=block.index, item=item)
+
+    def _finished(self, result: GenerationResult) -> Json:
+        usage, is_cut = result.usage, self._reply.ending == "length"
+        reasoning_tokens = count_reasoning_tokens(self._tokenizer, self._reply, result.token_ids)
+        response = self._in_progress | {
+            "status": "incomplete" if is_cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "output": [self._item(block) for block in self._reply.blocks],
+            "usage": {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {
+                    "cached_tokens": usage.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
+                "total_tokens": usage.total_tokens,
+            },
+        }
+        self._on_finished(response)
+        return response
+
+    def _item_id(self, block: Block) -> str:
+        """It holds the response's id, so that a reference to it needs no index."""
+        stem = self._in_progress["id"].removeprefix("resp_")
+        return f"{_ID_PREFIX[block.kind]}{stem}_{block.index}"
+
+    def _item(self, block: Block) -> Json:
+        is_cut = self._reply.ending == "length" and block is self._reply.blocks[-1]
+        item = {"id": self._item_id(block), "status": "incomplete" if is_cut else "completed"}
+        if block.kind == "call":
+            call = {"call_id": f"call_{block.id}", "name": block.tool_name, "arguments": block.text}
+            return {"type": "function_call", **item, **call}
+        content = [_part(block, block.text)]
+        if block.kind == "reasoning":
+            return {"type": "reasoning", **item, "summary": [], "content": content}
+        return {"type": "message", **item, "role": "assistant", "content": content}
+
+    def _part_event(self, step: str, block: Block, text: str) -> bytes:
+        if block.kind == "call":
+            return b""
+        place = {"item_id": self._item_id(block), "output_index": block.index, "content_index": 0}
+        return self._event(f"content_part.{step}", **place, part=_part(block, text))
+
+    def _text_event(self, step: str, block: Block, **fields: str) -> bytes:
+        return self._event(
+            f"{_EVENT_STEM[block.kind]}.{step}",
+            item_id=self._item_id(block),
+            output_index=block.index,
+            **_PLACE_IN_ITEM[block.kind],
+            **fields,
+        )
+
+    def _event(self, kind: str, **fields: Any) -> bytes:
+        number = next(self._sequence_numbers)
+        return named_event({"type": f"response.{kind}", "sequence_number": number, **fields})
+
+
+def response_id_of_item(item_id: str) -> str:
+    return "resp_" + item_id.partition("_")[2].partition("_")[0]
+
+
+def _part(block: Block, text: str) -> Json:
+    if block.kind == "reasoning":
+        return {"type": "reasoning_text", "text": text}
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}

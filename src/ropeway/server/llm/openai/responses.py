@@ -1,0 +1,160 @@
+"""`/v1/responses`: the request."""
+
+import uuid
+from dataclasses import replace
+from typing import Any
+
+from pydantic import Field
+
+from ropeway.chat.conversation import Conversation, Json, joined_text, merged, tool_call
+from ropeway.server.access import Caller
+from ropeway.server.errors import refusal
+from ropeway.server.http.json_io import validate
+from ropeway.server.llm.answer import Exchange
+from ropeway.server.llm.bodies import Count, Items, SamplingBody, Strict, tier_of
+from ropeway.server.llm.openai.bodies import (
+    ReasoningEffort,
+    format_constraint,
+    function_definitions,
+    tool_choice,
+)
+from ropeway.server.llm.openai.response_writer import ResponseWriter
+from ropeway.server.llm.openai.stored_responses import dereferenced, history
+from ropeway.server.llm.served_model import ServedModel, fields_named
+from ropeway.server.llm.unsupported import refuse_unsupported
+from ropeway.serving.response_store import StoredResponse
+
+_TEXT_TYPES = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
+
+
+class _Reasoning(Strict):
+    effort: ReasoningEffort | None = None
+
+
+class _Text(Strict):
+    format: Json | None = None
+    verbosity: str | None = None
+
+
+class ResponsesBody(SamplingBody):
+    input: Any = None
+    previous_response_id: str | None = None
+    instructions: str | None = None
+    max_output_tokens: Count | None = None
+    tools: Items[Json] = Field(default_factory=list)
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool | None = None
+    reasoning: _Reasoning = _Reasoning()
+    text: _Text = _Text()
+    include: Items[str] = Field(default_factory=list)
+    metadata: dict[str, str] = Field(default_factory=dict)
+    chat_template_kwargs: Json = Field(default_factory=dict)
+
+    def items(self, model: ServedModel, caller: Caller) -> tuple[list[object], list[object]]:
+        """Those of the earlier turns, and this request's own."""
+        earlier = history(model, self.previous_response_id, caller)
+        if type(self.input) is str:
+            return earlier, [{"role": "user", "content": self.input}]
+        if not (isinstance(self.input, list | None) and (self.input or earlier)):
+            raise refusal("input", "must be a string or a list of at least one item")
+        return earlier, dereferenced(model, self.input or [], caller)
+
+    def conversation(self, earlier: list[object], items: list[object]) -> Conversation:
+        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        messages += (_message(item, "previous_response_id") for item in earlier)
+        messages += (_message(item, f"input[{i}]") for i, item in enumerate(items))
+        return Conversation(
+            messages=merged(messages),
+            functions=function_definitions(self.tools),
+            tool_choice=tool_choice(self.tool_choice, parallel=self.parallel_tool_calls),
+            reasoning_effort=self.reasoning.effort,
+            template_arguments=self.chat_template_kwargs,
+        )
+
+    def echoed_fields(self, functions: list[Json]) -> Json:
+        """The settings that a response repeats. Skipped tools are not among them."""
+        return {
+            "instructions": self.instructions,
+            "max_output_tokens": self.max_output_tokens,
+            "metadata": self.metadata,
+            "previous_response_id": self.previous_response_id,
+            "prompt_cache_key": self.prompt_cache_key,
+            "prompt_cache_retention": self.prompt_cache_retention,
+            "reasoning": {"effort": self.reasoning.effort, "summary": None},
+            "text": {"format": self.text.format or {"type": "text"}},
+            "tool_choice": self.tool_choice,
+            "tools": [{"type": "function", **function} for function in functions],
+            "truncation": "disabled",
+        }
+
+
+def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
+    body = validate(ResponsesBody, fields)
+    model_name = model.resolve(body.model)
+    refuse_unsupported(body.model_extra, background=(False,), conversation=(), prompt=())
+    if body.text.verbosity not in (None, "medium"):
+        raise refusal("text.verbosity", "is not supported, and ignoring it would change the answer")
+    if "message.output_text.logprobs" in body.include:
+        raise refusal("include", "asks for logprobs, which only the completion routes give")
+    constraint = format_constraint(body.text.format, "text.format")
+    sampling = body.sampling(caller, max_tokens=body.max_output_tokens, constraint=constraint)
+    response_id = f"resp_{uuid.uuid4().hex}"
+    store = model.responses if body.store else None
+    if store:  # Its pages may go to disk only where deleting it will find them.
+        owner = store.page_owner(caller.id, response_id)
+        sampling = replace(sampling, save_pages=owner is not None, page_owner=owner)
+    if store and not body.prompt_cache_key:
+        sampling = replace(sampling, prompt_cache_key=response_id)
+        if body.previous_response_id:
+            model.on_continued(response_id, body.previous_response_id)
+    earlier, items = body.items(model, caller)
+    conversation = body.conversation(earlier, items)
+    blamed = "text.format" if constraint else "tools"
+    with fields_named(prompt_token_ids="input", messages="input", constraint=blamed):
+        turn = model.prepare_turn(conversation, sampling)
+    settings = body.echoed_fields(conversation.functions) | {
+        "id": response_id,
+        "model": model_name,
+        "service_tier": tier_of(turn.request),
+        "store": store is not None,
+        "parallel_tool_calls": turn.reply_format.parallel_calls,
+        "temperature": turn.request.temperature,
+        "top_p": turn.request.top_p,
+    }
+
+    def save(response: Json) -> None:
+        if store:
+            stored = StoredResponse(response=response, input=items, cache_salt=body.cache_salt)
+            store.put(caller.id, stored, earlier)
+
+    writer = ResponseWriter(settings, model.tokenizer, turn.reply_format, on_finished=save)
+    return Exchange([turn.request], writer, body.stream, ending_blocks=store is not None)
+
+
+def count_tokens(model: ServedModel, fields: Json, caller: Caller) -> Json:
+    body = validate(ResponsesBody, fields)
+    model.resolve(body.model)
+    refuse_unsupported(body.model_extra, conversation=())
+    with fields_named(messages="input"):
+        token_ids, _ = model.encode(body.conversation(*body.items(model, caller)))
+    return {"object": "response.input_tokens", "input_tokens": len(token_ids)}
+
+
+def _message(item: object, field: str) -> Json:
+    match item:
+        case {"type": "function_call", "name": str(name), "arguments": str(arguments), **rest}:
+            call = tool_call(rest.get("call_id"), name, arguments, field)
+            return {"role": "assistant", "content": "", "tool_calls": [call]}
+        case {"type": "function_call_output", "call_id": str(call_id), "output": output}:
+            content = joined_text(output, f"{field}.output", _TEXT_TYPES)
+            return {"role": "tool", "tool_call_id": call_id, "content": content}
+        case {"type": "reasoning", **rest}:
+            parts = rest.get("content") or rest.get("summary") or ""
+            reasoning = joined_text(parts, f"{field}.content", _TEXT_TYPES)
+            return {"role": "assistant", "content": "", "reasoning_content": reasoning}
+        case {"role": "system" | "developer" | "user" | "assistant" as role, "content": parts}:
+            content = joined_text(parts, f"{field}.content", _TEXT_TYPES)
+            return {"role": "system" if role == "developer" else role, "content": content}
+    raise refusal(
+        field, "must be a whole message, function_call, function_call_output or reasoning item"
+    )

@@ -1,0 +1,89 @@
+"""Reads and deletes stored responses, and puts them in the place of references to them."""
+
+import orjson
+
+from ropeway.chat.conversation import Json
+from ropeway.server.access import Caller
+from ropeway.server.errors import PreviousResponseNotFoundError, ResponseNotFoundError, refusal
+from ropeway.server.http.json_io import MAX_BODY_BYTES
+from ropeway.server.llm.openai.response_writer import response_id_of_item
+from ropeway.server.llm.served_model import ServedModel
+from ropeway.serving.response_store import MAX_AGE_DAYS, StoredResponse
+
+MAX_ITEM_REFERENCES = 4096  # Each may be a read from the disk.
+
+
+def retrieve(model: ServedModel, response_id: str, caller: Caller) -> Json:
+    if not (stored := _find(model, response_id, caller)):
+        raise _not_found(model, response_id)
+    return stored["response"]
+
+
+def delete(model: ServedModel, response_id: str, caller: Caller) -> Json:
+    stored = _find(model, response_id, caller)
+    if not (model.responses and model.responses.delete(caller.id, response_id)):
+        raise _not_found(model, response_id)
+    if stored:
+        model.engine.release_prompt_cache(response_id, caller.salted(stored["cache_salt"]))
+    return {"id": response_id, "object": "response", "deleted": True}
+
+
+def history(model: ServedModel, response_id: str | None, caller: Caller) -> list[object]:
+    """The items of the conversation that ends in this response."""
+    if response_id is None:
+        return []
+    items = model.responses.history(caller.id, response_id) if model.responses else None
+    if items is None:
+        is_damaged = _find(model, response_id, caller) is not None
+        reason = "An earlier turn's record is damaged." if is_damaged else _lifetime(model)
+        message = f"Previous response with id {response_id[:80]!r} not found. {reason}"
+        raise PreviousResponseNotFoundError(message, "previous_response_id")
+    if len(orjson.dumps(items)) > MAX_BODY_BYTES:  # The context bounds only what a template shows.
+        problem = f"continues a conversation that is larger than {MAX_BODY_BYTES >> 20} MiB"
+        raise refusal("previous_response_id", problem)
+    return items
+
+
+def dereferenced(model: ServedModel, items: list[object], caller: Caller) -> list[object]:
+    """The items, with each reference replaced by the stored output item that it names."""
+    item_ids = {index: id_ for index, item in enumerate(items) if (id_ := _reference_in(item))}
+    if len(item_ids) > MAX_ITEM_REFERENCES:
+        raise refusal("input", f"has more than {MAX_ITEM_REFERENCES} references to items")
+    found: dict[str, Json] = {}
+    named: set[str] = set()
+    for index, item_id in item_ids.items():
+        if item_id in named:  # Or a small body could stand for gigabytes.
+            raise refusal(f"input[{index}]", "refers to an item a second time")
+        named.add(item_id)
+        if item_id not in found and (stored := _find(model, response_id_of_item(item_id), caller)):
+            found |= {item["id"]: item for item in stored["response"]["output"]}
+        if item_id not in found:
+            raise refusal(f"input[{index}]", f"refers to {item_id[:80]!r}, which is not stored")
+    return [found[item_ids[i]] if i in item_ids else item for i, item in enumerate(items)]
+
+
+def _reference_in(item: object) -> str | None:
+    match item:
+        case {"type": "item_reference", "id": str(item_id)}:
+            return item_id
+        case {"id": str(item_id), **rest} if not any(rest.values()):  # Its type is optional.
+            return item_id
+    return None
+
+
+def _find(model: ServedModel, response_id: str, caller: Caller) -> StoredResponse | None:
+    return model.responses.get(caller.id, response_id) if model.responses else None
+
+
+def _not_found(model: ServedModel, response_id: str) -> ResponseNotFoundError:
+    message = f"Response with id {response_id[:80]!r} not found. {_lifetime(model)}"
+    return ResponseNotFoundError(message)
+
+
+def _lifetime(model: ServedModel) -> str:
+    if not model.responses:
+        return "No responses are stored here."
+    lifetime = f"A stored response is kept until it is deleted or is {MAX_AGE_DAYS} days old"
+    if model.responses.outlasts_process:
+        return f"{lifetime}."
+    return f"{lifetime}, or until this server, which has no --state-dir, stops."

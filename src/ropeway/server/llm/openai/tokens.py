@@ -1,0 +1,55 @@
+"""vLLM's `/tokenize` and `/detokenize`."""
+
+from ropeway.chat.conversation import Json
+from ropeway.server.access import Caller
+from ropeway.server.errors import refusal
+from ropeway.server.http.json_io import validate
+from ropeway.server.llm.bodies import Items, Strict
+from ropeway.server.llm.openai.chat import ChatBody
+from ropeway.server.llm.openai.logprobs import token_text
+from ropeway.server.llm.served_model import ServedModel
+from ropeway.server.llm.unsupported import refuse_unsupported
+
+
+class _TextBody(Strict):
+    model: str | None = None
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class _ChatBody(ChatBody):
+    return_token_strs: bool = False
+
+
+class _TokensBody(Strict):
+    model: str | None = None
+    tokens: Items[int]
+
+
+def tokenize(model: ServedModel, fields: Json, caller: Caller) -> Json:
+    """Unlike a completion, it takes text that is too long for the context."""
+    body: _ChatBody | _TextBody
+    body = validate(_ChatBody, fields) if "messages" in fields else validate(_TextBody, fields)
+    model.resolve(body.model)
+    if isinstance(body, _ChatBody):
+        refuse_unsupported(body.model_extra, add_special_tokens=(False,))
+        token_ids, _ = model.encode(body.conversation())
+    else:
+        token_ids = model.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
+    texts = [token_text(model.tokenizer, i) for i in token_ids] if body.return_token_strs else None
+    return {
+        "count": len(token_ids),
+        "max_model_len": model.max_model_len,
+        "tokens": token_ids,
+        "token_strs": texts,
+    }
+
+
+def detokenize(model: ServedModel, fields: Json, caller: Caller) -> Json:
+    body = validate(_TokensBody, fields)
+    model.resolve(body.model)
+    vocab_size = model.engine.model.vocab_size
+    if not all(0 <= token_id < vocab_size for token_id in body.tokens):
+        raise refusal("tokens", f"must be ids from 0 to {vocab_size - 1}")
+    return {"prompt": model.tokenizer.decode(body.tokens)}

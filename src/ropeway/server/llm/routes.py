@@ -1,0 +1,191 @@
+"""A language model's routes."""
+
+import asyncio
+import importlib
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import cache
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from ropeway.core.request import GenerationRequest
+from ropeway.engine.scheduling.base import TurnedAwayError
+from ropeway.server.access import ANYONE, Caller, caller_of
+from ropeway.server.errors import refusal
+from ropeway.server.http.json_io import (
+    MAX_BODY_BYTES,
+    check_body,
+    json_response,
+    large_json_response,
+    may_have_too_many_parts,
+    parse_body,
+)
+from ropeway.server.http.offload import LARGE_BYTES, Offload
+from ropeway.server.http.request_body import BodyTooLargeError, UnknownEncodingError, read_body
+from ropeway.server.http.request_budget import Lease, RequestBudget
+from ropeway.server.llm.answer import Answer, Exchange
+from ropeway.server.llm.anthropic.errors import is_from_anthropic_client
+from ropeway.server.llm.served_model import ServedModel
+from ropeway.server.request_log import note_submitted
+
+_Json = dict[str, Any]
+
+MAX_LOGPROBS_IN_ALL = 4_000_000  # They are all in memory until the answer has been sent.
+
+# A long prompt, a grammar or a read from disk would hold up the event loop. A short body of only
+# these fields has none of them, and takes less time than the way to a thread and back.
+_QUICK_BODY_BYTES = 4096
+_QUICK_FIELDS = {
+    *("model", "prompt", "messages", "system", "stream", "stream_options", "priority"),
+    *("max_tokens", "max_completion_tokens", "stop", "ignore_eos", "logprobs"),
+    *("temperature", "top_p", "top_k", "seed"),
+}
+
+# Each module is imported on first use: building every dialect's validators would slow start-up.
+_GENERATING = {
+    "/v1/chat/completions": "openai.chat:prepare",
+    "/v1/completions": "openai.completions:prepare",
+    "/v1/responses": "openai.responses:prepare",
+    "/v1/messages": "anthropic.messages:prepare",
+}
+_READING = {
+    "/v1/responses/input_tokens": "openai.responses:count_tokens",
+    "/v1/messages/count_tokens": "anthropic.messages:count_tokens",
+    "/tokenize": "openai.tokens:tokenize",
+    "/detokenize": "openai.tokens:detokenize",
+}
+GENERATING_PATHS = tuple(_GENERATING)
+
+
+def prepare_exchange(
+    model: ServedModel, path: str, fields: _Json, caller: Caller = ANYONE
+) -> Exchange:
+    """Translates a body for one of `GENERATING_PATHS`. Raises `InvalidRequestError`."""
+    exchange: Exchange = _handler(_GENERATING[path])(model, fields, caller)
+    if (count := sum(map(_most_logprobs, exchange.requests))) > MAX_LOGPROBS_IN_ALL:
+        raise refusal(
+            "prompt_logprobs" if exchange.requests[0].logprobs is None else "logprobs",
+            f"asks for up to {count:,} values, and the most is {MAX_LOGPROBS_IN_ALL:,}. Lower "
+            "`max_tokens`, `n` or the number of alternatives",
+        )
+    return exchange
+
+
+def model_routes(model: ServedModel) -> list[Route]:
+    created = int(time.time())
+    offload = Offload("prompts")
+
+    def post(path: str) -> Route:
+        # The first request of each kind imports modules and may compile the chat template.
+        kinds_served: set[bool] = set()
+
+        def respond(request: Request, fields: _Json) -> Response:
+            caller = caller_of(request.scope)
+            if path in _READING:
+                return large_json_response(_handler(_READING[path])(model, fields, caller))
+            try:
+                return Answer(model.engine, prepare_exchange(model, path, fields, caller))
+            except TurnedAwayError as error:
+                note_submitted(request.scope, error.request_id)
+                raise
+
+        async def endpoint(request: Request) -> Response:
+            with Lease(RequestBudget.of_this_loop()) as lease:
+                body = await _read(request, lease)
+                if len(body) <= _QUICK_BODY_BYTES:
+                    return await respond_to_short(request, parse_body(body))
+                if len(body) > LARGE_BYTES and await asyncio.to_thread(
+                    may_have_too_many_parts, body
+                ):
+                    await offload.convert(len(body), check_body, body)
+                # In one go, so that no request waits in its parsed form, which is far larger.
+                return await offload.in_thread(
+                    len(body), lambda: respond(request, parse_body(body))
+                )
+
+        async def respond_to_short(request: Request, fields: _Json) -> Response:
+            is_chat = fields.get("messages") is not None
+            if fields.keys() <= _QUICK_FIELDS and is_chat in kinds_served:
+                return respond(request, fields)
+            response = await asyncio.to_thread(respond, request, fields)
+            kinds_served.add(is_chat)
+            return response
+
+        return Route(path, endpoint, methods=["POST"])
+
+    async def stored_response(request: Request) -> Response:
+        if request.query_params.get("stream", "false") != "false":
+            raise refusal("stream", "is not supported for a stored response")
+        action = "delete" if request.method == "DELETE" else "retrieve"
+
+        def respond() -> Response:
+            handle = _handler(f"openai.stored_responses:{action}")
+            return json_response(handle(model, request.path_params["id"], caller_of(request.scope)))
+
+        return await asyncio.to_thread(respond)
+
+    def describe(request: Request, name: str) -> _Json:
+        if is_from_anthropic_client(request.scope):
+            return {
+                "id": name,
+                "type": "model",
+                "display_name": name,
+                "created_at": datetime.fromtimestamp(created, UTC),
+                "lifecycle": "active",
+                "max_input_tokens": model.max_model_len - 1,
+            }
+        return {
+            "id": name,
+            "object": "model",
+            "created": created,
+            "owned_by": "ropeway",
+            "max_model_len": model.max_model_len,
+        }
+
+    async def list_models(request: Request) -> Response:
+        page: _Json = {"object": "list"}
+        if is_from_anthropic_client(request.scope):
+            page = {"has_more": False, "first_id": model.names[0], "last_id": model.names[-1]}
+        return json_response(page | {"data": [describe(request, name) for name in model.names]})
+
+    async def retrieve_model(request: Request) -> Response:
+        return json_response(describe(request, model.resolve(request.path_params["name"])))
+
+    return [
+        *map(post, _GENERATING | _READING),
+        Route("/v1/responses/{id}", stored_response, methods=["GET", "DELETE"]),
+        Route("/v1/models", list_models),
+        Route("/v1/models/{name:path}", retrieve_model),
+    ]
+
+
+async def _read(request: Request, lease: Lease) -> bytes:
+    try:
+        return await read_body(
+            request.receive, dict(request.scope["headers"]), MAX_BODY_BYTES, lease
+        )
+    except BodyTooLargeError as error:
+        raise HTTPException(413, str(error)) from None
+    except UnknownEncodingError as error:
+        raise HTTPException(415, str(error)) from None
+
+
+def _most_logprobs(request: GenerationRequest) -> int:
+    positions_and_alternatives = (
+        (request.max_tokens or 0, request.logprobs),
+        (len(request.prompt_token_ids or ()), request.prompt_logprobs),
+    )
+    return request.n * sum(p * (1 + a) for p, a in positions_and_alternatives if a is not None)
+
+
+@cache
+def _handler(location: str) -> Callable[[ServedModel, Any, Caller], Any]:
+    module, _, name = location.partition(":")
+    namespace = importlib.import_module(f"ropeway.server.llm.{module}")
+    handler: Callable[[ServedModel, Any, Caller], Any] = getattr(namespace, name)
+    return handler

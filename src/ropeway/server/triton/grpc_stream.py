@@ -1,0 +1,87 @@
+"""One `ModelStreamInfer` call: many requests in, their responses out."""
+
+import asyncio
+from functools import partial
+
+from grpc import StatusCode
+
+from ropeway.core.errors import RopewayError
+from ropeway.server.access import Caller
+from ropeway.server.grpc.call import Call
+from ropeway.server.triton.callers import submit_as
+from ropeway.server.triton.grpc_codec import decode_inference, encode_response, encode_stream_error
+from ropeway.server.triton.parameters import EMPTY_FINAL_RESPONSE
+from ropeway.tensor_models.config.messages import Message
+from ropeway.tensor_models.model import MAX_OPEN_REQUESTS, Model
+from ropeway.tensor_models.repository import Repository
+from ropeway.tensor_models.request import Request, Response
+from ropeway.tensor_models.response_order import ResponseOrder
+
+
+class InferenceStream:
+    """Responses keep the order of their requests, which clients that use no ids rely on.
+
+    Two kinds stand outside that order: a decoupled model's, and a backlogged sequence's, which
+    would otherwise stall the very sequences whose END it waits for.
+    """
+
+    def __init__(self, caller: Caller, repository: Repository, call: Call) -> None:
+        self._caller = caller
+        self._repository = repository
+        self._call = call
+        self._order = ResponseOrder()
+        self._open: dict[int, tuple[Model, Request]] = {}
+        self._client_is_done = False
+
+    decode = staticmethod(decode_inference)
+
+    def on_message(self, decoded: tuple[Message, Request | RopewayError]) -> None:
+        if len(self._order) > MAX_OPEN_REQUESTS:  # Answered or not, they wait behind a slow one.
+            problem = f"the stream has more than {MAX_OPEN_REQUESTS} requests open"
+            self._call.abort(StatusCode.RESOURCE_EXHAUSTED, problem)
+            return
+        message, request = decoded
+        try:
+            model = self._repository.find(message.model_name, message.model_version)
+            if isinstance(request, RopewayError):
+                raise request
+        except RopewayError as error:
+            self._order.enlist(partial(self._write_error, message.id))(Response(error=error))
+            return
+        self._open[request.key] = model, request
+        if model.decoupled:
+            wanted = message.parameters.get(EMPTY_FINAL_RESPONSE)
+            request.respond = partial(self._write, request.key, bool(wanted and wanted.bool_param))
+        else:
+            group = model, request.sequence_id
+            request.respond = self._order.enlist(partial(self._write, request.key, True), group)
+            request.on_backlog = partial(self._order.step_aside, group)
+        try:
+            submit_as(self._caller, self._repository, model, request)
+        except RopewayError as error:
+            request.respond(Response(error=error))
+
+    def on_last_message(self) -> None:
+        self._client_is_done = True
+        self._finish_if_done()
+
+    def on_end(self) -> None:
+        for model, request in list(self._open.values()):
+            model.cancel(request)
+
+    def _write(self, key: int, even_if_empty: bool, response: Response) -> None:
+        model, request = self._open.pop(key) if response.final else self._open[key]
+        if response.error:
+            self._write_error(request.id, response)
+        elif even_if_empty or response.outputs is not None:
+            self._call.send(encode_response(model, request.id, response, streamed=True))
+        if self._client_is_done:
+            # Later, since refusals that waited their turn may be just behind this response.
+            asyncio.get_running_loop().call_soon(self._finish_if_done)
+
+    def _write_error(self, request_id: str, response: Response) -> None:
+        self._call.send(encode_stream_error(request_id, response))
+
+    def _finish_if_done(self) -> None:
+        if not self._open:
+            self._call.finish()

@@ -1,0 +1,132 @@
+"""`POST .../infer`, with tensors as JSON or as binary data after it."""
+
+from typing import Any
+
+import orjson
+
+from ropeway.core.errors import InvalidRequestError
+from ropeway.server.http.offload import SMALL_BYTES
+from ropeway.server.triton import limits
+from ropeway.server.triton.answering import only_response
+from ropeway.server.triton.http_io import JSON_TYPE, Exchange, member, parse_object, with_own_key
+from ropeway.server.triton.json_tensors import data_as_json, data_from_json, flattened
+from ropeway.server.triton.parameters import apply_parameters, refuse_extensions
+from ropeway.tensor_models.model import Model
+from ropeway.tensor_models.repository import Repository
+from ropeway.tensor_models.request import Request, Response
+from ropeway.tensor_models.tensors import Tensors
+
+JSON_COMPLAINT = "Unable to parse"
+_JSON_LENGTH = b"inference-header-content-length"
+_BINARY_TYPE = (b"content-type", b"application/octet-stream")
+_NONE: dict[str, Any] = {}
+
+
+async def infer(repository: Repository, exchange: Exchange) -> None:
+    body = await exchange.body()
+    model = repository.find(exchange.model_name, exchange.version)
+    json_end = _json_end(body, exchange.headers.get(_JSON_LENGTH))
+    if json_end <= SMALL_BYTES:
+        request, binary_by_default, binary = decode_request(body, json_end)
+    else:
+        decoded = await exchange.offload.convert(json_end, decode_request, body, json_end)
+        request, binary_by_default, binary = with_own_key(decoded[0]), decoded[1], decoded[2]
+        model = repository.find(exchange.model_name, exchange.version)  # It may have been reloaded.
+    del body
+    exchange.lease.release()
+    exchange.cancel_if_client_leaves()
+    response = await only_response(exchange.caller, repository, model, request)
+    outputs, data, json_data_bytes = [], [], 0
+    for name, (datatype, shape, content) in (response.outputs or {}).items():
+        output: dict[str, Any] = {"name": name, "datatype": datatype, "shape": shape}
+        if binary.get(name, binary_by_default):
+            output["parameters"] = {"binary_data_size": len(content)}
+            data.append(content)
+        else:
+            output["data"] = content
+            json_data_bytes += len(content)
+        outputs.append(output)
+    head = response_head(model, request, response)
+    header = await exchange.encode(json_data_bytes, _encode, head, outputs)
+    if data:
+        headers = _BINARY_TYPE, (_JSON_LENGTH, b"%d" % len(header))
+        await exchange.reply(200, b"".join((header, *data)), headers)
+    else:
+        await exchange.reply(200, header, (JSON_TYPE,))
+
+
+def _json_end(body: bytes, json_length: bytes | None) -> int:
+    if json_length is None:
+        return len(body)
+    json_end = int(json_length) if json_length.isdigit() and len(json_length) < 20 else -1
+    if not 0 < json_end <= len(body):
+        raise InvalidRequestError(
+            f"Inference-Header-Content-Length must be from 1 to the body's {len(body)} bytes"
+        )
+    return json_end
+
+
+def decode_request(body: bytes, json_end: int) -> tuple[Request, bool, dict[str, bool]]:
+    """Also returns whether outputs are to be binary: by default, and for those it names."""
+    fields = parse_object(body[:json_end])
+    request = Request(_inputs(member(fields, "inputs", list), body, json_end))
+    request.id = member(fields, "id", str, "")
+    parameters = member(fields, "parameters", dict, _NONE)
+    apply_parameters(request, parameters, JSON_COMPLAINT)
+    binary_by_default = parameters.get("binary_data_output", False)
+    binary = {}
+    for output in member(fields, "outputs", list, ()):
+        name, options = member(output, "name", str), member(output, "parameters", dict, _NONE)
+        refuse_extensions(name, options)
+        binary[name] = member(options, "binary_data", bool, binary_by_default)
+    request.output_names = tuple(binary)
+    part_count = len(parameters) + len(binary)
+    for _, shape, _ in request.inputs.values():
+        part_count += 1 + len(shape)
+    limits.check_parts(part_count)
+    return request, binary_by_default, binary
+
+
+def _inputs(declared: list[Any], body: bytes, offset: int) -> Tensors:
+    inputs = {}
+    for tensor in declared:
+        name, datatype = member(tensor, "name", str), member(tensor, "datatype", str)
+        shape = tuple(member(tensor, "shape", list))
+        options = member(tensor, "parameters", dict, _NONE)
+        if not set(map(type, shape)) <= {int}:
+            raise InvalidRequestError(f"Unable to parse the shape of '{name}'", "inputs")
+        if "binary_data_size" in options:
+            size = member(options, "binary_data_size", int)
+            if not 0 <= size <= len(body) - offset:
+                raise InvalidRequestError(
+                    f"unexpected size for input '{name}', expecting {size} additional bytes"
+                )
+            data = body[offset : offset + size]
+            offset += size
+        else:
+            refuse_extensions(name, options)
+            data = data_from_json(name, datatype, flattened(name, member(tensor, "data", list)))
+        inputs[name] = datatype, shape, data
+    if len(inputs) != len(declared):
+        raise InvalidRequestError("an input is given more than once", "inputs")
+    if offset != len(body):
+        raise InvalidRequestError(f"unexpected additional input data, {len(body) - offset} bytes")
+    return inputs
+
+
+def _encode(head: dict[str, Any], outputs: list[dict[str, Any]]) -> bytes:
+    """An output's `data`, if it has any, comes as bytes and leaves as JSON."""
+    for output in outputs:
+        if "data" in output:
+            tensor = output["datatype"], output["shape"], output["data"]
+            output["data"] = data_as_json(output["name"], tensor)
+    return orjson.dumps({**head, "outputs": outputs})
+
+
+def response_head(model: Model, request: Request, response: Response) -> dict[str, Any]:
+    head: dict[str, Any] = {"model_name": model.name, "model_version": model.version}
+    if request.id:
+        head["id"] = request.id
+    if response.parameters:
+        head["parameters"] = response.parameters
+    return head

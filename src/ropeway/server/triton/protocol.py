@@ -1,0 +1,70 @@
+"""Triton's protocol as a service: a repository, its routes and its gRPC server."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ropeway.server.access import ApiKeys
+from ropeway.server.app import Service
+from ropeway.server.http.listener import address_of
+from ropeway.server.http.tls import Tls
+from ropeway.server.triton.grpc_service import serve_grpc
+from ropeway.server.triton.http_routes import MetricsPortGuard, routes
+from ropeway.server.triton.metrics import RepositoryCollector
+from ropeway.tensor_models.repository import Repository
+from ropeway.tensor_models.settings import RepositorySettings
+
+if TYPE_CHECKING:
+    from ropeway.server.triton.service import ServedEngine
+
+logger = logging.getLogger(__name__)
+
+
+def protocol_service(
+    settings: RepositorySettings,
+    grpc_listener: socket.socket | None,
+    metrics_listener: socket.socket | None,
+    keys: ApiKeys,
+    tls: Tls | None,
+    served: "ServedEngine | None",
+    make_repository: Callable[[RepositorySettings], Repository] = Repository,
+) -> Service:
+    callers = {caller.id or "": caller.secret for caller in keys.callers}
+    repository = make_repository(replace(settings, callers=callers))
+
+    @asynccontextmanager
+    async def lifespan() -> AsyncIterator[None]:
+        if served:
+            await _add_language_model(repository, served, keys)
+        await repository.start()
+        async with AsyncExitStack() as transports:
+            try:
+                if grpc_listener:
+                    grpc = serve_grpc(repository, grpc_listener, keys, tls)
+                    await transports.enter_async_context(grpc)
+                    logger.info("gRPC at %s", address_of(grpc_listener))
+                if metrics_listener:
+                    scheme = "https" if tls else "http"
+                    logger.info("Metrics at %s://%s/metrics", scheme, address_of(metrics_listener))
+                yield
+            finally:
+                await repository.close()  # While gRPC is still up, for sequences to end on.
+
+    guard = [MetricsPortGuard(metrics_listener.getsockname()[1])] if metrics_listener else []
+    return Service([*guard, *routes(repository)], [RepositoryCollector(repository)], lifespan)
+
+
+async def _add_language_model(
+    repository: Repository, served: "ServedEngine", keys: ApiKeys
+) -> None:
+    from ropeway.server.triton.language_model import LanguageModel
+
+    identify = served.engine.model.identity
+    identity = await asyncio.to_thread(identify) if identify and repository.saves_state else None
+    for name in dict.fromkeys(served.names):
+        model = LanguageModel(name, served.engine, served.max_idle_s, keys.callers)
+        await repository.add(model, identity)

@@ -1,0 +1,1 @@
+"""The registry of served models, and stored responses."""

@@ -1,0 +1,133 @@
+"""From a configuration and a version's folder to a running model."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import orjson
+from google.protobuf import json_format
+
+from ropeway.tensor_models.config.checks import check_config
+from ropeway.tensor_models.config.messages import (
+    ConfigError,
+    Message,
+    ModelInstanceGroup,
+    as_json,
+)
+from ropeway.tensor_models.config.reading import CONFIG_FILE, fill_defaults
+from ropeway.tensor_models.ensemble import Ensemble
+from ropeway.tensor_models.model import Model
+from ropeway.tensor_models.runtimes import onnx_session
+from ropeway.tensor_models.runtimes.onnx_runner import OnnxRunner
+from ropeway.tensor_models.runtimes.python.instance import PythonInstance
+from ropeway.tensor_models.runtimes.python.process import ModelProcess
+from ropeway.tensor_models.runtimes.thread_instance import ThreadInstance
+from ropeway.tensor_models.scheduled_model import ScheduledModel
+from ropeway.tensor_models.scheduling.scheduler import Scheduler
+from ropeway.tensor_models.scheduling.sequence_scheduler import SequenceScheduler
+from ropeway.tensor_models.scheduling.stateless_scheduler import StatelessScheduler
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Loader:
+    find_model: Callable[[str, str], Model]
+    max_backlog: int
+    aging_s: float
+
+    async def load(self, config: Message, folder: Path, version: int) -> Model:
+        """Completes `config` in place, and keeps it."""
+        if config.platform == "ensemble":
+            _settle(config)
+            return Ensemble(config, version, self.find_model)
+        file = folder / str(version) / config.default_model_filename
+        if not file.exists():
+            raise ConfigError("default_model_filename", f"{file} does not exist")
+        if config.backend == "python":
+            return await self._load_python(config, folder, version, file)
+        return await self._load_onnx(config, folder, version, file)
+
+    async def _load_onnx(self, config: Message, folder: Path, version: int, file: Path) -> Model:
+        for warning in onnx_session.unknown_parameters(config):
+            logger.warning("%s: %s", folder / CONFIG_FILE, warning)
+        session = await asyncio.to_thread(onnx_session.open_session, file, config)
+        onnx_session.complete_config(config, session)
+        _settle(config)
+        if config.sequence_batching.iterative_sequence:
+            raise ConfigError("sequence_batching.iterative_sequence", "needs a Python model")
+        onnx_session.check_against_graph(config, session)
+        runner = OnnxRunner(config, session)
+        scheduler = self._scheduler(config, folder)
+        instances = [ThreadInstance(runner) for _ in _instances(config)]
+        return ScheduledModel(config, version, scheduler, instances)
+
+    async def _load_python(self, config: Message, folder: Path, version: int, file: Path) -> Model:
+        first = await ModelProcess.start(file)
+        try:
+            await _complete_from_python(config, first)
+            _settle(config)
+            scheduler = self._scheduler(config, folder)
+        except BaseException:
+            first.kill()
+            raise
+        args = {
+            "model_config": orjson.dumps(as_json(config)).decode(),
+            "model_instance_device_id": "0",
+            "model_name": config.name,
+            "model_repository": str(folder),
+            "model_version": str(version),
+        }
+        instances = [
+            PythonInstance(file, args | own, self.find_model) for own in _instances(config)
+        ]
+        outcomes = await asyncio.gather(
+            instances[0].start(first),
+            *(instance.start() for instance in instances[1:]),
+            return_exceptions=True,
+        )
+        for outcome in outcomes:
+            if isinstance(outcome, BaseException):
+                await asyncio.gather(*(instance.close() for instance in instances))
+                raise outcome
+        return ScheduledModel(config, version, scheduler, instances)
+
+    def _scheduler(self, config: Message, folder: Path) -> Scheduler:
+        instance_count = len(_instances(config))
+        if not config.HasField("sequence_batching"):
+            return StatelessScheduler(config, instance_count)
+        return SequenceScheduler(
+            config,
+            instance_count,
+            max_backlog=self.max_backlog,
+            aging_s=self.aging_s,
+            initial_state_dir=folder / "initial_state",
+        )
+
+
+def _settle(config: Message) -> None:
+    fill_defaults(config)
+    check_config(config)
+
+
+def _instances(config: Message) -> list[dict[str, str]]:
+    return [
+        {
+            "model_instance_name": f"{group.name}_{index}",
+            "model_instance_kind": ModelInstanceGroup.Kind.Name(group.kind).removeprefix("KIND_"),
+        }
+        for group in config.instance_group
+        for index in range(group.count)
+    ]
+
+
+async def _complete_from_python(config: Message, process: ModelProcess) -> None:
+    completed = await process.run_step("complete_config", as_json(config))
+    if completed is not None:
+        config.Clear()
+        try:
+            json_format.ParseDict(completed, config)
+        except json_format.ParseError as error:
+            raise ConfigError("auto_complete_config", str(error)) from error

@@ -1,0 +1,49 @@
+"""The contract between a scheduled model and the instances that run its batches."""
+
+from abc import ABC, abstractmethod
+from typing import Protocol, TypeAlias
+
+from ropeway.core.errors import RopewayError
+from ropeway.tensor_models.request import Request, Response, SequenceId
+
+Answers: TypeAlias = list[tuple[Request, Response]]
+
+
+class InstanceListener(Protocol):
+    """Called on the event loop, never from inside a call to the instance."""
+
+    def on_answers(self, instance: int, answers: Answers) -> None:
+        """Responses that the model sent by itself, during an execution or after it."""
+
+    def on_executed(self, instance: int, answers: Answers, rescheduled: set[Request]) -> None: ...
+
+    def on_lost(self, instance: int, unanswered: list[Request], error: RopewayError) -> None:
+        """The instance has died, and is restarting."""
+
+    def on_restart(self, instance: int, error: RopewayError | None) -> None:
+        """It is back or, given an error, will try again."""
+
+
+class Instance(ABC):
+    _listener: InstanceListener
+    _index: int
+
+    def attach(self, listener: InstanceListener, index: int) -> None:
+        self._listener = listener
+        self._index = index
+
+    @abstractmethod
+    def execute(self, requests: list[Request]) -> None:
+        """Start on a batch and return. One batch runs at a time."""
+
+    @abstractmethod
+    def notice_cancelled(self, request: Request) -> None:
+        """Let the model know, if it has this request."""
+
+    @abstractmethod
+    def notice_sequence_end(self, sequence_id: SequenceId, reason: str) -> None:
+        """Let the model know, before any later batch."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Stop. The listener hears nothing after this returns."""

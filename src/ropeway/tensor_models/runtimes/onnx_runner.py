@@ -1,0 +1,131 @@
+"""Running a batch of requests through an ONNX graph."""
+
+from itertools import accumulate, pairwise
+from math import prod
+from typing import Any
+
+import numpy as np
+import orjson
+
+from ropeway.core.errors import ExecutionError
+from ropeway.tensor_models.config.messages import ConfigError, Message
+from ropeway.tensor_models.request import Request, Response
+from ropeway.tensor_models.runtimes.onnx_session import (
+    BATCH_AXIS_PREFIX,
+    CONSTANT_PREFIX,
+    graph_datatype,
+    integer_parameter,
+    keys_under,
+)
+from ropeway.tensor_models.runtimes.ragged import batch_input
+from ropeway.tensor_models.tensors import NUMPY_DTYPES, Array, Tensor, from_array, show, to_array
+
+
+class OnnxRunner:
+    """Outside this class every tensor has its batch axis first, wherever the graph wants it."""
+
+    def __init__(self, config: Message, session: Any) -> None:
+        self._session = session
+        self._batched: bool = config.max_batch_size > 0
+        self._ragged = {tensor.name for tensor in config.input if tensor.allow_ragged_batch}
+        self._state_outputs = {state.output_name for state in config.sequence_batching.state}
+        self._batch_axes = _batch_axes(config)
+        self._constants = _constants(config, session)
+        self._batch_inputs = [
+            (name, _source_of(spec, config), spec)
+            for spec in config.batch_input
+            for name in spec.target_name
+        ]
+        self._scattered_like = {
+            name: _source_of(spec, config)
+            for spec in config.batch_output
+            for name in spec.target_name
+        }
+
+    def __call__(self, requests: list[Request]) -> list[Response]:
+        try:
+            return self._run(requests)
+        except Exception as cause:  # ONNX Runtime's exceptions have no base of their own.
+            if len(requests) == 1:
+                summary = "Failed to process the request(s)"
+                return [Response(error=ExecutionError.caused_by(cause, summary))]
+        # A graph keeps nothing between runs, so each can have another try without its batch mates.
+        return [self([request])[0] if request.rows else Response() for request in requests]
+
+    def _run(self, requests: list[Request]) -> list[Response]:
+        feeds = {name: self._gather(name, requests) for name in requests[0].model_inputs}
+        for name, source, spec in self._batch_inputs:
+            feeds[name] = batch_input(spec, [r.model_inputs[source][1] for r in requests])
+        names = list(self._state_outputs.union(*(request.output_names for request in requests)))
+        arrays = self._session.run(names, feeds | self._constants)
+        columns = [self._scatter(*output, requests) for output in zip(names, arrays, strict=True)]
+        return [Response(dict(zip(names, row, strict=True))) for row in zip(*columns, strict=True)]
+
+    def _gather(self, name: str, requests: list[Request]) -> Array:
+        datatype, shape, _ = requests[0].model_inputs[name]
+        if name in self._ragged:
+            shape = (-1,)
+        elif self._batched:
+            shape = (sum(request.rows or 1 for request in requests), *shape[1:])
+        data = b"".join([request.model_inputs[name][2] for request in requests])
+        if datatype == "BYTES":
+            strings = to_array((datatype, shape, data))
+            return np.array([item.decode() for item in strings.flat], object).reshape(shape)
+        array = np.frombuffer(data, NUMPY_DTYPES[datatype]).reshape(shape)
+        axis = self._batch_axes.get(name)
+        return np.ascontiguousarray(np.moveaxis(array, 0, axis)) if axis else array
+
+    def _scatter(self, name: str, array: Array, requests: list[Request]) -> list[Tensor]:
+        if not self._batched:
+            return [from_array(array)]
+        if axis := self._batch_axes.get(name):
+            array = np.moveaxis(array, axis, 0)
+        if source := self._scattered_like.get(name):
+            shapes = [request.model_inputs[source][1] for request in requests]
+            bounds = pairwise(accumulate(map(prod, shapes), initial=0))
+            return [
+                from_array(array.ravel()[start:end].reshape(shape))
+                for (start, end), shape in zip(bounds, shapes, strict=True)
+            ]
+        ends = list(accumulate((request.rows or 1 for request in requests), initial=0))
+        if array.shape[:1] != (ends[-1],):
+            raise ValueError(
+                f"output '{name}' has shape {show(array.shape)} for a batch of {ends[-1]} rows"
+            )
+        return [from_array(array[start:end]) for start, end in pairwise(ends)]
+
+
+def _source_of(spec: Message, config: Message) -> str:
+    if len(spec.source_input) != 1 or all(t.name != spec.source_input[0] for t in config.input):
+        raise ConfigError("batch_input or batch_output", "'source_input' must name one input")
+    return str(spec.source_input[0])
+
+
+def _batch_axes(config: Message) -> dict[str, int]:
+    states = {state.input_name: state for state in config.sequence_batching.state}
+    axes = {}
+    for name, key in keys_under(config, BATCH_AXIS_PREFIX).items():
+        if name not in states or not config.max_batch_size:
+            raise ConfigError(
+                f"parameters '{key}'", "needs a state of that input_name, and a max_batch_size"
+            )
+        axis = integer_parameter(config, key)
+        if axis > len(states[name].dims):
+            raise ConfigError(f"parameters '{key}'", f"the state has no axis {axis}")
+        axes[name] = axes[states[name].output_name] = axis
+    return axes
+
+
+def _constants(config: Message, session: Any) -> dict[str, Array]:
+    nodes = (*session.get_inputs(), *session.get_overridable_initializers())
+    dtypes = {node.name: NUMPY_DTYPES.get(graph_datatype(node)) for node in nodes}
+    constants = {}
+    for name, key in keys_under(config, CONSTANT_PREFIX).items():
+        try:
+            value = np.array(orjson.loads(config.parameters[key].string_value))
+            constants[name] = value.astype(dtypes[name], casting="same_kind")
+        except (TypeError, ValueError) as error:
+            raise ConfigError(
+                f"parameters '{key}'", f"must be JSON that fits the graph's {dtypes[name]}: {error}"
+            ) from error
+    return constants

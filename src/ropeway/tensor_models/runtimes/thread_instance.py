@@ -1,0 +1,63 @@
+"""An instance that runs inside this process, on a thread of its own."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+from queue import SimpleQueue
+from threading import Thread
+from typing import TypeAlias
+
+from ropeway.core.errors import ExecutionError
+from ropeway.tensor_models.request import Request, Response, SequenceId
+from ropeway.tensor_models.runtimes.instance import Instance
+
+logger = logging.getLogger(__name__)
+
+RunBatch: TypeAlias = Callable[[list[Request]], list[Response]]
+"""Gives one response to each request. One that is not final reschedules its request."""
+
+
+class ThreadInstance(Instance):
+    def __init__(
+        self, run: RunBatch, on_sequence_end: Callable[[SequenceId, str], None] | None = None
+    ) -> None:
+        self._run = run
+        self._on_sequence_end = on_sequence_end
+        self._loop = asyncio.get_running_loop()
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._thread = Thread(target=self._work, name="ropeway-instance", daemon=True)
+        self._thread.start()
+
+    def execute(self, requests: list[Request]) -> None:
+        self._jobs.put(partial(self._execute, requests))
+
+    def notice_cancelled(self, request: Request) -> None:
+        """The model shares the request itself, so there is nothing to pass on."""
+
+    def notice_sequence_end(self, sequence_id: SequenceId, reason: str) -> None:
+        if self._on_sequence_end:
+            self._jobs.put(partial(self._on_sequence_end, sequence_id, reason))
+
+    async def close(self) -> None:
+        self._jobs.put(None)
+        await asyncio.to_thread(self._thread.join)
+
+    def _work(self) -> None:
+        for job in iter(self._jobs.get, None):
+            try:
+                job()
+            except Exception:
+                logger.exception("The model's on_sequence_end failed")
+
+    def _execute(self, requests: list[Request]) -> None:
+        try:
+            answers = list(zip(requests, self._run(requests), strict=True))
+        except BaseException as cause:
+            error = ExecutionError.caused_by(cause, "Failed to process the request(s)")
+            answers = [(request, Response(error=error)) for request in requests]
+        answers = [(request, response) for request, response in answers if request.rows]
+        rescheduled = {request for request, response in answers if not response.final}
+        self._loop.call_soon_threadsafe(
+            self._listener.on_executed, self._index, answers, rescheduled
+        )

@@ -1,0 +1,104 @@
+"""Implicit state: outputs that the server hands back as the next request's inputs."""
+
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+
+from ropeway.core.errors import ExecutionError
+from ropeway.tensor_models.config.checks import check_type_and_dims
+from ropeway.tensor_models.config.messages import ConfigError, Message, datatype_of
+from ropeway.tensor_models.tensors import (
+    Shape,
+    Tensor,
+    Tensors,
+    join_strings,
+    matches,
+    show,
+    split_strings,
+    zeros,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class _State:
+    input_name: str
+    output_name: str
+    datatype: str
+    shape: Shape
+
+
+class ImplicitState:
+    def __init__(self, config: Message, initial_state_dir: Path) -> None:
+        batch: Shape = (1,) if config.max_batch_size else ()
+        self._states: list[_State] = []
+        self.initial: Tensors = {}
+        """What a START request sees, by input name."""
+        for entry in config.sequence_batching.state:
+            field = f"sequence_batching.state '{entry.input_name}'"
+            check_type_and_dims(field, entry)
+            shape = (*batch, *entry.dims)
+            self._states.append(
+                _State(entry.input_name, entry.output_name, datatype_of(entry), shape)
+            )
+            self.initial[entry.input_name] = _initial_value(field, entry, batch, initial_state_dir)
+
+    def carried_from(self, outputs: Tensors) -> Tensors:
+        """The states among a response's outputs, by input name. Raises if one does not fit."""
+        return {
+            state.input_name: _fitted(state, outputs[state.output_name])
+            for state in self._states
+            if state.output_name in outputs
+        }
+
+
+def _fitted(state: _State, tensor: Tensor) -> Tensor:
+    datatype, shape, data = tensor
+    if datatype == state.datatype:
+        if shape == state.shape or matches(shape, state.shape):
+            return tensor
+        # Python models often leave out the batch axis.
+        if matches((1, *shape), state.shape):
+            return datatype, (1, *shape), data
+    raise ExecutionError(
+        f"state output '{state.output_name}' is {datatype} {show(shape)}, but the configuration "
+        f"declares {state.datatype} {show(state.shape)}"
+    )
+
+
+def _initial_value(field: str, state: Message, batch: Shape, folder: Path) -> Tensor:
+    datatype = datatype_of(state)
+    if not state.initial_state:
+        return zeros(datatype, (*batch, *(1 if size == -1 else size for size in state.dims)))
+    field += ": initial_state"
+    initial, *others = state.initial_state
+    if others:
+        raise ConfigError(field, "must not be given more than once")
+    if not initial.name:
+        raise ConfigError(field, "must specify 'name'")
+    if initial.data_type != state.data_type:
+        raise ConfigError(field, "'data_type' differs from the state's")
+    if min(initial.dims, default=0) < 0 or not matches(initial.dims, state.dims):
+        raise ConfigError(
+            field, f"'dims' {show(initial.dims)} must be fixed sizes that fit {show(state.dims)}"
+        )
+    blank = zeros(datatype, (*batch, *initial.dims))
+    if initial.zero_data:
+        return blank
+    if not initial.data_file:
+        raise ConfigError(field, "must specify 'zero_data: true' or 'data_file'")
+    try:
+        return _filled(blank, (folder / initial.data_file).read_bytes())
+    except (OSError, ValueError) as error:
+        raise ConfigError(field, f"'data_file' {initial.data_file}: {error}") from error
+
+
+def _filled(blank: Tensor, data: bytes) -> Tensor:
+    datatype, shape, zero_bytes = blank
+    if datatype == "BYTES":
+        strings = split_strings(data, at_most=prod(shape))
+        if len(strings) < prod(shape):
+            raise ValueError(f"has {len(strings)} strings, but {prod(shape)} are needed")
+        return datatype, shape, join_strings(strings)
+    if len(data) < len(zero_bytes):
+        raise ValueError(f"has {len(data)} bytes, but {len(zero_bytes)} are needed")
+    return datatype, shape, data[: len(zero_bytes)]

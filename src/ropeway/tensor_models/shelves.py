@@ -1,0 +1,89 @@
+"""Gives each model a shelf that no other model, and no changed form of itself, can read.
+
+Nothing here deletes a sequence: one whose model or key is away waits for it to come back.
+"""
+
+import os
+from collections.abc import Mapping
+from hashlib import sha256
+
+from ropeway.storage.directory import StateDirectory
+from ropeway.storage.errors import StorageError
+from ropeway.storage.records import Records
+from ropeway.tensor_models.private_ids import PrivateIds
+from ropeway.tensor_models.shelf import Folder, Shelf
+
+MAX_AGE_S = 30 * 86_400
+_KIND_PREFIX = "sequences-"
+# Whose sequences a folder holds. The first release also gave a lone key a folder, under its id.
+_NO_KEY = ""
+_ANY_KEY = "several"
+
+
+class Shelves:
+    """A key's sequences are filed under their private ids, whichever other keys there are."""
+
+    def __init__(self, directory: StateDirectory, callers: Mapping[str, PrivateIds]) -> None:
+        self._directory = directory
+        self._callers = callers
+        self._shelves: dict[tuple[str, bytes], Shelf] = {}
+        for kind in directory.record_kinds(_KIND_PREFIX):  # Old ones go, even of a removed model.
+            self._records(kind)
+
+    @property
+    def lost_count(self) -> int:
+        return sum(shelf.lost_count for shelf in self._shelves.values())
+
+    @property
+    def write_error(self) -> StorageError | None:
+        return next((one.write_error for one in self._shelves.values() if one.write_error), None)
+
+    async def flush(self) -> int:
+        """Write what is still in memory. Returns `lost_count`, plus those that it could not."""
+        return sum([await one.flush() for one in list(self._shelves.values())]) + self.lost_count
+
+    def open(self, name: str, identity: bytes) -> Shelf:
+        """`identity` changes whenever the model does."""
+        if (name, identity) not in self._shelves:
+            self._shelves[name, identity] = Shelf(*self._folders(name, identity))
+        return self._shelves[name, identity]
+
+    def has_others(self, name: str, identity: bytes) -> bool:
+        """Whether sequences of this name are in any folder but the two that `identity` writes."""
+        own = {_kind(name, identity, owner) for owner in (_NO_KEY, _ANY_KEY)}
+        kinds = set(self._directory.record_kinds(_prefix(name))) - own
+        return any(len(self._records(kind)) for kind in kinds)
+
+    def refile(self, name: str, earlier_identity: bytes, identity: bytes) -> None:
+        """Move the sequences that were saved under another identity of the very same model."""
+        if earlier_identity != identity:
+            kinds = self._directory.record_kinds(_prefix(name))
+            for owner in (_NO_KEY, _ANY_KEY, *self._callers):
+                if (kind := _kind(name, earlier_identity, owner)) in kinds:
+                    self._records(_kind(name, identity, owner)).take_over(self._records(kind))
+
+    def _folders(self, name: str, identity: bytes) -> list[Folder]:
+        if not self._callers:
+            return [Folder(self._records(_kind(name, identity, _NO_KEY)))]
+        shared = self._records(_kind(name, identity, _ANY_KEY))
+        # Only where there are several keys is a model shown private ids in place of the clients'.
+        is_alone = len(self._callers) == 1
+        first = next(iter(self._callers.values()))
+        folders = [Folder(shared, first.private) if is_alone else Folder(shared)]
+        kinds = self._directory.record_kinds(_prefix(name))
+        for caller, ids in self._callers.items():
+            if (kind := _kind(name, identity, caller)) in kinds:
+                records = self._records(kind)
+                folders.append(Folder(records) if is_alone else Folder(records, ids.own))
+        return folders
+
+    def _records(self, kind: str) -> Records:
+        return self._directory.records(kind, max_age_s=MAX_AGE_S)
+
+
+def _prefix(name: str) -> str:
+    return f"{_KIND_PREFIX}{sha256(os.fsencode(name)).hexdigest()[:16]}-"
+
+
+def _kind(name: str, identity: bytes, owner: str) -> str:
+    return _prefix(name) + sha256(identity + owner.encode()).hexdigest()[:32]

@@ -1,0 +1,1 @@
+"""Constrained decoding: schemas and grammars to masks of tokens."""

@@ -1,0 +1,202 @@
+"""The dashboard in a real browser."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from ropeway import GenerationRequest, Priority
+from ropeway.text.tokenizer import Tokenizer
+from tests.support.http_server import wait_until
+from tests.support.tokenizers import byte_level_backend
+
+CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
+OFF_THE_NETWORK = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+    *("--disable-background-networking", "--disable-component-update"),
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+MARKUP = "<img src=x onerror=alert(1)></script><b>&amp;"
+
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
+expect.set_options(timeout=20_000)
+
+
+@pytest.fixture(scope="module")
+def shared_page():
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=OFF_THE_NETWORK)
+        yield browser.new_page(viewport={"width": 1300, "height": 850})
+        browser.close()
+
+
+@pytest.fixture
+def page(shared_page):
+    """Fails a test whose page throws, breaks its own policy, or asks another host for anything."""
+    faults = []
+    listeners = {
+        "pageerror": lambda error: faults.append(error),
+        "dialog": lambda dialog: (faults.append(dialog.message), dialog.dismiss()),
+        "console": lambda m: "Content Security Policy" in m.text and faults.append(m.text),
+        "request": lambda r: r.url.startswith("http://127.0.0.1:") or faults.append(r.url),
+    }
+    for name, listener in listeners.items():
+        shared_page.on(name, listener)
+    yield shared_page
+    shared_page.goto("about:blank")
+    for name, listener in listeners.items():
+        shared_page.remove_listener(name, listener)
+    assert not faults
+
+
+@pytest.fixture
+def repository(tmp_path):
+    """One model with four slots, whose sequences do not expire meanwhile."""
+    source = Path(__file__).parents[1] / "triton/models/total"
+    config = shutil.copytree(source, tmp_path / "total") / "config.pbtxt"
+    config.write_text(config.read_text().replace("count: 2", "count: 1"))
+    return tmp_path
+
+
+def start_sequences(server, count):
+    for sequence_id in range(1, count + 1):
+        body = {
+            "inputs": [{"name": "X", "shape": [1, 1], "datatype": "INT32", "data": [1]}],
+            "parameters": {"sequence_id": sequence_id, "sequence_start": True},
+        }
+        server.http.post("/v2/models/total/infer", json=body).raise_for_status()
+
+
+def say(page, text):
+    page.get_by_label("Message").fill(text)
+    page.get_by_label("Message").press("Enter")
+
+
+def test_lanes_follow_requests_through_every_phase(start_server, page):
+    server = start_server("one two three four " * 9, max_in_flight=1, speculate="off")
+    engine, turnstile = server.engine, server.turnstile
+
+    def submit(priority):
+        return engine.submit(GenerationRequest("red green " * 20, priority=priority))
+
+    def lane(handle):
+        return page.locator(f'.lane[data-id="{handle.request_id}"]')
+
+    page.goto(f"{server.url}/dashboard")
+    expect(page.locator("#no-requests")).to_be_visible()
+    expect(page.locator("#repository")).to_be_hidden()
+    turnstile.close()
+    patient = turnstile.until_next_step(lambda: submit(Priority.BACKGROUND))
+    expect(lane(patient)).to_have_accessible_name(re.compile("background priority, now in prefill"))
+    turnstile.step()
+    urgent, later = submit(Priority.CRITICAL), submit(Priority.NORMAL)
+    turnstile.step()
+    expect(lane(patient).locator("i")).to_have_class(["waiting", "prefill", "decode", "preempted"])
+    expect(lane(later).locator("i")).to_have_class(["waiting"])
+    expect(page.locator("#queue b")).to_have_text(["0", "0", "1", "1"])
+    expect(page.locator("#running")).to_have_text("1")
+    assert engine.kv_cache_pool.used_pages > 0
+    expect(page.locator("#kv-total")).to_have_text(f"{engine.kv_cache_pool.used_pages} of 64 pages")
+    track, bar = (lane(later).locator(part).evaluate("e => e.getBoundingClientRect().toJSON()")
+                  for part in (".track", "i"))  # fmt: skip
+    assert bar["right"] == pytest.approx(track["right"], abs=2.5)
+
+    expect(page.locator("#detail-id")).to_have_text(patient.request_id)  # the slowest
+    lane(later).click()
+    expect(page.locator("#detail-why")).to_contain_text("100% in the queue")
+    expect(page.locator("#detail-why")).to_contain_text("Every place in the batch was taken")
+
+    page.get_by_role("button", name="Pause").click()
+    later.abort()
+    turnstile.open()
+    urgent.result(30), patient.result(30)
+    expect(page.locator("#queue-note")).to_have_text("empty")
+    expect(lane(later).locator("i")).to_have_class(["waiting"])
+    page.get_by_role("button", name="Resume").click()
+    expect(lane(later).locator("i")).to_have_class(["waiting", "cut"])
+    expect(page.locator("#detail-state")).to_have_text("normal priority, left by its client")
+    expect(lane(patient)).to_have_accessible_name(re.compile("finished"))
+
+    engine.drain()
+    expect(page.locator("#status")).to_have_text("Shutting down")
+    engine.close()
+    expect(page.locator("#status")).to_have_text("The engine has stopped")
+    server.stop()
+    expect(page.locator("#status")).to_have_text("The server is not answering")
+
+
+def test_the_chat_keeps_text_as_text_and_can_stop(start_server, page):
+    server = start_server(MARKUP, name=MARKUP)
+    page.goto(f"{server.url}/dashboard")
+    expect(page.locator("#model-name")).to_have_text(MARKUP)
+    say(page, f"雨 {MARKUP}")
+    expect(page.locator("#chat-log .assistant")).to_have_text(MARKUP)
+    expect(page.locator("#chat-log .user")).to_have_text(f"雨 {MARKUP}")
+    expect(page.locator(".lane.mine")).to_contain_text("yours")
+    expect(page.locator("#chat-send")).to_have_text("Send")
+    assert page.locator("img, #chat-log b").count() == 0
+
+    server.turnstile.close()
+    page.get_by_label("Priority", exact=True).select_option("high")
+    with page.expect_request("**/v1/chat/completions") as sent:
+        say(page, "again")
+    body = sent.value.post_data_json
+    assert [m["content"] for m in body["messages"]] == [f"雨 {MARKUP}", MARKUP, "again"]
+    expect(page.locator('.lane.mine[data-priority="high"]')).to_be_visible()
+    page.get_by_role("button", name="Stop").click()
+    wait_until(lambda: server.engine.stats.requests_by_outcome["aborted"] == 1)
+
+    say(page, too_long := "long " * 2000)
+    expect(page.locator("#chat-log .error")).to_contain_text("maximum context length")
+    expect(page.get_by_label("Message")).to_have_value(too_long)
+
+
+def test_a_repository_alone(start_server, repository, page):
+    server = start_server(repository=repository)
+    start_sequences(server, 3)
+    page.goto(f"{server.url}/dashboard")
+    expect(page.locator(".slots i")).to_have_class(["used", "used", "used", "free"])
+    expect(page.locator(".model .heading > *")).to_have_text(["total", "3 of 4"])
+    for part in ("#requests", "#chat", "#figures"):
+        expect(page.locator(part)).to_be_hidden()
+
+
+def test_the_language_model_is_listed_only_while_it_holds_sequences(start_server, repository, page):
+    server = start_server("one two", repository=repository)
+    page.goto(f"{server.url}/dashboard")
+    expect(page.locator(".model h3")).to_have_text(["total"])
+    body = {"text_input": "red", "parameters": {"sequence_id": 1, "sequence_start": True}}
+    server.http.post("/v2/models/fake/generate", json=body).raise_for_status()
+    expect(page.locator(".model .heading > *")).to_have_text(["total", "0 of 4", "fake", "1 open"])
+
+
+def test_with_keys_the_page_asks_for_one(start_server, repository, page):
+    no_template = Tokenizer(byte_level_backend(), {"eos_token": "<|im_end|>"}, None)
+    keys = ["theirs", "mine"]
+    server = start_server("one two", repository=repository, keys=keys, tokenizer=no_template)
+    start_sequences(server, 1)
+    server.http.post("/v1/completions", json={"prompt": "xyzzy"}).raise_for_status()
+    response = page.goto(f"{server.url}/dashboard")
+    assert (response.status, "fake" in response.text()) == (401, False)
+
+    def enter(key):
+        page.get_by_label("API key").fill(key)
+        page.get_by_label("API key").press("Enter")
+
+    enter("wrong")
+    expect(page.locator("#gate-error")).to_contain_text("does not accept")
+    expect(page.locator("#board")).to_be_hidden()
+    enter("ключ")
+    enter(" mine ")
+    expect(page.locator(".lane")).to_have_count(1)
+    expect(page.locator(".slots .used")).to_have_count(1)
+    assert "xyzzy" not in page.content()
+    say(page, "red")
+    expect(page.locator("#chat-log .assistant")).to_have_text("one two")
+
+    page.reload()
+    page.get_by_role("button", name="Forget key").click()
+    expect(page.locator("#gate")).to_be_visible()
+    assert page.evaluate("sessionStorage.length + localStorage.length + document.cookie") == "0"
