@@ -2,7 +2,7 @@ import pytest
 
 from ropeway.core.errors import InvalidRequestError
 from tests.support.chat_models import MODELS, TOOLS
-from tests.support.tokenizers import byte_level_backend, byte_level_tokenizer
+from tests.support.tokenizers import byte_level_backend, byte_level_tokenizer, encode_chat
 
 USER_ONLY = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
 
@@ -13,15 +13,15 @@ def user(content):
 
 def render(template, messages):
     tokenizer = byte_level_tokenizer(template)
-    return tokenizer.decode(tokenizer.encode_chat(messages))
+    return tokenizer.decode(encode_chat(tokenizer, messages))
 
 
 @pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
 def test_text_parts_equal_a_string(role):
     tokenizer = byte_level_tokenizer()
     as_parts = [{"role": role, "content": [{"type": "text", "text": "hi"}]}]
-    assert tokenizer.encode_chat(as_parts) == tokenizer.encode_chat(
-        [{"role": role, "content": "hi"}]
+    assert encode_chat(tokenizer, as_parts) == encode_chat(
+        tokenizer, [{"role": role, "content": "hi"}]
     )
 
 
@@ -39,7 +39,7 @@ def test_text_parts_equal_a_string(role):
 )
 def test_bad_messages_name_their_field(messages, field):
     with pytest.raises(InvalidRequestError) as caught:
-        byte_level_tokenizer().encode_chat(messages)
+        encode_chat(byte_level_tokenizer(), messages)
     assert caught.value.field == field
 
 
@@ -96,6 +96,9 @@ def test_tools_arguments_and_continuing_give_the_ids_of_transformers(content, is
     expected = reference.apply_chat_template(
         messages, chat_template=template, enable_thinking=False, **options
     )
-    assert expected["input_ids"] == byte_level_tokenizer(template).encode_chat(
-        messages, template_arguments={"enable_thinking": False}, **options
+    assert expected["input_ids"] == encode_chat(
+        byte_level_tokenizer(template),
+        messages,
+        template_arguments={"enable_thinking": False},
+        **options,
     )

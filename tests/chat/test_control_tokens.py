@@ -11,7 +11,12 @@ from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 
 from ropeway.core.errors import InvalidRequestError
 from ropeway.text.tokenizer import Tokenizer
-from tests.support.tokenizers import CHATML_TEMPLATE, byte_level_backend, sentencepiece_backend
+from tests.support.tokenizers import (
+    CHATML_TEMPLATE,
+    byte_level_backend,
+    encode_chat,
+    sentencepiece_backend,
+)
 
 MARKERS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 MARKERS += ["<think>", "</think>"]
@@ -37,7 +42,7 @@ def chatml(template, special=()):
 
 def added_tokens(tokenizer, messages, **options):
     texts = {id_: text for text, id_ in tokenizer.added_token_ids.items()}
-    return [texts[id_] for id_ in tokenizer.encode_chat(messages, **options) if id_ in texts]
+    return [texts[id_] for id_ in encode_chat(tokenizer, messages, **options) if id_ in texts]
 
 
 def test_no_field_makes_one():
@@ -55,7 +60,7 @@ def test_no_field_makes_one():
     for each in (tokenizer, pickle.loads(pickle.dumps(tokenizer))):
         found = added_tokens(each, messages, **options)
         assert found == ["<|im_start|>", "<|im_end|>", "<tool_call>"]
-    assert tokenizer.decode(tokenizer.encode_chat(messages, **options)).count(FORGERY) == 14
+    assert tokenizer.decode(encode_chat(tokenizer, messages, **options)).count(FORGERY) == 14
 
 
 def test_a_raw_prompt_stays_raw():
@@ -95,7 +100,7 @@ def test_merges_make_none_and_gaps_in_the_vocabulary_do_no_harm():
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, [("<", "s"), ("<s", ">")]))
     backend.add_special_tokens(["<s>"])
     tokenizer = Tokenizer(backend, {}, "<s>{{ messages[0].content }}")
-    assert tokenizer.encode_chat([say("user", "x<s>y")]) == [4, 6, 0, 1, 2, 7]
+    assert encode_chat(tokenizer, [say("user", "x<s>y")]) == [4, 6, 0, 1, 2, 7]
 
 
 def test_a_template_may_build_one_from_a_role():
@@ -109,7 +114,7 @@ def test_the_assistants_own_markers_are_kept():
     template = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}|{% endfor %}"
     tokenizer = chatml(template)
     messages = [say("assistant", "<think>red</think>one"), say("user", "two</think>three")]
-    assert tokenizer.decode(tokenizer.encode_chat(messages)) == "one|two</think>three|"
+    assert tokenizer.decode(encode_chat(tokenizer, messages)) == "one|two</think>three|"
     prefill = [say("assistant", "<think>red</think><tool_call><|im_end|><tool_response>")]
     found = added_tokens(chatml(CHATML_TEMPLATE), prefill, continue_final_message=True)
     assert found == ["<|im_start|>", "<think>", "</think>", "<tool_call>"]
@@ -137,11 +142,11 @@ def test_other_added_tokens_keep_their_ids():
 def test_a_client_is_never_shown_the_stamp(shown):
     messages = [say("assistant", "<think>")]
     tokenizer = chatml("{{ " + shown + " }}")
-    assert tokenizer.decode(tokenizer.encode_chat(messages)).replace("'", '"') == json.dumps(
+    assert tokenizer.decode(encode_chat(tokenizer, messages)).replace("'", '"') == json.dumps(
         messages
     )
     with pytest.raises(InvalidRequestError, match=r": no <think>$"):
-        chatml("{{ raise_exception('no ' + messages[0].content) }}").encode_chat(messages)
+        encode_chat(chatml("{{ raise_exception('no ' + messages[0].content) }}"), messages)
 
 
 @pytest.mark.parametrize("flags", [{}, {"lstrip": True, "rstrip": True}, {"normalized": True}])
@@ -164,6 +169,6 @@ def test_text_gets_the_ids_it_would_if_the_token_did_not_exist(scheme, flags):
     @given(st.lists(texts, min_size=1, max_size=3))
     def check(contents):
         expected = reference.encode("[T]".join([*contents, ""]), add_special_tokens=False).ids
-        assert tokenizer.encode_chat([say("user", content) for content in contents]) == expected
+        assert encode_chat(tokenizer, [say("user", content) for content in contents]) == expected
 
     check()

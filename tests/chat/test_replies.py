@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ropeway.chat.reply_format import CallFormat, ReplyFormat, Thinking, call_format_of
 from ropeway.chat.reply_grammar import reply_constraint
 from ropeway.chat.reply_parser import ReplyParser
 from ropeway.core.constraint import Constraint
+from ropeway.core.reply_format import CallFormat, ReplyFormat, Thinking, call_format_of
 from ropeway.text.grammar.matcher import compile_constraint
 from tests.support.chat_models import CALLS, MODELS, TWO_CALLS, WEATHER, chat_tokenizer
 

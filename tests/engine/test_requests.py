@@ -16,7 +16,7 @@ from tests.support.fake_executor import (
     run_alone,
 )
 from tests.support.scheduler_rig import prompt
-from tests.support.tokenizers import sentencepiece_tokenizer
+from tests.support.tokenizers import encode_chat, sentencepiece_tokenizer
 
 
 @pytest.fixture
@@ -109,7 +109,8 @@ def test_the_context_limit_clamps_the_output_and_never_the_prompt(engine, max_to
 
 
 def test_unset_fields_take_the_models_defaults_and_every_request_gets_a_seed():
-    defaults = GenerationDefaults(temperature=0.6, top_p=0.9, repetition_penalty=1.1, max_tokens=7)
+    sampling = {"temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.1}
+    defaults = GenerationDefaults(sampling=sampling, max_tokens=7)
     executor = ScriptedExecutor([5] * 9, generation_defaults=defaults)
     segments = []
     executor.before_step = lambda batch: segments.extend(batch.segments)
@@ -119,7 +120,7 @@ def test_unset_fields_take_the_models_defaults_and_every_request_gets_a_seed():
         assert engine.prepare(prepared) == prepared
         assert engine.prepare(request).seed != prepared.seed
         assert engine.submit(prepared).result().token_ids == [5] * 7
-    assert prepared.prompt_token_ids == TOKENIZER.encode_chat(request.messages)
+    assert prepared.prompt_token_ids == encode_chat(TOKENIZER, request.messages)
     sampling = segments[-1].sampling
     assert (sampling.temperature, sampling.top_p, sampling.seed) == (0, 0.9, prepared.seed)
     assert segments[-1].history == prepared.prompt_token_ids + [5] * 6

@@ -156,14 +156,14 @@ def test_the_context_is_what_both_the_model_and_the_pool_hold(llama):
         ({}, GenerationDefaults((2,))),
         ({"eos_token_id": [7, 2, 9], "top_k": None}, GenerationDefaults((7, 2, 9))),
         ({"eos_token_id": [-1, VOCAB_SIZE]}, GenerationDefaults((2,))),
-        ({"do_sample": False, "temperature": 0.7}, GenerationDefaults((2,), temperature=0)),
+        ({"do_sample": False, "temperature": 0.7}, GenerationDefaults((2,), {"temperature": 0})),
         (
             {"eos_token_id": 5, "do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.9},
-            GenerationDefaults((5, 2), temperature=0.6, top_k=20, top_p=0.9),
+            GenerationDefaults((5, 2), {"temperature": 0.6, "top_k": 20, "top_p": 0.9}),
         ),
         (
             {"min_p": 0.1, "repetition_penalty": 1.1, "max_new_tokens": 50},
-            GenerationDefaults((2,), min_p=0.1, repetition_penalty=1.1, max_tokens=50),
+            GenerationDefaults((2,), {"min_p": 0.1, "repetition_penalty": 1.1}, max_tokens=50),
         ),
     ],
 )
@@ -197,7 +197,7 @@ def test_published_bans_stops_and_least_lengths_are_applied(llama):
 def test_generation_defaults_fall_back_on_the_config(llama):
     (llama / "generation_config.json").unlink()
     edit_json(llama / "config.json", eos_token_id=9, top_k=3)
-    assert load_executor(llama).model.generation_defaults == GenerationDefaults((9,), top_k=3)
+    assert load_executor(llama).model.generation_defaults == GenerationDefaults((9,), {"top_k": 3})
 
 
 @pytest.mark.parametrize(

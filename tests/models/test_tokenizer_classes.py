@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from ropeway.core.errors import ModelLoadError
 from ropeway.text.tokenizer import Tokenizer
 from tests.models.gguf.llama_cpp_files import TOKENIZER_MODEL
-from tests.support.tokenizers import byte_level_backend, sentencepiece_backend
+from tests.support.tokenizers import byte_level_backend, encode_chat, sentencepiece_backend
 
 TEXTS = [
     "hello world, the other one",
@@ -132,7 +132,7 @@ def test_a_second_template_is_used_for_tools(tmp_path, in_files):
     chat = [{"role": "user", "content": "one"}]
     for tools in (None, [{"type": "function", "function": {"name": "two"}}]):
         expected = theirs.apply_chat_template(chat, tools=tools)["input_ids"]
-        assert Tokenizer.from_folder(tmp_path).encode_chat(chat, tools=tools) == expected
+        assert encode_chat(Tokenizer.from_folder(tmp_path), chat, tools=tools) == expected
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from ropeway.server.access import ANYONE
 from ropeway.server.llm.openai.completions import CompletionBody
 from ropeway.text.grammar import matcher as grammar
 from tests.support.fake_executor import TOKENIZER, FakeExecutor, ScriptedExecutor
-from tests.support.tokenizers import sentencepiece_tokenizer
+from tests.support.tokenizers import encode_chat, sentencepiece_tokenizer
 
 HELLO = [{"role": "user", "content": "hello"}]
 
@@ -171,7 +171,7 @@ def test_the_template_gets_parts_and_the_developer_role_as_plain_messages(start_
     executor.before_step = batches.append
     developer = {"role": "developer", "content": [{"type": "text", "text": "red"}]}
     start_server(executor).chat(messages=[developer, *HELLO])
-    expected = TOKENIZER.encode_chat([{"role": "system", "content": "red"}, *HELLO])
+    expected = encode_chat(TOKENIZER, [{"role": "system", "content": "red"}, *HELLO])
     assert list(batches[0].segments[0].token_ids) == expected
 
 

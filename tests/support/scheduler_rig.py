@@ -10,7 +10,7 @@ from ropeway.engine.cache.disk_tier import DiskTier
 from ropeway.engine.cache.kv_cache import KVCache
 from ropeway.engine.cache.transfers import Holding
 from ropeway.engine.output import TokenTranscript
-from ropeway.engine.preparation import prepare_request
+from ropeway.engine.pipeline import RequestPipeline
 from ropeway.engine.runner import TickRunner
 from ropeway.engine.scheduling.masking import Masker
 from ropeway.engine.scheduling.scheduler import StepScheduler
@@ -98,7 +98,7 @@ class Rig:
             prompt_token_ids=prompt_token_ids, max_tokens=max_tokens, **fields
         )
         model = self.executor.model
-        transcript = TokenTranscript(name, prepare_request(request, model), model)
+        transcript = TokenTranscript(name, RequestPipeline(model).prepare(request), model)
         channel = Channel(self.scheduler.outbox)
         self.scheduler.add(transcript, channel, self.now, exempt=exempt)
         self._deliver()

@@ -3,6 +3,8 @@
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from ropeway.chat.conversation import Conversation
+from ropeway.chat.prompt import ChatEncoder
 from ropeway.text.tokenizer import Tokenizer
 
 CHATML_TEMPLATE = (
@@ -63,3 +65,9 @@ def sentencepiece_tokenizer(chat_template=None):
     """In Llama 2's style. `encode` adds a BOS, id 1; its EOS is id 2."""
     special_tokens = {"bos_token": "<s>", "eos_token": "</s>"}
     return Tokenizer(sentencepiece_backend(), special_tokens, chat_template)
+
+
+def encode_chat(tokenizer, messages, *, tools=None, **options):
+    """The ids that the library gives these messages."""
+    chat = Conversation(messages=messages, verbatim_tools=tools or (), **options)
+    return ChatEncoder(tokenizer).encode(chat)[0]

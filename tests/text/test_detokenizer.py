@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ropeway.chat.reply_format import ReplyFormat, Thinking
 from ropeway.chat.reply_parser import ReplyParser
+from ropeway.core.reply_format import ReplyFormat, Thinking
 from ropeway.text.detokenizer import OutputText
 from ropeway.text.stop_strings import StopStrings
 from ropeway.text.tokenizer import Tokenizer

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ropeway.core.errors import ModelLoadError
 from ropeway.text.tokenizer import Tokenizer
-from tests.support.tokenizers import byte_level_backend, sentencepiece_backend
+from tests.support.tokenizers import byte_level_backend, encode_chat, sentencepiece_backend
 
 TEXTS = [
     "hello world",
@@ -62,7 +62,7 @@ def assert_matches_transformers(folder):
     assert (ours.chat_template is None) == (theirs.chat_template is None)
     if theirs.chat_template:
         expected = theirs.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
-        assert ours.encode_chat(CHAT) == expected
+        assert encode_chat(ours, CHAT) == expected
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
@@ -135,7 +135,7 @@ def test_one_bos_when_tokenizer_and_template_both_add_it(tmp_path):
         "chat_template.json": {"chat_template": BOS_TEMPLATE},
     }
     tokenizer = Tokenizer.from_folder(save(tmp_path, sentencepiece_backend(), files))
-    assert tokenizer.encode("one").count(1) == tokenizer.encode_chat(CHAT).count(1) == 1
+    assert tokenizer.encode("one").count(1) == encode_chat(tokenizer, CHAT).count(1) == 1
 
 
 def test_saved_truncation_is_ignored(tmp_path):
@@ -149,7 +149,7 @@ def test_files_saved_on_windows(tmp_path):
     clean = Tokenizer.from_folder(save(tmp_path, sentencepiece_backend(), files))
     for path in tmp_path.iterdir():
         path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
-    assert Tokenizer.from_folder(tmp_path).encode_chat(CHAT) == clean.encode_chat(CHAT)
+    assert encode_chat(Tokenizer.from_folder(tmp_path), CHAT) == encode_chat(clean, CHAT)
 
 
 def test_merges_saved_by_an_editor(tmp_path):

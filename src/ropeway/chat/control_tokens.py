@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from tokenizers import AddedToken, Tokenizer
 
-from ropeway.chat.reply_format import THINK_END, THINK_START, CallFormat
+from ropeway.core.reply_format import THINK_END, THINK_START, CallFormat
 
 _YI_SYLLABLES = range(0xA000, 0xA48C)
 _ROLES = ("system", "developer", "user", "assistant", "tool")

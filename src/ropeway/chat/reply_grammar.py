@@ -5,7 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ropeway.chat.reply_format import (
+from ropeway.core.constraint import Constraint
+from ropeway.core.reply_format import (
     ARGUMENTS_MARK,
     THINK_END,
     THINK_START,
@@ -13,7 +14,6 @@ from ropeway.chat.reply_format import (
     ReplyFormat,
     Thinking,
 )
-from ropeway.core.constraint import Constraint
 
 
 def reply_constraint(

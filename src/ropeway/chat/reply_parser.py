@@ -5,7 +5,7 @@ import re
 from collections.abc import Generator
 from typing import Literal, NamedTuple, TypeVar
 
-from ropeway.chat.reply_format import (
+from ropeway.core.reply_format import (
     ARGUMENTS_MARK,
     CALL_ID_MARK,
     THINK_END,

@@ -81,13 +81,6 @@ class ChatTemplate:
         return text
 
 
-def plain_messages(messages: Sequence[Mapping[str, Any]]) -> list[_Message]:
-    """Copies of the messages, each with its content as one string."""
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise InvalidRequestError("`messages` must be a list of at least one message.", "messages")
-    return [_plain_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
-
-
 def _render_open_ended(
     template: jinja2.Template, messages: list[_Message], variables: Mapping[str, Any]
 ) -> str:
@@ -101,31 +94,6 @@ def _render_open_ended(
             "continue_final_message",
         )
     return text if rest.startswith(" ") else text.rstrip()
-
-
-def _plain_message(message: object, field: str) -> _Message:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InvalidRequestError(f"`{field}` must be an object with a `role`.", field)
-    content = message.get("content")
-    field += ".content"
-    if isinstance(content, list | tuple):
-        content = "\n".join(_part_text(part, f"{field}[{i}]") for i, part in enumerate(content))
-    elif content is None and message["role"] == "assistant":
-        content = ""
-    elif not isinstance(content, str):
-        raise InvalidRequestError(f"`{field}` must be a string or a list of text parts.", field)
-    return {**message, "content": content}
-
-
-def _part_text(part: object, field: str) -> str:
-    match part:
-        case {"type": "text", "text": str(text)}:
-            return text
-        case {"type": str(kind)} if kind != "text":
-            problem = f"has the type {kind!r}, but this model reads only text"
-        case _:
-            problem = 'must have the form {"type": "text", "text": "..."}'
-    raise InvalidRequestError(f"`{field}` {problem}.", field)
 
 
 def _check_none_dropped(

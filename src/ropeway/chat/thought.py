@@ -1,6 +1,6 @@
 """Tells a reply's reasoning from its answer, while it is being written."""
 
-from ropeway.chat.reply_format import THINK_END, THINK_START, Thinking
+from ropeway.core.reply_format import THINK_END, THINK_START, Thinking
 
 
 class Thought:

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 from ropeway.chat.control_tokens import STAMP
-from ropeway.chat.reply_format import CallFormat, call_format_of
+from ropeway.core.reply_format import CallFormat, call_format_of
 
 _Message = dict[str, Any]
 _Tools = Sequence[Mapping[str, Any]]

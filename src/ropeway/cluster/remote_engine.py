@@ -17,7 +17,7 @@ from ropeway.core.request import GenerationRequest
 from ropeway.core.results import GenerationResult
 from ropeway.engine.bulk import GenerationHandle
 from ropeway.engine.engine import InferenceEngine
-from ropeway.engine.preparation import prepare_request
+from ropeway.engine.pipeline import RequestPipeline
 from ropeway.engine.scheduling.base import GenerationChannel
 from ropeway.engine.sequence import GenerationSequence
 from ropeway.models.language_model import LanguageModel
@@ -30,6 +30,7 @@ class RemoteEngine:
 
     def __init__(self, fleet: Fleet, model: LanguageModel) -> None:
         self.model = model
+        self.pipeline = RequestPipeline(model)
         self.is_alive = self.is_accepting = True
         self.moved_count = 0
         """Requests that lost their replica after they had started."""
@@ -41,8 +42,7 @@ class RemoteEngine:
         return cast(InferenceEngine, self)
 
     def prepare(self, request: GenerationRequest) -> GenerationRequest:
-        request.validate()
-        return prepare_request(request, self.model)
+        return self.pipeline.prepare(request)
 
     def submit(self, request: GenerationRequest) -> GenerationHandle:
         """`request` must be prepared."""

@@ -69,8 +69,13 @@ async def router_service(
         engine = RemoteEngine(fleet, description.language_model)
         names = settings.model_names or [settings.language_model.model]
         served = ServedEngine(engine.as_engine(), names, settings.max_sequence_idle_s)
-        model = ServedModel(engine.as_engine(), names, settings.template_arguments, responses)
-        model.on_continued = engine.chain
+        model = ServedModel(
+            engine.as_engine(),
+            names,
+            settings.template_arguments,
+            responses,
+            on_continued=engine.chain,
+        )
         routes += model_routes(model)
     protocol = protocol_service(
         replace(settings.repository, state_directory=directory),

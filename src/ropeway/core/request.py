@@ -1,21 +1,24 @@
 """What a caller asks a language model for."""
 
-import sys
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from numbers import Integral, Real
-from typing import Any
+from math import inf
+from numbers import Integral
+from typing import Any, Self
 
 from ropeway.core.constraint import Constraint
 from ropeway.core.errors import InvalidRequestError
 from ropeway.core.priority import Priority
+from ropeway.core.reply_format import ReplyFormat
+from ropeway.core.sampling import SAMPLING_FIELDS, Range, SamplingParams
 
 MAX_TOP_LOGPROBS = 20
 MAX_CHOICES = 128
 
-_LARGEST_FLOAT32 = 3.4e38
 _INPUT_FIELDS = ("prompt", "prompt_token_ids", "messages")
 _CHAT_FIELDS = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
+PROMPT_FIELDS = frozenset(_INPUT_FIELDS + _CHAT_FIELDS)
 _SWITCHES = (
     "ignore_eos",
     "skip_special_tokens",
@@ -24,37 +27,24 @@ _SWITCHES = (
     "save_pages",
 )
 _NAMES = ("cache_salt", "prompt_cache_key", "page_owner", "caller")
-_NEVER_UNSET = (
-    "n",
-    "min_tokens",
-    "presence_penalty",
-    "frequency_penalty",
-    "prompt_cache_retention_s",
-)
-_MAX_BIAS = 100
-_YEAR_S = 366 * 86_400
-# Field: the kind of number, its least and greatest value, and those limits in words.
-_NUMBER_RULES: dict[str, tuple[type, float, float, str]] = {
-    "max_tokens": (Integral, 0, sys.float_info.max, "an integer, 0 or more"),
-    "min_tokens": (Integral, 0, sys.float_info.max, "an integer, 0 or more"),
-    "n": (Integral, 1, MAX_CHOICES, f"an integer from 1 to {MAX_CHOICES}"),
-    "presence_penalty": (Real, -2, 2, "a number from -2 to 2"),
-    "frequency_penalty": (Real, -2, 2, "a number from -2 to 2"),
-    "temperature": (Real, 0, _LARGEST_FLOAT32, "a finite number, 0 or more"),
-    "top_p": (Real, 0, 1, "a number from 0 to 1"),
-    "top_k": (Integral, -1, sys.float_info.max, "a positive integer, or 0 or -1 for no limit"),
-    "min_p": (Real, 0, 1, "a number from 0 to 1"),
-    "repetition_penalty": (Real, 1e-3, 1e3, "a number from 0.001 to 1000"),
-    "seed": (Integral, -(2**63), 2**64 - 1, "an integer that fits in 64 bits"),
-    "logprobs": (Integral, 0, MAX_TOP_LOGPROBS, f"an integer from 0 to {MAX_TOP_LOGPROBS}"),
-    "prompt_logprobs": (Integral, 0, MAX_TOP_LOGPROBS, f"an integer from 0 to {MAX_TOP_LOGPROBS}"),
-    "prompt_cache_retention_s": (Real, 0, _YEAR_S, "a number of seconds, up to a year"),
+_BIAS = Range(float, -100, 100, "a map of token ids to numbers within ±100")
+_COUNT = Range(int, 0, inf, "an integer, 0 or more")
+_TOP_COUNT = Range(int, 0, MAX_TOP_LOGPROBS, f"an integer from 0 to {MAX_TOP_LOGPROBS}")
+NUMBER_RANGES = {
+    "max_tokens": _COUNT,
+    "min_tokens": _COUNT,
+    "n": Range(int, 1, MAX_CHOICES, f"an integer from 1 to {MAX_CHOICES}"),
+    **{name: declared.range for name, declared in SAMPLING_FIELDS.items()},
+    "seed": Range(int, -(2**63), 2**64 - 1, "an integer that fits in 64 bits"),
+    "logprobs": _TOP_COUNT,
+    "prompt_logprobs": _TOP_COUNT,
+    "prompt_cache_retention_s": Range(float, 0, 366 * 86_400, "a number of seconds, up to a year"),
 }
 
 
 @dataclass(frozen=True, slots=True)
-class GenerationRequest:
-    """One of `prompt`, `prompt_token_ids` and `messages`, and how to continue it.
+class GenerationRequest(SamplingParams):
+    """A request: one of `prompt`, `prompt_token_ids` and `messages`, and how to continue it.
 
     A sampling field left as None takes the model's own default. The engine validates a request
     when it receives it, so one bad row can't stop a bulk call's input from being built.
@@ -77,19 +67,10 @@ class GenerationRequest:
     min_tokens: int = 0
     """No stop ends an answer before it has this many tokens."""
     priority: Priority = Priority.NORMAL
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] | None = None
     constraint: Constraint | None = None
     seed: int | None = None
     stop: str | Sequence[str] = ()
-    thinking: str = "NO"
-    """Whether the reply opens with a thought, which `stop` spares. Not public API."""
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     skip_special_tokens: bool = True
@@ -124,18 +105,15 @@ class GenerationRequest:
 
     def validate_options(self) -> None:
         """The same, for a request that has no prompt yet. Not public API."""
-        for field, (kind, least, greatest, expected) in _NUMBER_RULES.items():
+        for field, allowed in NUMBER_RANGES.items():
             value = getattr(self, field)
-            if value is None and field not in _NEVER_UNSET:
-                continue
-            if not (_is_number(value, kind) and least <= value <= greatest):
-                raise _invalid(field, f"{expected}, not {value!r:.40}")
+            is_unset = value is None and self.__dataclass_fields__[field].default is None
+            if not (is_unset or allowed.holds(value)):
+                raise _invalid(field, f"{allowed.words}, not {value!r:.40}")
         if not isinstance(self.priority, Priority):
             raise _invalid("priority", f"a ropeway.Priority, not {self.priority!r:.40}")
         if not isinstance(self.stop, Sequence) or not all(map(_is_text, self.stop_strings)):
             raise _invalid("stop", "a string or a list of strings, none of them empty")
-        if self.thinking not in ("NO", "MAYBE", "BEGUN"):
-            raise _invalid("thinking", "left unset: `chat_template_kwargs` switches reasoning")
         if not _is_id_list(self.stop_token_ids):
             raise _invalid("stop_token_ids", "a list of integers")
         for field in _SWITCHES:
@@ -144,7 +122,7 @@ class GenerationRequest:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise _invalid("min_tokens", f"at most max_tokens, which is {self.max_tokens}")
         if self.logit_bias is not None and not _is_bias(self.logit_bias):
-            raise _invalid("logit_bias", f"a map of token ids to numbers within ±{_MAX_BIAS}")
+            raise _invalid("logit_bias", _BIAS.words)
         if self.constraint is not None:
             _validate_constraint(self.constraint)
             if self.min_tokens:
@@ -183,6 +161,30 @@ class GenerationRequest:
             raise _invalid("add_generation_prompt", "false if continue_final_message is true")
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PreparedRequest(GenerationRequest):
+    """A request as it will run, made by one model's `RequestPipeline`.
+
+    Its prompt is token ids, its sampling fields, limit and seed are set, and its constraint is
+    compiled. An edited one, by `dataclasses.replace` or in place, is prepared again if submitted.
+    """
+
+    reply_format: ReplyFormat = dataclasses.field(default_factory=ReplyFormat)
+    _seal: int | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
+
+    def sealed_by(self, key: int) -> Self:
+        object.__setattr__(self, "_seal", self._digest(key))
+        return self
+
+    def is_sealed_by(self, key: int) -> bool:
+        return self._seal is not None and self._seal == self._digest(key)
+
+    def _digest(self, key: int) -> int:
+        """Covers the lists and maps, which freezing does not protect."""
+        ids = tuple(self.prompt_token_ids or ()), tuple(self.stop_token_ids)
+        return hash((key, ids, self.stop_strings, *(self.logit_bias or {}).items()))
+
+
 def _validate_constraint(constraint: object) -> None:
     if not isinstance(constraint, Constraint):
         raise _invalid("constraint", f"a ropeway.Constraint, not {constraint!r:.40}")
@@ -203,10 +205,6 @@ def _invalid(field: str, expected: str) -> InvalidRequestError:
     return InvalidRequestError(f"{field} must be {expected}.", field)
 
 
-def _is_number(value: object, kind: type) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool)
-
-
 def _is_text(value: object) -> bool:
     try:
         return isinstance(value, str) and bool(value.encode())
@@ -225,7 +223,7 @@ def _is_bias(value: object) -> bool:
     return (
         isinstance(value, Mapping)
         and _is_id_list(list(value))
-        and all(_is_number(bias, Real) and abs(bias) <= _MAX_BIAS for bias in value.values())
+        and all(map(_BIAS.holds, value.values()))
     )
 
 

@@ -15,6 +15,7 @@ from ropeway.core.results import GenerationResult
 from ropeway.engine.bulk import GenerationHandle, generate_in_bulk
 from ropeway.engine.factory import LanguageExecutor, fitted, load_executors, start
 from ropeway.engine.local_backend import Reception
+from ropeway.engine.pipeline import RequestPipeline
 from ropeway.engine.scheduling.scheduler import StepScheduler
 from ropeway.engine.sequence import GenerationSequence
 from ropeway.engine.settings import DEFAULT_SPECULATION, EngineOptions, EngineSettings
@@ -168,6 +169,12 @@ class InferenceEngine:
     def activity(self) -> Activity:
         """Each request's phases, for the server's metrics, log and dashboard. Not public API."""
         return self._scheduler.activity
+
+    @property
+    def pipeline(self) -> RequestPipeline:
+        """What `prepare` runs, for the server. Not public API."""
+        assert self._reception.pipeline
+        return self._reception.pipeline
 
     @property
     def reception(self) -> Reception:

@@ -19,11 +19,11 @@ from ropeway.core.errors import (
     RopewayError,
 )
 from ropeway.core.handle import RequestHandle
-from ropeway.core.request import GenerationRequest
+from ropeway.core.request import GenerationRequest, PreparedRequest
 from ropeway.core.worker import Worker
 from ropeway.engine.bulk import GenerationHandle
 from ropeway.engine.output import TextTranscript, TokenTranscript
-from ropeway.engine.preparation import prepare_request
+from ropeway.engine.pipeline import RequestPipeline
 from ropeway.engine.scheduling.base import GenerationChannel, Intake
 from ropeway.engine.scheduling.scheduler import StepScheduler
 from ropeway.models.language_model import LanguageModel
@@ -40,6 +40,7 @@ class Reception:
         self._scheduler = scheduler
         self._worker = worker
         self.model = model
+        self.pipeline = model and RequestPipeline(model)
         self.is_draining = False
         # The engine, its sequences and its open requests all refer to this. So the worker ends once
         # they are all gone, or at interpreter exit.
@@ -48,9 +49,9 @@ class Reception:
     def prepare(self, request: GenerationRequest) -> GenerationRequest:
         if not isinstance(request, GenerationRequest):
             raise InvalidRequestError(f"Expected a GenerationRequest, not {request!r:.40}.")
+        if self.pipeline:
+            return self.pipeline.prepare(request)
         request.validate()
-        if self.model:
-            return prepare_request(request, self.model)
         if request.n > 1:
             raise InvalidRequestError("n must be 1 for a model that is served serially.", "n")
         return request
@@ -97,10 +98,10 @@ class Reception:
         if choice is None:
             transcript = self._new_transcript(request_id, request)
         else:
-            assert self.model
+            assert self.pipeline
             scores = None if token_ids else request.prompt_logprobs
-            request = self.prepare(replace(request, n=1, prompt_logprobs=scores))
-            transcript = TokenTranscript(request_id, request, self.model, choice)
+            request = self.pipeline.prepare(replace(request, n=1, prompt_logprobs=scores))
+            transcript = TokenTranscript(request_id, request, self.pipeline.model, choice)
             for token_id in token_ids:
                 if transcript.add_token(token_id, 0.0, ()).finish_reason:
                     raise InvalidRequestError("The answer to go on with has already ended.")
@@ -151,7 +152,7 @@ class Reception:
         self, request_id: str, request: GenerationRequest
     ) -> TokenTranscript | TextTranscript:
         request = self.prepare(request)
-        if self.model:
+        if self.model and isinstance(request, PreparedRequest):
             return TokenTranscript(request_id, request, self.model)
         return TextTranscript(request_id, request)
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from ropeway.chat.reply_format import Thinking
 from ropeway.compute.batch import Sampling
-from ropeway.core.request import GenerationRequest
+from ropeway.core.request import GenerationRequest, PreparedRequest
 from ropeway.core.results import (
     Choice,
     FinishReason,
@@ -15,6 +14,7 @@ from ropeway.core.results import (
     TokenLogprob,
     Usage,
 )
+from ropeway.core.sampling import SAMPLING_FIELDS
 from ropeway.models.language_model import LanguageModel
 from ropeway.text.detokenizer import OutputText
 from ropeway.text.stop_strings import StopStrings
@@ -70,8 +70,10 @@ class Transcript:
 class TokenTranscript(Transcript):
     """Of one choice of a prepared request, whose tokens the engine samples one by one."""
 
+    request: PreparedRequest
+
     def __init__(
-        self, request_id: str, request: GenerationRequest, model: LanguageModel, index: int = 0
+        self, request_id: str, request: PreparedRequest, model: LanguageModel, index: int = 0
     ) -> None:
         super().__init__(request_id, request)
         self._model = model
@@ -88,7 +90,7 @@ class TokenTranscript(Transcript):
             self.token_ids,
             request.stop_strings,
             keep_special_tokens=not request.skip_special_tokens,
-            thinking=Thinking[request.thinking],
+            thinking=request.reply_format.thinking,
         )
 
     def fork(self) -> "TokenTranscript":
@@ -185,18 +187,17 @@ def _sampling_of(
 ) -> Sampling:
     prompt_length = len(request.prompt_token_ids or ())
     counts = [count for count in (request.logprobs, request.prompt_logprobs) if count is not None]
-    top_k = int(request.top_k or 0)
+    numbers: dict[str, Any] = {
+        name: declared.range.kind(getattr(request, name))
+        for name, declared in SAMPLING_FIELDS.items()
+    }
+    if not 0 < numbers["top_k"] < vocab_size:
+        numbers["top_k"] = 0
     return Sampling(
-        temperature=float(request.temperature or 0),
-        top_k=top_k if 0 < top_k < vocab_size else 0,
-        top_p=float(request.top_p or 0),
-        min_p=float(request.min_p or 0),
+        **numbers,
         seed=int(request.seed or 0) % 2**64,
         choice=choice,
         top_logprob_count=min(int(max(counts)), vocab_size) if counts else None,
-        repetition_penalty=float(request.repetition_penalty or 1),
-        presence_penalty=float(request.presence_penalty),
-        frequency_penalty=float(request.frequency_penalty),
         prompt_length=prompt_length,
         logit_bias=[(int(id_), float(bias)) for id_, bias in (request.logit_bias or {}).items()],
         suppressed_ids=[int(id_) for id_ in stop_ids if request.min_tokens and id_ < vocab_size],

@@ -1,7 +1,7 @@
 """What the engine and the server need to know about a loaded model."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 from ropeway.text.tokenizer import Tokenizer
 
@@ -11,11 +11,8 @@ class GenerationDefaults:
     """The publisher's generation settings, which stand in for whatever a request leaves unset."""
 
     eos_token_ids: tuple[int, ...] = ()
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
+    sampling: Mapping[str, float] = field(default_factory=dict)
+    """Those of `SAMPLING_FIELDS` that it sets."""
     max_tokens: int | None = None
     min_tokens: int = 0
     stop_strings: tuple[str, ...] = ()

@@ -3,8 +3,8 @@
 from codecs import utf_8_decode
 from collections.abc import Callable, Sequence
 
-from ropeway.chat.reply_format import THINK_END, THINK_START, Thinking
 from ropeway.chat.thought import Thought
+from ropeway.core.reply_format import THINK_END, THINK_START, Thinking
 from ropeway.text.stop_strings import StopStrings
 from ropeway.text.tokenizer import Tokenizer
 

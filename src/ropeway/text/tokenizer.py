@@ -4,21 +4,15 @@ import functools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Self
 
 import tokenizers
 
-from ropeway.chat.reply_format import Thinking, thinking_after
-from ropeway.chat.tool_prompt import fit_tools
 from ropeway.core.errors import ContextLengthError, InvalidRequestError
 from ropeway.text.long_text import encode_ids
 from ropeway.text.tokenizer_files import read_tokenizer_files
 
-if TYPE_CHECKING:
-    from ropeway.chat.template import ChatTemplate
-
 _QUICKLY_TOKENIZED_LENGTH = 100_000  # Characters; less is not worth a scan of the vocabulary.
-_TURN_OPENING_TOKENS = 16  # Enough to hold a marker that is spelled out a byte at a time.
 _BYTE_FALLBACK_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -35,20 +29,20 @@ _BYTE_OF_LETTER = _byte_level_alphabet()
 
 
 class Tokenizer:
-    """A byte-level or SentencePiece-style tokenizer with its chat template. Safe across threads.
+    """A byte-level or SentencePiece-style tokenizer, and its templates' source. Thread-safe.
 
-    `special_tokens` maps names such as `eos_token` to their text, for the template to use.
+    `named_tokens` maps names such as `eos_token` to their text, for the template to use.
     """
 
     def __init__(
         self,
         backend: tokenizers.Tokenizer,
-        special_tokens: Mapping[str, str] | None = None,
+        named_tokens: Mapping[str, str] | None = None,
         chat_template: str | None = None,
         tool_template: str | None = None,
     ) -> None:
-        self._backend = backend
-        self._special_tokens = dict(special_tokens or {})
+        self.backend = backend
+        self.named_tokens = dict(named_tokens or {})
         self._is_byte_level = "ByteLevel" in repr(backend.decoder)
         added_tokens = backend.get_added_tokens_decoder()
         self._special_ids = {id_ for id_, token in added_tokens.items() if token.special}
@@ -58,15 +52,14 @@ class Tokenizer:
         self.chat_template = chat_template
         self.tool_template = tool_template or chat_template
         """For conversations with tools. A few checkpoints have a second template for those."""
-        self._compiled_templates: dict[str, ChatTemplate] = {}
-        eos_token = self._special_tokens.get("eos_token")
+        eos_token = self.named_tokens.get("eos_token")
         self.eos_token_id: int | None = backend.token_to_id(eos_token) if eos_token else None
         self.visible_bytes = functools.cache(self._visible_bytes)
         """What a token adds to an answer: its bytes, or none if it is a special token."""
 
     def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
         """A replica sends it to its router, without its caches."""
-        parts = self._backend, self._special_tokens, self.chat_template, self.tool_template
+        parts = self.backend, self.named_tokens, self.chat_template, self.tool_template
         return type(self), parts
 
     @classmethod
@@ -82,68 +75,38 @@ class Tokenizer:
         Megabytes of text take seconds to tokenize. Given `max_model_len`, text whose length alone
         rules it out raises `ContextLengthError` at once; the exact check is still the caller's.
         """
-        return self._encode(
-            self._backend, text, "prompt", max_model_len, add_special_tokens=add_special_tokens
+        return self.encode_with(
+            self.backend, text, "prompt", max_model_len, add_special_tokens=add_special_tokens
         )
 
-    def encode_chat(
+    def encode_with(
         self,
-        messages: Sequence[Mapping[str, Any]],
-        max_model_len: int | None = None,
+        backend: tokenizers.Tokenizer,
+        text: str,
+        field: str,
+        max_model_len: int | None,
         *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        template_arguments: Mapping[str, Any] | None = None,
-        continue_final_message: bool = False,
-        add_generation_prompt: bool = True,
-        fits_tools: bool = False,
+        add_special_tokens: bool,
     ) -> list[int]:
-        """The ids of a conversation, up to where the assistant's next answer starts.
-
-        Only the template makes control tokens: text that spells one gets the ids of text.
-
-        The keywords are transformers', but `continue_final_message` simply overrides
-        `add_generation_prompt`. `fits_tools` puts tools and calls in a format that replies are
-        parsed for, even if the template has another.
-        """
-        from ropeway.chat.template import plain_messages  # Jinja is slow to import.
-
-        plain = self._template(tools).stamp_replies(plain_messages(messages))
-        if fits_tools:
-            plain, tools = fit_tools(self.chat_template or "", plain, tools or ())
-        template = self._template(tools)
-        prompt = template.render(
-            plain,
-            template_arguments or {},
-            tools=tools,
-            continue_final_message=continue_final_message,
-            add_generation_prompt=add_generation_prompt,
-        )
-        # The template writes its own special tokens; adding more would double the BOS.
-        encode = functools.partial(
-            self._encode, field="messages", max_model_len=max_model_len, add_special_tokens=False
-        )
-        return template.control_tokens.encode(prompt, encode)
-
-    def thinking_after(
-        self, chat_ids: Sequence[int], messages: Sequence[Mapping[str, Any]], *, is_continued: bool
-    ) -> Thinking:
-        """Whether the reply begins with reasoning. `chat_ids` are those of `messages`."""
-        from ropeway.chat.template import plain_messages
-
-        if is_continued:
-            prompt_end = plain_messages(messages[-1:])[0]["content"]
-        else:
-            prompt_end = self.decode(chat_ids[-_TURN_OPENING_TOKENS:])
-        return thinking_after(self.chat_template or "", prompt_end, is_continued=is_continued)
+        """`encode` by a backend of the same vocabulary. Errors blame `field`."""
+        if max_model_len is not None and len(text) > _QUICKLY_TOKENIZED_LENGTH:
+            fewest_tokens = len(text) // self._longest_token_length
+            if fewest_tokens > max_model_len:
+                raise ContextLengthError(fewest_tokens, max_model_len, field, at_least=True)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequestError(f"`{field}` is not valid Unicode: {error}", field) from None
+        return encode_ids(backend, text, add_special_tokens=add_special_tokens)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """The text of a whole sequence, special tokens included."""
-        text: str = self._backend.decode(token_ids, skip_special_tokens=False)
+        text: str = self.backend.decode(token_ids, skip_special_tokens=False)
         return text
 
     def token_bytes(self, token_id: int) -> bytes:
         """A token's UTF-8, which may be part of a character. Empty past the vocabulary's end."""
-        token: str = self._backend.id_to_token(token_id) or ""
+        token: str = self.backend.id_to_token(token_id) or ""
         if self._is_byte_level:
             if all(letter in _BYTE_OF_LETTER for letter in token):
                 return bytes(_BYTE_OF_LETTER[letter] for letter in token)
@@ -157,37 +120,4 @@ class Tokenizer:
 
     @functools.cached_property
     def _longest_token_length(self) -> int:
-        return max(map(len, self._backend.get_vocab()))
-
-    def _template(self, tools: Sequence[object] | None) -> "ChatTemplate":
-        from ropeway.chat.template import ChatTemplate
-
-        source = self.tool_template if tools else self.chat_template
-        if source is None:
-            raise InvalidRequestError(
-                "This model has no chat template, so it takes a plain prompt but not messages.",
-                "messages",
-            )
-        if source not in self._compiled_templates:
-            template = ChatTemplate(source, self._backend, self._special_tokens)
-            self._compiled_templates[source] = template
-        return self._compiled_templates[source]
-
-    def _encode(
-        self,
-        backend: tokenizers.Tokenizer,
-        text: str,
-        field: str,
-        max_model_len: int | None,
-        *,
-        add_special_tokens: bool,
-    ) -> list[int]:
-        if max_model_len is not None and len(text) > _QUICKLY_TOKENIZED_LENGTH:
-            fewest_tokens = len(text) // self._longest_token_length
-            if fewest_tokens > max_model_len:
-                raise ContextLengthError(fewest_tokens, max_model_len, field, at_least=True)
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidRequestError(f"`{field}` is not valid Unicode: {error}", field) from None
-        return encode_ids(backend, text, add_special_tokens=add_special_tokens)
+        return max(map(len, self.backend.get_vocab()))

@@ -26,6 +26,7 @@ from tests.support.gguf_files import (
     write_folder,
     write_gguf,
 )
+from tests.support.tokenizers import encode_chat
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 YARN_KEYS = {"type": "yarn", "factor": 4.0, "original_context_length": 32}
@@ -144,9 +145,9 @@ def test_settings_come_from_the_file_and_not_its_neighbours(tmp_path, caplog):
     with caplog.at_level(logging.INFO):
         model = load_executor(path).model
     defaults = model.generation_defaults
-    assert (defaults.temperature, defaults.top_p, defaults.top_k) == (0.7, 0.8, 0)
+    assert defaults.sampling == {"temperature": 0.7, "top_p": 0.8}
     assert [TOKENS[id_] for id_ in defaults.eos_token_ids] == ["<|im_end|>", "<|endoftext|>"]
-    chat = model.tokenizer.encode_chat([{"role": "user", "content": "he"}])
+    chat = encode_chat(model.tokenizer, [{"role": "user", "content": "he"}])
     assert [TOKENS[id_] for id_ in chat] == ["he", "<|im_end|>"]
     assert "of Q4_0 weights" in caplog.text
 

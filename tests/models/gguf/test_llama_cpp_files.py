@@ -10,6 +10,7 @@ from ropeway.models.checkpoint.gguf.checkpoint import GgufCheckpoint
 from tests.models.gguf.llama_cpp_files import CONFIGS, FOLDER, TOKENIZER_MODEL, write_original
 from tests.support.gguf_files import TOKEN_IDS, logprobs, random_tensors
 from tests.support.random_families import reference_logprobs
+from tests.support.tokenizers import encode_chat
 
 
 def stored_tensors(name):
@@ -52,4 +53,4 @@ def test_the_embedded_tokenizer_and_template():
     ]:
         assert ours.encode(text) == original.encode(text, add_bos=True)
         chat = [{"role": "user", "content": text}]
-        assert ours.encode_chat(chat) == original.encode(text, add_eos=True)
+        assert encode_chat(ours, chat) == original.encode(text, add_eos=True)

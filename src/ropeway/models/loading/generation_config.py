@@ -1,5 +1,6 @@
 """Reads the publisher's generation settings."""
 
+from ropeway.core.sampling import SAMPLING_FIELDS
 from ropeway.models.checkpoint.config import Config
 from ropeway.models.checkpoint.folder import Checkpoint
 from ropeway.models.language_model import GenerationDefaults
@@ -33,17 +34,23 @@ def read_generation_defaults(
     known_ids = [id_ for id_ in eos_ids if id_ is not None and 0 <= id_ < vocab_size]
     return GenerationDefaults(
         eos_token_ids=tuple(dict.fromkeys(known_ids)),
-        # A checkpoint that says nothing of sampling gets the default of OpenAI's API.
-        temperature=config.number("temperature", 1) if config.flag("do_sample", True) else 0.0,
-        top_k=config.size("top_k", 0, minimum=0),
-        top_p=config.share("top_p", 1),
-        min_p=config.share("min_p", 0),
-        repetition_penalty=config.positive("repetition_penalty", 1),
+        sampling=_sampling(config),
         max_tokens=config.size("max_new_tokens") if "max_new_tokens" in config else None,
         min_tokens=config.size("min_new_tokens", 0, minimum=0),
         stop_strings=_stop_strings(config),
         banned_token_ids=tuple(id_ for id_ in _banned_ids(config) if 0 <= id_ < vocab_size),
     )
+
+
+def _sampling(config: Config) -> dict[str, float]:
+    names = [name for name, declared in SAMPLING_FIELDS.items() if declared.in_checkpoint]
+    sampling = {name: config.fields[name] for name in names if name in config}
+    if not config.flag("do_sample", True):
+        sampling["temperature"] = 0.0
+    for name, value in sampling.items():
+        if not (allowed := SAMPLING_FIELDS[name].range).holds(value):
+            raise config.refusal(name, f"must be {allowed.words}")
+    return sampling
 
 
 def _stop_strings(config: Config) -> tuple[str, ...]:

@@ -6,10 +6,11 @@ Types are checked here. Ranges are the engine's to check, for the library and HT
 import uuid
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, create_model
 
 from ropeway.core.priority import Priority
 from ropeway.core.request import GenerationRequest
+from ropeway.core.sampling import SAMPLING_FIELDS
 from ropeway.server.access import Caller
 
 MAX_STOP_STRINGS = 64  # Each is looked for after every token, inside the tick.
@@ -48,6 +49,7 @@ _Tier = Literal[
     "auto", "default", "standard_only", "scale", "flex", "priority", "fast", "ultrafast"
 ]
 _Item = TypeVar("_Item")
+_Body = TypeVar("_Body", bound=BaseModel)
 Items = Annotated[list[_Item], Field(fail_fast=True)]
 """Without `fail_fast`, a million wrong items would hold the GIL while each got its own error."""
 Count = Annotated[int, Field(ge=0)]
@@ -68,19 +70,27 @@ class _PromptCacheOptions(Strict):
     prewarm: bool | None = None
 
 
-class SamplingBody(Strict):
+def _with_sampling_fields(body: type[_Body]) -> type[_Body]:
+    schema: dict[str, Any] = {
+        name: (declared.range.kind | None, None if declared.in_checkpoint else declared.default)
+        for name, declared in SAMPLING_FIELDS.items()
+    }
+    return create_model(body.__name__, __base__=body, **schema)
+
+
+@_with_sampling_fields
+class _SamplingParams(Strict):
+    """The wire schema of `SamplingParams`."""
+
+
+class SamplingBody(_SamplingParams):
+    """The fields of a request for generation, besides its prompt."""
+
     model: str | None = None
     stream: bool = False
     priority: Annotated[Priority | None, PlainValidator(_parse_priority)] = None
     service_tier: _Tier = "auto"
     min_tokens: int = 0
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
     logit_bias: Annotated[dict[int, float] | None, BeforeValidator(_with_integer_keys)] = None
     seed: int | None = None
     stop: StopStrings = []

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import orjson
 
-from ropeway.chat.reply_format import THINK_END, ReplyFormat
 from ropeway.chat.reply_parser import Piece, ReplyParser
+from ropeway.core.reply_format import THINK_END, ReplyFormat
 from ropeway.core.results import FinishReason, GenerationResult, TokenChunk
 from ropeway.text.tokenizer import Tokenizer
 

@@ -39,8 +39,13 @@ def generation_service(
             finally:
                 await asyncio.to_thread(engine.close)
 
-    model = ServedModel(engine, model_names, template_arguments, responses)
-    model.require_room = engine.reception.require_room
+    model = ServedModel(
+        engine,
+        model_names,
+        template_arguments,
+        responses,
+        require_room=engine.reception.require_room,
+    )
     return Service(
         routes=model_routes(model),
         collectors=[EngineCollector(engine, model_names[0])],

@@ -7,8 +7,9 @@ from typing import Any
 from google.protobuf import text_format
 
 from ropeway.core.errors import InvalidRequestError
-from ropeway.core.request import GenerationRequest
+from ropeway.core.request import NUMBER_RANGES, GenerationRequest
 from ropeway.core.results import GenerationResult
+from ropeway.core.sampling import SAMPLING_FIELDS
 from ropeway.server.access import ANYONE, Caller
 from ropeway.server.llm.bodies import (
     MAX_CACHE_NAME_LENGTH,
@@ -39,11 +40,7 @@ output [
   { name: "num_output_tokens" data_type: TYPE_UINT32 dims: 1 }
 ]
 """
-_NUMBERS: dict[str, type] = {
-    **dict.fromkeys(("max_tokens", "min_tokens", "top_k", "seed"), int),
-    **dict.fromkeys(("temperature", "top_p", "min_p"), float),
-    **{f"{kind}_penalty": float for kind in ("repetition", "presence", "frequency")},
-}
+_NUMBERS = ("max_tokens", "min_tokens", "seed", *SAMPLING_FIELDS)
 _SAMPLING = {*_NUMBERS, "stop", "stop_token_ids", "ignore_eos", "skip_special_tokens", "cache_salt"}
 _MAX_SAMPLING_BYTES = 1 << 20
 _MAX_ITEMS = {"stop": MAX_STOP_STRINGS, "stop_token_ids": MAX_STOP_TOKEN_IDS}
@@ -129,7 +126,7 @@ def _value(name: str, value: Any) -> Any:
     """Triton's sample clients send numbers as strings."""
     if name in _NUMBERS and isinstance(value, str):
         with suppress(ValueError):
-            return _NUMBERS[name](value)
+            return NUMBER_RANGES[name].kind(value)
     items = value if isinstance(value, list) else [value]
     if any(isinstance(item, list | dict) for item in items):
         raise InvalidRequestError(f"{name} must not hold an object or a nested list", name)

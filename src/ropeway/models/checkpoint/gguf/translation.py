@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ropeway.core.errors import ModelLoadError
+from ropeway.core.sampling import SAMPLING_FIELDS
 from ropeway.models.checkpoint.config import Config
 from ropeway.models.checkpoint.gguf.container import Tensor
 
@@ -27,13 +28,7 @@ _LAYER_MODULES = {
 }
 _TENSOR_NAME = re.compile(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)")
 _ROPE_TYPES = {"none": "default", "linear": "linear", "yarn": "yarn"}
-_SAMPLING_FIELDS = {
-    "temp": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "penalty_repeat": "repetition_penalty",
-}
+_SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}  # if not the name
 
 
 def original_name(tensor: Tensor) -> str:
@@ -100,8 +95,9 @@ def sampling_fields(metadata: Config) -> dict[str, Any]:
     metadata.refuse_unless_neutral({f"general.sampling.{key}": neutral[key] for key in neutral})
     return {"suppress_tokens": metadata.fields.get("tokenizer.ggml.suppress_tokens")} | {
         name: round(value, 6) if isinstance(value, float) else value
-        for key, name in _SAMPLING_FIELDS.items()
-        if (value := metadata.fields.get(f"general.sampling.{key}")) is not None
+        for name in SAMPLING_FIELDS
+        if (value := metadata.fields.get(f"general.sampling.{_SAMPLING_KEYS.get(name, name)}"))
+        is not None
     }
 
 

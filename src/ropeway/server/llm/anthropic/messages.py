@@ -6,16 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from ropeway.chat.conversation import (
-    Conversation,
-    Json,
-    ToolChoice,
-    function_definition,
-    joined_text,
-    merged,
-    part_text,
-    tool_call,
-)
+from ropeway.chat.conversation import Conversation, Json, ToolChoice
 from ropeway.core.constraint import Constraint
 from ropeway.server.access import Caller
 from ropeway.server.errors import refusal
@@ -23,6 +14,13 @@ from ropeway.server.http.json_io import validate
 from ropeway.server.llm.answer import Exchange
 from ropeway.server.llm.anthropic.writer import MessageWriter
 from ropeway.server.llm.bodies import Count, Items, SamplingBody, StopStrings, Strict
+from ropeway.server.llm.message_parts import (
+    function_definition,
+    joined_text,
+    merged,
+    part_text,
+    tool_call,
+)
 from ropeway.server.llm.served_model import ServedModel, fields_named
 from ropeway.server.llm.unsupported import refuse_unsupported, skip_tool
 
@@ -120,15 +118,15 @@ def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
         constraint=constraint,
     )
     blamed = "output_config.format" if constraint else "tools"
-    with fields_named(prompt_token_ids="messages", constraint=blamed, stop="stop_sequences"):
-        turn = model.prepare_turn(body.conversation(), sampling)
-    return Exchange([turn.request], MessageWriter(model, model_name, turn), body.stream)
+    with fields_named(constraint=blamed, stop="stop_sequences"):
+        request = model.prepare_chat(body.conversation(), sampling)
+    return Exchange([request], MessageWriter(model, model_name, request), body.stream)
 
 
 def count_tokens(model: ServedModel, fields: Json, caller: Caller) -> Json:
     body = _read(fields)
     model.resolve(body.model)
-    token_ids, _ = model.encode(body.conversation())
+    token_ids = model.encode_chat(body.conversation())
     return {"input_tokens": len(token_ids)}
 
 

@@ -9,16 +9,17 @@ import pydantic_core
 
 from ropeway.chat.conversation import Json
 from ropeway.core.errors import RopewayError
+from ropeway.core.request import PreparedRequest
 from ropeway.core.results import GenerationResult
 from ropeway.server.http.json_io import check_nesting
 from ropeway.server.llm.anthropic.errors import error_body
 from ropeway.server.llm.reply import Block, BlockWriter, named_event
-from ropeway.server.llm.served_model import ServedModel, Turn
+from ropeway.server.llm.served_model import ServedModel
 
 
 class MessageWriter(BlockWriter):
-    def __init__(self, model: ServedModel, model_name: str, turn: Turn) -> None:
-        super().__init__(turn.reply_format)
+    def __init__(self, model: ServedModel, model_name: str, request: PreparedRequest) -> None:
+        super().__init__(request.reply_format)
         self._model = model
         self._empty_message: Json = {
             "id": f"msg_{uuid.uuid4().hex}",
@@ -28,7 +29,7 @@ class MessageWriter(BlockWriter):
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": {"input_tokens": len(turn.request.prompt_token_ids or ()), "output_tokens": 0},
+            "usage": {"input_tokens": len(request.prompt_token_ids or ()), "output_tokens": 0},
         }
 
     def stream_start(self) -> bytes:

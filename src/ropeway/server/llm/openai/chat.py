@@ -5,15 +5,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from ropeway.chat.conversation import Conversation, Json, joined_text, tool_call
-from ropeway.chat.reply_format import Thinking
-from ropeway.core.request import MAX_TOP_LOGPROBS
+from ropeway.chat.conversation import Conversation, Json
+from ropeway.core.reply_format import Thinking
+from ropeway.core.request import MAX_TOP_LOGPROBS, PreparedRequest
 from ropeway.core.results import GenerationResult, TokenChunk
 from ropeway.server.access import Caller
 from ropeway.server.errors import refusal
 from ropeway.server.http.json_io import validate
 from ropeway.server.llm.answer import Exchange
 from ropeway.server.llm.bodies import Items, Strict
+from ropeway.server.llm.message_parts import joined_text, tool_call
 from ropeway.server.llm.openai.bodies import (
     ChoicesBody,
     ReasoningEffort,
@@ -23,7 +24,7 @@ from ropeway.server.llm.openai.bodies import (
 from ropeway.server.llm.openai.logprobs import chat_logprobs, prompt_logprobs
 from ropeway.server.llm.openai.writers import ChoicesWriter
 from ropeway.server.llm.reply import Block, Reply, count_reasoning_tokens
-from ropeway.server.llm.served_model import ServedModel, Turn, fields_named
+from ropeway.server.llm.served_model import ServedModel, fields_named
 from ropeway.server.llm.unsupported import refuse_unsupported, skip_tool
 from ropeway.text.tokenizer import Tokenizer
 
@@ -100,10 +101,10 @@ def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
     if body.top_logprobs and not body.logprobs:
         raise refusal("top_logprobs", "needs `logprobs` to be true")
     sampling = body.sampling(caller, logprobs=body.top_logprobs if body.logprobs else None)
-    with fields_named(prompt_token_ids="messages", constraint=body.constraint_field()):
-        turn = model.prepare_turn(body.conversation(), sampling)
-    writer = ChatWriter(body, model_name, model.tokenizer, turn)
-    return Exchange([turn.request], writer, body.stream)
+    with fields_named(constraint=body.constraint_field()):
+        request = model.prepare_chat(body.conversation(), sampling)
+    writer = ChatWriter(body, model_name, model.tokenizer, request)
+    return Exchange([request], writer, body.stream)
 
 
 class ChatWriter(ChoicesWriter):
@@ -111,10 +112,12 @@ class ChatWriter(ChoicesWriter):
     _OBJECT = "chat.completion"
     _CHUNK_OBJECT = "chat.completion.chunk"
 
-    def __init__(self, body: ChatBody, model_name: str, tokenizer: Tokenizer, turn: Turn) -> None:
-        reply_format = turn.reply_format
+    def __init__(
+        self, body: ChatBody, model_name: str, tokenizer: Tokenizer, request: PreparedRequest
+    ) -> None:
+        reply_format = request.reply_format
         is_plain_text = not (body.logprobs or reply_format.markers)
-        super().__init__(body, turn.request, model_name, is_plain_text=is_plain_text)
+        super().__init__(body, request, model_name, is_plain_text=is_plain_text)
         self._body = body
         self._tokenizer = tokenizer
         self._reply_format = reply_format

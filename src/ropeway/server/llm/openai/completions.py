@@ -59,7 +59,7 @@ def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
     with fields_named(prompt_token_ids="prompt", constraint=body.constraint_field()):
         requests = []
         for prompt in body.prompt:
-            requests.append(model.engine.prepare(_with_prompt(sampling, prompt)))
+            requests.append(model.pipeline.prepare(_with_prompt(sampling, prompt)))
             sampling = replace(sampling, constraint=requests[0].constraint)  # compiled once
     return Exchange(requests, TextWriter(body, model_name, model.tokenizer, requests), body.stream)
 

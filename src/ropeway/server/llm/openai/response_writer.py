@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ropeway.chat.conversation import Json
-from ropeway.chat.reply_format import ReplyFormat
 from ropeway.core.errors import BackpressureError, RopewayError
+from ropeway.core.reply_format import ReplyFormat
 from ropeway.core.results import GenerationResult
 from ropeway.server.llm.reply import Block, BlockWriter, count_reasoning_tokens, named_event
 from ropeway.text.tokenizer import Tokenizer

@@ -6,12 +6,13 @@ from typing import Any
 
 from pydantic import Field
 
-from ropeway.chat.conversation import Conversation, Json, joined_text, merged, tool_call
+from ropeway.chat.conversation import Conversation, Json
 from ropeway.server.access import Caller
 from ropeway.server.errors import refusal
 from ropeway.server.http.json_io import validate
 from ropeway.server.llm.answer import Exchange
 from ropeway.server.llm.bodies import Count, Items, SamplingBody, Strict, tier_of
+from ropeway.server.llm.message_parts import joined_text, merged, tool_call
 from ropeway.server.llm.openai.bodies import (
     ReasoningEffort,
     format_constraint,
@@ -110,16 +111,16 @@ def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
     earlier, items = body.items(model, caller)
     conversation = body.conversation(earlier, items)
     blamed = "text.format" if constraint else "tools"
-    with fields_named(prompt_token_ids="input", messages="input", constraint=blamed):
-        turn = model.prepare_turn(conversation, sampling)
+    with fields_named(messages="input", constraint=blamed):
+        request = model.prepare_chat(conversation, sampling)
     settings = body.echoed_fields(conversation.functions) | {
         "id": response_id,
         "model": model_name,
-        "service_tier": tier_of(turn.request),
+        "service_tier": tier_of(request),
         "store": store is not None,
-        "parallel_tool_calls": turn.reply_format.parallel_calls,
-        "temperature": turn.request.temperature,
-        "top_p": turn.request.top_p,
+        "parallel_tool_calls": request.reply_format.parallel_calls,
+        "temperature": request.temperature,
+        "top_p": request.top_p,
     }
 
     def save(response: Json) -> None:
@@ -127,8 +128,8 @@ def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
             stored = StoredResponse(response=response, input=items, cache_salt=body.cache_salt)
             store.put(caller.id, stored, earlier)
 
-    writer = ResponseWriter(settings, model.tokenizer, turn.reply_format, on_finished=save)
-    return Exchange([turn.request], writer, body.stream, ending_blocks=store is not None)
+    writer = ResponseWriter(settings, model.tokenizer, request.reply_format, on_finished=save)
+    return Exchange([request], writer, body.stream, ending_blocks=store is not None)
 
 
 def count_tokens(model: ServedModel, fields: Json, caller: Caller) -> Json:
@@ -136,7 +137,7 @@ def count_tokens(model: ServedModel, fields: Json, caller: Caller) -> Json:
     model.resolve(body.model)
     refuse_unsupported(body.model_extra, conversation=())
     with fields_named(messages="input"):
-        token_ids, _ = model.encode(body.conversation(*body.items(model, caller)))
+        token_ids = model.encode_chat(body.conversation(*body.items(model, caller)))
     return {"object": "response.input_tokens", "input_tokens": len(token_ids)}
 
 

@@ -34,7 +34,7 @@ def tokenize(model: ServedModel, fields: Json, caller: Caller) -> Json:
     model.resolve(body.model)
     if isinstance(body, _ChatBody):
         refuse_unsupported(body.model_extra, add_special_tokens=(False,))
-        token_ids, _ = model.encode(body.conversation())
+        token_ids = model.encode_chat(body.conversation())
     else:
         token_ids = model.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
     texts = [token_text(model.tokenizer, i) for i in token_ids] if body.return_token_strs else None

@@ -1,0 +1,108 @@
+"""Turns a conversation into token ids, and says what its reply may hold."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from ropeway.chat.conversation import Conversation, Json, plain_messages
+from ropeway.chat.tool_prompt import fit_tools
+from ropeway.core.errors import InvalidRequestError
+from ropeway.core.reply_format import (
+    THINK_END,
+    CallFormat,
+    ReplyFormat,
+    Thinking,
+    call_format_of,
+    thinking_after,
+)
+from ropeway.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from ropeway.chat.template import ChatTemplate
+
+_TURN_OPENING_TOKENS = 16  # Enough to hold a marker that is spelled out a byte at a time.
+
+
+class ChatEncoder:
+    """A tokenizer with its chat templates, each compiled at first use. Safe across threads."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._source = tokenizer.chat_template or ""
+        self._call_format = call_format_of(self._source)
+        self._templates: dict[str, ChatTemplate] = {}
+
+    def encode(
+        self, chat: Conversation, max_model_len: int | None = None
+    ) -> tuple[list[int], ReplyFormat]:
+        """The ids up to where the assistant's next answer starts, and the format of that answer.
+
+        Only the template makes control tokens: text that spells one gets the ids of text.
+        `max_model_len` is as in `Tokenizer.encode`.
+        """
+        functions, arguments = chat.offered_functions(), chat.arguments()
+        tools = chat.verbatim_tools or [{"type": "function", "function": f} for f in functions]
+        plain = plain_messages(chat.messages)
+        messages = self._template(tools).stamp_replies(plain)
+        # Calls must come in a format that replies are parsed for, even if the template has another.
+        if not chat.is_verbatim:
+            messages, tools = fit_tools(self._source, messages, tools)
+        token_ids = self._render(chat, messages, tools, arguments, max_model_len)
+        is_continued = chat.continue_final_message
+        opening = self._tokenizer.decode(token_ids[-_TURN_OPENING_TOKENS:])
+        prompt_end = plain[-1]["content"] if is_continued else opening
+        thinking = thinking_after(self._source, prompt_end, is_continued=is_continued)
+        is_unwanted = arguments.get("enable_thinking") is False and not is_continued
+        if thinking is Thinking.BEGUN and is_unwanted and not chat.is_verbatim:
+            # The template has no switch, so the model is shown a thought that is over.
+            token_ids += self._tokenizer.encode(f"\n{THINK_END}\n\n", add_special_tokens=False)
+            thinking = Thinking.NO
+        choice = chat.tool_choice
+        # Made to call in a format that it never learned, a model may not know when to stop.
+        can_stop = self._call_format is not None or choice.mode != "required"
+        return token_ids, ReplyFormat(
+            thinking,
+            (self._call_format or CallFormat.HERMES) if functions else None,
+            frozenset(function["name"] for function in functions),
+            can_stop if choice.parallel is None else choice.parallel,
+        )
+
+    def _render(
+        self,
+        chat: Conversation,
+        messages: list[Json],
+        tools: Sequence[Mapping[str, Any]],
+        arguments: Mapping[str, Any],
+        max_model_len: int | None,
+    ) -> list[int]:
+        template = self._template(tools)
+        prompt = template.render(
+            messages,
+            arguments,
+            tools=tools,
+            continue_final_message=chat.continue_final_message,
+            add_generation_prompt=chat.add_generation_prompt,
+        )
+        # The template writes its own special tokens; adding more would double the BOS.
+        encode = partial(
+            self._tokenizer.encode_with,
+            field="messages",
+            max_model_len=max_model_len,
+            add_special_tokens=False,
+        )
+        return template.control_tokens.encode(prompt, encode)
+
+    def _template(self, tools: Sequence[object]) -> "ChatTemplate":
+        from ropeway.chat.template import ChatTemplate  # Jinja is slow to import.
+
+        tokenizer = self._tokenizer
+        source = tokenizer.tool_template if tools else tokenizer.chat_template
+        if source is None:
+            raise InvalidRequestError(
+                "This model has no chat template, so it takes a plain prompt but not messages.",
+                "messages",
+            )
+        if source not in self._templates:
+            template = ChatTemplate(source, tokenizer.backend, tokenizer.named_tokens)
+            self._templates[source] = template
+        return self._templates[source]

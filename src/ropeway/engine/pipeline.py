@@ -1,0 +1,145 @@
+"""The one way in: from a prompt, token ids or a conversation to a `PreparedRequest`."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+
+from ropeway.chat.conversation import Conversation
+from ropeway.chat.prompt import ChatEncoder
+from ropeway.chat.reply_grammar import reply_constraint
+from ropeway.core.constraint import Constraint
+from ropeway.core.errors import ContextLengthError, InvalidRequestError
+from ropeway.core.reply_format import ReplyFormat
+from ropeway.core.request import PROMPT_FIELDS, GenerationRequest, PreparedRequest
+from ropeway.core.sampling import SAMPLING_FIELDS
+from ropeway.models.language_model import LanguageModel
+
+_BANNING_BIAS = -100.0
+_RANDOM_SEEDS = (None, -1)  # Clients of llama.cpp and vLLM send -1 for "any".
+_OPTIONS = [field.name for field in fields(GenerationRequest) if field.name not in PROMPT_FIELDS]
+
+
+class RequestPipeline:
+    """Validates, templates, tokenizes and compiles requests for one model. Safe across threads.
+
+    Its methods raise `InvalidRequestError`. A long prompt is slow, so keep it off an event loop.
+    """
+
+    def __init__(self, model: LanguageModel) -> None:
+        self.model = model
+        self.chat = ChatEncoder(model.tokenizer)
+        self._key = secrets.randbits(64)
+
+    def prepare(
+        self, request: GenerationRequest, conversation: Conversation | None = None
+    ) -> PreparedRequest:
+        """A `conversation` is the prompt of a request that has none.
+
+        What this pipeline has prepared comes back at once, unless it has been edited since.
+        """
+        if conversation is not None:
+            request.validate_options()
+            return self._prepare_chat(request, conversation)
+        if isinstance(request, PreparedRequest) and request.is_sealed_by(self._key):
+            return request
+        request.validate()
+        if request.messages is not None:
+            return self._prepare_chat(request, Conversation.of_request(request))
+        if request.prompt is not None:
+            token_ids = self.model.tokenizer.encode(request.prompt, self.model.max_model_len)
+            return self._resolve(request, "prompt", token_ids, ReplyFormat())
+        reply_format = getattr(request, "reply_format", ReplyFormat())
+        return self._resolve(request, "prompt_token_ids", request.prompt_token_ids, reply_format)
+
+    def _prepare_chat(self, request: GenerationRequest, chat: Conversation) -> PreparedRequest:
+        token_ids, reply_format = self.chat.encode(chat, self.model.max_model_len)
+        if reply_format.markers and not chat.is_verbatim:
+            request = self._fit_to_reply(request, chat, reply_format)
+        return self._resolve(request, "messages", token_ids, reply_format)
+
+    def _fit_to_reply(
+        self, request: GenerationRequest, chat: Conversation, reply_format: ReplyFormat
+    ) -> GenerationRequest:
+        """Makes room for thoughts and calls in the grammar, and for their markers in the text."""
+        tokenizer = self.model.tokenizer
+        added_ids = tokenizer.added_token_ids
+        if request.constraint:
+            self._compile(request.constraint)  # It must stand alone before it is built into more.
+        constraint = reply_constraint(
+            reply_format,
+            added_ids,
+            chat.offered_functions(),
+            must_call=chat.tool_choice.mode == "required",
+            answer=request.constraint,
+        )
+        if constraint:
+            request = replace(request, constraint=constraint)
+            request.validate_options()
+        marker_ids = [added_ids[marker] for marker in reply_format.markers if marker in added_ids]
+        if not all(map(tokenizer.visible_bytes, marker_ids)):
+            request = replace(request, skip_special_tokens=False)
+        return request
+
+    def _resolve(
+        self,
+        request: GenerationRequest,
+        field: str,
+        token_ids: Sequence[int] | None,
+        reply_format: ReplyFormat,
+    ) -> PreparedRequest:
+        """Fits a valid request to the model's context, vocabulary and defaults."""
+        if not token_ids:
+            raise InvalidRequestError(f"{field} has no tokens.", field)
+        room = self.model.max_model_len - len(token_ids)
+        if room < (0 if request.max_tokens == 0 else 1):
+            raise ContextLengthError(len(token_ids), self.model.max_model_len, field)
+        self._require_known_ids(token_ids, field)
+        self._require_known_ids(request.stop_token_ids, "stop_token_ids")
+        self._require_known_ids(list(request.logit_bias or ()), "logit_bias")
+        defaults = self.model.generation_defaults
+        max_tokens = defaults.max_tokens if request.max_tokens is None else request.max_tokens
+        max_tokens = room if max_tokens is None else min(max_tokens, room)
+        min_tokens = request.min_tokens or (0 if request.constraint else defaults.min_tokens)
+        resolved = {name: getattr(request, name) for name in _OPTIONS}
+        for name, declared in SAMPLING_FIELDS.items():
+            if resolved[name] is None:
+                resolved[name] = defaults.sampling.get(name, declared.default)
+        resolved.update(
+            prompt_token_ids=list(map(int, token_ids)),
+            max_tokens=max_tokens,
+            min_tokens=min(min_tokens, max_tokens),
+            stop=_stops(request, defaults.stop_strings),
+            logit_bias=_biases(request, defaults.banned_token_ids),
+            constraint=request.constraint and self._compile(request.constraint),
+            seed=secrets.randbits(64) if request.seed in _RANDOM_SEEDS else request.seed,
+        )
+        return PreparedRequest(**resolved, reply_format=reply_format).sealed_by(self._key)
+
+    def _compile(self, constraint: Constraint) -> Constraint:
+        from ropeway.text.grammar.matcher import compile_constraint  # few requests need llguidance
+
+        model = self.model
+        eos_token_ids = model.generation_defaults.eos_token_ids
+        return compile_constraint(constraint, model.tokenizer, model.vocab_size, eos_token_ids)
+
+    def _require_known_ids(self, token_ids: Sequence[int], field: str) -> None:
+        for extreme in (min(token_ids, default=0), max(token_ids, default=0)):
+            if not 0 <= extreme < self.model.vocab_size:
+                raise InvalidRequestError(
+                    f"{field} has the token id {extreme}, but this model's ids run from 0 to "
+                    f"{self.model.vocab_size - 1}.",
+                    field,
+                )
+
+
+def _stops(request: GenerationRequest, published: tuple[str, ...]) -> str | Sequence[str]:
+    """The publisher's stop strings count as its end tokens do."""
+    if not published or request.ignore_eos or request.constraint:
+        return request.stop
+    return tuple(dict.fromkeys(request.stop_strings + published))
+
+
+def _biases(request: GenerationRequest, banned_ids: tuple[int, ...]) -> Mapping[int, float] | None:
+    if not banned_ids:
+        return request.logit_bias
+    return {**dict.fromkeys(banned_ids, _BANNING_BIAS), **(request.logit_bias or {})}

@@ -1,0 +1,75 @@
+"""The parts of a `Conversation`, read from the shapes that dialects share."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+import orjson
+
+from ropeway.chat.conversation import Json
+from ropeway.server.errors import refusal
+from ropeway.server.http.json_io import check_nesting
+
+
+def function_definition(fields: Mapping[str, Any], field: str, schema_key: str) -> Json:
+    name, schema = fields.get("name"), fields.get(schema_key)
+    if not (isinstance(name, str) and name) or any(c in '"\\[]' or c.isspace() for c in name):
+        raise refusal(f"{field}.name", "must be a name without spaces, quotes or brackets")
+    if not isinstance(schema, dict | None) or (schema or {}).get("type", "object") != "object":
+        raise refusal(f"{field}.{schema_key}", "must be the JSON schema of an object")
+    # The client's order is kept, because templates print the definition as it is.
+    kept = {"name": "name", "description": "description", schema_key: "parameters"}
+    kept["strict"] = "strict"
+    return {kept[key]: value for key, value in fields.items() if key in kept and value is not None}
+
+
+def tool_call(call_id: object, name: str, arguments: object, field: str) -> Json:
+    """Templates take arguments as an object. Those of a call that broke off stay a string."""
+    if isinstance(arguments, str):
+        with suppress(orjson.JSONDecodeError):
+            arguments = orjson.loads(arguments or "{}")
+        check_nesting(arguments, field)
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def joined_text(content: object, field: str, text_types: Sequence[str] = ("text",)) -> str:
+    """The text of a string, or of a list of text parts."""
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise refusal(field, "must be a string or a list of text parts")
+    return "\n".join(part_text(part, f"{field}[{i}]", text_types) for i, part in enumerate(content))
+
+
+def part_text(part: object, field: str, text_types: Sequence[str] = ("text",)) -> str:
+    match part:
+        case {"type": str(kind), "text": str(text)} if kind in text_types:
+            return text
+        case {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": "document", "source": {"type": "text", "data": str(text)}, **rest}:
+            lines = (rest.get("title"), rest.get("context"), text)
+            return "\n".join(line for line in lines if isinstance(line, str))
+        case {"type": str(kind)} if kind not in text_types:
+            raise refusal(field, f"has the type {kind[:80]!r}, but this model reads only text")
+    raise refusal(field, "is not a well-formed part of a message")
+
+
+def merged(messages: Iterable[Json]) -> list[Json]:
+    """Joins neighbouring messages of one role, since templates expect turns."""
+    turns = []
+    for role, group in groupby(messages, itemgetter("role")):
+        run = list(group)
+        if role == "tool":
+            turns += run
+            continue
+        turn = {"role": role, "content": ""}
+        for key in ("content", "reasoning_content"):
+            if text := "\n\n".join(filter(None, (message.get(key) for message in run))):
+                turn[key] = text
+        if calls := [call for message in run for call in message.get("tool_calls", ())]:
+            turn["tool_calls"] = calls
+        turns.append(turn)
+    return turns
