@@ -4,18 +4,16 @@ from importlib.util import find_spec
 from pathlib import Path
 from shutil import which
 
-import pytest
-
 from ropeway.models.loading.opening import open_checkpoint
 from tests.support.loopback_only import UNSHARE, isolated
 from tests.support.ray_nodes import MODEL
+from tests.support.requirements import require
 
 
 def test_on_a_real_ray_that_can_reach_only_loopback():
-    if not find_spec("ray"):
-        pytest.skip("The cluster extra is not installed.")
-    if not which("unshare") or subprocess.run([*UNSHARE, "true"]).returncode:
-        pytest.skip("This system makes no network namespace for this user.")
+    require(find_spec("ray"), "Ray's tests need the cluster extra.")
+    can_isolate = which("unshare") and not subprocess.run([*UNSHARE, "true"]).returncode
+    require(can_isolate, "Ray's tests need `unshare` to make a network namespace for this user.")
     open_checkpoint(MODEL, None)  # Downloads it while that is still possible.
     folder = Path(__file__).with_name("on_ray")
     command = [sys.executable, "-m", "pytest", "--tb=short", "--disable-warnings", str(folder)]

@@ -10,6 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 from ropeway import GenerationRequest, Priority
 from ropeway.text.tokenizer import Tokenizer
 from tests.support.http_server import wait_until
+from tests.support.requirements import require
 from tests.support.tokenizers import byte_level_backend
 
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
@@ -20,8 +21,12 @@ OFF_THE_NETWORK = [
 ]
 MARKUP = "<img src=x onerror=alert(1)></script><b>&amp;"
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
 expect.set_options(timeout=20_000)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _chromium():
+    require(CHROMIUM, "The dashboard's tests need chromium on PATH.")
 
 
 @pytest.fixture(scope="module")

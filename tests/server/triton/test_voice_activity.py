@@ -16,10 +16,15 @@ import soundfile
 from ropeway.tensor_models.config.messages import ModelConfig
 from ropeway.tensor_models.runtimes.onnx_session import open_session
 from tests.support.repository_server import repository_server
+from tests.support.requirements import require
 
 SCRIPT = Path(__file__).parents[3] / "examples" / "voice_activity" / "detect_speech.py"
 example = SimpleNamespace(**runpy.run_path(SCRIPT))
-pytestmark = pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng is not installed")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _espeak():
+    require(shutil.which("espeak-ng"), "The tests of speech need espeak-ng on PATH.")
 
 
 def spoken(text, path, words_a_minute=160):
