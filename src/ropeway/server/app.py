@@ -33,7 +33,7 @@ class Service:
     begins, while connections are still open, to stop admitting and let running work end. A second
     signal cancels that."""
     is_healthy: Callable[[], bool] = lambda: True
-    timeline: Callable[[int], object] | None = None
+    timeline: Callable[[int, str | None], object] | None = None
     """The dashboard's requests: those open, and those that ended after so many others."""
 
 

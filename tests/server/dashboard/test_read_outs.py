@@ -152,3 +152,19 @@ def test_the_state_gives_each_ended_request_once_and_only_the_head_of_the_queue(
     for bad in ("-1", "x", "²", "9" * 5000):
         response = server.http.get("/dashboard/state", params={"after": bad})
         assert (response.status_code, response.json()["error"]["param"]) == (400, "after")
+
+
+def test_a_key_sees_only_the_outline_of_another_keys_request(start_server):
+    server = start_server("one two", keys=["mine", "theirs"])
+
+    def complete(key):
+        body, headers = {"prompt": "red"}, {"x-api-key": key}
+        return server.http.post("/v1/completions", json=body, headers=headers)
+
+    my_id, their_id = (complete(key).headers["x-request-id"] for key in ("mine", "theirs"))
+    state = server.http.get("/dashboard/state")
+    mine, theirs = sorted(state.json()["timeline"]["requests"], key=lambda lane: lane["number"])
+    assert (mine["id"], mine["completion_tokens"] > 0) == (my_id, True)
+    assert their_id[:8] not in state.text
+    outline = {"number", "priority", "outcome", "total_ms", "arrived_s", "ended_s", "changes"}
+    assert theirs.keys() == {"id", "is_foreign", *outline}

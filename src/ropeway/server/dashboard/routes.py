@@ -11,12 +11,13 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ropeway.core.errors import InvalidRequestError
+from ropeway.server.access import caller_of
 from ropeway.server.dashboard.page import page_response
 from ropeway.server.http.json_io import json_response
 
 
 def dashboard_routes(
-    collectors: Sequence[Collector], timelines: Sequence[Callable[[int], object]]
+    collectors: Sequence[Collector], timelines: Sequence[Callable[[int, str | None], object]]
 ) -> list[Route]:
     async def page(request: Request) -> Response:
         return page_response()
@@ -25,8 +26,9 @@ def dashboard_routes(
         after = request.query_params.get("after", "0")
         if not re.fullmatch(r"[0-9]{1,18}", after):
             raise InvalidRequestError("`after` must be an integer, 0 or more.", "after")
+        caller_id = caller_of(request.scope).id
         content = {
-            "timeline": timelines[0](int(after)) if timelines else None,
+            "timeline": timelines[0](int(after), caller_id) if timelines else None,
             "metrics": _samples(collectors),
             "now_s": time.monotonic(),
         }

@@ -10,7 +10,7 @@ from ropeway.server.request_log import summary
 WAITING_LANES = 32  # A full queue has a thousand, all alike, and the gauges count them.
 
 
-def timeline(engine: InferenceEngine, after: int) -> dict[str, object]:
+def timeline(engine: InferenceEngine, after: int, caller_id: str | None) -> dict[str, object]:
     """The open requests, and those that have ended since the `cursor` that was `after`."""
     open_traces = list(engine.activity.open_traces.values())
     ended = list(engine.activity.ended_traces)
@@ -27,12 +27,18 @@ def timeline(engine: InferenceEngine, after: int) -> dict[str, object]:
         "max_in_flight": engine.max_in_flight,
         "has_chat_template": bool(engine.model.tokenizer.chat_template),
         "unlisted_count": len(unlisted),
-        "requests": [_lane(engine.activity.so_far(trace, now)) for trace in shown],
+        "requests": [_lane(engine.activity.so_far(trace, now), caller_id) for trace in shown],
     }
 
 
-def _lane(trace: Trace) -> dict[str, object]:
-    return summary(trace) | {
+def _lane(trace: Trace, caller_id: str | None) -> dict[str, object]:
+    """Of another caller's request, only what draws it: its id and token counts are theirs."""
+    details = summary(trace)
+    if is_foreign := trace.caller != caller_id:
+        details = {name: details[name] for name in ("priority", "outcome", "total_ms")}
+        details["id"] = f"other-{trace.number}"
+    return details | {
+        "is_foreign": is_foreign,
         "number": trace.number,
         "arrived_s": trace.arrived_s,
         "ended_s": trace.ended_s,

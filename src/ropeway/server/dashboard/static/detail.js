@@ -1,4 +1,5 @@
 // Why one request took as long as it did: the one selected, or else the slowest in view.
+// Of other callers' requests, the server says too little to explain them.
 
 const ENDINGS = {
   stop: "finished",
@@ -47,7 +48,7 @@ function stateOf(request) {
 
 /** Returns the id of the request that it explains. */
 function drawDetail(view) {
-  const inView = requestsInView(view);
+  const inView = requestsInView(view).filter((request) => !request.is_foreign);
   const selected = inView.find((request) => request.id === view.selectedId);
   const request = selected ?? greatest(inView, (each) => each.total_ms);
   byId("detail").hidden = !request?.total_ms;

@@ -47,9 +47,10 @@ function drawLane(request, { nowS, spanS, selectedId, explainedId, ownIds }) {
   const isOwn = ownIds.has(request.id);
   lane.classList.toggle("mine", isOwn);
   lane.classList.toggle("explained", request.id === explainedId);
-  setText(lane.querySelector(".label span"), isOwn ? "yours" : request.id.slice(0, 6));
+  const name = request.is_foreign ? "other" : request.id.slice(0, 6);
+  setText(lane.querySelector(".label span"), isOwn ? "yours" : name);
   lane.setAttribute("aria-pressed", request.id === selectedId);
-  lane.title = `${request.id.slice(0, 6)}, ${stateOf(request)}`;
+  lane.title = `${name}, ${stateOf(request)}`;
   lane.setAttribute("aria-label", lane.title);
 
   const place = (timeS) => Math.max(0, 100 * (1 - (nowS - timeS) / spanS));
