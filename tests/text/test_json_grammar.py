@@ -150,6 +150,33 @@ CASES = {
         ],
         ['{"a": "xx"}', '{"a": 11}', '{"b": 16}', '{"b": ' + "5" * 30 + "}"],
     ),
+    "open bounds": (
+        object_of(p={"type": "number", "exclusiveMinimum": -2, "exclusiveMaximum": 1}),
+        ['{"p": 0.9999999999999999}', '{"p": -1.9999999999999998}', '{"p": 0}'],
+        ['{"p": 0.99999999999999999}', '{"p": -1.99999999999999999}', '{"p": 1}'],
+    ),
+    "a bundled schema's own references": (
+        {"$defs": {"a": INTEGER}}
+        | object_of(x={"$id": "urn:x", "$defs": {"a": STRING}, "items": {"$ref": "#/$defs/a"}}),
+        ['{"x": [""]}'],
+        ['{"x": [1]}'],
+    ),
+    "a long chain of references": (
+        {"$defs": {str(n): object_of(n={"$ref": f"#/$defs/{(n + 1) % 200}"}) for n in range(200)}}
+        | object_of(n={"$ref": "#/$defs/0"}),
+        ['{"n": {"n": {}}}'],
+        ['{"n": {"n": 1}}'],
+    ),
+    "odd keys and counts": (
+        object_of(**{"\x7f🦩": {"type": "array", "maxItems": 2**32 - 1}}),
+        ['{"\x7f🦩": [1, 2]}'],
+        ['{"\x7f🦩": 1}'],
+    ),
+    "mixed classes": (
+        object_of(s=STRING | {"pattern": r"^[^\s\d][\w\s]$"}),
+        ['{"s": "٣\xa0"}', '{"s": "a_"}'],
+        ['{"s": "\xa0a"}', '{"s": "3a"}', '{"s": "aé"}'],
+    ),
     "escapes": (
         object_of(s=STRING, four=STRING | {"maxLength": 4}, p=STRING | {"pattern": r"^[^<>]+\d?$"}),
         [
@@ -183,6 +210,7 @@ def test_what_fits(place, schema, good, bad):
         r"^(?:a|\d){2,3}?$",
         r'^[a-é"/]*$',
         r"^\w+\.\S$",
+        r"^\W[^\D]?[\\d]?$",
         "^.$",
         r"\\",
         "^🦩+$",

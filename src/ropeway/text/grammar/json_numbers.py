@@ -1,5 +1,6 @@
 """Writes the Lark terminal of a JSON number: in a range, and with an end to its digits."""
 
+import math
 import sys
 from decimal import Decimal
 from typing import NamedTuple
@@ -26,6 +27,8 @@ def number_terminal(low: Bound | None, high: Bound | None, *, is_integer: bool) 
     if is_integer:
         low = low and Bound(Decimal(_least_integer(low)))
         high = high and Bound(Decimal(-_least_integer(high.negated())))
+    else:
+        low, high = low and _least_double(low), high and _least_double(high.negated()).negated()
     sides = []
     for sign, least, most in (
         ("", low, high),
@@ -43,6 +46,13 @@ def number_terminal(low: Bound | None, high: Bound | None, *, is_integer: bool) 
 def _least_integer(low: Bound) -> int:
     whole = int(low.value)
     return whole + (whole < low.value or (whole == low.value and low.is_open))
+
+
+def _least_double(low: Bound) -> Bound:
+    """A numeral just inside an open bound is read back as the bound: 0.99999999999999999 is 1."""
+    if not (low.is_open and low.value):
+        return low
+    return Bound(Decimal(repr(math.nextafter(low.value, math.inf))))
 
 
 def _is_empty(low: Bound, high: Bound | None) -> bool:

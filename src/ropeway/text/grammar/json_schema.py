@@ -24,6 +24,7 @@ JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separat
 
 _MAX_STEPS = 200_000  # combinators multiply, so a short schema can take any number
 _MAX_RULE_CHARACTERS = 4_000_000
+_MAX_REPEATS = 2**31 - 1  # that Lark can count, and more than any answer holds
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _RANGE = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _STRING = ("minLength", "maxLength", "pattern", "format")
@@ -48,7 +49,7 @@ def json_rules(name: str, schema: _Node) -> str:
     writer = _Writer(f"json_{name}", schema, options)
     try:
         start = writer.value([schema])
-    except _UntranslatedError:
+    except (_UntranslatedError, RecursionError):
         return whole
     return "\n".join([f"{name}: {start}", *writer.rules]) if start else whole
 
@@ -111,7 +112,7 @@ class _Writer:
         start, mark, pointer = unquote(reference).partition("#/")
         start, path = start.removesuffix("#"), pointer.split("/") if mark else []
         node: Any = self._named.get(start) if start else self._root
-        if node is None:
+        if node is None or (not start and self._has_inner_scope):
             raise _UntranslatedError
         for step in path:
             step = step.replace("~1", "/").replace("~0", "~")
@@ -120,6 +121,12 @@ class _Writer:
             except (LookupError, ValueError, TypeError):
                 raise _UntranslatedError from None
         return node
+
+    @cached_property
+    def _has_inner_scope(self) -> bool:
+        """Whether `#` may mean a subschema, as it does within one that has an `$id`."""
+        inner = (node for name, node in self._named.items() if name[:1] != "#")
+        return any(node is not self._root and '"$ref": "#' in _dumps(node) for node in inner)
 
     @cached_property
     def _named(self) -> dict[str, _Node]:
@@ -223,7 +230,7 @@ class _Writer:
         members = []
         for name in names:
             if value := self.value([each for node in nodes for each in _schemas_of(node, name)]):
-                members.append((_dumps(_dumps(name)), value))
+                members.append((json.dumps(_dumps(name), ensure_ascii="\x7f" in name), value))
             elif name in required:
                 return None
         least, most = _limits(nodes, "Properties")
@@ -321,7 +328,8 @@ def _scalar_parts(nodes: Sequence[_Node]) -> list[_Node]:
 
 def _limits(nodes: Sequence[_Node], what: str) -> tuple[int, int | None]:
     least = max(map(int, _all(nodes, f"min{what}")), default=0)
-    return least, min(map(int, _all(nodes, f"max{what}")), default=None)
+    mosts = (int(most) for most in _all(nodes, f"max{what}") if most <= _MAX_REPEATS)
+    return least, min(mosts, default=None)
 
 
 def _bounds(nodes: Sequence[_Node], keyword: str) -> list[Bound]:

@@ -18,6 +18,13 @@ _PIECE = re.compile(
     r"|(?P<atom>\[\^?(?!\])(?:\\[^pP]|(?!&&|~~|--|\|\|)[^\]\[\\])*\]|\\u[0-9a-fA-F]{4}|\\x[0-9a-fA-F]{2}"
     r"|\\[dDwWsSnrtf\W]|[^\\\[({])"
 )
+# JSON Schema's \d and \w are ASCII, and its \s is not.
+_ASCII_CLASSES = {
+    r"\d": "0-9",
+    r"\D": r"\x00-/:-\U0010ffff",
+    r"\w": "_0-9A-Za-z",
+    r"\W": r"\x00-/:-@\[-^`{-\U0010ffff",
+}
 _MAX_PIECES = 2000  # each becomes up to some hundred characters
 _RAW = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, sys.maxunicode))
 
@@ -69,10 +76,11 @@ def _ranges_of(atom: str) -> _Ranges:
     if len(atom) == 1 and atom != ".":
         return [(ord(atom), ord(atom))]
     ranges: _Ranges = []
-    # JSON Schema's \d and \w are ASCII, and its \s is not.
-    flags = re.NOFLAG if r"\s" in atom.lower() and not re.search(r"\\[dDwW]", atom) else re.ASCII
+    spelled_out = re.sub(r"\\.", lambda escape: _ASCII_CLASSES.get(escape[0], escape[0]), atom)
+    if atom in _ASCII_CLASSES:
+        spelled_out = f"[{spelled_out}]"
     try:
-        runs = re.compile(f"{atom}+", flags).finditer(_first_plane_and_one_more())
+        runs = re.compile(f"{spelled_out}+").finditer(_first_plane_and_one_more())
     except re.error:
         return []
     for run in runs:
