@@ -64,13 +64,14 @@ executor, release = FakeExecutor(), threading.Event()
 executor.before_step = lambda _: release.wait()
 engine, batcher = InferenceEngine(executor), SequenceBatcher(Echo(), ModelSequenceBatching())
 sequence, handle = engine.open_sequence(), engine.submit(request)
+future = handle.future
 executor.cpu = open_cpu(2)
 if os.fork() == 0:
     signal.alarm(30)
     for use in (
         lambda: engine.submit(request), lambda: engine.generate([request]), engine.drain,
         lambda: sequence.submit(request), handle.result, lambda: next(handle),
-        lambda: batcher.submit(step),
+        lambda: batcher.submit(step), lambda: handle.future, future.result, future.exception,
     ):
         with pytest.raises(EngineClosedError, match="before the process forked"):
             use()

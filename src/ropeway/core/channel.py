@@ -12,6 +12,7 @@ from threading import Event
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 from ropeway.core.errors import RopewayError
+from ropeway.core.fork import ForkGuard
 
 if TYPE_CHECKING:
     import asyncio
@@ -20,6 +21,22 @@ ChunkT = TypeVar("ChunkT")
 ResultT = TypeVar("ResultT")
 
 Waiter: TypeAlias = "Event | asyncio.Future[None]"
+
+
+class _Outcome(Future[ResultT]):
+    """A future that a forked child cannot wait on, since no thread there would settle it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._fork_guard = ForkGuard("request")
+
+    def result(self, timeout: float | None = None) -> ResultT:
+        self._fork_guard.check()
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._fork_guard.check()
+        return super().exception(timeout)
 
 
 class Channel(Generic[ChunkT, ResultT]):
@@ -31,7 +48,7 @@ class Channel(Generic[ChunkT, ResultT]):
         self._outbox = outbox
         self.chunks: deque[ChunkT] = deque()
         self.waiters: deque[Waiter] = deque()
-        self.future: Future[ResultT] = Future()
+        self.future: Future[ResultT] = _Outcome()
         self.admitted = False
         self.ended = False
 

@@ -32,6 +32,7 @@ class RequestHandle(Generic[ChunkT, ResultT]):
     @property
     def future(self) -> Future[ResultT]:
         """Settles with the result or a `RopewayError`. Cancelling it aborts the request."""
+        self._fork_guard.check()
         return self._channel.future
 
     @property
@@ -41,7 +42,6 @@ class RequestHandle(Generic[ChunkT, ResultT]):
 
     def result(self, timeout: float | None = None) -> ResultT:
         """Wait up to `timeout` seconds for the result, or raise the error the request ended in."""
-        self._fork_guard.check()
         try:
             return self.future.result(timeout)
         except CancelledError:
