@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -8,6 +9,15 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Tests import onnxruntime before Rop
 HAS_GPU = Path("/dev/nvidiactl").exists()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when anything first imports it.
+
+
+@pytest.fixture(autouse=True)
+def _keep_log_level():
+    """The command line raises it for the whole process, which later tests' `caplog` would see."""
+    logger = logging.getLogger("ropeway")
+    level = logger.level
+    yield
+    logger.setLevel(level)
 
 
 def pytest_collection_modifyitems(items):
