@@ -11,8 +11,8 @@ from itertools import permutations
 import pytest
 
 from ropeway import Constraint, InvalidRequestError
-from ropeway.chat.reply_format import CallFormat, ReplyFormat, Thinking
 from ropeway.chat.reply_grammar import reply_constraint
+from ropeway.core.reply_format import CallFormat, ReplyFormat, Thinking
 from ropeway.text.grammar.matcher import compile_constraint
 from tests.support.tokenizers import byte_level_tokenizer
 
