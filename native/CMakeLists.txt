@@ -5,9 +5,8 @@ find_package(Threads REQUIRED)
 # for values of several types.
 add_compile_options(-ffp-contract=off -fno-strict-aliasing -fno-math-errno -Wall -Wextra)
 
-add_library(ropeway_cpu STATIC
-  cpu.cpp linear.cpp matrix.cpp paged_attention.cpp program.cpp runner.cpp sampler.cpp
-  seats.cpp thread_pool.cpp experts.cpp recurrent_state.cpp blocks.cpp matrix_blocks.cpp)
+file(GLOB library_sources CONFIGURE_DEPENDS runner.cpp ops/*.cpp weights/*.cpp runtime/*.cpp)
+add_library(ropeway_cpu STATIC ${library_sources})
 target_include_directories(ropeway_cpu PUBLIC .)
 target_link_libraries(ropeway_cpu PUBLIC Threads::Threads)
 
@@ -19,7 +18,8 @@ foreach(source ${sources})
   file(SHA256 ${source} source_digest)
   string(SHA256 digest "${digest}${source_digest}")
 endforeach()
-set_source_files_properties(cpu.cpp PROPERTIES COMPILE_DEFINITIONS KERNEL_VERSION="${digest}")
+set_source_files_properties(runtime/cpu.cpp PROPERTIES
+  COMPILE_DEFINITIONS KERNEL_VERSION="${digest}")
 
 set(ROPEWAY_INSTRUCTION_SETS "" CACHE STRING "Build only these beside portable, to save time")
 
@@ -28,8 +28,9 @@ function(add_instruction_set name)
      AND NOT name STREQUAL portable)
     return()
   endif()
-  set_property(SOURCE cpu.cpp APPEND PROPERTY COMPILE_DEFINITIONS ROPEWAY_BUILT_${name})
+  set_property(SOURCE runtime/cpu.cpp APPEND PROPERTY COMPILE_DEFINITIONS ROPEWAY_BUILT_${name})
   add_library(kernels_${name} OBJECT kernels/table.cpp)
+  target_include_directories(kernels_${name} PRIVATE .)
   target_compile_definitions(kernels_${name} PRIVATE ROPEWAY_ISA=${name})
   target_compile_options(kernels_${name} PRIVATE ${ARGN})
   target_sources(ropeway_cpu PRIVATE $<TARGET_OBJECTS:kernels_${name}>)

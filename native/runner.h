@@ -3,11 +3,11 @@
 
 #include <functional>
 
-#include "experts.h"
-#include "linear.h"
-#include "paged_attention.h"
-#include "recurrent_state.h"
-#include "sampler.h"
+#include "ops/experts.h"
+#include "ops/linear.h"
+#include "ops/paged_attention.h"
+#include "ops/recurrent_state.h"
+#include "ops/sampler.h"
 
 namespace ropeway {
 

@@ -4,8 +4,8 @@
 // exactly zero, so the query gets the same bits whichever others share its tile.
 #pragma once
 
-#include "elementary.h"
-#include "formats.h"
+#include "kernels/elementary.h"
+#include "kernels/formats.h"
 
 namespace ropeway {
 namespace {

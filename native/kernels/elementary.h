@@ -1,7 +1,8 @@
 // Exponentials and activation functions on vectors.
 #pragma once
 
-#include "../simd/vector.h"
+#include "kernels/table.h"
+#include "simd/vector.h"
 
 namespace ropeway {
 namespace {

@@ -1,7 +1,7 @@
 // Getting a row of floats ready for a product: its norm, then its format.
 #pragma once
 
-#include "quantize.h"
+#include "kernels/quantize.h"
 
 namespace ropeway {
 namespace {
@@ -43,8 +43,8 @@ class RowReader {
   float scale_ = 1;
 };
 
-// The sum of each even word of a row times the odd word after it: see paired.h.
-ROPEWAY_INLINE int32_t pair_sum(const Word* chunk, int chunk_count, int chunk_stride) {
+// The sum of each even word of a row times the odd word after it: see winograd.h.
+ROPEWAY_INLINE int32_t winograd_term(const Word* chunk, int chunk_count, int chunk_stride) {
   Ints sums = {};
   for (; chunk_count > 0; --chunk_count, chunk += chunk_stride) {
     for (int i = 0; i < kChunkWords; i += kLanes) {
@@ -73,7 +73,7 @@ void encode_row(const MatrixView& matrix, const InputRow& input, const EncodedRo
     };
     rows.scales[row] = step_for(rotate(width, evened, scratch), F::kMaxInput);
     inverse_step = 1 / rows.scales[row];
-  } else if constexpr (F::kAligned) {
+  } else if constexpr (F::kFixedPoint) {
     rows.scales[row] = measure_row(width, read, scratch).length / F::kMaxInputLength;
     inverse_step = 1 / rows.scales[row];
   }
@@ -84,15 +84,15 @@ void encode_row(const MatrixView& matrix, const InputRow& input, const EncodedRo
       if constexpr (F::kQuantized) {
         store(chunk + i / 4,
               round_to_bytes(load<Floats>(scratch + start + i), inverse_step, F::kInputBias));
-      } else if constexpr (F::kAligned) {
+      } else if constexpr (F::kFixedPoint) {
         store(chunk + i / 2, round_to_halves(load<Floats>(scratch + start + i), inverse_step));
       } else {
         F::store_inputs(chunk + i / F::kInputsPerWord, read(start + i));
       }
     }
   }
-  if constexpr (F::kCanPair) {
-    rows.excesses[row] = pair_sum(first_chunk, width / kChunkValues, chunk_stride);
+  if constexpr (F::kHasWinograd) {
+    rows.winograd_terms[row] = winograd_term(first_chunk, width / kChunkValues, chunk_stride);
   }
 }
 

@@ -3,14 +3,16 @@
 // A word of weights meets kParts words of inputs, one after another.
 #pragma once
 
-#include "../simd/vector.h"
+#include "kernels/table.h"
+#include "simd/vector.h"
 
 namespace ropeway {
 namespace {
 
 // Formats that are read in a way of their own say so by overriding these.
 struct PlainSteps {
-  static constexpr bool kCanPair = false, kPaired = false, kSqueezed = false, kAligned = false;
+  static constexpr bool kHasWinograd = false, kWinograd = false, kCompressed = false,
+                        kFixedPoint = false;
   static constexpr int kStepWords = kPanelColumns, kStepsAtOnce = 1;
 };
 
@@ -70,8 +72,8 @@ constexpr int8_t kInt4Levels[16] = {-63, -48, -38, -29, -22, -15, -9, -3,
 constexpr float kInt4LevelsPerDeviation = 23.2f;
 
 struct Int4 : Int8 {
-  static constexpr bool kCanPair = kInt8InputBias == 128 && !kHasPairSums;
-  // Seven bits suit paired.h and pair sums. Next to the weights' error the loss is nothing.
+  static constexpr bool kHasWinograd = kInt8InputBias == 128 && !kHasPairSums;
+  // Seven bits suit winograd.h and pair sums. Next to the weights' error the loss is nothing.
   static constexpr int kMaxInput = 63, kInputBias = kHasPairSums ? 64 : kInt8InputBias;
   static constexpr int kWeightsPerWord = 8, kParts = 2;
 

@@ -4,8 +4,8 @@
 // up its groups' exact integer sums in order, whatever tile it falls in.
 #pragma once
 
-#include "encoding.h"
-#include "matmul.h"
+#include "kernels/encoding.h"
+#include "kernels/matmul.h"
 
 namespace ropeway {
 namespace {

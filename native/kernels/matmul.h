@@ -4,10 +4,10 @@
 
 #include <type_traits>
 
-#include "aligned.h"
-#include "elementary.h"
-#include "paired.h"
-#include "squeezed.h"
+#include "kernels/compressed.h"
+#include "kernels/elementary.h"
+#include "kernels/fixed_point.h"
+#include "kernels/winograd.h"
 
 namespace ropeway {
 namespace {
@@ -78,7 +78,7 @@ __attribute__((noinline)) void multiply_tile(const Product& product, const Panel
   const MatrixView& matrix = product.matrix;
   const EncodedRows& rows = product.input;
   const int panel = task.panel;
-  const int32_t* offsets = F::kPaired ? matrix.column_pair_offsets : matrix.column_offsets;
+  const int32_t* offsets = F::kWinograd ? matrix.column_winograd_terms : matrix.column_offsets;
   typename F::Sums sums[Rows][kPanelVectors];
   ROPEWAY_UNROLL
   for (int v = 0; v < kPanelVectors; ++v) {
@@ -87,14 +87,14 @@ __attribute__((noinline)) void multiply_tile(const Product& product, const Panel
     for (int row = 0; row < Rows; ++row) {
       sums[row][v] = typename F::Sums{};
       if constexpr (F::kQuantized) sums[row][v] = load<Ints>(offsets + column);
-      if constexpr (F::kPaired) sums[row][v] -= rows.excesses[first_row + row];
+      if constexpr (F::kWinograd) sums[row][v] -= rows.winograd_terms[first_row + row];
       if (column >= matrix.output_width) continue;
       __builtin_prefetch(product.output + (first_row + row) * product.output_stride + column, 1);
     }
   }
 
   [[maybe_unused]] Word* unpacked = task.unpacked;
-  if constexpr (F::kSqueezed) {
+  if constexpr (F::kCompressed) {
     typename F::Reader reader(matrix, panel);
     for_each_step<F, 2 * F::kParts>(
         rows, first_row, prefetch, [&](const Word* inputs) ROPEWAY_INLINE_LAMBDA {
@@ -113,8 +113,8 @@ __attribute__((noinline)) void multiply_tile(const Product& product, const Panel
           for (int i = 0; i < F::kStepsAtOnce; ++i, inputs += F::kParts, weights += kPanelColumns) {
             Words step_weights[kPanelVectors];
             load_panel_row(step_weights, weights);
-            if constexpr (F::kPaired) {
-              multiply_pair_step<F::kUnpacks>(sums, inputs, weights, unpacked);
+            if constexpr (F::kWinograd) {
+              multiply_winograd_step<F::kUnpacks>(sums, inputs, weights, unpacked);
               unpacked += 2 * kPanelColumns;
             } else if constexpr (std::is_same_v<F, Int4> && kHasPairSums) {
               multiply_int4_step(sums, inputs, step_weights);
@@ -131,7 +131,7 @@ __attribute__((noinline)) void multiply_tile(const Product& product, const Panel
     ROPEWAY_UNROLL
     for (int row = 0; row < Rows; ++row) {
       tile[row][v] = __builtin_convertvector(sums[row][v], Floats);
-      if constexpr (F::kQuantized || F::kAligned) {
+      if constexpr (F::kQuantized || F::kFixedPoint) {
         tile[row][v] *= load<Floats>(matrix.column_scales + column_index(matrix, panel, v));
         tile[row][v] *= rows.scales[first_row + row];
       }
@@ -176,18 +176,18 @@ void multiply_tiles(const Product& product, const PanelTask& task,
 
 template <class F>
 void multiply_panel(const Product& product, const PanelTask& task) {
-  if constexpr (F::kCanPair) {
+  if constexpr (F::kHasWinograd) {
     if (task.has_spare_adders && task.end_tile - task.first_tile > 1) {
-      return multiply_tiles<PairedInt4<true>, PairedInt4<false>>(product, task);
+      return multiply_tiles<WinogradInt4<true>, WinogradInt4<false>>(product, task);
     }
   }
   multiply_tiles<F>(product, task);
 }
 
-#if defined(ROPEWAY_CAN_SQUEEZE)
-void multiply_squeezed_panel(const Product& product, const PanelTask& task) {
-  if (task.end_tile - task.first_tile == 1) return multiply_tiles<Squeezed<false>>(product, task);
-  multiply_tiles<Squeezed<true>, Unsqueezed>(product, task, task.unpacked);
+#if defined(ROPEWAY_CAN_COMPRESS)
+void multiply_compressed_panel(const Product& product, const PanelTask& task) {
+  if (task.end_tile - task.first_tile == 1) return multiply_tiles<Compressed<false>>(product, task);
+  multiply_tiles<Compressed<true>, Decompressed>(product, task, task.unpacked);
 }
 #endif
 

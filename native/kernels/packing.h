@@ -3,8 +3,8 @@
 
 #include <type_traits>
 
-#include "paired.h"
-#include "quantize.h"
+#include "kernels/quantize.h"
+#include "kernels/winograd.h"
 
 namespace ropeway {
 namespace {
@@ -38,8 +38,8 @@ void encode_weights(const MatrixView& matrix, int column, float* values, Word* w
     matrix.biases[column] += lane_sum(mean_products);
     matrix.column_scales[column] = row.step / kWidthStep;
     matrix.column_offsets[column] = -F::kInputBias * row.level_sum;
-  } else if constexpr (F::kAligned) {
-    matrix.column_scales[column] = F::align_weights(values, width, words);
+  } else if constexpr (F::kFixedPoint) {
+    matrix.column_scales[column] = F::to_fixed_point(values, width, words);
   } else {
     for (int i = 0; i < width; i += kLanes) {
       F::store_weights(words + i / F::kWeightsPerWord, load<Floats>(values + i));
@@ -99,13 +99,13 @@ void pack_panel(const MatrixView& matrix, int panel, const SourceRow* sources, i
       }
     }
   }
-  if constexpr (F::kCanPair) sum_column_pairs(matrix, panel);
+  if constexpr (F::kHasWinograd) store_winograd_terms(matrix, panel);
 }
 
 template <class F>
 ROPEWAY_INLINE float weight_in(Word word, int index) {
   if constexpr (F::kWeightsPerWord == 1) return __builtin_bit_cast(float, word);
-  if constexpr (F::kAligned) return static_cast<int16_t>(word >> 16 * index);
+  if constexpr (F::kFixedPoint) return static_cast<int16_t>(word >> 16 * index);
   if constexpr (F::kWeightsPerWord == 2) return widen(static_cast<uint16_t>(word >> 16 * index));
   if constexpr (F::kWeightsPerWord == 4) return static_cast<int8_t>(word >> 8 * index);
   return kInt4Levels[word >> (index % 4 * 8 + index / 4 * 4) & 15];
@@ -124,7 +124,7 @@ void read_row(const MatrixView& matrix, int row, float* output) {
     const float step = matrix.column_scales[row];
     rotate(matrix.input_width, [&](int i) { return load<Floats>(output + i) * step; }, output);
     for (int i = 0; i < matrix.input_width; ++i) output[i] *= matrix.input_scales[i];
-  } else if constexpr (F::kAligned) {
+  } else if constexpr (F::kFixedPoint) {
     for (int i = 0; i < matrix.input_width; ++i) output[i] *= matrix.column_scales[row];
   }
 }

@@ -1,7 +1,7 @@
 // Loops that do nothing but read, or nothing but multiply: the limits that kernels are set against.
 #pragma once
 
-#include "formats.h"
+#include "kernels/formats.h"
 
 namespace ropeway {
 namespace {

@@ -1,8 +1,8 @@
 // Rotating rows of floats and rounding them to integers.
 #pragma once
 
-#include "elementary.h"
-#include "formats.h"
+#include "kernels/elementary.h"
+#include "kernels/formats.h"
 
 namespace ropeway {
 namespace {

@@ -4,7 +4,7 @@
 // cut into chunks changes no bit.
 #pragma once
 
-#include "rows.h"
+#include "kernels/rows.h"
 
 namespace ropeway {
 namespace {

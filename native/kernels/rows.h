@@ -1,7 +1,7 @@
 // Kernels that work along one row: norms, gates, rotary positions and logits.
 #pragma once
 
-#include "elementary.h"
+#include "kernels/elementary.h"
 
 namespace ropeway {
 namespace {

@@ -1,12 +1,12 @@
 // Compiled once per instruction set, with ROPEWAY_ISA as its name.
-#include "attention.h"
-#include "encoding.h"
-#include "grouped.h"
-#include "matmul.h"
-#include "packing.h"
-#include "probes.h"
-#include "recurrent.h"
-#include "rows.h"
+#include "kernels/attention.h"
+#include "kernels/encoding.h"
+#include "kernels/grouped.h"
+#include "kernels/matmul.h"
+#include "kernels/packing.h"
+#include "kernels/probes.h"
+#include "kernels/recurrent.h"
+#include "kernels/rows.h"
 
 #define ROPEWAY_QUOTE(name) #name
 #define ROPEWAY_NAME(name) ROPEWAY_QUOTE(name)
@@ -14,8 +14,8 @@
 namespace ropeway {
 namespace {
 
-#if defined(ROPEWAY_ALIGNS_BFLOAT16)
-using Bits16 = Aligned;
+#if defined(ROPEWAY_HAS_FIXED_POINT)
+using Bits16 = FixedPoint;
 #else
 using Bits16 = BFloat16;
 #endif
@@ -38,15 +38,15 @@ extern const Kernels kKernels = {
     .panel_columns = kPanelColumns,
     .tile_rows = kTileRows,
     .matrix = {kMatrix<Float32>, kMatrix<Bits16>, kMatrix<Int8>, kMatrix<Int4>, kGroupedMatrix},
-#if defined(ROPEWAY_CAN_SQUEEZE)
-    .squeezed = {2, Bits16::kInputsPerWord, nullptr, read_squeezed_row, encode_row<Bits16>,
-                 multiply_squeezed_panel},
-    .squeezed_header_words = squeezed_header_words,
-    .squeeze_panel = squeeze_panel,
+#if defined(ROPEWAY_CAN_COMPRESS)
+    .compressed = {2, Bits16::kInputsPerWord, nullptr, read_compressed_row, encode_row<Bits16>,
+                   multiply_compressed_panel},
+    .compressed_header_words = compressed_header_words,
+    .compress_panel = compress_panel,
 #else
-    .squeezed = {},
-    .squeezed_header_words = nullptr,
-    .squeeze_panel = nullptr,
+    .compressed = {},
+    .compressed_header_words = nullptr,
+    .compress_panel = nullptr,
 #endif
     .attention = {kAttention<Float32>, kAttention<BFloat16>},
 

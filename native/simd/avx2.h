@@ -3,7 +3,7 @@
 
 #include <immintrin.h>
 
-#include "pair_sums.h"
+#include "simd/pair_sums.h"
 
 namespace ropeway {
 namespace {

@@ -4,7 +4,7 @@
 #include <immintrin.h>
 
 #if !defined(__AVX512VNNI__)
-#include "pair_sums.h"
+#include "simd/pair_sums.h"
 #endif
 
 namespace ropeway {
@@ -24,7 +24,7 @@ ROPEWAY_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #define ROPEWAY_HAS_FLOAT32_DOT
 
 // Reading `input` within the instruction takes fewer instructions, and more loads.
-ROPEWAY_INLINE Floats dot_float32(Floats sums, const Word& input, Words weights,
+ROPEWAY_INLINE Floats dot_float32(Floats sums, const uint32_t& input, Words weights,
                                   bool reads_within) {
   if (reads_within) {
     asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(weights), "m"(input));

@@ -4,9 +4,9 @@
 // namespace and calls no inline library function, or the linker could give one set's copy to all.
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
 #include <utility>
-
-#include "../kernels.h"
 
 #if defined(ROPEWAY_PORTABLE)
 #define ROPEWAY_VECTOR_BYTES 16
@@ -29,7 +29,7 @@ namespace {
 constexpr int kLanes = ROPEWAY_VECTOR_BYTES / 4;
 typedef float Floats __attribute__((vector_size(ROPEWAY_VECTOR_BYTES)));
 typedef int32_t Ints __attribute__((vector_size(ROPEWAY_VECTOR_BYTES)));
-typedef Word Words __attribute__((vector_size(ROPEWAY_VECTOR_BYTES)));
+typedef uint32_t Words __attribute__((vector_size(ROPEWAY_VECTOR_BYTES)));
 typedef uint16_t LaneHalves __attribute__((vector_size(kLanes * 2)));
 typedef uint8_t LaneBytes __attribute__((vector_size(kLanes)));
 
@@ -53,13 +53,13 @@ ROPEWAY_INLINE Floats splat(float value) { return value - Floats{}; }
 // Each defines the register tile (kTileRows by kPanelVectors), multiply_add, dot_int8 with its
 // kInt8InputBias, and look_up_nibbles.
 #if defined(ROPEWAY_PORTABLE)
-#include "portable.h"
+#include "simd/portable.h"
 #elif defined(__AVX512F__)
-#include "avx512.h"
+#include "simd/avx512.h"
 #elif defined(__AVX2__)
-#include "avx2.h"
+#include "simd/avx2.h"
 #else
-#include "neon.h"
+#include "simd/neon.h"
 #endif
 
 namespace ropeway {
@@ -161,7 +161,7 @@ ROPEWAY_INLINE Words look_up_low_nibbles(const int8_t* table, Words bytes) {
 #endif
 }
 
-constexpr Word kByteSigns = 0x80808080;
+constexpr uint32_t kByteSigns = 0x80808080;
 
 ROPEWAY_INLINE Words add_bytes(Words a, Words b) {
   typedef uint8_t Bytes __attribute__((vector_size(ROPEWAY_VECTOR_BYTES)));

@@ -9,7 +9,7 @@
 #include <numeric>
 #include <random>
 
-#include "thread_pool.h"
+#include "runtime/thread_pool.h"
 
 int allowed_core_count() {
 #if defined(__linux__)

@@ -1,8 +1,8 @@
 // From one row of logits to a token and its logprobs.
 #pragma once
 
-#include "batch.h"
-#include "cpu.h"
+#include "ops/batch.h"
+#include "runtime/cpu.h"
 
 namespace ropeway {
 

@@ -1,4 +1,4 @@
-#include "experts.h"
+#include "ops/experts.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,7 +1,7 @@
 // GGUF's block types: reading their blocks, and laying them out for kernels/grouped.h.
 #pragma once
 
-#include "kernels.h"
+#include "kernels/table.h"
 
 namespace ropeway {
 

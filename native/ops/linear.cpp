@@ -1,4 +1,4 @@
-#include "linear.h"
+#include "ops/linear.h"
 
 #include <algorithm>
 
@@ -65,7 +65,7 @@ EncodedRows LinearRunner::encode(const Linear& step, Rows input) {
   const int row_words = width / matrix.kernels().inputs_per_word;
   const EncodedRows encoded = {words_.reserve(size_t(tile_count) * rows_per_tile * row_words),
                                scales_.reserve(input.count),
-                               excesses_.reserve(input.count),
+                               winograd_terms_.reserve(input.count),
                                input.count,
                                rows_per_tile,
                                row_words};
@@ -97,7 +97,7 @@ void LinearRunner::run(const Linear& step, Rows input, Rows output, const Matrix
     const Matrix& upcoming = goes_on ? matrix : following;
     const int following_task = pool.first_task(following_split.task_count(), thread);
     const int upcoming_task = goes_on ? task + 1 : following_task;
-    pool.fetch_while_waiting(thread, following.panel(following_task % following.panel_count()),
+    pool.prefetch_while_idle(thread, following.panel(following_task % following.panel_count()),
                              kBytesFetchedWhileWaiting);
     const int band = task / split.panel_count;
     matrix.kernels().multiply_panel(

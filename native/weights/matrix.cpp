@@ -1,4 +1,4 @@
-#include "matrix.h"
+#include "weights/matrix.h"
 
 #include <algorithm>
 
@@ -42,8 +42,8 @@ Matrix::Matrix(const Kernels& kernels, const MatrixShape& shape, std::span<uint8
   view_.biases = reinterpret_cast<float*>(view_.panels + weight_words_);
   view_.column_scales = view_.biases + column_count();
   view_.column_offsets = reinterpret_cast<int32_t*>(view_.column_scales + column_count());
-  view_.column_pair_offsets = view_.column_offsets + column_count();
-  view_.input_means = reinterpret_cast<float*>(view_.column_pair_offsets + column_count());
+  view_.column_winograd_terms = view_.column_offsets + column_count();
+  view_.input_means = reinterpret_cast<float*>(view_.column_winograd_terms + column_count());
   view_.input_scales = view_.input_means + view_.input_width;
 }
 
@@ -79,19 +79,19 @@ void Matrix::pack(Cpu& cpu, std::span<const SourceRows> sources, std::span<const
     }
   }
 
-  const bool can_squeeze = shape_.format == Format::kBFloat16 && kernels_.squeeze_panel;
-  is_squeezed_ = can_squeeze && fill_panels(cpu, columns.data(), true);
-  if (!is_squeezed_) fill_panels(cpu, columns.data(), false);
+  const bool can_compress = shape_.format == Format::kBFloat16 && kernels_.compress_panel;
+  is_compressed_ = can_compress && fill_panels(cpu, columns.data(), true);
+  if (!is_compressed_) fill_panels(cpu, columns.data(), false);
 }
 
-// False if the weights are too varied to squeeze.
-bool Matrix::fill_panels(Cpu& cpu, const SourceRow* columns, bool squeeze) {
+// False if the weights are too varied to compress.
+bool Matrix::fill_panels(Cpu& cpu, const SourceRow* columns, bool compress) {
   const size_t plain_words = plain_panel_words();
-  view_.panel_words = squeeze
-                          ? kernels_.squeezed_header_words(view_.input_width) + plain_words * 3 / 4
-                          : plain_words;
+  view_.panel_words =
+      compress ? kernels_.compressed_header_words(view_.input_width) + plain_words * 3 / 4
+               : plain_words;
   const size_t row_words = size_t(kernels_.panel_columns + 1) * view_.input_width;
-  const size_t thread_words = row_words + (squeeze ? plain_words : 0);
+  const size_t thread_words = row_words + (compress ? plain_words : 0);
   Word* scratch = cpu.packing_scratch.reserve(thread_words * cpu.pool.thread_count());
   const MatrixKernels& plain = kernels_.matrix[static_cast<int>(shape_.format)];
   std::atomic<bool> fits = true;
@@ -100,8 +100,8 @@ bool Matrix::fill_panels(Cpu& cpu, const SourceRow* columns, bool squeeze) {
     Word* rows = scratch + thread * thread_words;
     Word* place = view_.panels + panel * view_.panel_words;
     plain.pack_panel(view_, panel, columns, shape_.input_width, reinterpret_cast<float*>(rows),
-                     squeeze ? rows + row_words : place);
-    if (squeeze && !kernels_.squeeze_panel(rows + row_words, view_.input_width, place))
+                     compress ? rows + row_words : place);
+    if (compress && !kernels_.compress_panel(rows + row_words, view_.input_width, place))
       fits = false;
   });
   return fits;

@@ -1,28 +1,30 @@
-// Bfloat16 weights on AVX2, which multiplies 16-bit integers 1.6 times as fast as floats.
+// Bfloat16 weights in fixed point, for AVX2: it multiplies 16-bit integers 1.6 times as fast
+// as floats.
 //
 // A row's weights are aligned to one exponent, which makes them integers of up to 14 bits. Those
 // too small for that lose their last bits. Inputs are rounded to 16-bit integers, and the two
 // roundings together err several times less than rounding the inputs to bfloat16 would. The
 // lengths of both rows are bounded, and so, by Cauchy and Schwarz, every sum fits in 32 bits.
 //
-// In memory such an integer is squeezed into 12 bits: a byte, and a 4-bit code for the signed power
-// of two that multiplies it. Each pair of steps has a vector of codes and two vectors of bytes.
+// In memory such an integer is compressed into 12 bits: a byte, and a 4-bit code for the signed
+// power of two that multiplies it. Each pair of steps has a vector of codes and two vectors of
+// bytes.
 #pragma once
 
-#include "quantize.h"
+#include "kernels/quantize.h"
 
 #if ROPEWAY_VECTOR_BYTES == 32
-#define ROPEWAY_ALIGNS_BFLOAT16
-#define ROPEWAY_CAN_SQUEEZE
+#define ROPEWAY_HAS_FIXED_POINT
+#define ROPEWAY_CAN_COMPRESS
 
 namespace ropeway {
 namespace {
 
 constexpr int kPairWords = 3 * kLanes;
 
-struct Aligned : PlainSteps {
+struct FixedPoint : PlainSteps {
   using Sums = Ints;
-  static constexpr bool kQuantized = false, kAligned = true;
+  static constexpr bool kQuantized = false, kFixedPoint = true;
   static constexpr int kWeightsPerWord = 2, kInputsPerWord = 2, kParts = 1, kStepsAtOnce = 2;
   // Rounding adds at most 182 to the length of the widest row.
   static constexpr float kMaxInputLength = 32500, kMaxWeightLength = 65000, kMaxWeight = 255 * 64;
@@ -33,7 +35,7 @@ struct Aligned : PlainSteps {
   }
 
   // Returns the power of two that the integers stand for multiples of.
-  static float align_weights(float* values, int width, Word* words) {
+  static float to_fixed_point(float* values, int width, Word* words) {
     const auto rounded = [&](int i) ROPEWAY_INLINE_LAMBDA {
       const Words bits = load<Words>(values + i);
       return (Floats)((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000);
@@ -49,7 +51,7 @@ struct Aligned : PlainSteps {
   }
 };
 
-constexpr size_t squeezed_header_words(int) { return 0; }
+constexpr size_t compressed_header_words(int) { return 0; }
 
 // The factor that each code stands for. A code's top bit is the sign, and code 0 gives nothing.
 ROPEWAY_INLINE Words factors_of(Words codes) {
@@ -58,11 +60,11 @@ ROPEWAY_INLINE Words factors_of(Words codes) {
   return look_up_nibbles(kFactors, codes);
 }
 
-// Reads a squeezed panel, a pair of steps at a time. A step's first vector has the even bytes, and
-// the first step has the low nibbles.
-class Unsqueezer {
+// Reads a compressed panel, a pair of steps at a time. A step's first vector has the even bytes,
+// and the first step has the low nibbles.
+class Decompressor {
  public:
-  ROPEWAY_INLINE Unsqueezer(const MatrixView& matrix, int panel)
+  ROPEWAY_INLINE Decompressor(const MatrixView& matrix, int panel)
       : words_(matrix.panels + panel * matrix.panel_words) {}
 
   ROPEWAY_INLINE void read(Words (&steps)[2][kPanelVectors]) {
@@ -80,22 +82,22 @@ class Unsqueezer {
   const Word* words_;
 };
 
-// A panel's first tile, which leaves it unsqueezed for the others if there are any.
+// A panel's first tile, which leaves it decompressed for the others if there are any.
 template <bool Keeps>
-struct Squeezed : Aligned {
-  using Reader = Unsqueezer;
-  static constexpr bool kSqueezed = true, kKeeps = Keeps;
+struct Compressed : FixedPoint {
+  using Reader = Decompressor;
+  static constexpr bool kCompressed = true, kKeeps = Keeps;
   static constexpr int kStepWords = kPairWords;
 };
-using Unsqueezed = Aligned;
+using Decompressed = FixedPoint;
 
-bool squeeze_panel(const Word* plain, int input_width, Word* squeezed) {
+bool compress_panel(const Word* plain, int input_width, Word* compressed) {
   typedef int16_t Halves __attribute__((vector_size(ROPEWAY_VECTOR_BYTES)));
   // How far to shift a magnitude down into a byte: by its third nibble, and by its fourth.
   static constexpr int8_t kSmallShifts[16] = {0, 1, 2, 2, 3, 3, 3, 3, 4, 4, 4, 4, 4, 4, 4, 4};
   static constexpr int8_t kLargeShifts[16] = {0, 5, 6, 6};
   static constexpr int8_t kInverseFactors[16] = {64, 32, 16, 8, 4, 2, 1};
-  for (int pair = 0; pair < input_width / 4; ++pair, squeezed += kPairWords) {
+  for (int pair = 0; pair < input_width / 4; ++pair, compressed += kPairWords) {
     Words codes = {};
     ROPEWAY_UNROLL
     for (int step = 0; step < 2; ++step) {
@@ -109,15 +111,15 @@ bool squeeze_panel(const Word* plain, int input_width, Word* squeezed) {
         bytes |= (Words)(sizes * inverses >> 6) << 8 * v;
         codes |= (Words)(shifts + 1 + ((values < 0) & 8)) << (8 * v + 4 * step);
       }
-      store(squeezed + (1 + step) * kLanes, bytes);
+      store(compressed + (1 + step) * kLanes, bytes);
     }
-    store(squeezed, codes);
+    store(compressed, codes);
   }
   return true;
 }
 
-void read_squeezed_row(const MatrixView& matrix, int row, float* output) {
-  Unsqueezer panel(matrix, row / kPanelColumns);
+void read_compressed_row(const MatrixView& matrix, int row, float* output) {
+  Decompressor panel(matrix, row / kPanelColumns);
   for (int i = 0; i < matrix.input_width; i += 4) {
     Words steps[2][kPanelVectors];
     panel.read(steps);

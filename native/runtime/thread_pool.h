@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "seats.h"
+#include "runtime/core_lender.h"
 
 namespace ropeway {
 
@@ -44,13 +44,13 @@ class ThreadPool {
 
   // For a task to name what its thread will read in a later job. Waiting for that job, the thread
   // draws it into its cache, so that memory stays busy while one thread works alone.
-  void fetch_while_waiting(int thread, const void* memory, size_t byte_count) {
+  void prefetch_while_idle(int thread, const void* memory, size_t byte_count) {
     const auto address = reinterpret_cast<uintptr_t>(memory);
-    wishes_[thread] = {address, address + byte_count};
+    prefetches_[thread] = {address, address + byte_count};
   }
 
  private:
-  struct alignas(128) Wish {
+  struct alignas(128) PendingPrefetch {
     uintptr_t address = 0;
     uintptr_t end = 0;
 
@@ -73,7 +73,7 @@ class ThreadPool {
 
     // Calls `look_around` now and then while it spins.
     template <class Ready, class LookAround>
-    void wait(const Ready& ready, const LookAround& look_around, Wish& wish);
+    void wait(const Ready& ready, const LookAround& look_around, PendingPrefetch& prefetch);
     void notify();
   };
 
@@ -83,8 +83,8 @@ class ThreadPool {
   void stop();
 
   std::vector<Share> shares_;
-  std::vector<Wish> wishes_;
-  Seats seats_;
+  std::vector<PendingPrefetch> prefetches_;
+  CoreLender lender_;
   Job job_{};  // Read only after claiming a task, which keeps the job from ending.
   alignas(128) std::atomic<uint64_t> job_number_{0};
   std::atomic<bool> stopping_{false};

@@ -3,8 +3,8 @@
 
 #include <span>
 
-#include "blocks.h"
-#include "cpu.h"
+#include "runtime/cpu.h"
+#include "weights/blocks.h"
 
 namespace ropeway {
 
@@ -44,7 +44,7 @@ class Matrix {
   const MatrixView& view() const { return view_; }
   const Kernels& instruction_set() const { return kernels_; }
   const MatrixKernels& kernels() const {
-    return is_squeezed_ ? kernels_.squeezed : kernels_.matrix[static_cast<int>(shape_.format)];
+    return is_compressed_ ? kernels_.compressed : kernels_.matrix[static_cast<int>(shape_.format)];
   }
   int panel_count() const { return column_count() / kernels_.panel_columns; }
   const Word* panel(int index) const {
@@ -57,7 +57,7 @@ class Matrix {
   int column_count() const { return view_.output_width * (shape_.gated ? 2 : 1); }
   size_t plain_panel_words() const;
   size_t word_count() const;
-  bool fill_panels(Cpu& cpu, const SourceRow* columns, bool squeeze);
+  bool fill_panels(Cpu& cpu, const SourceRow* columns, bool compress);
   void lay_out_strips();
   std::pair<int, int> rows_of_strip(int strip) const;
   std::pair<int, int> find_row(int row) const;
@@ -65,7 +65,7 @@ class Matrix {
   const Kernels& kernels_;
   MatrixShape shape_;
   MatrixView view_{};
-  bool is_squeezed_ = false;
+  bool is_compressed_ = false;
   size_t weight_words_;
   std::vector<Strip> strips_;
 };

@@ -1,7 +1,7 @@
 // The part of Matrix that holds GGUF's block types.
 #include <algorithm>
 
-#include "matrix.h"
+#include "weights/matrix.h"
 
 namespace ropeway {
 

@@ -1,7 +1,7 @@
 // Runs an Experts step: each expert that some row chose is read once, for all of its rows.
 #pragma once
 
-#include "linear.h"
+#include "ops/linear.h"
 
 namespace ropeway {
 

@@ -1,11 +1,11 @@
-#include "blocks.h"
+#include "weights/blocks.h"
 
 #include <array>
 #include <bit>
 #include <cstring>
 #include <utility>
 
-#include "cpu.h"
+#include "runtime/cpu.h"
 
 namespace ropeway {
 namespace {

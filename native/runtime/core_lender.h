@@ -13,17 +13,17 @@
 
 namespace ropeway {
 
-class Seats {
+class CoreLender {
  public:
-  explicit Seats(int thread_count);
+  explicit CoreLender(int thread_count);
 
-  // A thread is seated while it may hold a task. Only then can another move it.
-  void sit(int thread);
-  void stand(int thread);
+  // Between these a thread may hold a task. Only then can another move it.
+  void begin_work(int thread);
+  void end_work(int thread);
 
   // For thread 0: lets a worker that has lost its core finish its task on this one.
   void lend_to_worker();
-  // For a worker that has stood up: gives such a core back.
+  // For a worker that has ended its work: gives such a core back.
   void end_loan(int thread);
   // For an idle worker: changes places with thread 0 if that has lost its core.
   void swap_with_caller();
@@ -31,17 +31,17 @@ class Seats {
  private:
   static constexpr int kNoCore = -1, kBeingMoved = -2;
 
-  struct alignas(128) Seat {
+  struct alignas(128) ThreadState {
     std::atomic<int> core{kNoCore};
     std::atomic<int> core_to_return_to{kNoCore};
     std::atomic<clockid_t> cpu_clock{};
     pthread_t thread{};
   };
 
-  // Brings a seated thread that is not running to `here`. Returns the core it left, or kNoCore.
-  static int fetch_if_stalled(Seat& seat, int here, bool must_return);
+  // Brings a working thread that is not running to `here`. Returns the core it left, or kNoCore.
+  static int fetch_if_stalled(ThreadState& state, int here, bool must_return);
 
-  std::vector<Seat> seats_;
+  std::vector<ThreadState> threads_;
   bool lends_ = false;
 };
 

@@ -1,4 +1,4 @@
-#include "seats.h"
+#include "runtime/core_lender.h"
 
 #include <sched.h>
 
@@ -33,76 +33,76 @@ bool move_thread(pthread_t thread, int core) {
 
 // Realtime threads do not yield to others, and a sandbox's clocks may be too coarse to show a
 // stall.
-Seats::Seats(int thread_count) : seats_(thread_count) {
+CoreLender::CoreLender(int thread_count) : threads_(thread_count) {
   cpu_set_t allowed;
   lends_ = sched_getaffinity(0, sizeof allowed, &allowed) == 0 &&
            CPU_COUNT(&allowed) <= thread_count && sched_getscheduler(0) == SCHED_OTHER &&
            !is_stalled(CLOCK_THREAD_CPUTIME_ID);
 }
 
-void Seats::sit(int thread) {
+void CoreLender::begin_work(int thread) {
   if (!lends_) return;
-  Seat& seat = seats_[thread];
+  ThreadState& state = threads_[thread];
   clockid_t cpu_clock;
-  seat.thread = pthread_self();  // Thread 0 is whoever calls the pool.
-  if (pthread_getcpuclockid(seat.thread, &cpu_clock) != 0) return;
-  seat.cpu_clock.store(cpu_clock, std::memory_order_relaxed);
-  seat.core.store(sched_getcpu(), std::memory_order_release);
+  state.thread = pthread_self();  // Thread 0 is whoever calls the pool.
+  if (pthread_getcpuclockid(state.thread, &cpu_clock) != 0) return;
+  state.cpu_clock.store(cpu_clock, std::memory_order_relaxed);
+  state.core.store(sched_getcpu(), std::memory_order_release);
 }
 
 // Waits out a move, or the thread could exit in the middle of it, or start a child while pinned.
-void Seats::stand(int thread) {
-  std::atomic<int>& core = seats_[thread].core;
+void CoreLender::end_work(int thread) {
+  std::atomic<int>& core = threads_[thread].core;
   for (int seen = core; seen == kBeingMoved || !core.compare_exchange_strong(seen, kNoCore);) {
     sched_yield();
     seen = core;
   }
 }
 
-int Seats::fetch_if_stalled(Seat& seat, int here, bool must_return) {
-  int core = seat.core;
-  if (here < 0 || core < 0 || !is_stalled(seat.cpu_clock)) return kNoCore;
-  if (!seat.core.compare_exchange_strong(core, kBeingMoved)) return kNoCore;
-  const bool is_here = move_thread(seat.thread, here);
-  if (is_here && must_return) seat.core_to_return_to = core;
-  seat.core = is_here ? here : core;
+int CoreLender::fetch_if_stalled(ThreadState& state, int here, bool must_return) {
+  int core = state.core;
+  if (here < 0 || core < 0 || !is_stalled(state.cpu_clock)) return kNoCore;
+  if (!state.core.compare_exchange_strong(core, kBeingMoved)) return kNoCore;
+  const bool is_here = move_thread(state.thread, here);
+  if (is_here && must_return) state.core_to_return_to = core;
+  state.core = is_here ? here : core;
   return is_here ? core : kNoCore;
 }
 
-void Seats::lend_to_worker() {
+void CoreLender::lend_to_worker() {
   const int here = sched_getcpu();
-  for (Seat& seat : seats_) {
-    if (fetch_if_stalled(seat, here, true) == kNoCore) continue;
+  for (ThreadState& state : threads_) {
+    if (fetch_if_stalled(state, here, true) == kNoCore) continue;
     // Not a sleep: on waking, this thread could displace the worker before it has left.
     const auto deadline = std::chrono::steady_clock::now() + kLoanTime;
-    while (seat.core != kNoCore && sched_getcpu() == here &&
+    while (state.core != kNoCore && sched_getcpu() == here &&
            std::chrono::steady_clock::now() < deadline) {
       sched_yield();
     }
-    if (sched_getcpu() != here) seat.core_to_return_to = kNoCore;
+    if (sched_getcpu() != here) state.core_to_return_to = kNoCore;
     return;
   }
 }
 
-void Seats::end_loan(int thread) {
-  std::atomic<int>& core = seats_[thread].core_to_return_to;
+void CoreLender::end_loan(int thread) {
+  std::atomic<int>& core = threads_[thread].core_to_return_to;
   if (core == kNoCore) return;
   if (const int lost = core.exchange(kNoCore); lost != kNoCore) move_thread(pthread_self(), lost);
 }
 
-void Seats::swap_with_caller() {
-  const int lost = fetch_if_stalled(seats_[0], sched_getcpu(), false);
+void CoreLender::swap_with_caller() {
+  const int lost = fetch_if_stalled(threads_[0], sched_getcpu(), false);
   if (lost != kNoCore) move_thread(pthread_self(), lost);
 }
 
 #else
 
-Seats::Seats(int) {}
-void Seats::sit(int) {}
-void Seats::stand(int) {}
-void Seats::lend_to_worker() {}
-void Seats::end_loan(int) {}
-void Seats::swap_with_caller() {}
+CoreLender::CoreLender(int) {}
+void CoreLender::begin_work(int) {}
+void CoreLender::end_work(int) {}
+void CoreLender::lend_to_worker() {}
+void CoreLender::end_loan(int) {}
+void CoreLender::swap_with_caller() {}
 
 #endif
 

@@ -1,4 +1,4 @@
-#include "recurrent_state.h"
+#include "ops/recurrent_state.h"
 
 #include <algorithm>
 

@@ -7,15 +7,15 @@
 // have 7 bits, so nothing overflows, and the sums are the very integers that the plain way gives.
 #pragma once
 
-#include "formats.h"
+#include "kernels/formats.h"
 
 namespace ropeway {
 namespace {
 
 // A panel's first tile unpacks it to bytes as it goes, and the others read those.
 template <bool Unpacks>
-struct PairedInt4 : Int4 {
-  static constexpr bool kPaired = true, kUnpacks = Unpacks;
+struct WinogradInt4 : Int4 {
+  static constexpr bool kWinograd = true, kUnpacks = Unpacks;
 };
 
 // Levels with their sign bits flipped, which cancels the bias of x1, the signed side.
@@ -27,7 +27,7 @@ constexpr struct FlippedLevels {
 } kFlippedLevels;
 
 // Notes minus each column's sum of w0 * w1. The unsigned side's bias of 128 goes with w1.
-ROPEWAY_INLINE void sum_column_pairs(const MatrixView& matrix, int panel) {
+ROPEWAY_INLINE void store_winograd_terms(const MatrixView& matrix, int panel) {
   const Word* weights = matrix.panels + panel * matrix.panel_words;
   for (int v = 0; v < kPanelVectors; ++v) {
     Ints sums = {};
@@ -35,13 +35,13 @@ ROPEWAY_INLINE void sum_column_pairs(const MatrixView& matrix, int panel) {
       const Words packed = load<Words>(weights + word);
       sums = dot_int8(sums, Int4::unpack(packed, 1) ^ kByteSigns, Int4::unpack(packed, 0));
     }
-    store(matrix.column_pair_offsets + column_index(matrix, panel, v), -sums);
+    store(matrix.column_winograd_terms + column_index(matrix, panel, v), -sums);
   }
 }
 
 template <bool Unpacks, int Rows>
-ROPEWAY_INLINE void multiply_pair_step(Ints (&sums)[Rows][kPanelVectors], const Word* inputs,
-                                       const Word* weights, Word* unpacked) {
+ROPEWAY_INLINE void multiply_winograd_step(Ints (&sums)[Rows][kPanelVectors], const Word* inputs,
+                                           const Word* weights, Word* unpacked) {
   Words first[kPanelVectors], second[kPanelVectors];
   if constexpr (Unpacks) {
     ROPEWAY_UNROLL

@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "kernels.h"
-#include "scratch.h"
-#include "thread_pool.h"
+#include "kernels/table.h"
+#include "runtime/scratch.h"
+#include "runtime/thread_pool.h"
 
 namespace ropeway {
 

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "program.h"
-#include "scratch.h"
+#include "ops/program.h"
+#include "runtime/scratch.h"
 
 namespace ropeway {
 
@@ -25,7 +25,7 @@ class LinearRunner {
   Scratch<float> thread_rows_;
   Scratch<Word> words_;
   Scratch<float> scales_;
-  Scratch<int32_t> excesses_;
+  Scratch<int32_t> winograd_terms_;
   Scratch<Word> thread_panels_;
 };
 

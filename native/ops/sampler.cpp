@@ -1,4 +1,4 @@
-#include "sampler.h"
+#include "ops/sampler.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,8 +1,8 @@
 // Runs Convolution and DeltaRule steps over a pool of state slots.
 #pragma once
 
-#include "batch.h"
-#include "program.h"
+#include "ops/batch.h"
+#include "ops/program.h"
 
 namespace ropeway {
 

@@ -6,7 +6,7 @@
 #include <variant>
 #include <vector>
 
-#include "matrix.h"
+#include "weights/matrix.h"
 
 namespace ropeway {
 

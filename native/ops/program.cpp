@@ -1,4 +1,4 @@
-#include "program.h"
+#include "ops/program.h"
 
 #include <algorithm>
 

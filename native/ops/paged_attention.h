@@ -1,9 +1,9 @@
 // Runs Attention steps over a pool of KV pages.
 #pragma once
 
-#include "batch.h"
-#include "program.h"
-#include "scratch.h"
+#include "ops/batch.h"
+#include "ops/program.h"
+#include "runtime/scratch.h"
 
 namespace ropeway {
 

@@ -7,7 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "block_layout.h"
+#include "kernels/block_layout.h"
 
 namespace ropeway {
 
@@ -48,8 +48,8 @@ struct MatrixView {
   Word* panels;
   float* biases;
   float* column_scales;
-  int32_t* column_offsets;       // Undoes the bias of inputs, where they are held unsigned.
-  int32_t* column_pair_offsets;  // Stands in for those in paired products.
+  int32_t* column_offsets;         // Undoes the bias of inputs, where they are held unsigned.
+  int32_t* column_winograd_terms;  // Stands in for those in Winograd's products.
   float* input_means;
   float* input_scales;
   const Strip* strips;  // Null but in the grouped format.
@@ -65,7 +65,7 @@ struct SourceRow {
 struct EncodedRows {
   Word* words;
   float* scales;
-  int32_t* excesses;  // What paired products take off each output of a row.
+  int32_t* winograd_terms;  // What Winograd's products take off each output of a row.
   int row_count;
   int rows_per_tile;
   int row_words;
@@ -210,10 +210,10 @@ struct Kernels {
   int panel_columns;
   int tile_rows;
   MatrixKernels matrix[5];  // by Format
-  // Bfloat16 in 12 bits, where that pays. Otherwise `squeeze_panel` is null.
-  MatrixKernels squeezed;
-  size_t (*squeezed_header_words)(int input_width);
-  bool (*squeeze_panel)(const Word* plain, int input_width, Word* squeezed);
+  // Bfloat16 in 12 bits, where that pays. Otherwise `compress_panel` is null.
+  MatrixKernels compressed;
+  size_t (*compressed_header_words)(int input_width);
+  bool (*compress_panel)(const Word* plain, int input_width, Word* compressed);
   AttentionKernels attention[2];  // by Format
 
   void (*convolve)(const ConvolutionTask&);

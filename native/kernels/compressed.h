@@ -2,16 +2,16 @@
 //
 // A weight's high byte, its sign and most of its exponent, nearly always has one of 16 values. A
 // panel starts with a table of those and a list of the few exceptions. Then each pair of steps has
-// a vector of 4-bit table indices and two vectors of low bytes. Unsqueezing takes about the time
+// a vector of 4-bit table indices and two vectors of low bytes. Decompressing takes about the time
 // that a product spends waiting for memory, given vectors of 512 bits.
 #pragma once
 
 #include <type_traits>
 
-#include "formats.h"
+#include "kernels/formats.h"
 
 #if ROPEWAY_VECTOR_BYTES == 64
-#define ROPEWAY_CAN_SQUEEZE
+#define ROPEWAY_CAN_COMPRESS
 
 namespace ropeway {
 namespace {
@@ -23,16 +23,16 @@ constexpr int kTableWords = 4;
 constexpr Word kNoMoreExceptions = 0xFFFF0000;
 
 // The words before a panel's weights: its table, and room for one weight in 512 to be an exception.
-constexpr size_t squeezed_header_words(int input_width) {
+constexpr size_t compressed_header_words(int input_width) {
   return (input_width / 256 + 2) * kChunkWords;
 }
 
-// Reads a squeezed panel, a pair of steps at a time.
-class Unsqueezer {
+// Reads a compressed panel, a pair of steps at a time.
+class Decompressor {
  public:
-  ROPEWAY_INLINE Unsqueezer(const MatrixView& matrix, int panel)
+  ROPEWAY_INLINE Decompressor(const MatrixView& matrix, int panel)
       : exception_(matrix.panels + panel * matrix.panel_words + kTableWords),
-        words_(exception_ - kTableWords + squeezed_header_words(matrix.input_width)) {
+        words_(exception_ - kTableWords + compressed_header_words(matrix.input_width)) {
     __builtin_memcpy(table_, exception_ - kTableWords, sizeof table_);
   }
 
@@ -63,11 +63,11 @@ class Unsqueezer {
   Word end_of_pair_ = 1 << 16;
 };
 
-// A panel's first tile, which leaves it unsqueezed for the others if there are any.
+// A panel's first tile, which leaves it decompressed for the others if there are any.
 template <bool Keeps>
-struct Squeezed : BFloat16 {
-  using Reader = Unsqueezer;
-  static constexpr bool kSqueezed = true, kKeeps = Keeps;
+struct Compressed : BFloat16 {
+  using Reader = Decompressor;
+  static constexpr bool kCompressed = true, kKeeps = Keeps;
   static constexpr int kStepWords = kPairWords;
 };
 
@@ -76,7 +76,7 @@ struct Squeezed : BFloat16 {
 struct Widened : Float32 {
   static constexpr int kStepWords = kChunkWords, kStepsAtOnce = 2;
 };
-using Unsqueezed = std::conditional_t<BFloat16::kParts == 1, BFloat16, Widened>;
+using Decompressed = std::conditional_t<BFloat16::kParts == 1, BFloat16, Widened>;
 
 // The 16 commonest high bytes in a sample. Ties go to those a little under the commonest of all.
 void choose_table(const Word* plain, size_t word_count, uint8_t* table) {
@@ -99,12 +99,12 @@ void choose_table(const Word* plain, size_t word_count, uint8_t* table) {
 }
 
 // False if the panel has more exceptions than there is room for.
-bool squeeze_panel(const Word* plain, int input_width, Word* squeezed) {
+bool compress_panel(const Word* plain, int input_width, Word* compressed) {
   const int pair_count = input_width * kPanelColumns / kPairWeights;
-  auto* table = reinterpret_cast<uint8_t*>(squeezed);
+  auto* table = reinterpret_cast<uint8_t*>(compressed);
   choose_table(plain, size_t(input_width) * kPanelColumns / 2, table);
-  Word* exception = squeezed + kTableWords;
-  Word* words = squeezed + squeezed_header_words(input_width);
+  Word* exception = compressed + kTableWords;
+  Word* words = compressed + compressed_header_words(input_width);
   const Word* last_exception = words - 1;
   for (int pair = 0; pair < pair_count; ++pair, words += kPairWords) {
     Words codes = {};
@@ -140,8 +140,8 @@ bool squeeze_panel(const Word* plain, int input_width, Word* squeezed) {
   return true;
 }
 
-void read_squeezed_row(const MatrixView& matrix, int row, float* output) {
-  Unsqueezer panel(matrix, row / kPanelColumns);
+void read_compressed_row(const MatrixView& matrix, int row, float* output) {
+  Decompressor panel(matrix, row / kPanelColumns);
   for (int i = 0; i < matrix.input_width; i += 4) {
     Words steps[2][kPanelVectors];
     panel.read(steps);

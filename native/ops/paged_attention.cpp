@@ -1,9 +1,9 @@
-#include "paged_attention.h"
+#include "ops/paged_attention.h"
 
 #include <algorithm>
 #include <climits>
 
-#include "linear.h"
+#include "ops/linear.h"
 
 namespace ropeway {
 namespace {

@@ -1,4 +1,4 @@
-#include "thread_pool.h"
+#include "runtime/thread_pool.h"
 
 #include <chrono>
 #include <stdexcept>
@@ -43,7 +43,7 @@ int checked_thread_count(int count) {
 
 }  // namespace
 
-bool ThreadPool::Wish::fetch_some() {
+bool ThreadPool::PendingPrefetch::fetch_some() {
   if (address >= end) return false;
   for (int line = 0; line < kLinesPerSpin; ++line, address += kLineBytes) {
     __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
@@ -52,14 +52,15 @@ bool ThreadPool::Wish::fetch_some() {
 }
 
 template <class Ready, class LookAround>
-void ThreadPool::Signal::wait(const Ready& ready, const LookAround& look_around, Wish& wish) {
+void ThreadPool::Signal::wait(const Ready& ready, const LookAround& look_around,
+                              PendingPrefetch& prefetch) {
   for (int looks_left = kSpinTime / kLookAroundTime; looks_left > 0; --looks_left) {
     if (ready()) return;
     const auto deadline = std::chrono::steady_clock::now() + kLookAroundTime;
     do {
       for (int spin = 0; spin < kSpinsPerClockRead; ++spin) {
         if (ready()) return;
-        if (!wish.fetch_some()) pause_briefly();
+        if (!prefetch.fetch_some()) pause_briefly();
       }
     } while (std::chrono::steady_clock::now() < deadline);
     look_around();
@@ -79,7 +80,9 @@ void ThreadPool::Signal::notify() {
 }
 
 ThreadPool::ThreadPool(int thread_count)
-    : shares_(checked_thread_count(thread_count)), wishes_(thread_count), seats_(thread_count) {
+    : shares_(checked_thread_count(thread_count)),
+      prefetches_(thread_count),
+      lender_(thread_count) {
   try {
     for (int thread = 1; thread < thread_count; ++thread) {
       workers_.emplace_back([this, thread] { work(thread); });
@@ -109,19 +112,19 @@ void ThreadPool::run_job(int task_count) {
   job_posted_.notify();
   drain(0);
   job_finished_.wait([this] { return unfinished_count_.load() == 0; },
-                     [this] { seats_.lend_to_worker(); }, wishes_[0]);
+                     [this] { lender_.lend_to_worker(); }, prefetches_[0]);
 }
 
 void ThreadPool::drain(int thread) {
   int done_count = 0;
-  seats_.sit(thread);
+  lender_.begin_work(thread);
   for (int offset = 0; offset < thread_count(); ++offset) {
     auto& range = shares_[(thread + offset) % thread_count()].range;
     for (int task; (task = claim(range, offset == 0)) >= 0; ++done_count) {
       job_.call(job_.body, task, thread);
     }
   }
-  seats_.stand(thread);
+  lender_.end_work(thread);
   if (done_count > 0 && unfinished_count_.fetch_sub(done_count) == done_count) {
     job_finished_.notify();
   }
@@ -131,13 +134,13 @@ void ThreadPool::work(int thread) {
   for (uint64_t seen = 0;;) {
     job_posted_.wait([&] { return job_number_.load() != seen; },
                      [&] {
-                       if (thread == 1) seats_.swap_with_caller();  // One is enough to watch it.
+                       if (thread == 1) lender_.swap_with_caller();  // One is enough to watch it.
                      },
-                     wishes_[thread]);
+                     prefetches_[thread]);
     seen = job_number_.load();
     if (stopping_) return;
     drain(thread);
-    seats_.end_loan(thread);
+    lender_.end_loan(thread);
   }
 }
 
