@@ -41,7 +41,7 @@ class Weight:
     def derived(
         self, label: str, shape: tuple[int, ...], change: Callable[[NDArray[Any]], NDArray[Any]]
     ) -> "Weight":
-        """`label` tells it from the others that are derived from this one."""
+        """This weight after `change`. `label` tells it from the others derived from this one."""
         return Weight(f"{self.name}.{label}", shape, lambda: change(self.read()).reshape(shape))
 
 
@@ -263,7 +263,7 @@ class Program:
         window: int | None = None,
         head_norms: tuple[Norm, Norm] | None = None,
     ) -> Value:
-        """`heads` holds the query, key and value heads, and `head_norms` is for the first two."""
+        """Attention over the query, key and value `heads`. `head_norms` is for the first two."""
         head_dim = heads.width // (head_count + 2 * kv_head_count)
         output = Value(head_count * head_dim)
         norms = head_norms or (None, None)
@@ -278,7 +278,7 @@ class Program:
         return self.record(Normalize(add_to or Value(value.width), value, norm, add_to is not None))
 
     def multiply(self, value: Value, factors: Value) -> Value:
-        """Changes `value` in place."""
+        """Multiply `value` by `factors`, element by element and in place."""
         return self.record(Multiply(value, factors))
 
     def convolve(

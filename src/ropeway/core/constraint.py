@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Constraint:
-    """Give exactly one field. The answer then fits it, unless a limit or a stop cuts it short."""
+    """The form of an answer, in exactly one field. It fits unless a limit or stop cuts it short."""
 
     json_schema: Mapping[str, Any] | str | None = None
     """A schema, or its JSON. `{"type": "object"}` allows any object."""

@@ -16,7 +16,7 @@ os.register_at_fork(after_in_child=_count_fork)
 
 
 class ForkGuard:
-    """Belongs to the process that made it. `name` is what it guards, for the error."""
+    """Detects use from a fork of the process that made it. `name` goes into the error."""
 
     __slots__ = ("_fork_depth", "_name")
 
@@ -29,7 +29,7 @@ class ForkGuard:
         return self._fork_depth != _fork_depth
 
     def check(self) -> None:
-        """Call it before taking a lock or waiting, either of which a child might do for ever."""
+        """Raise in a forked child. Call it before locking or waiting, which could last for ever."""
         if self._fork_depth != _fork_depth:
             raise EngineClosedError(
                 f"This {self._name} was made before the process forked, and threads do not survive "

@@ -49,7 +49,7 @@ class _Lane(Generic[EntryT]):
         return next(reversed(self._entries.values()))[0]
 
     def next_in_turn(self, running_counts: Mapping[str | None, int]) -> tuple[int, EntryT]:
-        """With how many its caller has running. It looks past only callers that have some."""
+        """The least busy caller's running count and entry. It stops at the first with none."""
         turns = []
         for caller, own in self._by_caller.items():
             turns.append((count := running_counts.get(caller, 0), next(iter(own.values()))))
@@ -62,13 +62,13 @@ class _Lane(Generic[EntryT]):
         return next(reversed(own.values()))
 
     def would_be_greediest(self, caller: str | None) -> bool:
-        """With one more entry, which would win a tie by being the newest."""
+        """Whether one more entry would give the caller most. The newest wins a tie."""
         count = len(self._by_caller.get(caller, ())) + 1
         return all(len(own) <= count for own in self._by_caller.values())
 
 
 class RequestQueue(Generic[EntryT]):
-    """Owns no clock or lock. `aging_s` and `timeout_s` are off at 0 or less.
+    """A priority queue with no clock or lock. `aging_s` and `timeout_s` are off at 0 or less.
 
     `running_counts` is by caller, and the queue's owner keeps it up to date.
     """
@@ -101,7 +101,7 @@ class RequestQueue(Generic[EntryT]):
 
     @property
     def may_be_full(self) -> bool:
-        """It counts exempt entries too, and so can be read without the owner's lock."""
+        """Whether it is full if exempt entries count too. Needs no lock."""
         return len(self) >= self._max_size
 
     def would_drop(self, priority: Priority, now: float, caller: str | None = None) -> bool:

@@ -33,7 +33,7 @@ class _Entry(NamedTuple):
 
 
 class BlobCache:
-    """Safe to call from any thread. A key is 32 bytes, and decides its blob's contents.
+    """A thread-safe LRU cache of files. A key is 32 bytes, and decides its blob's contents.
 
     `in`, `len` and the counters touch no file, and wait for none.
     """
@@ -73,7 +73,7 @@ class BlobCache:
 
     @property
     def is_saving(self) -> bool:
-        """False for a while after a write has failed, as on a full disk."""
+        """Whether `put` will try. Not for a while after a write has failed, as on a full disk."""
         return not self._closed and time.monotonic() >= self._paused_until_s
 
     def put(self, key: bytes, *parts: files.Bytes, keep_s: float = 0.0) -> bool:
@@ -189,7 +189,7 @@ class BlobCache:
         return was_writing or self._free_in_group(disk_bytes)
 
     def _free_in_group(self, disk_bytes: int) -> bool:
-        """Another process finds that its blob has gone, which is a miss like any other."""
+        """Evict from the group's other caches. To their processes it is a miss like any other."""
         folders = self._group.glob(f"*/{self._folder.name}/") if self._group else ()
         blobs = sorted(
             (status.st_mtime, status.st_size, folder / key.hex())

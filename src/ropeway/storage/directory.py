@@ -22,7 +22,7 @@ _FORMAT_PREFIX = "ropeway state directory, format "
 
 
 class StateDirectory:
-    """Use `open`. The parts of one process that open a path share it, until the last one closes."""
+    """A locked state directory, from `open`. One process shares it, until its last user closes."""
 
     _opened: ClassVar[dict[Path, "StateDirectory"]] = {}
     _opening: ClassVar = threading.Lock()
@@ -35,7 +35,7 @@ class StateDirectory:
         *,
         group: Path | None = None,
     ) -> "StateDirectory":
-        """The first to open it decides `max_bytes`, which bounds cache and records together.
+        """Open or share it. The first caller decides `max_bytes`, for cache and records together.
 
         `group` is a folder of state directories on one disk, whose caches give way to its records.
         """
@@ -100,7 +100,7 @@ class StateDirectory:
             raise StorageError(f"Cannot use {self.path} for state: {error}") from error
 
     def close(self) -> None:
-        """Call once for each `open`."""
+        """Undo one `open`. The last gives back the lock."""
         with self._opening:
             self._users -= 1
             if self._users == 0:
@@ -111,7 +111,7 @@ class StateDirectory:
                 os.close(self._lock)
 
     def _take_lock(self) -> None:
-        """The kernel gives the lock back when its process dies, so none is ever stale."""
+        """Lock the folder. The kernel unlocks it when the process dies, so no lock is stale."""
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

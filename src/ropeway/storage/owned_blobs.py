@@ -58,7 +58,7 @@ class OwnedBlobs:
         self._cache.touch([self._name(key) for key in keys], keep_s=keep_s)
 
     def discard_owned_by(self, owner: str) -> None:
-        """Those of its blobs that are still on the way to the disk will not stay there either."""
+        """Discard an owner's blobs, even those that are still on the way to the disk."""
         unwanted = _ending(owner)
         with self._lock:
             self._former_owners[unwanted] = None

@@ -64,12 +64,12 @@ class Records:
         return len(self._entries)
 
     def names(self) -> list[bytes]:
-        """Oldest first, with those that have expired and are not yet dropped."""
+        """The records' names, oldest first, with those that are expired but not yet dropped."""
         with self._lock:
             return list(self._entries)
 
     def get(self, key: Key) -> bytes | None:
-        """None if there is no such record, or it is damaged, which is logged.
+        """A record's value. None if there is none, or it is damaged, which is logged.
 
         Any other failure may pass, so it raises `StorageError`, and the record stays.
         """
@@ -104,7 +104,7 @@ class Records:
             raise StorageError(f"could not save a record: {error.strerror}") from error
 
     def delete(self, *keys: Key) -> bool:
-        """Whether any was there. They stay deleted through a power cut, or this raises."""
+        """Delete records so that a power cut cannot undo it, or raise. True if any was there."""
         with self._lock:
             self._check_open()
             present = [name for name in map(name_of, keys) if name in self._entries]

@@ -63,7 +63,7 @@ class TemporaryRecords:
         return time.time() - self._max_age_s
 
     def _run(self, statement: str, *values: object) -> list[Any]:
-        """Returns the first column."""
+        """Run a statement, and return its first column."""
         try:
             with self._lock:
                 return [row[0] for row in self._database.execute(statement, values)]

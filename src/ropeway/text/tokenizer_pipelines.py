@@ -1,4 +1,7 @@
-"""The steps around a vocabulary, for files that hold only the vocabulary and a name for them."""
+"""The steps around a vocabulary, for files that have no `tokenizer.json` to describe them.
+
+The library that knows them by name is transformers, which Ropeway runs without.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

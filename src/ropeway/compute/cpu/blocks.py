@@ -27,7 +27,7 @@ def block_weight(
 
 
 def grouped_shape(matrix: Matrix) -> _native.MatrixShape | None:
-    """None unless all its weights are in blocks, and their type changes only between strips."""
+    """Its shape as blocks. None unless all is in blocks, whose type changes only between strips."""
     bands = [(w.blocks.type_name, w.shape[0]) for w in matrix.weights if w.blocks]
     ends = itertools.accumulate(row_count for _, row_count in bands)
     splits_strip = any(

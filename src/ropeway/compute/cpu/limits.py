@@ -26,7 +26,7 @@ class MachineLimits:
 
 
 def measure_limits(threads: int | None = None) -> MachineLimits:
-    """The best of several tries of loops that only read, or only multiply."""
+    """Times loops that only read, or only multiply, and keeps the best of several tries."""
     cpu = open_cpu(threads)
     words = allocate(min(_READ_BYTES, usable_memory_bytes() // 2**23 * 2**21)).view(np.uint32)
     words.fill(1)

@@ -57,7 +57,7 @@ class CachedWeights:
         return False
 
     def save(self, memory: NDArray[np.uint8]) -> None:
-        """A failure costs the next start some time, and nothing else."""
+        """Write `memory` to the file. A failure only costs the next start some time."""
         digest = xxhash.xxh3_128(self.key.encode())
         digest.update(memory.data)
         try:

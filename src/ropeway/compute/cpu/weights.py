@@ -36,7 +36,7 @@ def matrix_shapes(
 
 
 def _shape(matrix: Matrix, held_as: _native.Format) -> _native.MatrixShape:
-    """Weights that come quantized stay so, unless float32 is asked for."""
+    """The packed shape. Weights that come quantized stay so, unless float32 is asked for."""
     if held_as == _native.Format.bfloat16 and any(w.needs_float32 for w in matrix.weights):
         held_as = _native.Format.float32
     if held_as != _native.Format.float32 and (grouped := grouped_shape(matrix)):
@@ -45,7 +45,7 @@ def _shape(matrix: Matrix, held_as: _native.Format) -> _native.MatrixShape:
 
 
 class PackedWeights:
-    """`memory` holds everything that packing makes, so saving and restoring it is enough."""
+    """Matrices in the kernels' layout. Saving and restoring `memory` keeps all of them."""
 
     def __init__(self, cpu: _native.Cpu, shapes: dict[Matrix, _native.MatrixShape]) -> None:
         self.cpu = cpu

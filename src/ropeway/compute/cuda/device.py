@@ -39,7 +39,7 @@ class Device:
         self.name = torch.cuda.get_device_name() if self._is_real else "Triton's interpreter"
 
     def kernel_version(self) -> list[str]:
-        """All on this side that decides a result's bits."""
+        """The GPU, Triton's version and a digest of these sources: all that decides bits here."""
         sources = sorted(Path(__file__).parent.rglob("*.py"))
         digest = xxhash.xxh3_128_hexdigest(b"".join(path.read_bytes() for path in sources))
         return [self.name, triton.__version__, digest]
@@ -61,7 +61,7 @@ class Device:
         destination[: len(words)].copy_(staged, non_blocking=True)
 
     def copy_out(self, source: torch.Tensor) -> Callable[[], NDArray[np.int32]]:
-        """What it returns waits, without the GIL, for this copy and for nothing after it."""
+        """Start a copy to the host. Returns a function that waits for it alone, without the GIL."""
         staged = torch.empty(source.shape, dtype=source.dtype, pin_memory=self._is_real)
         staged.copy_(source, non_blocking=True)
         copied = torch.cuda.current_stream().record_event() if self._is_real else None

@@ -44,7 +44,7 @@ def lay_out_page(program: Program) -> tuple[dict[Attention, int], int]:
 
 
 class Forward:
-    """The residual stream, norms, softmax and logits are float32. All else is in `dtype`."""
+    """A forward pass in `dtype`. The residual stream, norms, softmax and logits are float32."""
 
     def __init__(self, program: Program, dtype: torch.dtype, device: torch.device) -> None:
         layers = [op for op in program.ops if isinstance(op, Attention)]
@@ -82,7 +82,7 @@ class Forward:
         self._steps = [*map(self._step_of, body), self._head_step(head)]
 
     def run(self, shape: layout.Shape, pages: torch.Tensor) -> None:
-        """Reads `words`, and writes `outcomes`."""
+        """Start one pass's kernels, which read `words` and write `outcomes`."""
         rows_end, tiles_end, targets_end = shape.section_ends
         current = _Pass(
             self.words[:rows_end].view(-1, layout.ROW_WORDS),

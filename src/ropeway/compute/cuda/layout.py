@@ -219,7 +219,7 @@ class _Heap:
 
 
 def _edits(sampling: Sampling, history: Sequence[int], position: int) -> dict[int, list[float]]:
-    """By token id: its bias, its repetition penalty, and what is then taken off."""
+    """Logit edits by token id: a bias, a repetition penalty, and what is then taken off."""
     edits: dict[int, list[float]] = {}
     if sampling.needs_history:
         seen, penalty = history[: position + 1], sampling.repetition_penalty

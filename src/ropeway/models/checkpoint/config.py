@@ -13,7 +13,7 @@ _WHOLE_MODEL_FIELDS = ("tie_word_embeddings", "eos_token_id")
 
 
 class Config:
-    """A field that is missing or null takes the default. With no default it is required."""
+    """Typed access to a file's fields. A missing or null one takes the default, or is refused."""
 
     def __init__(self, path: Path, fields: dict[str, Any]) -> None:
         self.path = path
@@ -73,14 +73,14 @@ class Config:
         return [Config(self.path, {name: value}).number(name) for value in values]
 
     def choices(self, name: str, options: dict[str, ChoiceT], default: list[str]) -> list[ChoiceT]:
-        """As many as `default` has."""
+        """A list of options, as long as `default`."""
         values = self._get(name, default)
         if not isinstance(values, list) or len(values) != len(default):
             raise self.refusal(name, f"must be a list of {len(default)} names")
         return [Config(self.path, {name: value}).choice(name, options) for value in values]
 
     def with_defaults(self, defaults: dict[str, Any]) -> "Config":
-        """These fill only the fields that are missing: one that is null stays so."""
+        """A copy with its missing fields filled. One that is null stays so."""
         return Config(self.path, defaults | self.fields)
 
     def text_half(self) -> "Config":
@@ -103,7 +103,7 @@ class Config:
         return options[value]
 
     def refuse_unless_neutral(self, neutral_values: Mapping[str, object]) -> None:
-        """For fields that Ropeway cannot apply, each with the value at which it does nothing."""
+        """Refuse fields that Ropeway cannot apply, unless each has the value that does nothing."""
         for name, neutral in neutral_values.items():
             if name in self and self.fields[name] != neutral:
                 raise self.refusal(name, f"Ropeway supports only {json.dumps(neutral)}")

@@ -30,7 +30,7 @@ DTYPES: dict[str, Any] = {
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Those that the checkpoint should have, whether it does or not."""
+    """The safetensors files that the checkpoint should have, whether it does or not."""
     if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
         return [folder / SINGLE_FILE]
     shards = Config.read(folder / INDEX_FILE).section("weight_map").fields.values()
@@ -38,7 +38,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def map_bytes(path: Path, offset_bytes: int, byte_count: int) -> NDArray[np.uint8]:
-    """Mapped on their own: they are not copied, and leave our memory once they are dropped."""
+    """Part of a file in a mapping of its own, which leaves our memory once it is dropped."""
     lead_bytes = offset_bytes % mmap.ALLOCATIONGRANULARITY
     with path.open("rb") as file:
         mapping = mmap.mmap(
@@ -51,7 +51,7 @@ def map_bytes(path: Path, offset_bytes: int, byte_count: int) -> NDArray[np.uint
 
 
 class FileStamp(NamedTuple):
-    """Changes when anything writes to a file, or puts another in its place."""
+    """A file's identity, which changes when anything writes to it or replaces it."""
 
     real_path: str
     size_bytes: int
@@ -93,7 +93,7 @@ class Checkpoint:
         }
         self._used_names: set[str] = set()
         self.stamps = [FileStamp.of(path) for path in self.paths]
-        """Of `paths`, from before any weight is read."""
+        """The stamps of `paths`, from before any weight is read."""
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -116,7 +116,7 @@ class Checkpoint:
         return Weight(name, shape, tensor.read)
 
     def unused_tensors(self) -> list[str]:
-        """Those that `weight` has not been asked for."""
+        """The names that `weight` has not been asked for."""
         return [name for name in self._tensors if name not in self._used_names]
 
     def read_tokenizer(self) -> Tokenizer:

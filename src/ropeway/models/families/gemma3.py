@@ -48,7 +48,7 @@ def build(checkpoint: Checkpoint) -> Program:
 
 
 def _rope_configs(config: Config) -> tuple[Config, Config]:
-    """For the full layers, which alone heed `rope_scaling`, and for the windowed ones."""
+    """Rotary settings for the full layers, which alone heed `rope_scaling`, and the windowed."""
     nested = config.section("rope_parameters")
     full = nested.section("full_attention").fields | config.section("rope_scaling").fields
     windowed = nested.section("sliding_attention").fields

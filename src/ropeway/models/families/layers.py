@@ -22,7 +22,7 @@ _HEADS = ("lm_head.weight", "language_model.lm_head.weight")
 def embedding_and_head(
     checkpoint: Checkpoint, embedding_name: str, shape: tuple[int, int], is_tied: bool
 ) -> tuple[Weight, Weight]:
-    """A tied pair may be saved under either name or both. Two that differ are not tied."""
+    """Both tables. A tied pair is saved under either name or both; two that differ are untied."""
     head_name = next((name for name in _HEADS if name in checkpoint), _HEADS[0])
     if not is_tied:
         return checkpoint.weight(embedding_name, *shape), checkpoint.weight(head_name, *shape)

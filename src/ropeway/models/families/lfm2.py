@@ -63,7 +63,7 @@ def _short_convolution(decoder: Decoder, module: str, norm: Norm) -> None:
     stored = decoder.matrix(module, width, bias=has_bias, in_proj=3 * width)
 
     def thirds(*indices: int) -> Matrix:
-        """The projection gives the input's gate, the output's gate and the input."""
+        """Parts of the projection, which gives the input's gate, the output's and the input."""
         weights, biases = (
             tuple(whole.rows(i * width, (i + 1) * width) for whole in each for i in indices)
             for each in (stored.weights, stored.biases)

@@ -38,7 +38,7 @@ def build(checkpoint: Checkpoint) -> Program:
 
 
 def _with_rope_renamed(config: Config) -> Config:
-    """Early checkpoints call LongRoPE "su" or "yarn"."""
+    """The config with LongRoPE so named. Early checkpoints call it "su" or "yarn"."""
     rope = declared_rope(config).fields
     if rope.get("rope_type", rope.get("type")) not in ("su", "yarn"):
         return config

@@ -29,7 +29,7 @@ def build(checkpoint: Checkpoint) -> Program:
 
 
 def layer_windows(decoder: Decoder) -> list[int | None]:
-    """Where windows are turned on, the layers from `max_window_layers` up have one."""
+    """Each layer's window. If they are turned on, layers from `max_window_layers` up have one."""
     slides = decoder.config.flag("use_sliding_window", False) and "sliding_window" in decoder.config
     first = decoder.config.size("max_window_layers", 28, minimum=0)
     return decoder.layer_windows(

@@ -50,7 +50,7 @@ def _gated_attention(decoder: Decoder, layer: str, norm: Norm, angles: Value) ->
     stored = decoder.qkv(layer, bias=bias, query_width=2 * query_width)
 
     def half(index: int, weights: tuple[Weight, ...]) -> tuple[Weight, ...]:
-        """The query's projection has each head's query, and then its gate."""
+        """Half of the query's projection, which has each head's query and then its gate."""
         return tuple(
             weight.derived(
                 f"half{index}",

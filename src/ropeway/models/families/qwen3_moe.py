@@ -65,7 +65,7 @@ def _mix_experts(decoder: Decoder, layer: str, count: int) -> None:
 
 
 def _expert(decoder: Decoder, module: str, index: int, count: int) -> tuple[Matrix, Matrix]:
-    """Saved on its own, or stacked with the others as transformers holds them in memory."""
+    """An expert's two matrices, saved on their own or stacked as transformers holds them."""
     width, size = decoder.width, decoder.config.size("moe_intermediate_size", 768)
     if f"{module}.gate_up_proj" not in decoder:
         return (

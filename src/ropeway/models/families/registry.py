@@ -1,39 +1,27 @@
 """The architectures that Ropeway runs, by the `model_type` in their config.json."""
 
-from collections.abc import Callable
+from importlib import import_module
 
 from ropeway.compute.program import Program
 from ropeway.models.checkpoint.config import Config
 from ropeway.models.checkpoint.folder import Checkpoint
 from ropeway.models.checkpoint.refusals import refuse_unsupported_fields, refuse_unused_tensors
-from ropeway.models.families import (
-    gemma3,
-    gpt2,
-    lfm2,
-    llama,
-    mistral,
-    phi3,
-    qwen2,
-    qwen3,
-    qwen3_5,
-    qwen3_moe,
-    smollm3,
-)
 
-_FAMILIES: dict[str, Callable[[Checkpoint], Program]] = {
-    "gemma3": gemma3.build,
-    "gemma3_text": gemma3.build,
-    "gpt2": gpt2.build,
-    "lfm2": lfm2.build,
-    "llama": llama.build,
-    "mistral": mistral.build,
-    "phi3": phi3.build,
-    "qwen2": qwen2.build,
-    "qwen3": qwen3.build,
-    "qwen3_5": qwen3_5.build,
-    "qwen3_5_text": qwen3_5.build,
-    "qwen3_moe": qwen3_moe.build,
-    "smollm3": smollm3.build,
+# Each names a module of this package, which has a `build(checkpoint)`.
+_FAMILIES = {
+    "gemma3": "gemma3",
+    "gemma3_text": "gemma3",
+    "gpt2": "gpt2",
+    "lfm2": "lfm2",
+    "llama": "llama",
+    "mistral": "mistral",
+    "phi3": "phi3",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "qwen3_5": "qwen3_5",
+    "qwen3_5_text": "qwen3_5",
+    "qwen3_moe": "qwen3_moe",
+    "smollm3": "smollm3",
 }
 
 
@@ -42,7 +30,8 @@ def require_family(config: Config) -> None:
 
 
 def record_program(checkpoint: Checkpoint) -> Program:
-    program = checkpoint.config.choice("model_type", _FAMILIES)(checkpoint)
+    family = checkpoint.config.choice("model_type", _FAMILIES)
+    program: Program = import_module(f"ropeway.models.families.{family}").build(checkpoint)
     refuse_unsupported_fields(checkpoint.config)
     refuse_unused_tensors(checkpoint.path, checkpoint.unused_tensors())
     return program

@@ -26,7 +26,7 @@ class Rope:
 
 
 def rotations(program: Program) -> list[object]:
-    """For cache keys, so that reading a config in another way leaves nothing stale."""
+    """A program's rotary settings, for cache keys: a config read anew leaves nothing stale."""
     return [
         (op.frequencies.tolist(), op.scale, np.asarray(op.long_frequencies).tolist())
         for op in program.ops
@@ -70,7 +70,7 @@ def _linear(frequencies: _Frequencies, parameters: Config) -> Rope:
 
 
 def _slowed(frequencies: _Frequencies, factor: float, shares: NDArray[np.floating]) -> _Frequencies:
-    """Each frequency moves its share of the way to being `factor` times slower."""
+    """The frequencies, each moved its share of the way to being `factor` times slower."""
     shares = np.clip(shares, 0, 1)
     return np.asarray(frequencies * (1 - shares) + frequencies / factor * shares, np.float32)
 

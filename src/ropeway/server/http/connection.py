@@ -11,7 +11,7 @@ MAX_SILENCE_S = 75
 
 
 class LimitedConnection(JoinedWritesProtocol):
-    """The server calls `pass_time` on all of them, which spares each request a timer."""
+    """An HTTP/1.1 connection with limits. The server calls `pass_time`, to spare it a timer."""
 
     _head_bytes = 0
     _unsent_bytes = 0

@@ -28,7 +28,7 @@ def json_response(
 
 
 def large_json_response(content: object) -> Response:
-    """For a thread. Long lists are written in slices, since orjson never lets go of the GIL."""
+    """`json_response` for a thread. Long lists go in slices, since orjson keeps the GIL."""
     return Response(b"".join(_pieces(content, 0)), media_type="application/json")
 
 
@@ -74,7 +74,7 @@ def check_nesting(value: object, field: str | None = None) -> None:
 
 
 def validate(body_type: type[_Body], fields: dict[str, Any]) -> _Body:
-    """Raises `InvalidRequestError` for the first field at fault. Null means unset."""
+    """The body, or `InvalidRequestError` for the first field at fault. Null means unset."""
     try:
         return body_type.model_validate({k: v for k, v in fields.items() if v is not None})
     except pydantic.ValidationError as error:

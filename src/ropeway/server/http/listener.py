@@ -12,7 +12,7 @@ _OPEN_FILES = 10_240  # The most that macOS grants.
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Clients that connect before the server runs wait in the socket's backlog."""
+    """A listening socket. Clients that connect before the server runs wait in its backlog."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         address = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)[0][4]
@@ -40,6 +40,6 @@ def is_loopback_host(host: str) -> bool:
 
 
 def allow_many_connections() -> None:
-    """The usual soft limit, of 1,024 files or fewer, is less than a full queue's connections."""
+    """Raise the soft limit on open files: the usual 1,024 are too few for a full queue."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))

@@ -38,7 +38,7 @@ class Offload:
     async def convert(
         self, size_bytes: int, function: Callable[..., _Result], *arguments: Any
     ) -> _Result:
-        """For a pure function that holds the GIL throughout, as JSON's parser and writer do.
+        """Call a pure function that holds the GIL throughout, as JSON's parser and writer do.
 
         A thread would stop the loop for just as long, so large work is pickled to a process.
         """

@@ -28,14 +28,14 @@ class RequestBudget:
 
     @staticmethod
     def of_this_loop() -> "RequestBudget":
-        """A server's transports all run on one event loop, and so share this without a lock."""
+        """The budget that a server's transports share. They run on one loop, so it has no lock."""
         if not hasattr(_of_thread, "budget"):
             _of_thread.budget = RequestBudget()
         budget: RequestBudget = _of_thread.budget
         return budget
 
     def make_room(self, asker: "Lease", size_bytes: int) -> None:
-        """Raises `BackpressureError` unless the lease can grow to this size."""
+        """Evict slow uploads until the lease can have this size, or raise `BackpressureError`."""
         limit = MAX_BYTES + (RESERVE_BYTES if size_bytes <= SMALL_REQUEST_BYTES else 0)
         missing_bytes = self.used_bytes + size_bytes - asker.size_bytes - limit
         if missing_bytes <= 0:
@@ -75,7 +75,7 @@ class Lease:
     def resize(
         self, size_bytes: int, evict: Callable[[BackpressureError], None] | None = None
     ) -> None:
-        """Raises `BackpressureError`. Give `evict` while the client still owes a part."""
+        """Set its size, or raise `BackpressureError`. Give `evict` while the client owes more."""
         budget, added_bytes = self._budget, size_bytes - self.size_bytes
         if added_bytes > 0:
             budget.make_room(self, size_bytes)

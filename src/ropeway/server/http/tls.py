@@ -16,7 +16,7 @@ class Tls:
     """If given, a client must present a certificate that one of these signed."""
 
     def context(self, protocol: str) -> ssl.SSLContext:
-        """`protocol` is the name to agree on by ALPN: `http/1.1` or `h2`."""
+        """A server's SSL context that offers `protocol` by ALPN: `http/1.1` or `h2`."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.set_alpn_protocols([protocol])
         try:

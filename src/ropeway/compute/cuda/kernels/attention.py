@@ -49,7 +49,7 @@ def attend(
     partials: torch.Tensor | None,
     output: torch.Tensor,
 ) -> None:
-    """With `partials`, each tile is one row, and its splits run side by side."""
+    """Start attention. With `partials`, each tile is one row, and its splits run side by side."""
     sizes, window = cache.constants(op), op.window or _NO_WINDOW
     head_bytes = sizes["DIM_BLOCK"] * queries.element_size()
     grid = len(tiles), op.kv_head_count

@@ -64,7 +64,7 @@ def multiply(
     activation: Activation = "none",
     accumulate: bool = False,
 ) -> None:
-    """It may also write the rows after the last token, up to a multiple of `TILE_TOKENS`."""
+    """Start a product. It may write rows after the last token, to a multiple of `TILE_TOKENS`."""
     output_count, input_count = matrix.weights.shape
     if token_count > MAX_SPREAD_TOKENS:
         tokens, outputs, warps, stages = TILE_TOKENS, _WIDE_TILE_OUTPUTS, 8, 3
@@ -191,7 +191,7 @@ def _finish(
     GATED: tl.constexpr,
     ACCUMULATE: tl.constexpr,
 ) -> None:
-    """`sums` is [token, output]."""
+    """The epilogue of a product, whose `sums` are [token, output]."""
     if biases is not None:
         outputs = tl.program_id(1) * sums.shape[1] + tl.arange(0, sums.shape[1])
         sums += tl.load(biases + outputs, outputs < OUTPUT_COUNT, 0.0)[None, :]

@@ -36,7 +36,7 @@ def embed(
     accumulate: bool,
     scale: float,
 ) -> None:
-    """A negative token id is the complement of a row of `outcomes`, which has the real one."""
+    """Look up embeddings. A negative id is the complement of the `outcomes` row that has it."""
     width = table.shape[1]
     launch(
         _embed,
@@ -52,7 +52,7 @@ def embed(
 def angles(
     frequencies: torch.Tensor, scale: float, rows: torch.Tensor, output: torch.Tensor
 ) -> None:
-    """Each row gets its cosines, and then its sines. `frequencies` is [short or long, pair]."""
+    """Write each row's cosines, and then its sines. `frequencies` is [short or long, pair]."""
     count = frequencies.shape[1]
     arguments = frequencies, rows, output, float(scale)
     block = triton.next_power_of_2(count)
@@ -68,7 +68,7 @@ def normalize(
     accumulate: bool = False,
     targets: torch.Tensor | None = None,
 ) -> None:
-    """With `targets`, it gathers their rows."""
+    """Normalize each row or, with `targets`, gather and normalize theirs."""
     width = len(norm.gains)
     block = triton.next_power_of_2(width)
     launch(

@@ -34,7 +34,7 @@ _INFINITY = tl.constexpr(float("inf"))
 def decide(
     words: torch.Tensor, targets: torch.Tensor, logits: torch.Tensor, outcomes: torch.Tensor
 ) -> None:
-    """`logits` has two planes. The second takes edited copies, since logprobs are of the first."""
+    """Sample tokens. Logprobs are of the first plane of `logits`, so edits go to the second."""
     vocab_size = logits.shape[2]
     sizes = {"VOCAB": vocab_size, "BLOCK": min(_BLOCK_TOKENS, triton.next_power_of_2(vocab_size))}
     arguments = targets, logits[0], logits[1]
@@ -52,7 +52,7 @@ def _edit(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Edits are four runs of words: token ids, biases, repetition penalties, what to take off."""
+    """Apply edits, which are runs of token ids, biases, repetition penalties and deductions."""
     target, first_id = targets + tl.program_id(0) * TARGET_WORDS, tl.program_id(1) * BLOCK
     mask, count = tl.load(target + MASK), tl.load(target + EDIT_COUNT)
     if (mask < 0) & (count == 0):
@@ -94,7 +94,7 @@ def _decide(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """An outcome is a token id and its logprob, and then the same for each of the likeliest."""
+    """Write an outcome: a token id and its logprob, then the same for each of the likeliest."""
     target = targets + tl.program_id(0) * TARGET_WORDS
     outcome = outcomes + tl.program_id(0) * OUTCOME_WORDS
     logits += tl.program_id(0) * VOCAB
@@ -152,7 +152,7 @@ def _weight_from(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Of the tokens at or above `floor`. With no sharpness, that is how many they are."""
+    """The weight of the tokens at or above `floor`. With no sharpness, that is their count."""
     sums = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, VOCAB, BLOCK):
         ids = start + tl.arange(0, BLOCK)
@@ -193,7 +193,7 @@ def _race(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Top-k, then top-p of what is left, then min-p. The first of the rest to arrive wins."""
+    """Draw a token by an exponential race, after top-k, top-p of what is left, and min-p."""
     sharpness, top_p = _as_float(tl.load(target + SHARPNESS)), _as_float(tl.load(target + TOP_P))
     top_k, min_weight = tl.load(target + TOP_K), _as_float(tl.load(target + MIN_WEIGHT))
     floor = tl.full((), -_INFINITY, tl.float32)

@@ -64,7 +64,7 @@ class GgufCheckpoint(Checkpoint):
         return block_weight(f"{tensor.path}: {tensor.name}", shape, tensor.type.name, read_rows)
 
     def _read_rows(self, tensor: container.Tensor) -> NDArray[Any]:
-        """Llama's converter puts side by side the two rows of a head that rotate together."""
+        """Rows in transformers' order. Llama's converter interleaves those that rotate together."""
         rows = tensor.read_rows()
         is_rotated = ".attn_q." in tensor.name or ".attn_k." in tensor.name
         if not is_rotated or self.config.fields["model_type"] != "llama":

@@ -32,7 +32,7 @@ _SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 
 
 def original_name(tensor: Tensor) -> str:
-    """Refuses a tensor that no family reads, as the model would be wrong without it."""
+    """A tensor's name in transformers. One that no family reads is refused, not ignored."""
     if match := _TENSOR_NAME.fullmatch(tensor.name):
         layer, module, kind = match.groups()
         if layer is None and module in _MODULES:
@@ -78,7 +78,7 @@ def model_fields(metadata: Config, tensors: Mapping[str, Tensor]) -> dict[str, A
 
 
 def divide_frequencies(config: Config, divisors: list[float]) -> None:
-    """Llama 3's scaling comes as a divisor for each frequency, which is what LongRoPE has too."""
+    """Express Llama 3's scaling, which comes as a divisor for each frequency, as LongRoPE."""
     rope = config.section("rope_parameters")
     if rope.fields["rope_type"] != "default":
         raise rope.refusal("rope_type", f"a file with {ROPE_DIVISORS} can have no other scaling")
