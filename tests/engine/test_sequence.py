@@ -61,7 +61,7 @@ def test_a_request_that_fails_leaves_the_context_to_the_next():
 
 def test_only_the_text_that_opens_the_context_gets_a_bos():
     tokenizer = byte_level_tokenizer()
-    tokenizer._backend.post_processor = TemplateProcessing("^ $A", special_tokens=[("^", 1)])
+    tokenizer.backend.post_processor = TemplateProcessing("^ $A", special_tokens=[("^", 1)])
     [letter] = tokenizer.encode("a", add_special_tokens=False)
     with InferenceEngine(FakeExecutor(tokenizer=tokenizer)) as engine:
         sequence = engine.open_sequence()
