@@ -127,9 +127,3 @@ def test_an_unknown_instruction_set_is_refused_with_the_choices(monkeypatch):
     monkeypatch.setenv("ROPEWAY_INSTRUCTION_SET", "mmx")
     with pytest.raises(ModelLoadError, match=r"ROPEWAY_INSTRUCTION_SET is 'mmx'.*portable"):
         open_cpu(1)
-
-
-@pytest.mark.parametrize("threads", [0, -1, 10**6])
-def test_an_impossible_thread_count_is_refused(threads):
-    with pytest.raises(ValueError, match="threads must be"):
-        open_cpu(threads)

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from ropeway import InferenceEngine, ModelLoadError
 from ropeway.compute.cpu import _native
 from ropeway.models.loading.loader import load_executor
 from tests.support.executor_driver import open_driver
@@ -48,10 +49,21 @@ def test_all_that_decides_the_bits_changes_it(copy_of, monkeypatch):
     assert len(set(seen)) == len(seen)
 
 
-def test_weights_swapped_after_loading_match_neither_model(llama):
-    before, loaded = fingerprint(llama), load_executor(llama).model
+def test_weights_that_change_before_they_are_identified_are_an_error(llama):
+    loaded = load_executor(llama).model
     change_one_weight(llama)
-    assert loaded.fingerprint() not in (before, fingerprint(llama))
+    for digest in (loaded.fingerprint, loaded.identity):
+        with pytest.raises(ModelLoadError, match="safetensors has changed since it was loaded"):
+            digest()
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+def test_an_engine_that_saves_state_outlasts_its_files(llama, tmp_path, prefix_cache):
+    expected = load_executor(llama).model.identity()
+    options = {"state_dir": tmp_path / "state", "prefix_cache": prefix_cache}
+    with InferenceEngine.from_pretrained(llama, **options) as engine:
+        max(llama.glob("*.safetensors")).unlink()
+        assert engine.model.identity() == expected
 
 
 def test_the_weights_are_hashed_once(llama, cache_folder):

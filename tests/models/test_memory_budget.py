@@ -1,13 +1,14 @@
-"""Models in one process never count on the same memory."""
+"""Models in one process divide its memory."""
 
 import gc
-from weakref import WeakSet
+from contextlib import ExitStack
 
 import pytest
 
 from ropeway import InferenceEngine, ModelLoadError
 from ropeway.compute.cpu import machine
-from ropeway.compute.cpu.memory_budget import PROCESS_MEMORY
+from ropeway.compute.cpu.device import DEVICE
+from ropeway.compute.cpu.memory_budget import MemoryBudget
 
 RUNTIME_BYTES = 250_000_000
 SPARE_BYTES = 6_000_000
@@ -19,7 +20,7 @@ def model(saved_model, tmp_path, monkeypatch):
     folder = saved_model("qwen3")[0]
     (tmp_path / "memory.max").write_text(f"{RUNTIME_BYTES + SPARE_BYTES}\n")
     monkeypatch.setattr(machine, "_control_groups", lambda *_: [tmp_path])
-    monkeypatch.setattr(PROCESS_MEMORY, "_reservations", WeakSet())  # Not other tests' models.
+    monkeypatch.setattr(DEVICE, "memory", MemoryBudget())  # Not other tests' models.
     return folder
 
 
@@ -41,10 +42,19 @@ def test_each_engine_sizes_its_pool_to_what_the_others_leave(model):
         assert pool_bytes(first._executor, second._executor, third._executor) < SPARE_BYTES
 
 
+def test_default_pools_never_get_an_engine_refused_or_shorten_its_context(model, caplog):
+    with ExitStack() as stack:
+        engines = [stack.enter_context(InferenceEngine.from_pretrained(model)) for _ in range(6)]
+        assert len({engine.model.max_model_len for engine in engines}) == 1
+        assert "would not fit if all were full" in caplog.text
+        InferenceEngine.from_pretrained(model, kv_cache_tokens=256).close()
+
+
 @pytest.mark.parametrize("closes", [True, False], ids=["closed", "dropped"])
 def test_an_engine_that_is_gone_gives_its_part_back(model, closes):
-    first = InferenceEngine.from_pretrained(model)
-    tokens = pool_tokens(first)
+    with InferenceEngine.from_pretrained(model) as alone:
+        tokens = pool_tokens(alone)
+    first = InferenceEngine.from_pretrained(model, kv_cache_tokens=tokens)
     with pytest.raises(ModelLoadError, match="Other models in this process have reserved"):
         InferenceEngine.from_pretrained(model, kv_cache_tokens=tokens * 3 // 2)
     if closes:

@@ -6,6 +6,7 @@ import math
 import pytest
 from safetensors.numpy import load_file
 
+from ropeway.compute.cpu.device import DEVICE
 from ropeway.compute.cpu.memory_budget import MemoryBudget
 from ropeway.core.errors import ModelLoadError
 from ropeway.models.loading import loader
@@ -46,10 +47,11 @@ def test_what_cannot_fit_is_refused(memory_mib, kv_cache_tokens, max_model_len, 
         size_pool(MODEL, memory_mib * MIB, kv_cache_tokens, max_model_len)
 
 
-@pytest.mark.parametrize(("kv_cache_tokens", "max_model_len"), [(0, None), (None, -1)])
-def test_sizes_too_small_for_a_token_and_its_answer(kv_cache_tokens, max_model_len):
-    with pytest.raises(ValueError, match="at least 2"):
-        size_pool(MODEL, 65536 * MIB, kv_cache_tokens, max_model_len)
+def test_default_pools_take_from_what_others_claim_only_the_least_that_they_need():
+    assert size_pool(MODEL, 65536 * MIB, None, None, claimed_bytes=62536 * MIB) == (1130, 8192)
+    assert size_pool(MODEL, 65536 * MIB, None, None, claimed_bytes=65536 * MIB) == (512, 8192)
+    recurrent = Footprint(MIB, 0, 16, 8192, cache_group_count=0, state_slot_bytes=MIB)
+    assert count_state_slots(recurrent, 65536 * MIB, claimed_bytes=65536 * MIB) == 16
 
 
 @pytest.mark.parametrize("memory_bytes", [1_400_000_000, 2_000_000_000, 64_000_000_000])
@@ -80,13 +82,13 @@ def huge(copy_of):
     path.unlink()
 
 
-def test_a_model_larger_than_the_machine_is_refused_with_what_would_help(huge):
+def test_a_model_larger_than_the_machine_is_refused_with_what_would_help(huge, monkeypatch):
     for memory_gb, options, message in [
         (1500, {"dtype": "float32"}, r"need 2\d{3}\.\d+ GB.* With --dtype bfloat16 .* 1\d{3}\."),
         (800, {}, r"only 800.00 GB .* With --quantize int8 the weights take 5\d\d\."),
         (100, {}, "Even with --quantize int4"),
         (100, {"quantize": "int4"}, r"available\. Choose a smaller model"),
     ]:
-        budget = MemoryBudget(lambda gb=memory_gb: gb * 10**9)
+        monkeypatch.setattr(DEVICE, "memory", MemoryBudget(lambda gb=memory_gb: gb * 10**9))
         with pytest.raises(ModelLoadError, match=message):
-            loader.load_executor(huge, budget=budget, **options)
+            loader.load_executor(huge, **options)

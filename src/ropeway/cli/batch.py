@@ -4,11 +4,10 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, BadParameter, Option, echo
+from typer import Argument, BadParameter, echo
 
 from ropeway.cli import options
 from ropeway.core.errors import RopewayError
-from ropeway.engine.settings import DEFAULT_SPECULATION, EngineSettings
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from ropeway.server.llm.served_model import ServedModel
 
 
+@options.expand_flags
 def batch(
     model: options.Model,
     input_path: Annotated[
@@ -26,16 +26,8 @@ def batch(
     output_path: Annotated[
         Path, Argument(metavar="OUT.jsonl", help="Results. If it exists, the run resumes.")
     ],
-    device: options.Device = options.DeviceKind.AUTO,
-    dtype: options.Dtype = options.WeightType.BFLOAT16,
-    quantize: options.Quantize = None,
-    speculate: options.Speculate = DEFAULT_SPECULATION,
-    threads: options.Threads = None,
-    kv_cache_tokens: options.KvCacheTokens = None,
-    max_model_len: options.MaxModelLen = None,
-    max_in_flight: Annotated[
-        int, Option(help="Most requests running at once.", min=1)
-    ] = EngineSettings.max_in_flight,
+    *,
+    flags: options.BatchFlags,
     default_chat_template_kwargs: options.TemplateArguments = None,
 ) -> None:
     """Run a file of requests in OpenAI's batch format."""
@@ -58,14 +50,7 @@ def batch(
             if earlier_count < total:
                 with InferenceEngine.from_pretrained(
                     model,
-                    device=device.value,
-                    dtype=dtype.value,
-                    quantize=quantize and quantize.value,
-                    speculate=speculate,
-                    threads=threads,
-                    kv_cache_tokens=kv_cache_tokens,
-                    max_model_len=max_model_len,
-                    max_in_flight=max_in_flight,
+                    **flags,
                     max_queue_size=sys.maxsize,  # The runner bounds what it submits.
                     admission_timeout_ms=0,
                 ) as engine:

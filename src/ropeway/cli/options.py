@@ -1,66 +1,36 @@
 """Flags that several commands share."""
 
+import inspect
 import json
-from enum import StrEnum
-from typing import Annotated, Any
+import os
+from collections.abc import Callable
+from enum import Enum
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any, get_args
 
 from typer import Argument, BadParameter, Option
 
-
-class DeviceKind(StrEnum):
-    AUTO = "auto"
-    CPU = "cpu"
-    CUDA = "cuda"
-
-
-class WeightType(StrEnum):
-    BFLOAT16 = "bfloat16"
-    FLOAT32 = "float32"
-
-
-class Quantization(StrEnum):
-    INT8 = "int8"
-    INT4 = "int4"
-
+from ropeway.core.options import Declaration
+from ropeway.engine.settings import ModelSettings
+from ropeway.models.loading.options import LoadOptions
 
 _LEAST_SIZE_BYTES = 1_000_000  # Less is a forgotten unit.
 
 MODEL_HELP = "A Hugging Face model id, a folder, a GGUF file, or REPO:QUANT for one on the Hub."
 Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
-Device = Annotated[DeviceKind, Option(help="Where the model runs. So far, auto is the CPU.")]
-Dtype = Annotated[WeightType, Option(help="How the weights are held.")]
-Quantize = Annotated[
-    Quantization | None,
-    Option(help="Hold the weights as integers. They are made once, and cached on disk."),
-]
-Speculate = Annotated[
-    str,
-    Option(
-        metavar="ngram|MODEL|off",
-        help="Guess tokens from the request's own text, or also with a smaller model. It "
-        "changes only the speed.",
+
+# For `expand_flags`: each stands for a flag for every option that it lists.
+LoadFlags = Annotated[dict[str, Any], LoadOptions.declarations()]
+ModelFlags = Annotated[dict[str, Any], ModelSettings.declarations()]
+BatchFlags = Annotated[
+    dict[str, Any],
+    (
+        *LoadOptions.declarations(),
+        *(d for d in ModelSettings.declarations() if d.name == "max_in_flight"),
     ),
 ]
-Threads = Annotated[
-    int | None,
-    Option(min=1, max=1024, help="Compute threads.", show_default="the cores this process may use"),
-]
-KvCacheTokens = Annotated[
-    int | None,
-    Option(
-        min=2,
-        help="Size of the KV pool that all requests share.",
-        show_default="sized to the memory",
-    ),
-]
-MaxModelLen = Annotated[
-    int | None,
-    Option(
-        min=2,
-        help="Most tokens in one request, prompt and output together.",
-        show_default="the model's own",
-    ),
-]
+
 TemplateArguments = Annotated[
     str | None,
     Option(metavar="JSON", help='For the chat template, such as {"enable_thinking": false}.'),
@@ -77,6 +47,47 @@ TopP = Annotated[
     Option(min=0, max=1, help="Sample among the likeliest tokens that add up to this probability."),
 ]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
+
+
+def expand_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Decorates a command, putting flags in the place of its keyword `flags`, which gets them."""
+    parameters = list(inspect.signature(command).parameters.values())
+    index = [parameter.name for parameter in parameters].index("flags")
+    declarations: tuple[Declaration, ...] = get_args(parameters[index].annotation)[1]
+    parameters[index : index + 1] = map(_flag, declarations)
+
+    @wraps(command)
+    def expanded(**values: Any) -> None:
+        flags = {declared.name: values.pop(declared.name) for declared in declarations}
+        chosen = {name: value.value for name, value in flags.items() if isinstance(value, Enum)}
+        command(**values, flags=flags | chosen)
+
+    expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return expanded
+
+
+def _flag(declared: Declaration) -> inspect.Parameter:
+    """The parameter from which Typer makes an option's flag."""
+    option, kind = declared.option, declared.types[0]
+    if option.choices:
+        kind = Enum(declared.name, {choice: choice for choice in option.choices})  # type: ignore[misc]
+    elif os.PathLike[str] in declared.types and not option.metavar:
+        kind = Path
+    flag = Option(
+        help=option.help,
+        min=option.least,
+        max=option.most,
+        show_default=option.unset or True,
+        metavar="SIZE" if option.is_size else option.metavar,
+        parser=parse_size if option.is_size else None,
+    )
+    return inspect.Parameter(
+        declared.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=declared.default,
+        annotation=Annotated[kind, flag],
+    )
 
 
 def parse_size(text: str) -> int:

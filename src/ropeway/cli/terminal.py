@@ -10,12 +10,12 @@ from typer import Argument, BadParameter, Option, secho
 from ropeway.cli import options
 from ropeway.core.errors import ContextLengthError, RopewayError
 from ropeway.core.request import GenerationRequest
-from ropeway.engine.settings import DEFAULT_SPECULATION
 
 if TYPE_CHECKING:
     from ropeway.engine.engine import InferenceEngine
 
 
+@options.expand_flags
 def generate(
     model: options.Model,
     prompt: Annotated[str, Argument(metavar="PROMPT", help="The text, or - to read stdin.")],
@@ -27,13 +27,8 @@ def generate(
     temperature: options.Temperature = None,
     top_p: options.TopP = None,
     seed: options.Seed = None,
-    device: options.Device = options.DeviceKind.AUTO,
-    dtype: options.Dtype = options.WeightType.BFLOAT16,
-    quantize: options.Quantize = None,
-    speculate: options.Speculate = DEFAULT_SPECULATION,
-    threads: options.Threads = None,
-    kv_cache_tokens: options.KvCacheTokens = None,
-    max_model_len: options.MaxModelLen = None,
+    *,
+    flags: options.LoadFlags,
 ) -> None:
     """Answer one prompt. A model with no chat template continues the text instead."""
     if raw and system is not None:
@@ -45,9 +40,7 @@ def generate(
     request = GenerationRequest(
         max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed
     )
-    with _load(
-        model, device, dtype, quantize, speculate, threads, kv_cache_tokens, max_model_len
-    ) as engine:
+    with _load(model, flags) as engine:
         if system is None and (raw or engine.model.tokenizer.chat_template is None):
             request = replace(request, prompt=prompt)
         else:
@@ -55,6 +48,7 @@ def generate(
         _print_answer(engine, request, [])
 
 
+@options.expand_flags
 def chat(
     model: options.Model,
     system: options.System = None,
@@ -62,13 +56,8 @@ def chat(
     temperature: options.Temperature = None,
     top_p: options.TopP = None,
     seed: options.Seed = None,
-    device: options.Device = options.DeviceKind.AUTO,
-    dtype: options.Dtype = options.WeightType.BFLOAT16,
-    quantize: options.Quantize = None,
-    speculate: options.Speculate = DEFAULT_SPECULATION,
-    threads: options.Threads = None,
-    kv_cache_tokens: options.KvCacheTokens = None,
-    max_model_len: options.MaxModelLen = None,
+    *,
+    flags: options.LoadFlags,
 ) -> None:
     """Talk with a model."""
     if sys.stdin.isatty():
@@ -77,9 +66,7 @@ def chat(
     request = GenerationRequest(
         max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed
     )
-    with _load(
-        model, device, dtype, quantize, speculate, threads, kv_cache_tokens, max_model_len
-    ) as engine:
+    with _load(model, flags) as engine:
         if engine.model.tokenizer.chat_template is None:
             raise RopewayError(f"{model} has no chat template. Try `ropeway generate`.")
         _note("Ctrl-C stops an answer. /clear starts over. /exit or Ctrl-D leaves.")
@@ -91,28 +78,10 @@ def chat(
                 history = _take_turn(engine, request, history, line)
 
 
-def _load(
-    model: str,
-    device: options.DeviceKind,
-    dtype: options.WeightType,
-    quantize: options.Quantization | None,
-    speculate: str,
-    threads: int | None,
-    kv_cache_tokens: int | None,
-    max_model_len: int | None,
-) -> "InferenceEngine":
+def _load(model: str, flags: options.LoadFlags) -> "InferenceEngine":
     from ropeway.engine.engine import InferenceEngine
 
-    return InferenceEngine.from_pretrained(
-        model,
-        device=device.value,
-        dtype=dtype.value,
-        quantize=quantize and quantize.value,
-        speculate=speculate,
-        threads=threads,
-        kv_cache_tokens=kv_cache_tokens,
-        max_model_len=max_model_len,
-    )
+    return InferenceEngine.from_pretrained(model, **flags)
 
 
 def _message(role: str, content: str) -> dict[str, str]:

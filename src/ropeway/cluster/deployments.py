@@ -1,6 +1,7 @@
 """The Serve applications: replicas alone, or behind a router that Serve runs too."""
 
 import asyncio
+import os
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -139,12 +140,11 @@ def _with_absolute_paths(settings: ServerSettings) -> ServerSettings:
 
     folders = [folder.absolute() for folder in settings.repository.folders]
     if model := settings.language_model:
-        is_draft = model.speculate not in ("ngram", "off")
-        speculate = located(model.speculate) if is_draft else model.speculate
+        speculate = located(os.fspath(model.draft_model)) if model.draft_model else model.speculate
         settings = replace(
             settings,
-            model_names=settings.model_names or [model.model],
-            language_model=replace(model, model=located(model.model), speculate=speculate),
+            model_names=settings.model_names or [model.name],
+            language_model=replace(model, model=located(model.name), speculate=speculate),
         )
     return replace(
         settings,

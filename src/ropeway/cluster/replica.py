@@ -15,15 +15,16 @@ from starlette.requests import Request as HttpRequest
 
 from ropeway.cluster import messages
 from ropeway.cluster.node_share import memory_share_bytes
-from ropeway.compute.cpu.memory_budget import PROCESS_MEMORY
+from ropeway.compute.cpu.device import DEVICE
 from ropeway.core.errors import EngineClosedError, RopewayError
 from ropeway.engine.engine import InferenceEngine
+from ropeway.engine.settings import ModelSettings
 from ropeway.models.language_model import LanguageModel
 from ropeway.server.dashboard.routes import dashboard_routes
 from ropeway.server.dashboard.timeline import timeline
 from ropeway.server.llm.metrics import EngineCollector
 from ropeway.server.request_log import request_log
-from ropeway.server.settings import ModelSettings, ServerSettings
+from ropeway.server.settings import ServerSettings
 from ropeway.server.triton.metrics import RepositoryCollector
 from ropeway.storage.directory import StateDirectory
 from ropeway.storage.errors import DirectoryInUseError
@@ -56,8 +57,8 @@ class Replica:
             )
         )
         if model := settings.language_model:
-            name = (settings.model_names or [model.model])[0]
-            PROCESS_MEMORY.limit_bytes = memory_share_bytes(model.threads, max_replicas)
+            name = (settings.model_names or [model.name])[0]
+            DEVICE.memory.limit_bytes = memory_share_bytes(model.threads, max_replicas)
             await asyncio.to_thread(self._load, model, name, directory)
         await self._repository.start()
 
@@ -82,7 +83,8 @@ class Replica:
             await asyncio.to_thread(self._resources.close)
 
     def _load(self, model: ModelSettings, name: str, directory: StateDirectory | None) -> None:
-        engine = model.load(state_dir=directory and directory.path)
+        model = replace(model, state_dir=directory and directory.path, state_dir_size=None)
+        engine = InferenceEngine.from_pretrained(**vars(model))
         self._engine = self._resources.enter_context(engine)
         self._resources.enter_context(request_log(engine.activity, name))
         self._collectors.append(EngineCollector(engine, name))

@@ -33,9 +33,7 @@ if TYPE_CHECKING:
 
 
 def limits_of(settings: ServerSettings) -> EngineSettings:
-    if settings.language_model:
-        return settings.language_model.engine
-    return EngineSettings(max_queue_size=settings.repository.max_backlog)
+    return settings.language_model or EngineSettings(max_queue_size=settings.repository.max_backlog)
 
 
 def open_state_directory(settings: ServerSettings) -> StateDirectory | None:
@@ -67,7 +65,7 @@ async def router_service(
     responses = ResponseStore(directory, holds_pages=False)
     if description.language_model and settings.language_model:
         engine = RemoteEngine(fleet, description.language_model)
-        names = settings.model_names or [settings.language_model.model]
+        names = settings.model_names or [settings.language_model.name]
         served = ServedEngine(engine.as_engine(), names, settings.max_sequence_idle_s)
         model = ServedModel(
             engine.as_engine(),

@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ropeway.compute.batch import Batch, StepResult
+from ropeway.core.priority import Priority
 
 ModelT = TypeVar("ModelT")
 
@@ -48,6 +50,10 @@ class StepExecutor(ABC, Generic[ModelT]):
         A batch refused with `ValueError` has changed nothing but the destinations of its copies.
         After any other error its segments' slots must be cleared or copied over before they go on.
         """
+
+    def turn(self, priority: Priority) -> AbstractContextManager[None]:
+        """Entered for each tick. It waits while other engines have the device."""
+        return nullcontext()
 
     def read_page(self, page_id: int) -> NDArray[np.uint8]:
         """A copy. Any thread may take one, during a step too."""

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self, Unpack
+from typing import Any, Self
 
 from ropeway.compute.executor import ModelExecutor
 from ropeway.compute.step_executor import StepExecutor
 from ropeway.core.errors import RopewayError
+from ropeway.core.options import documents_keywords, typed_as
 from ropeway.core.request import GenerationRequest
 from ropeway.core.results import GenerationResult
 from ropeway.engine.bulk import GenerationHandle, generate_in_bulk
@@ -18,80 +19,43 @@ from ropeway.engine.local_backend import Reception
 from ropeway.engine.pipeline import RequestPipeline
 from ropeway.engine.scheduling.scheduler import StepScheduler
 from ropeway.engine.sequence import GenerationSequence
-from ropeway.engine.settings import DEFAULT_SPECULATION, EngineOptions, EngineSettings
+from ropeway.engine.settings import EngineSettings, ModelSettings
 from ropeway.engine.telemetry.activity import Activity
 from ropeway.engine.telemetry.stats import EngineStats, KVCacheStats
 
 
 class InferenceEngine:
-    """Serves one model to many callers, from a worker thread. Every method is thread-safe.
+    """Serves one model to many callers, from a worker thread. Every method is thread-safe."""
 
-    Args:
-        executor: What runs the model. One of your own is served a request at a time.
-        max_in_flight: How many requests may run at once.
-        speculate: "ngram" guesses tokens from a request's own text, and "off" guesses none.
-            `from_pretrained` also takes a draft model.
-        max_decode_batch: How many requests one step decodes; at most, and by default, all.
-        prefill_token_budget: New prompt tokens per tick. 0 is no cap. Left unset, it is chosen at
-            each tick so that running streams keep flowing.
-        max_queue_size: How many requests may wait (1024).
-        admission_timeout_ms: How long one may wait (120,000). 0 or less is for ever.
-        admit_coalesce_ms: How long an idle engine waits for a burst to gather (0).
-        priority_aging_ms: The wait that raises a request one class (30,000). 0 is off.
-        prefix_cache: Whether requests reuse each other's KV pages (True).
-        max_speculative_concurrency: With more speculative requests than this in a tick, it guesses
-            for none of them (`max_in_flight`).
-        step_timeout_ms: A step that runs longer is taken to be stuck, which fails every request
-            and ends the engine (300,000). 0 is never.
-        state_dir: A folder in which the prefix cache lasts beyond eviction and restarts (None).
-        state_dir_size: Its bound in bytes (10 GiB).
-    """
-
+    @documents_keywords(EngineSettings)
     def __init__(
         self,
         executor: ModelExecutor | LanguageExecutor,
         max_in_flight: int = EngineSettings.max_in_flight,
         *,
-        speculate: str | LanguageExecutor = DEFAULT_SPECULATION,
-        **options: Unpack[EngineOptions],
+        speculate: str | os.PathLike[str] | LanguageExecutor = ModelSettings.speculate,
+        **options: Any,
     ) -> None:
-        self._settings = fitted(EngineSettings(max_in_flight, **options), executor, speculate)
+        """Start an engine on an executor. One of your own is served a request at a time.
+
+        `speculate` is "ngram", which guesses tokens from a request's own text, or "off".
+        """
+        settings = EngineSettings(max_in_flight=max_in_flight, **options)
+        self._settings = fitted(settings, executor, speculate)
         self._executor = executor
         self._scheduler, self._worker, self._owned = start(executor, speculate, self._settings)
         model = executor.model if isinstance(executor, StepExecutor) else None
         self._reception = Reception(self._scheduler, self._worker, model)
 
     @classmethod
-    def from_pretrained(
-        cls,
-        model: str | os.PathLike[str],
-        *,
-        device: str = "auto",
-        dtype: str = "bfloat16",
-        quantize: str | None = None,
-        speculate: str | os.PathLike[str] = DEFAULT_SPECULATION,
-        threads: int | None = None,
-        kv_cache_tokens: int | None = None,
-        max_model_len: int | None = None,
-        max_in_flight: int = EngineSettings.max_in_flight,
-        **options: Unpack[EngineOptions],
-    ) -> Self:
+    @typed_as(ModelSettings)
+    @documents_keywords(ModelSettings)
+    def from_pretrained(cls, model: str | os.PathLike[str], **options: Any) -> Self:
         """Load a checkpoint from a Hub id or a folder, and start an engine on it."""
-        settings = EngineSettings(max_in_flight, **options)  # refuse a bad one before the slow part
+        settings = ModelSettings(model, **options)
         with ExitStack() as loaded:
-            executor, drafter = load_executors(
-                model,
-                speculate,
-                settings,
-                loaded,
-                device=device,
-                dtype=dtype,
-                quantize=quantize,
-                threads=threads,
-                kv_cache_tokens=kv_cache_tokens,
-                max_model_len=max_model_len,
-            )
-            engine = cls(executor, max_in_flight, speculate=drafter, **options)
+            executor, drafter = load_executors(settings, loaded)
+            engine = cls(executor, speculate=drafter, **EngineSettings.keywords_from(settings))
             engine._owned.append(loaded.pop_all().close)
         return engine
 

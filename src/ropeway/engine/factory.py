@@ -9,14 +9,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ropeway.compute.executor import ModelExecutor
 from ropeway.compute.step_executor import StepExecutor
+from ropeway.core.priority import Priority
 from ropeway.core.worker import Worker
 from ropeway.engine.cache.disk_tier import DiskTier
 from ropeway.engine.cache.kv_cache import KVCache
 from ropeway.engine.runner import TickRunner
 from ropeway.engine.scheduling.scheduler import StepScheduler
 from ropeway.engine.scheduling.serial import SerialRunner, SerialScheduler
-from ropeway.engine.settings import EngineSettings
+from ropeway.engine.scheduling.tick import Tick, TickOutcome
+from ropeway.engine.settings import EngineSettings, ModelSettings
 from ropeway.models.language_model import LanguageModel
+from ropeway.models.loading.options import MODELLESS_SPECULATION
 
 if TYPE_CHECKING:
     from ropeway.storage.directory import StateDirectory
@@ -24,8 +27,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 LanguageExecutor = StepExecutor[LanguageModel]
+Speculation = str | os.PathLike[str] | LanguageExecutor
 
-_MODELLESS_SPECULATION = ("ngram", "off")
 # Guesses keep an executor from running ahead, which gains more once there are many streams.
 _MOST_GUESSING_WHEN_RUNNING_AHEAD = 8
 _NO_SPECULATION = "Speculation is off: this model's recurrent state can't take back a wrong guess."
@@ -41,52 +44,23 @@ class Machinery(NamedTuple):
 
 
 def load_executors(
-    model: str | os.PathLike[str],
-    speculate: str | os.PathLike[str],
-    settings: EngineSettings,
-    loaded: ExitStack,
-    *,
-    device: str,
-    dtype: str,
-    quantize: str | None,
-    threads: int | None,
-    kv_cache_tokens: int | None,
-    max_model_len: int | None,
-) -> tuple[LanguageExecutor, str | LanguageExecutor]:
+    settings: ModelSettings, loaded: ExitStack
+) -> tuple[LanguageExecutor, Speculation]:
     """The model's executor, and what guesses for it. `loaded` is to close them."""
-    from ropeway.models.loading.loader import CPU_DRAFT_DTYPE, CPU_DRAFT_QUANTIZATION, load_executor
+    from ropeway.models.loading.loader import load_draft, load_executor
 
-    if not isinstance(speculate, str | os.PathLike):
-        raise ValueError(f"speculate must be ngram, off or a model, not {speculate!r}.")
     if settings.state_dir is not None:  # refuse a bad one before the slow part
         loaded.enter_context(_open_state_directory(settings))
-    has_draft_model = not (isinstance(speculate, str) and speculate in _MODELLESS_SPECULATION)
-    executor = load_executor(
-        model,
-        device=device,
-        dtype=dtype,
-        quantize=quantize,
-        threads=threads,
-        kv_cache_tokens=kv_cache_tokens,
-        max_model_len=max_model_len,
-        draft=speculate if has_draft_model else None,
-    )
+    executor = load_executor(settings.model, settings)
     loaded.callback(executor.close)
-    if not has_draft_model:
-        return executor, str(speculate)
+    if settings.state_dir is not None and executor.model.identity:
+        executor.model.identity()  # now, while the files are those that were loaded
+    if not settings.draft_model:
+        return executor, settings.speculate
     if executor.state_slot_count:
-        logger.warning("The draft model %s is not loaded. %s", speculate, _NO_SPECULATION)
+        logger.warning("The draft model %s is not loaded. %s", settings.speculate, _NO_SPECULATION)
         return executor, "off"
-    row_count = executor.page_count // len(executor.cache_windows)
-    is_on_cpu = executor.device == "cpu"
-    draft = load_executor(
-        speculate,
-        device=executor.device,
-        dtype=CPU_DRAFT_DTYPE if is_on_cpu else dtype,
-        quantize=CPU_DRAFT_QUANTIZATION if is_on_cpu else None,
-        threads=threads,
-        kv_cache_tokens=row_count * executor.page_tokens,
-    )
+    draft = load_draft(executor, settings)
     loaded.callback(draft.close)
     return executor, draft
 
@@ -104,10 +78,10 @@ def fitted(
 
 def start(
     executor: ModelExecutor | LanguageExecutor,
-    speculate: str | LanguageExecutor,
+    speculate: Speculation,
     settings: EngineSettings,
 ) -> Machinery:
-    if not isinstance(speculate, StepExecutor) and speculate not in _MODELLESS_SPECULATION:
+    if not isinstance(speculate, StepExecutor) and speculate not in MODELLESS_SPECULATION:
         raise ValueError(
             f"speculate must be ngram or off, not {speculate!r}. Only from_pretrained loads a "
             "draft model."
@@ -118,7 +92,7 @@ def start(
 
 
 def _start_batching(
-    executor: LanguageExecutor, speculate: str | LanguageExecutor, settings: EngineSettings
+    executor: LanguageExecutor, speculate: Speculation, settings: EngineSettings
 ) -> Machinery:
     draft = speculate if isinstance(speculate, StepExecutor) else None
     if executor.state_slot_count and speculate != "off":
@@ -139,7 +113,12 @@ def _start_batching(
         if disk:
             opened.callback(lambda: runner.transfer(cache.transfers))
         scheduler = StepScheduler(settings, cache, executor, speculates=speculate != "off")
-        machinery = _start_worker(scheduler, runner.run, opened.pop_all().close, settings)
+
+        def run_in_turn(tick: Tick) -> TickOutcome:
+            with executor.turn(max([job.priority for job in tick.jobs], default=Priority.NORMAL)):
+                return runner.run(tick)
+
+        machinery = _start_worker(scheduler, run_in_turn, opened.pop_all().close, settings)
     runner.masker.on_ready = machinery.worker.wake
     if disk:
         disk.on_loaded = machinery.worker.wake

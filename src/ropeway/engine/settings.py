@@ -1,61 +1,60 @@
-"""The engine's settings, their defaults and their limits."""
+"""The engine's settings. Each is a keyword, and a flag and a variable of `ropeway serve`."""
 
-import math
 import os
 from dataclasses import dataclass
-from numbers import Integral, Real
-from typing import TypedDict
+from typing import Annotated
 
-DEFAULT_SPECULATION = "ngram"
-
-
-class EngineOptions(TypedDict, total=False):
-    """The keyword arguments that become `EngineSettings`."""
-
-    max_decode_batch: int | None
-    prefill_token_budget: int | None
-    max_queue_size: int
-    admission_timeout_ms: float
-    admit_coalesce_ms: float
-    priority_aging_ms: float
-    prefix_cache: bool
-    max_speculative_concurrency: int | None
-    step_timeout_ms: float
-    state_dir: str | os.PathLike[str] | None
-    state_dir_size: int | None
+from ropeway.core.options import Option, Options
+from ropeway.models.loading.options import LoadOptions
 
 
-@dataclass(frozen=True)
-class EngineSettings:
-    """See `InferenceEngine` for what each means."""
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings(Options):
+    """How an engine schedules requests, whatever its model."""
 
-    max_in_flight: int = 16
-    max_decode_batch: int | None = None
-    prefill_token_budget: int | None = None
-    max_queue_size: int = 1024
-    admission_timeout_ms: float = 120_000
-    admit_coalesce_ms: float = 0
-    priority_aging_ms: float = 30_000
-    prefix_cache: bool = True
-    max_speculative_concurrency: int | None = None
-    step_timeout_ms: float = 300_000
-    state_dir: str | os.PathLike[str] | None = None
-    state_dir_size: int | None = None
-
-    def __post_init__(self) -> None:
-        self._require("max_in_flight", Integral, least=1)
-        self._require("max_queue_size", Integral, least=1)
-        self._require("admission_timeout_ms", Real)
-        self._require("admit_coalesce_ms", Real, least=0)
-        self._require("priority_aging_ms", Real, least=0)
-        self._require("step_timeout_ms", Real, least=0)
-        for name in ("max_decode_batch", "max_speculative_concurrency", "state_dir_size"):
-            if getattr(self, name) is not None:
-                self._require(name, Integral, least=1)
-        if self.state_dir == "" or not isinstance(self.state_dir, str | os.PathLike | None):
-            raise ValueError(f"state_dir must be a path, not {self.state_dir!r}.")
-        if self.prefill_token_budget is not None:
-            self._require("prefill_token_budget", Integral, least=0)
+    max_in_flight: Annotated[int, Option("Most requests running at once.", least=1)] = 16
+    max_decode_batch: Annotated[
+        int | None, Option("Most requests in one decode step.", least=1, unset="all")
+    ] = None
+    prefill_token_budget: Annotated[
+        int | None,
+        Option(
+            "Most new prompt tokens in one tick. 0 is no cap.",
+            least=0,
+            unset="chosen to keep streams flowing",
+        ),
+    ] = None
+    max_queue_size: Annotated[
+        int, Option("Most requests waiting. Beyond it, clients get 429.", least=1)
+    ] = 1024
+    admission_timeout_ms: Annotated[
+        float, Option("Longest wait in the queue before a 503. 0 or less is never.")
+    ] = 120_000
+    admit_coalesce_ms: Annotated[
+        float, Option("After idling, wait this long for a burst to gather. 0 is off.", least=0)
+    ] = 0
+    priority_aging_ms: Annotated[
+        float, Option("The wait that raises a request one class. 0 is off.", least=0)
+    ] = 30_000
+    step_timeout_ms: Annotated[
+        float, Option("A step that runs longer is stuck, and fails health. 0 is never.", least=0)
+    ] = 300_000
+    prefix_cache: Annotated[bool, Option("Reuse the KV pages of prompts that begin alike.")] = True
+    max_speculative_concurrency: Annotated[
+        int | None,
+        Option(
+            "With more speculative requests than this in a tick, it guesses for none.",
+            least=1,
+            unset="all",
+        ),
+    ] = None
+    state_dir: Annotated[
+        str | os.PathLike[str] | None,
+        Option("Keep cached prompts, stored responses and sequences here, over restarts."),
+    ] = None
+    state_dir_size: Annotated[
+        int | None, Option("The most that it may hold.", least=1, unset="10GiB", is_size=True)
+    ] = None
 
     @property
     def decode_limit(self) -> int:
@@ -67,9 +66,14 @@ class EngineSettings:
         """`max_speculative_concurrency`, which is by default `max_in_flight`."""
         return self.max_speculative_concurrency or self.max_in_flight
 
-    def _require(self, name: str, kind: type, least: float = -math.inf) -> None:
-        value = getattr(self, name)
-        if isinstance(value, bool) or not isinstance(value, kind) or not least <= value:  # type: ignore[operator]
-            expected = "an integer" if kind is Integral else "a number"
-            limit = f", {least} or more" if least > -math.inf else ""
-            raise ValueError(f"{name} must be {expected}{limit}, not {value!r}.")
+
+@dataclass(frozen=True)
+class ModelSettings(EngineSettings, LoadOptions):
+    """A model and all that it is run with: `InferenceEngine.from_pretrained(**vars(settings))`."""
+
+    model: str | os.PathLike[str]
+
+    @property
+    def name(self) -> str:
+        """The model as it was given."""
+        return os.fspath(self.model)

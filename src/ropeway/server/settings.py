@@ -1,45 +1,22 @@
 """All that decides how a server runs, as plain values that can be sent to another process."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ropeway.engine.settings import DEFAULT_SPECULATION, EngineSettings
+from ropeway.engine.settings import ModelSettings
 from ropeway.server.access import ApiKeys
 from ropeway.server.http.tls import Tls
 from ropeway.tensor_models.settings import RepositorySettings
 
-if TYPE_CHECKING:
-    from ropeway.engine.engine import InferenceEngine
-
 Address = tuple[str, int]
-
-
-@dataclass(frozen=True, slots=True)
-class ModelSettings:
-    """The arguments of `InferenceEngine.from_pretrained`."""
-
-    model: str
-    device: str = "auto"
-    dtype: str = "bfloat16"
-    quantize: str | None = None
-    speculate: str = DEFAULT_SPECULATION
-    threads: int | None = None
-    kv_cache_tokens: int | None = None
-    max_model_len: int | None = None
-    engine: EngineSettings = field(default_factory=EngineSettings)
-
-    def load(self, **overrides: Any) -> "InferenceEngine":
-        from ropeway.engine.engine import InferenceEngine
-
-        arguments = asdict(self)
-        arguments |= arguments.pop("engine") | overrides
-        return InferenceEngine.from_pretrained(**arguments)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ServerSettings:
+    """What `ropeway serve` was asked to run, and where it listens."""
+
     language_model: ModelSettings | None = None
     model_names: Sequence[str] = ()
     """What clients call the language model. By default, what it was loaded as."""

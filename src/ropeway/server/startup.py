@@ -68,12 +68,11 @@ def load_services(
     directory = _open_state_directory(settings, resources)
     services, served = [], None
     if model := settings.language_model:
+        from ropeway.engine.engine import InferenceEngine
         from ropeway.server.llm.service import generation_service
 
-        engine = resources.enter_context(
-            model.load(state_dir=settings.state_dir, state_dir_size=settings.state_dir_size)
-        )
-        names = settings.model_names or [model.model]
+        engine = resources.enter_context(InferenceEngine.from_pretrained(**vars(model)))
+        names = settings.model_names or [model.name]
         served = ServedEngine(engine, names, settings.max_sequence_idle_s)
         services.append(
             generation_service(

@@ -2,8 +2,10 @@
 
 import logging
 import math
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +13,9 @@ from numpy.typing import NDArray
 from ropeway.compute.batch import Batch, StepResult
 from ropeway.compute.cache_groups import group_caches
 from ropeway.compute.cpu import _native, calibration
+from ropeway.compute.cpu.device import DEVICE, Device, ThreadPool
 from ropeway.compute.cpu.lowering import lower
+from ropeway.compute.cpu.machine import default_thread_count
 from ropeway.compute.cpu.memory import allocate
 from ropeway.compute.cpu.memory_budget import Reservation
 from ropeway.compute.cpu.weight_cache import CachedWeights
@@ -19,6 +23,7 @@ from ropeway.compute.cpu.weights import PackedWeights, matrix_shapes
 from ropeway.compute.program import Attention, Program
 from ropeway.compute.step_executor import StepExecutor
 from ropeway.core.errors import EngineClosedError, ModelLoadError
+from ropeway.core.priority import Priority
 
 _log = logging.getLogger(__name__)
 
@@ -72,9 +77,16 @@ class CpuProgram:
         calibration.quantize(self.program, self._lowered, self._weights, samples)
         cached.save(self._weights.memory)
 
-    def new_runner(self, pages: NDArray[np.uint8], slots: NDArray[np.uint8]) -> _native.Runner:
-        return _native.Runner(
-            self.cpu, self._lowered, self._kv_format, pages.ravel(), slots.ravel()
+    def runner_factory(
+        self, pages: NDArray[np.uint8], slots: NDArray[np.uint8]
+    ) -> Callable[[_native.Cpu], _native.Runner]:
+        """Makes a runner for any thread pool. It keeps the weights alive, and not their files."""
+        return partial(
+            _native.Runner,
+            program=self._lowered,
+            kv_format=self._kv_format,
+            kv_memory=pages.ravel(),
+            state_memory=slots.ravel(),
         )
 
 
@@ -82,7 +94,17 @@ def _allocate_rows(count: int, row_bytes: int) -> NDArray[np.uint8]:
     return allocate(count * row_bytes).reshape(count, row_bytes)
 
 
+class _Binding(NamedTuple):
+    """The pool that an executor last used, and its runner for that pool."""
+
+    pool: ThreadPool
+    runner: _native.Runner
+    new_runner: Callable[[_native.Cpu], _native.Runner]
+
+
 class CpuExecutor(StepExecutor[ModelT]):
+    """A program with its pools of pages and slots. It borrows threads for each step."""
+
     page_tokens = _native.PAGE_TOKENS
 
     def __init__(
@@ -92,7 +114,11 @@ class CpuExecutor(StepExecutor[ModelT]):
         page_count: int,
         state_slot_count: int = 0,
         reservation: Reservation | None = None,
+        pool: ThreadPool | None = None,
+        lender: Device = DEVICE,
     ) -> None:
+        self._lender = lender
+        self._core_share = program.cpu.thread_count / default_thread_count()
         self._reservation = reservation
         self.model = model
         self.page_count = page_count
@@ -103,22 +129,36 @@ class CpuExecutor(StepExecutor[ModelT]):
         self.slot_memory = _allocate_rows(state_slot_count, program.state_slot_bytes)
         self.attention_break_even_tokens = program.attention_break_even_tokens
         self.short_context_tokens = program.program.short_context_tokens
-        self._runner: _native.Runner | None = program.new_runner(self.page_memory, self.slot_memory)
+        pool = pool or ThreadPool(program.cpu)
+        new_runner = program.runner_factory(self.page_memory, self.slot_memory)
+        self._binding: _Binding | None = _Binding(pool, new_runner(pool.cpu), new_runner)
+
+    def turn(self, priority: Priority) -> AbstractContextManager[None]:
+        return self._lender.turns.take(self._core_share, priority)
 
     def step(self, batch: Batch) -> StepResult:
-        runner = self._runner
-        if runner is None:
+        if self._binding is None:
             raise EngineClosedError("The executor is closed.")
+        pool, runner, new_runner = self._binding
         if not all(
             0 <= slot < self.state_slot_count for pair in batch.slot_copies for slot in pair
         ):
             raise ValueError("state slot out of range")
         for source, destination in batch.slot_copies:
             self.slot_memory[destination] = self.slot_memory[source]
-        return StepResult(*runner.run(batch.segments))
+        is_taken = not pool.in_use.acquire(blocking=False)
+        if is_taken:
+            pool = self._lender.acquire_pool(pool.cpu.instruction_set, pool.cpu.thread_count)
+        try:
+            if is_taken:
+                runner = new_runner(pool.cpu)
+                self._binding = _Binding(pool, runner, new_runner)
+            return StepResult(*runner.run(batch.segments))
+        finally:
+            pool.in_use.release()
 
     def close(self) -> None:
         self.page_memory = self.slot_memory = np.empty((0, 0), np.uint8)
-        self._runner = None  # It holds the last references to the weights, pages and threads.
+        self._binding = None  # It holds the last references to the weights and the pages.
         if self._reservation:
             self._reservation.release()

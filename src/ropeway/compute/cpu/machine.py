@@ -13,6 +13,11 @@ MAX_THREADS = 1024
 
 
 def open_cpu(threads: int | None = None) -> _native.Cpu:
+    """Kernels and threads of the caller's own, for measurements. Models borrow the `Device`'s."""
+    return _native.Cpu(choose_instruction_set(), threads or default_thread_count())
+
+
+def choose_instruction_set() -> str:
     """The best kernels that this processor runs, or those that the environment asks for."""
     supported = _native.instruction_sets()
     chosen = os.environ.get(INSTRUCTION_SET_VARIABLE) or supported[0]
@@ -21,14 +26,12 @@ def open_cpu(threads: int | None = None) -> _native.Cpu:
             f"{INSTRUCTION_SET_VARIABLE} is {chosen!r}, but this processor runs only "
             f"{', '.join(supported)}."
         )
-    if threads is not None and not 1 <= threads <= MAX_THREADS:
-        raise ValueError(f"threads must be from 1 to {MAX_THREADS}, not {threads}.")
-    return _native.Cpu(chosen, threads or min(MAX_THREADS, default_thread_count()))
+    return chosen
 
 
 def default_thread_count(root: Path = Path("/")) -> int:
     """One per physical core that we may run on, and no more than the CPU quota keeps busy."""
-    limits = [_core_count(root)]
+    limits = [_core_count(root), MAX_THREADS]
     for folder in _control_groups(root, "cpu"):
         quota_and_period = _numbers(folder / "cpu.max") or (
             _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")

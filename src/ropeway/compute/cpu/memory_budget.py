@@ -14,10 +14,13 @@ from ropeway.compute.cpu.machine import usable_memory_bytes
 class Reservation:
     """One model's part of a budget. It holds until it is released or collected."""
 
-    byte_count: int = 0
+    firm_bytes: int = 0
+    """The weights, and a pool whose size was asked for. No other model may count on these."""
+    default_bytes: int = 0
+    """Pools that were sized to the memory. Other models keep out of these where they can."""
 
     def release(self) -> None:
-        self.byte_count = 0
+        self.firm_bytes = self.default_bytes = 0
 
 
 class MemoryBudget:
@@ -35,20 +38,23 @@ class MemoryBudget:
         self._lock = Lock()
 
     @property
-    def reserved_bytes(self) -> int:
-        return sum(reservation.byte_count for reservation in self._reservations)
+    def firm_bytes(self) -> int:
+        return sum(reservation.firm_bytes for reservation in self._reservations)
 
     @contextmanager
-    def reserving(self) -> Iterator[tuple[Reservation, int]]:
-        """Yields an empty reservation and the bytes that are free. Fill it in within the block."""
+    def reserving(self) -> Iterator[tuple[Reservation, int, int]]:
+        """Yields an empty reservation, to be filled in within the block, and two counts of bytes:
+        those that are free, and those of them that no other model's default pool may grow into."""
         with self._lock:
-            reserved_bytes, available_bytes = self.reserved_bytes, self._measure()
+            firm_bytes, available_bytes = self.firm_bytes, self._measure()
+            default_bytes = sum(reservation.default_bytes for reservation in self._reservations)
             # What is available has shrunk by an unknown part of what is reserved.
-            if not reserved_bytes or available_bytes > self._capacity_bytes:
+            if not firm_bytes or available_bytes > self._capacity_bytes:
                 self._capacity_bytes = available_bytes
-            unreserved_bytes = min(self._capacity_bytes, self.limit_bytes) - reserved_bytes
+            left_bytes = min(self._capacity_bytes, self.limit_bytes) - firm_bytes
             self._reservations.add(reservation := Reservation())
-            yield reservation, max(0, min(unreserved_bytes, available_bytes))
-
-
-PROCESS_MEMORY = MemoryBudget()
+            yield (
+                reservation,
+                max(0, min(left_bytes, available_bytes)),
+                max(0, min(left_bytes - default_bytes, available_bytes)),
+            )

@@ -19,12 +19,13 @@ def describe(
     arithmetic: Sequence[object],
 ) -> LanguageModel:
     """`arithmetic` has the formats and the kernels: all but the model that decides its bits."""
+    identity = deferred_identity(checkpoint)
     return LanguageModel(
         name,
         tokenizer,
         program.vocab_size,
         max_model_len,
         read_generation_defaults(checkpoint, tokenizer.eos_token_id, program.vocab_size),
-        deferred_fingerprint(checkpoint, program, arithmetic),
-        deferred_identity(checkpoint),
+        deferred_fingerprint(checkpoint, program, arithmetic, identity),
+        identity,
     )

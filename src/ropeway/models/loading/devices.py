@@ -7,21 +7,21 @@ from ropeway.compute.cuda.support import lacking_for
 from ropeway.compute.program import Program
 from ropeway.core.errors import ModelLoadError
 from ropeway.models.checkpoint.folder import Checkpoint
+from ropeway.models.loading.options import LoadOptions
 
 _log = logging.getLogger(__name__)
 
-DEVICES = ("auto", "cpu", "cuda")
 AUTO_TRUSTS_CUDA = False
 """Set it once benchmarks/gpu.py has passed on a real GPU."""
 
 
-def choose_device(
-    device: str, checkpoint: Checkpoint, program: Program, dtype: str, quantize: str | None
-) -> str:
+def choose_device(checkpoint: Checkpoint, program: Program, options: LoadOptions) -> str:
+    """Where the model is to run: cpu or cuda."""
+    device = options.device
     has_extra = find_spec("triton") and find_spec("torch")
     if device == "cpu" or (device == "auto" and not has_extra):
         return "cpu"
-    reason = _lacking(checkpoint, program, quantize)
+    reason = _lacking(checkpoint, program, options.quantize)
     if device == "auto" and not AUTO_TRUSTS_CUDA:
         reason = reason or "the GPU path has not run on real hardware yet. --device cuda tries it"
     if not (reason or has_extra):
@@ -29,7 +29,7 @@ def choose_device(
     if not reason:
         from ropeway.compute.cuda.device import why_unusable
 
-        reason = why_unusable(dtype)
+        reason = why_unusable(options.dtype)
     if not reason:
         return "cuda"
     if device == "cuda":

@@ -2,11 +2,9 @@
 
 import hashlib
 import json
-import logging
-import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -14,17 +12,19 @@ import xxhash
 
 from ropeway.compute.cpu.weight_cache import cache_folder
 from ropeway.compute.program import Program
+from ropeway.core.errors import ModelLoadError
 from ropeway.models.checkpoint.folder import Checkpoint, FileStamp
 from ropeway.models.families.rope import rotations
-
-_log = logging.getLogger(__name__)
 
 _FILE_DIGEST_BYTES = 16
 _READ_BYTES = 1 << 20
 
 
 def deferred_fingerprint(
-    checkpoint: Checkpoint, program: Program, arithmetic: Sequence[object]
+    checkpoint: Checkpoint,
+    program: Program,
+    arithmetic: Sequence[object],
+    identity: Callable[[], bytes],
 ) -> Callable[[], bytes]:
     """Of everything on the model's side that decides the bits of KV pages and state slots.
 
@@ -32,27 +32,32 @@ def deferred_fingerprint(
     """
     decisive = [checkpoint.config.fields, rotations(program), arithmetic, np.__version__]
     settings = json.dumps(decisive, sort_keys=True)
-    return partial(_fingerprint, settings, checkpoint.paths, checkpoint.stamps)
+    return partial(_fingerprint, settings, identity)
 
 
 def deferred_identity(checkpoint: Checkpoint) -> Callable[[], bytes]:
-    """Of the weights' files alone. A stored format: later releases find saved sequences by it."""
-    return partial(_identity, checkpoint.paths, checkpoint.stamps)
+    """Of the weights' files alone. A stored format: later releases find saved sequences by it.
+
+    It is worked out once, so the files may go after that. Before, their loss is a `ModelLoadError`.
+    """
+    return cache(partial(_identity, checkpoint.paths, checkpoint.stamps))
 
 
-def _fingerprint(settings: str, paths: Sequence[Path], stamps: Sequence[FileStamp]) -> bytes:
+def _fingerprint(settings: str, identity: Callable[[], bytes]) -> bytes:
     from importlib.metadata import version
 
     release = f"{version('ropeway')} {settings}"
-    return hashlib.sha256(release.encode() + _identity(paths, stamps)).digest()
+    return hashlib.sha256(release.encode() + identity()).digest()
 
 
 def _identity(paths: Sequence[Path], stamps: Sequence[FileStamp]) -> bytes:
     try:
         return hashlib.sha256(b"".join(map(_file_digest, paths, stamps))).digest()
     except OSError as error:
-        _log.warning("The loaded weights cannot be identified, so no saved state fits: %s", error)
-        return secrets.token_bytes(32)
+        raise ModelLoadError(
+            f"The state directory needs a digest of the weights, which cannot be made: {error}. "
+            "Load the model again once its files are readable and no longer changing."
+        ) from error
 
 
 def _file_digest(path: Path, stamp: FileStamp) -> bytes:

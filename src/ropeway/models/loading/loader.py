@@ -4,19 +4,24 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 from ropeway.compute.cpu import _native
+from ropeway.compute.cpu.device import DEVICE, ThreadPool
 from ropeway.compute.cpu.executor import CpuExecutor, CpuProgram
-from ropeway.compute.cpu.machine import open_cpu
-from ropeway.compute.cpu.memory_budget import PROCESS_MEMORY, MemoryBudget
+from ropeway.compute.cpu.machine import choose_instruction_set, default_thread_count
+from ropeway.compute.cpu.memory_budget import MemoryBudget
+from ropeway.compute.program import Program
 from ropeway.compute.step_executor import StepExecutor
 from ropeway.core.errors import ModelLoadError
 from ropeway.models.checkpoint.folder import Checkpoint
 from ropeway.models.families.registry import record_program
 from ropeway.models.language_model import LanguageModel
 from ropeway.models.loading.description import describe
-from ropeway.models.loading.devices import DEVICES, choose_device
+from ropeway.models.loading.devices import choose_device
 from ropeway.models.loading.opening import open_checkpoint
+from ropeway.models.loading.options import QUANTIZATIONS, LoadOptions
 from ropeway.models.loading.quantization import calibration_samples, load_quantized
 from ropeway.models.loading.sizing import (
     Footprint,
@@ -29,57 +34,85 @@ from ropeway.models.loading.sizing import (
 
 _log = logging.getLogger(__name__)
 
-_DTYPES = ("bfloat16", "float32")
-_QUANTIZATIONS = ("int8", "int4")
-CPU_DRAFT_DTYPE, CPU_DRAFT_QUANTIZATION = "bfloat16", "int4"
+_CPU_DRAFT_DTYPE, _CPU_DRAFT_QUANTIZATION = "bfloat16", "int4"
 
 
 def load_executor(
-    model: str | os.PathLike[str],
-    *,
-    device: str = "auto",
-    dtype: str = "bfloat16",
-    quantize: str | None = None,
-    threads: int | None = None,
-    kv_cache_tokens: int | None = None,
-    max_model_len: int | None = None,
-    draft: str | os.PathLike[str] | None = None,
-    budget: MemoryBudget = PROCESS_MEMORY,
+    model: str | os.PathLike[str], options: LoadOptions | None = None, **changes: Any
 ) -> StepExecutor[LanguageModel]:
-    """`dtype` is the format of the KV cache, and of the weights unless they are quantized.
+    """Loads a model with `options`, of which `changes` replace some. Leaves room for its draft."""
+    options = replace(options or LoadOptions(), **changes)
+    return _load(model, options, is_pool_firm=options.kv_cache_tokens is not None)
 
-    Room is left for `draft`, a model that is to be loaded next with a pool of as many tokens.
-    """
-    if device not in DEVICES:
-        raise ValueError(f"device must be one of {', '.join(DEVICES)}, not {device!r}.")
-    if dtype not in _DTYPES:
-        raise ValueError(f"dtype must be {' or '.join(_DTYPES)}, not {dtype!r}.")
-    if quantize not in (None, *_QUANTIZATIONS):
-        raise ValueError(f"quantize must be {' or '.join(_QUANTIZATIONS)}, not {quantize!r}.")
-    cpu = open_cpu(threads)
-    checkpoint = open_checkpoint(model, quantize)
+
+def load_draft(
+    target: StepExecutor[LanguageModel], options: LoadOptions
+) -> StepExecutor[LanguageModel]:
+    """Loads the draft model of a target that has these options, with a pool of as many tokens."""
+    is_on_cpu = target.device == "cpu"
+    draft_options = LoadOptions(
+        device=target.device,
+        dtype=_CPU_DRAFT_DTYPE if is_on_cpu else options.dtype,
+        quantize=_CPU_DRAFT_QUANTIZATION if is_on_cpu else None,
+        threads=options.threads,
+        kv_cache_tokens=target.page_count // len(target.cache_windows) * target.page_tokens,
+    )
+    return _load(options.speculate, draft_options, is_pool_firm=options.kv_cache_tokens is not None)
+
+
+def _load(
+    model: str | os.PathLike[str], options: LoadOptions, *, is_pool_firm: bool
+) -> StepExecutor[LanguageModel]:
+    instruction_set = choose_instruction_set()
+    checkpoint = open_checkpoint(model, options.quantize)
     program = record_program(checkpoint)
     name = os.fspath(model)
-    if choose_device(device, checkpoint, program, dtype, quantize) == "cuda":
+    if choose_device(checkpoint, program, options) == "cuda":
         from ropeway.models.loading.cuda_loader import load_on_gpu
 
-        pool_share = 0.4 if draft else 0.9
-        sizes = kv_cache_tokens, max_model_len, pool_share
-        return load_on_gpu(name, checkpoint, program, dtype, *sizes)
+        pool_share = 0.4 if options.draft_model else 0.9
+        sizes = options.kv_cache_tokens, options.max_model_len, pool_share
+        return load_on_gpu(name, checkpoint, program, options.dtype, *sizes)
+    pool = DEVICE.acquire_pool(instruction_set, options.threads or default_thread_count())
+    try:
+        return _load_on_cpu(name, checkpoint, program, options, pool, is_pool_firm)
+    finally:
+        pool.in_use.release()
 
+
+def _load_on_cpu(
+    name: str,
+    checkpoint: Checkpoint,
+    program: Program,
+    options: LoadOptions,
+    pool: ThreadPool,
+    is_pool_firm: bool,
+) -> CpuExecutor[LanguageModel]:
+    cpu, dtype, quantize = pool.cpu, options.dtype, options.quantize
     laid_out = CpuProgram(program, cpu, quantize or dtype, dtype)
     footprint = joint = _footprint(laid_out)
-    if draft and not footprint.state_slot_bytes:  # A recurrent model takes no guesses.
-        joint = footprint.with_draft(_draft_footprint(draft, cpu))
-    with budget.reserving() as (reservation, free_bytes):
+    if options.draft_model and not footprint.state_slot_bytes:  # A recurrent one takes no guesses.
+        joint = footprint.with_draft(_draft_footprint(options.draft_model, cpu))
+    with DEVICE.memory.reserving() as (reservation, free_bytes, unclaimed_bytes):
+        claimed_bytes = free_bytes - unclaimed_bytes
         try:
             require_room(footprint, free_bytes, _smaller_formats(checkpoint, laid_out))
             require_room(joint, free_bytes, [("--speculate ngram", footprint.weight_bytes)])
-            page_count, max_model_len = size_pool(joint, free_bytes, kv_cache_tokens, max_model_len)
+            sizes = options.kv_cache_tokens, options.max_model_len
+            page_count, max_model_len = size_pool(
+                joint, free_bytes, *sizes, claimed_bytes=claimed_bytes
+            )
         except MemoryShortageError as error:
-            raise ModelLoadError(f"{error}{_other_claims(budget)}") from None
-        slot_count = count_state_slots(joint, free_bytes)
-        reservation.byte_count = footprint.total_bytes(page_count, slot_count)
+            raise ModelLoadError(f"{error}{_other_claims(DEVICE.memory)}") from None
+        slot_count = count_state_slots(joint, free_bytes, claimed_bytes)
+        total_bytes = footprint.total_bytes(page_count, slot_count)
+        reservation.firm_bytes = footprint.total_bytes(page_count if is_pool_firm else 0, 0)
+        reservation.default_bytes = total_bytes - reservation.firm_bytes
+    if total_bytes > unclaimed_bytes:
+        _log.warning(
+            "The KV pools in this process would not fit if all were full. Give each model a "
+            "kv_cache_tokens to be sure that they do."
+        )
 
     try:
         tokenizer = checkpoint.read_tokenizer()
@@ -104,7 +137,7 @@ def load_executor(
         footprint.describe_pools(page_count, slot_count),
         max_model_len,
     )
-    return CpuExecutor(language_model, laid_out, page_count, slot_count, reservation)
+    return CpuExecutor(language_model, laid_out, page_count, slot_count, reservation, pool)
 
 
 def _footprint(laid_out: CpuProgram) -> Footprint:
@@ -119,14 +152,14 @@ def _footprint(laid_out: CpuProgram) -> Footprint:
 
 
 def _draft_footprint(draft: str | os.PathLike[str], cpu: _native.Cpu) -> Footprint:
-    program = record_program(open_checkpoint(draft, CPU_DRAFT_QUANTIZATION))
-    return _footprint(CpuProgram(program, cpu, CPU_DRAFT_QUANTIZATION, CPU_DRAFT_DTYPE))
+    program = record_program(open_checkpoint(draft, _CPU_DRAFT_QUANTIZATION))
+    return _footprint(CpuProgram(program, cpu, _CPU_DRAFT_QUANTIZATION, _CPU_DRAFT_DTYPE))
 
 
 def _other_claims(budget: MemoryBudget) -> str:
     """Why less is free than the machine has, as sentences to add to an error."""
     claims = ""
-    if reserved_bytes := budget.reserved_bytes:
+    if reserved_bytes := budget.firm_bytes:
         claims += (
             f" Other models in this process have reserved {gigabytes(reserved_bytes)}: close them, "
             "or give them a lower kv_cache_tokens."
@@ -139,7 +172,7 @@ def _other_claims(budget: MemoryBudget) -> str:
 def _smaller_formats(checkpoint: Checkpoint, laid_out: CpuProgram) -> Iterator[tuple[str, int]]:
     flags = {"bfloat16": "--dtype bfloat16"}
     if not checkpoint.block_types:
-        flags |= {name: f"--quantize {name}" for name in _QUANTIZATIONS}
+        flags |= {name: f"--quantize {name}" for name in QUANTIZATIONS}
     for weight_format, flag in flags.items():
         other = CpuProgram(laid_out.program, laid_out.cpu, weight_format, "bfloat16")
         if other.weight_bytes < laid_out.weight_bytes:

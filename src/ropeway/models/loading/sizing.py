@@ -9,6 +9,7 @@ from ropeway.core.errors import ModelLoadError
 _RUNTIME_BYTES = 250_000_000  # Python, the tokenizer and the kernels' working memory.
 _ROOMY_STATE_BYTES = 4 << 30
 _ROOMY_STATE_SLOTS = 1024
+_LEAST_STATE_SLOTS = 16  # A default batch.
 
 
 class MemoryShortageError(ModelLoadError):
@@ -81,12 +82,16 @@ def require_room(model: Footprint, memory_bytes: int, remedies: Iterable[tuple[s
     )
 
 
-def count_state_slots(model: Footprint, memory_bytes: int) -> int:
+def count_state_slots(model: Footprint, memory_bytes: int, claimed_bytes: int = 0) -> int:
     """Slots serve running requests and snapshots, and get up to a quarter of what is spare."""
     if not model.state_slot_bytes:
         return 0
-    budget_bytes = min(_ROOMY_STATE_BYTES, model.spare_bytes(memory_bytes) // 4)
-    return max(1, min(_ROOMY_STATE_SLOTS, budget_bytes // model.state_slot_bytes))
+
+    def slots_in(byte_count: int) -> int:
+        return min(_ROOMY_STATE_BYTES, model.spare_bytes(byte_count) // 4) // model.state_slot_bytes
+
+    least = max(1, min(_LEAST_STATE_SLOTS, slots_in(memory_bytes)))
+    return max(least, min(_ROOMY_STATE_SLOTS, slots_in(memory_bytes - claimed_bytes)))
 
 
 def size_pool(
@@ -95,20 +100,20 @@ def size_pool(
     kv_cache_tokens: int | None,
     max_model_len: int | None,
     default: PoolDefault = _ON_THE_CPU,
+    claimed_bytes: int = 0,
 ) -> tuple[int, int]:
     """The number of pages, and the longest that a request may be.
 
     Tokens are counted as if every cache group kept them, so windows only ever leave pages over.
+    Other models' default pools may grow into `claimed_bytes` of the memory. A default pool takes
+    from those only to hold one context.
     """
-    for name, value in (("kv_cache_tokens", kv_cache_tokens), ("max_model_len", max_model_len)):
-        if value is not None and value < 2:
-            raise ValueError(f"{name} must be at least 2, not {value}.")
     if max_model_len and max_model_len > model.max_positions:
         raise ModelLoadError(
             f"--max-model-len is {max_model_len}, but the model has only {model.max_positions} "
             "positions."
         )
-    state_bytes = count_state_slots(model, memory_bytes) * model.state_slot_bytes
+    state_bytes = count_state_slots(model, memory_bytes, claimed_bytes) * model.state_slot_bytes
     spare_bytes = model.spare_bytes(memory_bytes) - state_bytes
     if not model.cache_group_count:
         return 0, max_model_len or model.max_positions
@@ -123,6 +128,7 @@ def size_pool(
         page_count = pages_for(kv_cache_tokens)
     else:
         roomy = int(min(default.most_bytes / page_bytes, default.most_contexts * context_pages))
+        roomy = min(roomy, int((spare_bytes - claimed_bytes) // page_bytes * default.spare_share))
         page_count = min(max(roomy, context_pages), int(spare_pages * default.spare_share))
         page_count = max(page_count, context_pages if max_model_len else 1)
 
