@@ -24,7 +24,15 @@ if TYPE_CHECKING:
     from ropeway.core.handle import RequestHandle
     from ropeway.core.priority import Priority, PriorityRequest
     from ropeway.core.request import GenerationRequest
-    from ropeway.core.results import Choice, GenerationResult, TokenChunk, TokenLogprob, Usage
+    from ropeway.core.results import (
+        Choice,
+        GenerationResult,
+        Message,
+        TokenChunk,
+        TokenLogprob,
+        ToolCall,
+        Usage,
+    )
     from ropeway.engine.engine import InferenceEngine
     from ropeway.engine.sequence import GenerationSequence
     from ropeway.tensor_models.batcher import SequenceBatcher, SequenceRequest
@@ -43,6 +51,7 @@ __all__ = [
     "GenerationSequence",
     "InferenceEngine",
     "InvalidRequestError",
+    "Message",
     "ModelExecutor",
     "ModelLoadError",
     "ModelSequenceBatching",
@@ -55,6 +64,7 @@ __all__ = [
     "SequenceRequest",
     "TokenChunk",
     "TokenLogprob",
+    "ToolCall",
     "Usage",
 ]
 

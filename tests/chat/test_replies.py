@@ -1,50 +1,79 @@
 """Reading reasoning and tool calls out of a reply, and the grammars that make them valid."""
 
-import itertools
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ropeway import GenerationRequest, InferenceEngine, Message, ToolCall
+from ropeway.chat.formats import call_format_of
 from ropeway.chat.reply_grammar import reply_constraint
 from ropeway.chat.reply_parser import ReplyParser
 from ropeway.core.constraint import Constraint
-from ropeway.core.reply_format import CallFormat, ReplyFormat, Thinking, call_format_of
+from ropeway.core.reply_format import ReplyFormat, Thinking
 from ropeway.text.grammar.matcher import compile_constraint
-from tests.support.chat_models import CALLS, MODELS, TWO_CALLS, WEATHER, chat_tokenizer
+from tests.support.chat_models import (
+    CALLS,
+    MODELS,
+    TOOLS,
+    TWO_CALLS,
+    WEATHER,
+    ChatExecutor,
+    chat_tokenizer,
+)
 
-NAMES = frozenset({"weather", "clock"})
+FUNCTIONS = {"weather": WEATHER, "clock": {"name": "clock"}}
 FORMATS = {
-    "no tools": ReplyFormat(Thinking.NO, CallFormat.HERMES, NAMES),
-    "hermes": ReplyFormat(Thinking.MAYBE, CallFormat.HERMES, NAMES),
-    "always thinks": ReplyFormat(Thinking.BEGUN, CallFormat.HERMES, NAMES),
-    "llama": ReplyFormat(Thinking.NO, CallFormat.LLAMA3, NAMES),
-    "mistral": ReplyFormat(Thinking.NO, CallFormat.MISTRAL, NAMES),
-    "mistral named": ReplyFormat(Thinking.NO, CallFormat.MISTRAL_NAMED, NAMES),
+    "no tools": ReplyFormat(None, "hermes", FUNCTIONS),
+    "hermes": ReplyFormat(Thinking("<think>", "</think>"), "hermes", FUNCTIONS),
+    "always thinks": ReplyFormat(Thinking("<think>", "</think>", True), "hermes", FUNCTIONS),
+    "llama": ReplyFormat(None, "llama3", FUNCTIONS),
+    "mistral": ReplyFormat(None, "mistral", FUNCTIONS),
+    "mistral named": ReplyFormat(None, "mistral_named", FUNCTIONS),
 }
 each_model = pytest.mark.parametrize("model", MODELS)
 
 
 def parse(model, parts):
     parser = ReplyParser(FORMATS[model])
-    pieces = [piece for part in parts for piece in parser.push(part)]
-    pieces += parser.push("", is_last=True)
-    runs = itertools.groupby(pieces, lambda piece: piece.kind)
-    return [(kind, "".join(piece.text for piece in run)) for kind, run in runs]
+    events = [event for part in parts for event in parser.push(part)] + parser.push("", "stop")
+    parsed = []
+    for block in parser.blocks:
+        assert "".join(text or "" for grown, text in events if grown is block) == block.text
+        is_call = block.kind == "call"
+        parsed += [("call", block.tool_name)] * is_call
+        parsed.append(("arguments" if is_call else block.kind, block.text))
+    return parsed
 
 
 @each_model
 def test_the_template_decides_the_format(model):
-    expected = None if model == "no tools" else FORMATS[model].calls
-    assert call_format_of(MODELS[model][0]) is expected
+    expected = None if model == "no tools" else FORMATS[model].call_format
+    assert getattr(call_format_of(MODELS[model][0]), "name", None) == expected
 
 
 @each_model
 def test_parallel_calls(model):
-    expected = [("reasoning", "red")] * (FORMATS[model].thinking is not Thinking.NO)
+    expected = [("reasoning", "red")] * (FORMATS[model].thinking is not None)
     for name, arguments in CALLS:
         expected += [("call", name), ("arguments", arguments)]
     assert parse(model, [TWO_CALLS[model]]) == parse(model, TWO_CALLS[model]) == expected
+
+
+@each_model
+def test_the_library_gives_the_message_beside_the_unchanged_text(model):
+    executor = ChatExecutor(model)
+    executor.say(TWO_CALLS[model])
+    chat = GenerationRequest(messages=[{"role": "user", "content": "hi"}], tools=TOOLS)
+    with InferenceEngine(executor) as engine:
+        requests = [chat, replace(chat, stop="}\\"), "hi"]
+        whole, stopped, plain = engine.generate(requests, progress=False)
+    reasoning = "red" if FORMATS[model].thinking else ""
+    assert whole.message == Message("", reasoning, [ToolCall(*call) for call in CALLS])
+    assert whole.text == TWO_CALLS[model].replace("[TOOL_CALLS]", "").replace("[ARGS]", "")
+    assert stopped.message == Message("", reasoning, [ToolCall("weather", '{"city": "Å')])
+    assert plain.message == Message(whole.text)
 
 
 CLOCK = [("call", "clock"), ("arguments", "{}")]
@@ -98,9 +127,9 @@ def test_the_result_never_depends_on_where_the_reply_is_cut(model, length, fragm
 def grammar(model, *, strict=False, must_call=False, answer=None):
     """Returns a test for whether a reply fits."""
     tokenizer = chat_tokenizer(model)
-    functions = [WEATHER | {"strict": strict}, {"name": "clock"}]
+    reply = replace(FORMATS[model], functions=FUNCTIONS | {"weather": WEATHER | {"strict": strict}})
     constraint = reply_constraint(
-        FORMATS[model], tokenizer.added_token_ids, functions, must_call=must_call, answer=answer
+        reply, tokenizer.added_token_ids, must_call=must_call, answer=answer
     )
     start = compile_constraint(constraint, tokenizer, 400, [2]).start
 

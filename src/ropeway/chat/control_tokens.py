@@ -7,26 +7,18 @@ and only a stamped token becomes its id.
 
 import functools
 import re
-import secrets
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from tokenizers import AddedToken, Tokenizer
 
-from ropeway.core.reply_format import THINK_END, THINK_START, CallFormat
+from ropeway.chat.formats import FORMATS, THOUGHT_MARKERS
+from ropeway.chat.stamp import STAMP
 
-_YI_SYLLABLES = range(0xA000, 0xA48C)
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_THOUGHT_MARKERS = (THINK_START, THINK_END)
-_CALL_MARKERS = tuple(marker for form in CallFormat for marker in form.value if len(marker) > 1)
-_RESULT_MARKERS = ("<tool_response>", "</tool_response>")
+_THOUGHT_MARKERS = {marker for pair in THOUGHT_MARKERS for marker in pair}
+_CALL_MARKERS = {marker for form in FORMATS.values() for marker in form.markers}
+_RESULT_MARKERS = {marker for form in FORMATS.values() for marker in form.result_markers}
 _BRACKETED = re.compile(r"[<\[].+[>\]]")
-
-
-STAMP = "".join(chr(secrets.choice(_YI_SYLLABLES)) for _ in range(8))
-"""Goes before a token that the template, or Ropeway, writes.
-
-80 random bits, in letters that no change of case, normalization or `repr` alters.
-"""
 _OF_ROLE = "\ua48c"
 _ROLE_STAMP = STAMP + _OF_ROLE
 
@@ -66,7 +58,7 @@ class ControlTokens:
         }
         self._in_literal = re.compile(f"({whole})|{_any_of(role_openings.values())}")
         self._in_reply = re.compile(
-            _any_of(written.intersection({*_THOUGHT_MARKERS, *set(_CALL_MARKERS) - special}))
+            _any_of(written.intersection(_THOUGHT_MARKERS | (_CALL_MARKERS - special)))
         )
         self._in_prompt = re.compile(
             f"{STAMP}(?:(?={whole})|{_OF_ROLE}(?={_any_of(role_openings)}))({_any_of(self._ids)})"

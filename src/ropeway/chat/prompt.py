@@ -5,16 +5,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ropeway.chat.conversation import Conversation, Json, plain_messages
-from ropeway.chat.tool_prompt import fit_tools
+from ropeway.chat.formats import FALLBACK, call_format_of, fit_tools, thinking_after
 from ropeway.core.errors import InvalidRequestError
-from ropeway.core.reply_format import (
-    THINK_END,
-    CallFormat,
-    ReplyFormat,
-    Thinking,
-    call_format_of,
-    thinking_after,
-)
+from ropeway.core.reply_format import ReplyFormat
 from ropeway.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -53,17 +46,18 @@ class ChatEncoder:
         prompt_end = plain[-1]["content"] if is_continued else opening
         thinking = thinking_after(self._source, prompt_end, is_continued=is_continued)
         is_unwanted = arguments.get("enable_thinking") is False and not is_continued
-        if thinking is Thinking.BEGUN and is_unwanted and not chat.is_verbatim:
+        if thinking and thinking.is_begun and is_unwanted and not chat.is_verbatim:
             # The template has no switch, so the model is shown a thought that is over.
-            token_ids += self._tokenizer.encode(f"\n{THINK_END}\n\n", add_special_tokens=False)
-            thinking = Thinking.NO
+            token_ids += self._tokenizer.encode(f"\n{thinking.end}\n\n", add_special_tokens=False)
+            thinking = None
         choice = chat.tool_choice
         # Made to call in a format that it never learned, a model may not know when to stop.
         can_stop = self._call_format is not None or choice.mode != "required"
+        call_format = self._call_format or FALLBACK
         return token_ids, ReplyFormat(
             thinking,
-            (self._call_format or CallFormat.HERMES) if functions else None,
-            frozenset(function["name"] for function in functions),
+            call_format.name if functions or call_format.frames_text else None,
+            {function["name"]: function for function in functions},
             can_stop if choice.parallel is None else choice.parallel,
         )
 

@@ -13,8 +13,9 @@ import jinja2.parser
 import jinja2.sandbox
 import tokenizers
 
-from ropeway.chat.control_tokens import STAMP, ControlTokens, unstamped
-from ropeway.chat.tool_prompt import fit_tools
+from ropeway.chat.control_tokens import ControlTokens, unstamped
+from ropeway.chat.formats import fit_tools
+from ropeway.chat.stamp import STAMP
 from ropeway.core.errors import InvalidRequestError
 
 _Message = dict[str, Any]

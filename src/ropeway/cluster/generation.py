@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import partial
 
+from ropeway.chat.reply_parser import parse_message
 from ropeway.cluster.fleet import MAX_ATTEMPTS, Fleet, Member
 from ropeway.cluster.messages import Generate, Progress
 from ropeway.core.constraint import Constraint
 from ropeway.core.errors import EngineClosedError
-from ropeway.core.request import GenerationRequest
+from ropeway.core.request import PreparedRequest
 from ropeway.core.results import Choice, GenerationResult, TokenChunk, TokenLogprob, Usage
 
 logger = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ class Generation:
     def __init__(
         self,
         fleet: Fleet,
-        request: GenerationRequest,
+        request: PreparedRequest,
         request_id: str,
         on_progress: Callable[[Progress], None],
     ) -> None:
@@ -96,10 +97,12 @@ class Generation:
             assert chunks[-1].finish_reason
             ending = self._results.get(index)
             logprobs = [logprob for chunk in chunks for logprob in chunk.logprobs or ()]
+            text = "".join(chunk.text for chunk in chunks)
             choices.append(
                 Choice(
                     index=index,
-                    text="".join(chunk.text for chunk in chunks),
+                    text=text,
+                    message=parse_message(self._request.reply_format, text),
                     token_ids=self._token_ids(index),
                     finish_reason=chunks[-1].finish_reason,
                     logprobs=None if self._request.logprobs is None else logprobs,
@@ -118,7 +121,7 @@ class Generation:
         )
 
 
-def _portable(request: GenerationRequest) -> GenerationRequest:
+def _portable(request: PreparedRequest) -> PreparedRequest:
     """A compiled grammar can't be pickled, so the replica compiles it again."""
     if request.constraint is None:
         return request

@@ -1,7 +1,7 @@
 """What a generation request gives back."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
@@ -52,12 +52,29 @@ class Usage:
         return self.prompt_tokens + self.completion_tokens
 
 
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    name: str
+    arguments: str
+    """JSON as the model wrote it, so it may be broken or cut short."""
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """A reply without its markers. After a plain prompt, `content` is all of the text."""
+
+    content: str
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Choice:
     """One of a request's `n` answers: its chunks, joined."""
 
     index: int
     text: str
+    message: Message
     token_ids: list[int]
     """Every generated token, including one that stopped the answer."""
     finish_reason: FinishReason
@@ -68,7 +85,7 @@ class Choice:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GenerationResult:
-    """How a request ended. `text`, `token_ids`, `finish_reason` and `logprobs` are choice 0's."""
+    """How a request ended. Its properties are those of choice 0."""
 
     request_id: str
     choices: list[Choice]
@@ -78,6 +95,10 @@ class GenerationResult:
     @property
     def text(self) -> str:
         return self.choices[0].text
+
+    @property
+    def message(self) -> Message:
+        return self.choices[0].message
 
     @property
     def token_ids(self) -> list[int]:

@@ -4,19 +4,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from ropeway.chat.reply_parser import hides_markers, parse_message
+from ropeway.chat.reply_text import ReplyText
 from ropeway.compute.batch import Sampling
 from ropeway.core.request import GenerationRequest, PreparedRequest
 from ropeway.core.results import (
     Choice,
     FinishReason,
     GenerationResult,
+    Message,
     TokenChunk,
     TokenLogprob,
     Usage,
 )
 from ropeway.core.sampling import SAMPLING_FIELDS
 from ropeway.models.language_model import LanguageModel
-from ropeway.text.detokenizer import OutputText
 from ropeway.text.stop_strings import StopStrings
 
 if TYPE_CHECKING:
@@ -57,14 +59,19 @@ class Transcript:
 
     def _as_choice(self, index: int) -> Choice:
         assert self._finish_reason
+        text = "".join(self._texts)
         return Choice(
             index=index,
-            text="".join(self._texts),
+            text=text,
+            message=self._message(text),
             token_ids=self.token_ids[self.prompt_length :],
             finish_reason=self._finish_reason,
             logprobs=self._logprobs,
             stop_string=self._stop_string,
         )
+
+    def _message(self, text: str) -> Message:
+        return Message(text)
 
 
 class TokenTranscript(Transcript):
@@ -85,13 +92,7 @@ class TokenTranscript(Transcript):
         self.grammar = _grammar_cursor(request) if request.constraint else None
         if request.prompt_logprobs is not None:
             self.prompt_logprobs = [None]
-        self._output_text = OutputText(
-            model.tokenizer,
-            self.token_ids,
-            request.stop_strings,
-            keep_special_tokens=not request.skip_special_tokens,
-            thinking=request.reply_format.thinking,
-        )
+        self._output_text = self._new_text(keep_special_tokens=not request.skip_special_tokens)
 
     def fork(self) -> "TokenTranscript":
         """The request's next choice. The prompt must be scored already."""
@@ -143,6 +144,27 @@ class TokenTranscript(Transcript):
             chunk.finish_reason = self._finish_reason = "stop" if has_stopped else "length"
         self._texts.append(chunk.text)
         return chunk
+
+    def _new_text(self, *, keep_special_tokens: bool) -> ReplyText:
+        return ReplyText(
+            self._model.tokenizer,
+            self.request.prompt_token_ids or (),
+            self.request.stop_strings,
+            keep_special_tokens=keep_special_tokens,
+            thinking=self.request.reply_format.thinking,
+        )
+
+    def _message(self, text: str) -> Message:
+        request, tokenizer = self.request, self._model.tokenizer
+        if request.skip_special_tokens and hides_markers(request.reply_format, tokenizer):
+            marked = self._new_text(keep_special_tokens=True)
+            text = "".join(
+                marked.push(token_id, may_stop=count > request.min_tokens)
+                for count, token_id in enumerate(self.token_ids[self.prompt_length :], start=1)
+                if token_id not in self.stop_ids
+            )
+            text += marked.finish()
+        return parse_message(request.reply_format, text)
 
 
 class TextTranscript(Transcript):

@@ -7,6 +7,7 @@ from dataclasses import fields, replace
 from ropeway.chat.conversation import Conversation
 from ropeway.chat.prompt import ChatEncoder
 from ropeway.chat.reply_grammar import reply_constraint
+from ropeway.chat.reply_parser import hides_markers
 from ropeway.core.constraint import Constraint
 from ropeway.core.errors import ContextLengthError, InvalidRequestError
 from ropeway.core.reply_format import ReplyFormat
@@ -53,7 +54,7 @@ class RequestPipeline:
 
     def _prepare_chat(self, request: GenerationRequest, chat: Conversation) -> PreparedRequest:
         token_ids, reply_format = self.chat.encode(chat, self.model.max_model_len)
-        if reply_format.markers and not chat.is_verbatim:
+        if not (reply_format.is_plain_text or chat.is_verbatim):
             request = self._fit_to_reply(request, chat, reply_format)
         return self._resolve(request, "messages", token_ids, reply_format)
 
@@ -62,21 +63,18 @@ class RequestPipeline:
     ) -> GenerationRequest:
         """Makes room for thoughts and calls in the grammar, and for their markers in the text."""
         tokenizer = self.model.tokenizer
-        added_ids = tokenizer.added_token_ids
         if request.constraint:
             self._compile(request.constraint)  # It must stand alone before it is built into more.
         constraint = reply_constraint(
             reply_format,
-            added_ids,
-            chat.offered_functions(),
+            tokenizer.added_token_ids,
             must_call=chat.tool_choice.mode == "required",
             answer=request.constraint,
         )
         if constraint:
             request = replace(request, constraint=constraint)
             request.validate_options()
-        marker_ids = [added_ids[marker] for marker in reply_format.markers if marker in added_ids]
-        if not all(map(tokenizer.visible_bytes, marker_ids)):
+        if hides_markers(reply_format, tokenizer):
             request = replace(request, skip_special_tokens=False)
         return request
 

@@ -8,12 +8,13 @@ import orjson
 import pydantic_core
 
 from ropeway.chat.conversation import Json
+from ropeway.chat.formats.reader import Block
 from ropeway.core.errors import RopewayError
 from ropeway.core.request import PreparedRequest
 from ropeway.core.results import GenerationResult
 from ropeway.server.http.json_io import check_nesting
 from ropeway.server.llm.anthropic.errors import error_body
-from ropeway.server.llm.reply import Block, BlockWriter, named_event
+from ropeway.server.llm.block_writer import BlockWriter, named_event
 from ropeway.server.llm.served_model import ServedModel
 
 

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from ropeway.chat.conversation import Conversation, Json
-from ropeway.core.reply_format import Thinking
+from ropeway.chat.formats.reader import Block
+from ropeway.chat.reply_parser import ReplyParser
 from ropeway.core.request import MAX_TOP_LOGPROBS, PreparedRequest
 from ropeway.core.results import GenerationResult, TokenChunk
 from ropeway.server.access import Caller
@@ -23,7 +24,6 @@ from ropeway.server.llm.openai.bodies import (
 )
 from ropeway.server.llm.openai.logprobs import chat_logprobs, prompt_logprobs
 from ropeway.server.llm.openai.writers import ChoicesWriter
-from ropeway.server.llm.reply import Block, Reply, count_reasoning_tokens
 from ropeway.server.llm.served_model import ServedModel, fields_named
 from ropeway.server.llm.unsupported import refuse_unsupported, skip_tool
 from ropeway.text.tokenizer import Tokenizer
@@ -116,12 +116,12 @@ class ChatWriter(ChoicesWriter):
         self, body: ChatBody, model_name: str, tokenizer: Tokenizer, request: PreparedRequest
     ) -> None:
         reply_format = request.reply_format
-        is_plain_text = not (body.logprobs or reply_format.markers)
+        is_plain_text = reply_format.is_plain_text and not body.logprobs
         super().__init__(body, request, model_name, is_plain_text=is_plain_text)
         self._body = body
         self._tokenizer = tokenizer
         self._reply_format = reply_format
-        self._replies: dict[int, Reply] = {}
+        self._replies: dict[int, ReplyParser] = {}
 
     def whole(self, results: Sequence[GenerationResult]) -> Json:
         answer = super().whole(results)
@@ -136,10 +136,10 @@ class ChatWriter(ChoicesWriter):
     def _streamed_fields(self, chunk: TokenChunk) -> list[Json]:
         choices: list[Json] = []
         if (reply := self._replies.get(chunk.index)) is None:
-            reply = self._replies[chunk.index] = Reply(self._reply_format)
-            content = None if self._reply_format.calls else ""
+            reply = self._replies[chunk.index] = ReplyParser(self._reply_format)
+            content = None if self._reply_format.functions else ""
             choices.append({"delta": {"role": "assistant", "content": content}})
-        events = reply.read(chunk.text, chunk.finish_reason)
+        events = reply.push(chunk.text, chunk.finish_reason)
         deltas = [delta for block, text in events if (delta := _delta(reply, block, text))]
         choices += ({"delta": delta} for delta in deltas)
         if chunk.logprobs:
@@ -151,9 +151,9 @@ class ChatWriter(ChoicesWriter):
         return choices
 
     def _whole_fields(self, chunk: TokenChunk) -> Json:
-        reply = self._replies[chunk.index] = Reply(self._reply_format)
-        reply.read(chunk.text, chunk.finish_reason)
-        content = None if self._reply_format.calls else ""
+        reply = self._replies[chunk.index] = ReplyParser(self._reply_format)
+        reply.push(chunk.text, chunk.finish_reason)
+        content = None if self._reply_format.functions else ""
         message: Json = {"role": "assistant", "content": content, "refusal": None}
         for block in reply.blocks:
             if key := _KEY_OF_KIND.get(block.kind):
@@ -167,16 +167,16 @@ class ChatWriter(ChoicesWriter):
 
     def _usage(self, results: Sequence[GenerationResult]) -> Json:
         usage = super()._usage(results)
-        if self._reply_format.thinking is not Thinking.NO:
+        if self._reply_format.thinking:
             count = sum(
-                count_reasoning_tokens(self._tokenizer, self._replies[c.index], c.token_ids)
+                self._replies[c.index].count_reasoning_tokens(self._tokenizer, c.token_ids)
                 for c in results[0].choices
             )
             usage["completion_tokens_details"] = {"reasoning_tokens": count}
         return usage
 
 
-def _delta(reply: Reply, block: Block, text: str | None) -> Json | None:
+def _delta(reply: ReplyParser, block: Block, text: str | None) -> Json | None:
     if key := _KEY_OF_KIND.get(block.kind):
         return {key: text} if text else None
     index = sum(earlier.kind == "call" for earlier in reply.blocks[: block.index])

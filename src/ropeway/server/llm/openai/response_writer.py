@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ropeway.chat.conversation import Json
+from ropeway.chat.formats.reader import Block
 from ropeway.core.errors import BackpressureError, RopewayError
 from ropeway.core.reply_format import ReplyFormat
 from ropeway.core.results import GenerationResult
-from ropeway.server.llm.reply import Block, BlockWriter, count_reasoning_tokens, named_event
+from ropeway.server.llm.block_writer import BlockWriter, named_event
 from ropeway.text.tokenizer import Tokenizer
 
 _ID_PREFIX = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
@@ -92,7 +93,7 @@ class ResponseWriter(BlockWriter):
 
     def _finished(self, result: GenerationResult) -> Json:
         usage, is_cut = result.usage, self._reply.ending == "length"
-        reasoning_tokens = count_reasoning_tokens(self._tokenizer, self._reply, result.token_ids)
+        reasoning_tokens = self._reply.count_reasoning_tokens(self._tokenizer, result.token_ids)
         response = self._in_progress | {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ropeway.chat.reply_parser import ReplyParser
+from ropeway.chat.reply_parser import parse_message
+from ropeway.chat.reply_text import ReplyText
 from ropeway.core.reply_format import ReplyFormat, Thinking
-from ropeway.text.detokenizer import OutputText
 from ropeway.text.stop_strings import StopStrings
 from ropeway.text.tokenizer import Tokenizer
 from tests.support.tokenizers import (
@@ -15,10 +15,11 @@ from tests.support.tokenizers import (
 
 BYTE_LEVEL = byte_level_tokenizer()
 SENTENCEPIECE = sentencepiece_tokenizer()
+MAY_THINK, THINKS = (Thinking("<think>", "</think>", is_begun) for is_begun in (False, True))
 
 
 def deltas(tokenizer, token_ids, prompt=(), stop=(), **options):
-    output = OutputText(tokenizer, prompt, stop, **options)
+    output = ReplyText(tokenizer, prompt, stop, **options)
     return [*map(output.push, token_ids), output.finish()]
 
 
@@ -50,7 +51,7 @@ def test_special_and_padding_ids_give_no_text():
     [("wo thr", "one t", True), ("four five", "one two three four", False), ("one", "", True)],
 )
 def test_stop_strings_over_tokens(stop, text, stopped):
-    output = OutputText(BYTE_LEVEL, [], [stop])
+    output = ReplyText(BYTE_LEVEL, [], [stop])
     shown = "".join(map(output.push, BYTE_LEVEL.encode("one two three four"))) + output.finish()
     assert (shown, output.stop_string) == (text, stop if stopped else None)
 
@@ -99,19 +100,19 @@ def test_stops_in_a_thought_whose_markers_are_not_shown(stop, text):
     backend.add_special_tokens(["<think>", "</think>"])
     tokenizer = Tokenizer(backend)
     token_ids = tokenizer.encode("<think><|im_start|>red</think>one red")
-    assert "".join(deltas(tokenizer, token_ids, stop=[stop], thinking=Thinking.MAYBE)) == text
+    assert "".join(deltas(tokenizer, token_ids, stop=[stop], thinking=MAY_THINK)) == text
 
 
 @settings(derandomize=True, max_examples=300)
 @given(
     st.lists(st.sampled_from(["<think>", "</think>", "<", "\n", "red", " "])).map("".join),
     st.sampled_from(["red", "\n", "<", ">\n"]),
-    st.sampled_from(Thinking),
+    st.sampled_from([None, MAY_THINK, THINKS]),
 )
 def test_stops_cut_just_what_the_parser_calls_the_answer(reply, stop, thinking):
     def parsed(text):
-        pieces = ReplyParser(ReplyFormat(thinking)).push(text, is_last=True)
-        return ["".join(p.text for p in pieces if p.kind == kind) for kind in ("reasoning", "text")]
+        message = parse_message(ReplyFormat(thinking), text)
+        return [message.reasoning, message.content]
 
     reasoning, answer = parsed(reply)
     shown = deltas(BYTE_LEVEL, BYTE_LEVEL.encode(reply), stop=[stop], thinking=thinking)

@@ -1,0 +1,60 @@
+"""The pieces from which a format builds its Lark grammar."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+
+class Grammar:
+    """A grammar's rules so far. Its methods return expressions that refer to them."""
+
+    def __init__(self, added_token_ids: Mapping[str, int]) -> None:
+        self._added_token_ids = added_token_ids
+        self.rules: list[str] = []
+
+    def define(self, stem: str, expression: str, options: str = "") -> str:
+        """Adds a rule, or a terminal if `stem` is in capitals, and returns its name."""
+        name = f"{stem}_{len(self.rules)}"
+        self.rules.append(f"{name}{options}: {expression}")
+        return name
+
+    def marker(self, text: str) -> str:
+        token_id = self._added_token_ids.get(text)
+        return literal(text) if token_id is None else f"<[{token_id}]>"
+
+    def text_through(self, marker: str) -> str:
+        if marker in self._added_token_ids:
+            return f"{self.text_without(marker)}? {self.marker(marker)}"
+        return self.define("through", f"/(?s:.*){_escape(marker)}/", "[lazy]")
+
+    def text_without(self, marker: str) -> str:
+        return self.define("TEXT", f"/(?s:.+)/ & ~/(?s:.*){_escape(marker)}(?s:.*)/")
+
+    def json(self, schema: Mapping[str, Any]) -> str:
+        from ropeway.text.grammar.json_schema import JSON_STYLE
+
+        # The options come first, by which `compile_constraint` knows to translate the rule.
+        options = {"x-guidance": JSON_STYLE | schema.get("x-guidance", {})}
+        return self.define("json", f"%json {literal({**options, **schema, **options})}")
+
+    def json_arguments(self, function: Mapping[str, Any]) -> str:
+        """A call's arguments. It has no unlisted one, unless the schema says that it may."""
+        schema = {**(function.get("parameters") or {"properties": {}}), "type": "object"}
+        is_composed = schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
+        if schema.get("properties") == {} and not is_composed:
+            schema.setdefault("additionalProperties", False)
+        # Agents' tools use every keyword there is, and only `strict` promises that all are kept.
+        return self.json(schema | {"x-guidance": {"lenient": not function.get("strict")}})
+
+
+def literal(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def series(item: str, separator: str, *, may_repeat: bool) -> str:
+    return f"{item} ({separator} {item})*" if may_repeat else item
+
+
+def _escape(marker: str) -> str:
+    return re.escape(marker).replace("/", r"\/")
