@@ -17,13 +17,13 @@ import pytest
 from onnx import TensorProto, helper
 
 from ropeway.core.errors import EngineClosedError
+from ropeway.core.sequence import UnknownSequenceError
 from ropeway.server.access import ANYONE, ApiKeys
-from ropeway.server.triton.callers import submit_as
+from ropeway.server.triton.common.access import submit_as
 from ropeway.serving.response_store import ResponseStore
 from ropeway.storage import files
 from ropeway.storage.directory import StateDirectory
 from ropeway.storage.errors import StorageError
-from ropeway.tensor_models.errors import UnknownSequenceError
 from ropeway.tensor_models.repository import Repository
 from ropeway.tensor_models.request import Request
 from ropeway.tensor_models.settings import RepositorySettings
@@ -131,8 +131,8 @@ class World:
         except StorageError:
             assert self.disk.is_flaky
             self.seen["read errors"] += 1
-            await self.repository.find("sum").shelf.settle()
-            if self.repository.find("sum").shelf.write_error:  # It could not be put back.
+            await self.repository.find("sum").store.settle()
+            if self.repository.find("sum").store.write_error:  # It could not be put back.
                 self.live.add(name)
         except EngineClosedError:
             self.seen["requests cut off"] += 1

@@ -67,7 +67,7 @@ class Rig:
 
     def unpark(self, sequence_id):
         if sequence_id in self.parked:
-            self.scheduler.resume(sequence_id, self.parked.pop(sequence_id), self.now)
+            self.scheduler.sequences.resume(sequence_id, self.parked.pop(sequence_id), self.now)
 
     def cancel(self, request):
         request.cancelled = True

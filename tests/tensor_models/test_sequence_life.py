@@ -44,7 +44,7 @@ def test_a_sequence_is_idle_only_with_nothing_queued_or_running():
     assert_gone(rig, 1)
     rig.step(0.99)
     rig.send(2)  # Its long wait in the backlog did not count.
-    assert rig.scheduler.expired_count == 1
+    assert rig.scheduler.sequences.expired_count == 1
 
 
 def test_the_earliest_timeout_rejects_a_backlogged_sequence_whole():

@@ -60,7 +60,7 @@ class Simulation:
             action()
             self.plan()
         while self.holds:
-            self.scheduler.release(self.holds.pop(), self.rig.now)
+            self.scheduler.sequences.release(self.holds.pop(), self.rig.now)
         for _ in range(10_000):
             self.restart()
             self.finish()
@@ -71,7 +71,7 @@ class Simulation:
                 self.rig.now = max(self.rig.now, deadline)
         assert not self.open
         assert (self.scheduler.slots.in_use, len(self.scheduler.backlog)) == (0, 0)
-        assert self.scheduler.live_count == 0
+        assert not self.scheduler.sequences.live
         assert self.parks or not any(self.in_process), "the model was not told of a sequence's end"
 
     def send(self):
@@ -102,11 +102,11 @@ class Simulation:
         if self.holds:
             sequence_id = self.holds.pop()
             self.rig.unpark(sequence_id)
-            self.scheduler.abandon(sequence_id, self.rig.now)
-            self.scheduler.release(sequence_id, self.rig.now)
+            self.scheduler.sequences.abandon(sequence_id)
+            self.scheduler.sequences.release(sequence_id, self.rig.now)
         else:
             self.holds.append(self.random.randint(1, 16))
-            self.scheduler.hold(self.holds[0])
+            self.scheduler.sequences.hold(self.holds[0])
 
     def wait(self):
         self.rig.now += self.random.expovariate(5)
@@ -183,12 +183,14 @@ class Simulation:
 
     def audit_slots(self):
         scheduler = self.scheduler
-        held = [s.slot * self.instances + s.instance for s in scheduler._live if s.slot >= 0]
+        held = [
+            s.slot * self.instances + s.instance for s in scheduler.sequences.live if s.slot >= 0
+        ]
         assert sorted(held + scheduler.slots._freed) == list(range(scheduler.slots._first_fresh))
         assert len(held) == scheduler.slots.in_use <= scheduler.slots.count
         assert not scheduler.backlog or len(held) == scheduler.slots.count
         if self.parks:
-            assert all(s.queue or s.running for s in scheduler._live if s.slot >= 0)
+            assert all(s.queue or s.running for s in scheduler.sequences.live if s.slot >= 0)
         else:
             assert len(scheduler.backlog) <= 3
 

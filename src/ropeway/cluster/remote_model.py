@@ -11,9 +11,9 @@ from ropeway.cluster.fleet import MAX_ATTEMPTS, Fleet, Member, ReplicaLostError
 from ropeway.cluster.messages import Abandon, Infer, Inferred, Listing, ModelState
 from ropeway.cluster.placement import remember
 from ropeway.core.errors import EngineClosedError, RopewayError
-from ropeway.tensor_models.errors import UnknownSequenceError
+from ropeway.core.sequence import SequenceId, UnknownSequenceError
 from ropeway.tensor_models.model import Model
-from ropeway.tensor_models.request import Request, Response, SequenceId
+from ropeway.tensor_models.request import Request, Response
 from ropeway.tensor_models.scheduling.scheduler import cancelled_error
 from ropeway.tensor_models.signature import Signature
 from ropeway.tensor_models.tensors import Tensors

@@ -22,12 +22,13 @@ from ropeway.core.errors import (
 from ropeway.core.fork import ForkGuard
 from ropeway.core.handle import RequestHandle
 from ropeway.core.priority import Priority
+from ropeway.core.sequence import SequenceId
 from ropeway.tensor_models.config.checks import check_config
 from ropeway.tensor_models.config.messages import Message, ModelConfig
 from ropeway.tensor_models.config.reading import fill_defaults
-from ropeway.tensor_models.request import WIRE_PRIORITIES, Request, Response, SequenceId
+from ropeway.tensor_models.request import WIRE_PRIORITIES, Request, Response
 from ropeway.tensor_models.runtimes.thread_instance import ThreadInstance
-from ropeway.tensor_models.scheduled_model import ScheduledModel
+from ropeway.tensor_models.scheduling.model import ScheduledModel
 from ropeway.tensor_models.scheduling.sequence_scheduler import SequenceScheduler
 from ropeway.tensor_models.signature import OpenSignature
 from ropeway.tensor_models.tensors import Array, Tensors, from_array, to_array

@@ -21,18 +21,6 @@ class UnsupportedRequestError(InvalidRequestError):
     """The request is well formed, but asks for something that is not on offer."""
 
 
-class UnknownSequenceError(InvalidRequestError):
-    """The request continues a sequence that never started, has ended or has expired."""
-
-    def __init__(self, sequence_id: int | str, model_name: str) -> None:
-        super().__init__(
-            f"inference request for sequence {sequence_id} to model '{model_name}' must specify "
-            "the START flag on the first request of the sequence",
-            "sequence_start",
-        )
-        self.model_name = model_name
-
-
 class MissingSequenceIdError(InvalidRequestError):
     def __init__(self, model_name: str) -> None:
         super().__init__(

@@ -17,14 +17,15 @@ from ropeway.tensor_models.config.messages import (
     as_json,
 )
 from ropeway.tensor_models.config.reading import CONFIG_FILE, fill_defaults
-from ropeway.tensor_models.ensemble import Ensemble
+from ropeway.tensor_models.ensembles.model import Ensemble
 from ropeway.tensor_models.model import Model
+from ropeway.tensor_models.persistence.store import SequenceStore
 from ropeway.tensor_models.runtimes import onnx_session
 from ropeway.tensor_models.runtimes.onnx_runner import OnnxRunner
 from ropeway.tensor_models.runtimes.python.instance import PythonInstance
 from ropeway.tensor_models.runtimes.python.process import ModelProcess
 from ropeway.tensor_models.runtimes.thread_instance import ThreadInstance
-from ropeway.tensor_models.scheduled_model import ScheduledModel
+from ropeway.tensor_models.scheduling.model import ScheduledModel
 from ropeway.tensor_models.scheduling.scheduler import Scheduler
 from ropeway.tensor_models.scheduling.sequence_scheduler import SequenceScheduler
 from ropeway.tensor_models.scheduling.stateless_scheduler import StatelessScheduler
@@ -38,7 +39,9 @@ class Loader:
     max_backlog: int
     aging_s: float
 
-    async def load(self, config: Message, folder: Path, version: int) -> Model:
+    async def load(
+        self, config: Message, folder: Path, version: int, store: SequenceStore | None
+    ) -> Model:
         """Completes `config` in place, and keeps it."""
         if config.platform == "ensemble":
             _settle(config)
@@ -47,10 +50,12 @@ class Loader:
         if not file.exists():
             raise ConfigError("default_model_filename", f"{file} does not exist")
         if config.backend == "python":
-            return await self._load_python(config, folder, version, file)
-        return await self._load_onnx(config, folder, version, file)
+            return await self._load_python(config, folder, version, file, store)
+        return await self._load_onnx(config, folder, version, file, store)
 
-    async def _load_onnx(self, config: Message, folder: Path, version: int, file: Path) -> Model:
+    async def _load_onnx(
+        self, config: Message, folder: Path, version: int, file: Path, store: SequenceStore | None
+    ) -> Model:
         for warning in onnx_session.unknown_parameters(config):
             logger.warning("%s: %s", folder / CONFIG_FILE, warning)
         session = await asyncio.to_thread(onnx_session.open_session, file, config)
@@ -62,9 +67,11 @@ class Loader:
         runner = OnnxRunner(config, session)
         scheduler = self._scheduler(config, folder)
         instances = [ThreadInstance(runner) for _ in _instances(config)]
-        return ScheduledModel(config, version, scheduler, instances)
+        return ScheduledModel(config, version, scheduler, instances, store)
 
-    async def _load_python(self, config: Message, folder: Path, version: int, file: Path) -> Model:
+    async def _load_python(
+        self, config: Message, folder: Path, version: int, file: Path, store: SequenceStore | None
+    ) -> Model:
         first = await ModelProcess.start(file)
         try:
             await _complete_from_python(config, first)
@@ -92,7 +99,7 @@ class Loader:
             if isinstance(outcome, BaseException):
                 await asyncio.gather(*(instance.close() for instance in instances))
                 raise outcome
-        return ScheduledModel(config, version, scheduler, instances)
+        return ScheduledModel(config, version, scheduler, instances, store)
 
     def _scheduler(self, config: Message, folder: Path) -> Scheduler:
         instance_count = len(_instances(config))

@@ -6,26 +6,26 @@ from functools import partial
 from time import monotonic
 
 from ropeway.core.errors import BackpressureError, EngineClosedError, RopewayError
+from ropeway.core.sequence import MAX_SEQUENCE_ID_CHARACTERS, SequenceId
 from ropeway.tensor_models.config.messages import Message
 from ropeway.tensor_models.errors import UnsupportedRequestError
-from ropeway.tensor_models.request import Request, Response, SequenceId
-from ropeway.tensor_models.shelf import Shelf, Taken
+from ropeway.tensor_models.persistence.store import SequenceStore, Taken
+from ropeway.tensor_models.request import Request, Response
 from ropeway.tensor_models.signature import Signature
 from ropeway.tensor_models.statistics import Statistics
 from ropeway.tensor_models.tensors import Tensors
 
-MAX_SEQUENCE_ID_CHARACTERS = 128
 MAX_OPEN_REQUESTS = 100_000
 MAX_OPEN_BYTES = 2 << 30
 
 
 class Model(ABC):
-    """Lives on one event loop, and is only ever called there."""
+    """One version of a model. It lives on one event loop, and is only ever called there."""
 
     can_answer_once = False
     """Whether, though decoupled, it gives one response to a request that has `streams` False."""
 
-    def __init__(self, config: Message, version: int) -> None:
+    def __init__(self, config: Message, version: int, store: SequenceStore | None = None) -> None:
         self.config = config
         self.name: str = config.name
         self.version = str(version)
@@ -37,11 +37,11 @@ class Model(ABC):
         self._open_bytes = 0
         self.last_arrival_s = 0.0
         self.closed = False
-        self.shelf: Shelf | None = None
+        self.store = store
         self.is_replaced = False
         """Set when it is unloaded or reloaded. Its ids may be live again in its successor."""
-        self._awaiting_shelf: dict[SequenceId, list[Request | None]] = {}
-        """What came for sequences that are on their way from the shelf. None is an abandoning."""
+        self._resuming: dict[SequenceId, list[Request | None]] = {}
+        """What came for sequences that are on their way from the store. None is an abandoning."""
 
     def submit(self, request: Request) -> None:
         """Accept a request, or raise and change nothing. It is never answered during this call.
@@ -65,7 +65,7 @@ class Model(ABC):
                     f"Exceeds maximum queue size: model '{self.name}' has "
                     f"{len(self.open_requests)} unanswered requests, of {self._open_bytes} bytes"
                 )
-            if self.shelf is None or not self._waits_for_shelf(sequence_id, request):
+            if self.store is None or not self._waits_for_store(sequence_id, request):
                 self._accept(request, now)
         except RopewayError as error:
             self.statistics.add_failure(error, 0.0)
@@ -95,21 +95,23 @@ class Model(ABC):
     @property
     def outlasts_restart(self) -> bool:
         """Whether its sequences are saved at shutdown, and so need no time to end."""
-        return self.shelf is not None
+        return self.store is not None
 
     def sequence_counts(self) -> dict[str, int]:
-        """For the metrics: whichever of slots, slots_used, backlog, open and expired it has."""
-        return {}
+        """Whichever of the metrics slots, slots_used, backlog, open, parked and expired it has."""
+        return {} if self.store is None else {"parked": len(self.store)}
 
-    def use_shelf(self, shelf: Shelf) -> None:
-        self.shelf = shelf
+    def has_sequence(self, sequence_id: SequenceId) -> bool:
+        """Whether the sequence is live or saved."""
+        is_saved = self.store is not None and self.store.holds(sequence_id)
+        return is_saved or sequence_id in self._resuming
 
     def save_sequences(self) -> None:  # noqa: B027
-        """From now on, put each sequence on the shelf, if there is one, as soon as it is idle."""
+        """From now on, put each sequence in the store, if there is one, as soon as it is idle."""
 
     def abandon_sequence(self, sequence_id: SequenceId) -> None:
         """End a sequence whose END request will never come."""
-        if not self._waits_for_shelf(sequence_id, None):
+        if not self._waits_for_store(sequence_id, None):
             self._abandon(sequence_id)
 
     @abstractmethod
@@ -133,30 +135,32 @@ class Model(ABC):
     def _abandon(self, sequence_id: SequenceId) -> None: ...
 
     def _resume(self, sequence_id: SequenceId, state: Tensors) -> None:
-        """Take a sequence that has come off the shelf. Only a model that has one needs this."""
+        """Take a sequence that has come from the store. Only a model that has one needs this."""
         raise NotImplementedError
 
-    def _shelve(self, sequence_id: SequenceId, state: Tensors, on_lost: Callable[[], None]) -> None:
-        if self.shelf is None or self.is_replaced:
+    def _save(
+        self, sequence_id: SequenceId, state: Tensors, on_lost: Callable[[], None] = lambda: None
+    ) -> None:
+        if self.store is None or self.is_replaced:
             on_lost()
         else:
-            self.shelf.put(sequence_id, state, on_lost)
+            self.store.put(sequence_id, state, on_lost)
 
-    def _waits_for_shelf(self, sequence_id: SequenceId, request: Request | None) -> bool:
+    def _waits_for_store(self, sequence_id: SequenceId, request: Request | None) -> bool:
         """A START waits too, or a kill could bring back the sequence that it replaces."""
-        if sequence_id not in self._awaiting_shelf:
-            if self.shelf is None or not self.shelf.holds(sequence_id):
+        if sequence_id not in self._resuming:
+            if self.store is None or not self.store.holds(sequence_id):
                 return False
-            self._awaiting_shelf[sequence_id] = []
-            self.shelf.take(sequence_id, partial(self._on_taken, sequence_id))
-        self._awaiting_shelf[sequence_id].append(request)
+            self._resuming[sequence_id] = []
+            self.store.take(sequence_id, partial(self._on_taken, sequence_id))
+        self._resuming[sequence_id].append(request)
         return True
 
     def _on_taken(self, sequence_id: SequenceId, taken: Taken) -> None:
-        waiting, now = self._awaiting_shelf.pop(sequence_id), monotonic()
+        waiting, now = self._resuming.pop(sequence_id), monotonic()
         if self.closed:
             if isinstance(taken, dict):  # Its requests have failed, so it is as it was.
-                self._shelve(sequence_id, taken, lambda: None)
+                self._save(sequence_id, taken)
             return
         if isinstance(taken, dict):
             self._resume(sequence_id, taken)

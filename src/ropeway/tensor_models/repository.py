@@ -23,13 +23,14 @@ from ropeway.tensor_models.errors import (
     UnknownModelError,
     UnsupportedRequestError,
 )
-from ropeway.tensor_models.identity import identity_of, identity_of_every_file
 from ropeway.tensor_models.loading import Loader
 from ropeway.tensor_models.model import Model
-from ropeway.tensor_models.private_ids import PrivateIds
+from ropeway.tensor_models.persistence.identity import identity_of, identity_of_every_file
+from ropeway.tensor_models.persistence.private_ids import PrivateIds
+from ropeway.tensor_models.persistence.store import SequenceStore
+from ropeway.tensor_models.persistence.stores import SequenceStores
 from ropeway.tensor_models.request import Request
 from ropeway.tensor_models.settings import RepositorySettings
-from ropeway.tensor_models.shelves import Shelves
 
 logger = logging.getLogger(__name__)
 
@@ -54,21 +55,23 @@ class Repository:
         self.private_ids = {id_: PrivateIds(secret) for id_, secret in settings.callers.items()}
         self._added: set[str] = set()
         directory = settings.state_directory
-        self._shelves = directory and Shelves(directory, self.private_ids)
+        self._stores = directory and SequenceStores(directory, self.private_ids)
 
     @property
     def saves_state(self) -> bool:
-        return self._shelves is not None
+        return self._stores is not None
 
-    async def add(self, model: Model, identity: bytes | None) -> None:
-        """Serve a model that has no folder. With no `identity`, its sequences are not saved."""
+    def store_for(self, name: str, identity: bytes | None) -> SequenceStore | None:
+        """Where a model that has no folder saves its sequences. With no `identity`, nowhere."""
+        return self._stores.open(name, identity) if self._stores and identity else None
+
+    def add(self, model: Model) -> None:
+        """Serve a model that has no folder."""
         if model.name in self._folders():
             raise ModelLoadError(
                 f"'{model.name}' names both the language model and a model in the repository. "
                 "Give the language model another --served-model-name."
             )
-        if self._shelves and identity:
-            model.use_shelf(self._shelves.open(model.name, identity))
         self._added.add(model.name)
         self._loaded[model.name] = {model.version: model, "": model}
 
@@ -176,7 +179,7 @@ class Repository:
                     names += [n for n in _step_names(models[0].config) if n not in self._added]
 
     async def _close(self) -> None:
-        lost_before = self._shelves.lost_count if self._shelves else 0
+        lost_before = self._stores.lost_count if self._stores else 0
         for model in self.models():
             model.save_sequences()
         while self._control.locked() and not self._is_hurried:
@@ -186,8 +189,8 @@ class Repository:
             model.save_sequences()
         await self._retire(models, _QUIET_S)
         self._loaded.clear()
-        if self._shelves and (count := await self._shelves.flush() - lost_before):
-            cause = self._shelves.write_error or "they were cut off halfway through a request"
+        if self._stores and (count := await self._stores.flush() - lost_before):
+            cause = self._stores.write_error or "they were cut off halfway through a request"
             raise StorageError(f"{count} live sequences could not be saved: {cause}")
 
     def _require_control(self, name: str) -> None:
@@ -246,18 +249,15 @@ class Repository:
         await self._replace(replaced)
 
     async def _load_version(self, config: Message, folder: Path, version: int) -> Model:
-        shelf = None
-        if self._shelves and has_state_to_save(config):
-            identity = await asyncio.to_thread(_identify, self._shelves, config, folder, version)
-            shelf = self._shelves.open(config.name, identity)
-        elif wants_parking(config) and not self._shelves:
+        store = None
+        if self._stores and has_state_to_save(config):
+            identity = await asyncio.to_thread(_identify, self._stores, config, folder, version)
+            store = self._stores.open(config.name, identity)
+        elif wants_parking(config) and not self._stores:
             logger.warning(
                 "%s: %s has no effect without --state-dir", folder / CONFIG_FILE, PARKING_PARAMETER
             )
-        model = await self._loader.load(deepcopy(config), folder, version)
-        if shelf is not None:
-            model.use_shelf(shelf)
-        return model
+        return await self._loader.load(deepcopy(config), folder, version, store)
 
     async def _load_steps(self, config: Message, loads: dict[str, asyncio.Task[None]]) -> None:
         field = "ensemble_scheduling.step"
@@ -297,16 +297,16 @@ class Repository:
             await asyncio.sleep(_DRAIN_CHECK_S)
         await asyncio.gather(*(model.close() for model in models))
         for model in models:
-            if model.shelf is not None:
-                await model.shelf.settle()
+            if model.store is not None:
+                await model.store.settle()
 
 
-def _identify(shelves: Shelves, config: Message, folder: Path, version: int) -> bytes:
+def _identify(stores: SequenceStores, config: Message, folder: Path, version: int) -> bytes:
     """Also brings along the sequences that were saved when every file counted as the model."""
     identity = identity_of(config, folder, version)
-    if shelves.has_others(config.name, identity):
+    if stores.has_others(config.name, identity):
         with suppress(PermissionError):  # With such a file there, none could have been saved.
-            shelves.refile(config.name, identity_of_every_file(config, folder, version), identity)
+            stores.refile(config.name, identity_of_every_file(config, folder, version), identity)
     return identity
 
 

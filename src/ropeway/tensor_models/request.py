@@ -3,14 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, TypeAlias
+from typing import Any
 
 from ropeway.core.errors import RopewayError
 from ropeway.core.priority import Priority
+from ropeway.core.sequence import SequenceId
 from ropeway.tensor_models.tensors import Tensors
-
-SequenceId: TypeAlias = int | str
-"""0 and "" mean none. The integer 5 and the string "5" are different sequences."""
 
 WIRE_PRIORITIES = {
     Priority.CRITICAL: 1,

@@ -12,7 +12,8 @@ from tritonclient import grpc
 from tritonclient.grpc import service_pb2
 
 from ropeway.server.http.listener import address_of, listen
-from ropeway.server.triton import http_generate, http_infer
+from ropeway.server.triton.http import generate as http_generate
+from ropeway.server.triton.http import infer as http_infer
 from ropeway.server.triton.service import repository_service
 from ropeway.tensor_models.settings import RepositorySettings
 from tests.support.http2_peer import Peer, connect

@@ -10,7 +10,8 @@ from tritonclient.grpc import service_pb2
 
 from ropeway.server.grpc import http2
 from ropeway.server.http.listener import address_of, listen
-from ropeway.server.triton import grpc_stream, limits
+from ropeway.server.triton.common import limits
+from ropeway.server.triton.grpc import stream as grpc_stream
 from ropeway.server.triton.service import repository_service
 from ropeway.tensor_models import model
 from ropeway.tensor_models.settings import RepositorySettings

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 from urllib.parse import quote
 
 from google.protobuf.message import DecodeError
@@ -15,7 +15,6 @@ from ropeway.server.grpc.http2 import Stream, header_block
 from ropeway.server.http.offload import Offload
 from ropeway.server.http.request_body import decompress
 from ropeway.server.http.request_budget import Lease, RequestBudget
-from ropeway.server.triton import limits
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +29,12 @@ _HEAD_BLOCK = header_block(_HEAD)
 # A status travels in a header, and clients drop a call whose headers are over 8 KiB.
 _MAX_DETAILS_BYTES = 2000
 _UNESCAPED = "".join(chr(code) for code in range(0x20, 0x7F) if chr(code) != "%")
+
+
+class Limits(NamedTuple):
+    message_bytes: int
+    unread_bytes: int
+    """Of responses that the client has yet to read, on one connection."""
 
 
 class Handler(Protocol):
@@ -53,6 +58,7 @@ class Call:
         make_handler: Callable[["Call"], Handler],
         budget: RequestBudget,
         offload: Offload,
+        limits: Limits,
     ) -> None:
         self._stream = stream
         self._received = bytearray()
@@ -63,19 +69,19 @@ class Call:
         """Runs while messages are too much for one turn of the loop. Later ones wait for it."""
         self._has_sent = False
         self._is_finished = False
-        self._max_message_bytes, self._too_large = limits.MAX_REQUEST_BYTES, limits.TOO_LARGE
+        self._max_message_bytes, self._max_unread_bytes = limits
         self._handler = make_handler(self)
 
     def limit_messages(self, max_bytes: int) -> None:
         self._max_message_bytes = max_bytes
-        self._too_large = f"the request is larger than {max_bytes} bytes"
 
     def send(self, message: bytes) -> None:
         if self._is_finished:
             return
         stream = self._stream
-        if stream.connection.stalled_bytes > limits.MAX_UNREAD_BYTES:
-            self.abort(StatusCode.RESOURCE_EXHAUSTED, limits.TOO_MUCH_UNREAD)
+        if stream.connection.stalled_bytes > self._max_unread_bytes:
+            details = f"the client has left more than {_size(self._max_unread_bytes)} of responses"
+            self.abort(StatusCode.RESOURCE_EXHAUSTED, f"{details} unread")
             return
         if not self._has_sent:
             self._has_sent, stream.head = True, _HEAD_BLOCK
@@ -133,7 +139,8 @@ class Call:
             return 0
         end = _PREFIX_BYTES + int.from_bytes(buffer[1:_PREFIX_BYTES])
         if end > _PREFIX_BYTES + self._max_message_bytes:
-            self.abort(StatusCode.RESOURCE_EXHAUSTED, self._too_large)
+            details = f"the request is larger than {_size(self._max_message_bytes)}"
+            self.abort(StatusCode.RESOURCE_EXHAUSTED, details)
             return 0
         return end if end <= len(buffer) else 0
 
@@ -186,6 +193,10 @@ class Call:
             logger.error("A gRPC call failed", exc_info=error)
             self.abort(StatusCode.INTERNAL, "the server failed; its log has the cause")
         self._count_received()
+
+
+def _size(size_bytes: int) -> str:
+    return f"{size_bytes >> 20} MiB" if size_bytes >> 20 else f"{size_bytes} bytes"
 
 
 @lru_cache(maxsize=16)

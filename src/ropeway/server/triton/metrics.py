@@ -55,11 +55,7 @@ class RepositoryCollector(Collector):
 
 
 def _sequence_metrics(models: list[Model]) -> Iterator[Metric]:
-    counts = {
-        model: model.sequence_counts()
-        | ({} if model.shelf is None else {"parked": len(model.shelf)})
-        for model in models
-    }
+    counts = {model: model.sequence_counts() for model in models}
     for name, (description, kind) in _SEQUENCES.items():
         metric = Metric(f"ropeway_sequence_{name}", description, kind)
         sample_name = f"{metric.name}_total" if kind == "counter" else metric.name

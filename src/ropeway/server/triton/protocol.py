@@ -12,8 +12,8 @@ from ropeway.server.access import ApiKeys
 from ropeway.server.app import Service
 from ropeway.server.http.listener import address_of
 from ropeway.server.http.tls import Tls
-from ropeway.server.triton.grpc_service import serve_grpc
-from ropeway.server.triton.http_routes import MetricsPortGuard, routes
+from ropeway.server.triton.grpc.service import serve_grpc
+from ropeway.server.triton.http.routes import MetricsPortGuard, routes
 from ropeway.server.triton.metrics import RepositoryCollector
 from ropeway.tensor_models.repository import Repository
 from ropeway.tensor_models.settings import RepositorySettings
@@ -66,5 +66,5 @@ async def _add_language_model(
     identify = served.engine.model.identity
     identity = await asyncio.to_thread(identify) if identify and repository.saves_state else None
     for name in dict.fromkeys(served.names):
-        model = LanguageModel(name, served.engine, served.max_idle_s, keys.callers)
-        await repository.add(model, identity)
+        store = repository.store_for(name, identity)
+        repository.add(LanguageModel(name, served.engine, served.max_idle_s, keys.callers, store))

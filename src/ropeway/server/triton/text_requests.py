@@ -17,7 +17,7 @@ from ropeway.server.llm.bodies import (
     MAX_STOP_STRINGS,
     MAX_STOP_TOKEN_IDS,
 )
-from ropeway.server.triton.http_io import parse_object
+from ropeway.server.triton.http.exchange import parse_object
 from ropeway.tensor_models.config.messages import Message, ModelConfig
 from ropeway.tensor_models.request import Request, class_of
 from ropeway.tensor_models.tensors import Tensor, Tensors, join_strings, split_strings

@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from typing import Protocol, TypeAlias
 
 from ropeway.core.errors import RopewayError
-from ropeway.tensor_models.request import Request, Response, SequenceId
+from ropeway.core.sequence import SequenceId
+from ropeway.tensor_models.request import Request, Response
 
 Answers: TypeAlias = list[tuple[Request, Response]]
 

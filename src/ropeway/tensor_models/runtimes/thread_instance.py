@@ -9,7 +9,8 @@ from threading import Thread
 from typing import TypeAlias
 
 from ropeway.core.errors import ExecutionError
-from ropeway.tensor_models.request import Request, Response, SequenceId
+from ropeway.core.sequence import SequenceId
+from ropeway.tensor_models.request import Request, Response
 from ropeway.tensor_models.runtimes.instance import Instance
 
 logger = logging.getLogger(__name__)

@@ -5,13 +5,13 @@ from itertools import product
 import numpy as np
 
 from ropeway.core.errors import InvalidRequestError
+from ropeway.core.sequence import SequenceId
 from ropeway.tensor_models.config.messages import (
     ConfigError,
     Message,
     ModelSequenceBatching,
     datatype_of,
 )
-from ropeway.tensor_models.request import SequenceId
 from ropeway.tensor_models.tensors import (
     NUMPY_DTYPES,
     Shape,

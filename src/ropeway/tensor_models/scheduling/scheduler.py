@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from ropeway.core.errors import RequestAbortedError, RopewayError
-from ropeway.tensor_models.request import Request, Response, SequenceId
+from ropeway.core.sequence import SequenceId
+from ropeway.tensor_models.request import Request, Response
 from ropeway.tensor_models.tensors import Tensors
 
 EndReason: TypeAlias = Literal["expired", "cancelled"]
@@ -26,7 +27,7 @@ class Notices:
     ended: list[tuple[int, SequenceId, EndReason]] = field(default_factory=list)
     """(instance, sequence, reason) for each sequence that ended without an END request."""
     parked: list[tuple[SequenceId, Tensors]] = field(default_factory=list)
-    """Sequences that the scheduler has forgotten, with their state, to be kept for `resume`."""
+    """Sequences that the scheduler has forgotten, with their state, to be resumed later."""
 
 
 def cancelled_error() -> RequestAbortedError:

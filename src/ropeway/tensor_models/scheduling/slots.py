@@ -1,10 +1,25 @@
-"""A model's slots, over all of its instances."""
+"""A model's slots, over all of its instances, and the sequences that take them."""
 
+from dataclasses import dataclass, field
 from heapq import heappop, heappush
+
+from ropeway.core.sequence import Sequence
+from ropeway.tensor_models.request import Request
+from ropeway.tensor_models.tensors import Tensors
+
+
+@dataclass(slots=True, eq=False)
+class SlotSequence(Sequence[Request]):
+    """A sequence that runs in a slot. `slot` and `instance` are -1 while it has none."""
+
+    id_control: Tensors = field(default_factory=dict)
+    slot: int = -1
+    instance: int = -1
+    has_run: bool = False
 
 
 class Slots:
-    """They are numbered across instances, so the lowest free one also spreads the load."""
+    """The free list of slots. They are numbered across instances, which spreads the load."""
 
     def __init__(self, slots_each: int, instance_count: int) -> None:
         self.count = slots_each * instance_count

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ropeway.core.errors import ExecutionError, ModelLoadError, RopewayError
+from ropeway.core.sequence import SequenceId
 from ropeway.tensor_models.errors import ReportedError, UnsupportedRequestError, code_of
 from ropeway.tensor_models.model import Model
-from ropeway.tensor_models.request import Request, Response, SequenceId
+from ropeway.tensor_models.request import Request, Response
 from ropeway.tensor_models.runtimes.instance import Answers, Instance, InstanceListener
 from ropeway.tensor_models.runtimes.python.frames import END_FLAG, START_FLAG, Answer, Row
 from ropeway.tensor_models.runtimes.python.process import ModelProcess

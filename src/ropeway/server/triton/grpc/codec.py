@@ -7,9 +7,9 @@ import numpy as np
 from tritonclient.grpc import service_pb2
 
 from ropeway.core.errors import InvalidRequestError, RopewayError
-from ropeway.server.triton import limits
-from ropeway.server.triton.answering import message_of
-from ropeway.server.triton.parameters import apply_parameters, refuse_extensions
+from ropeway.server.triton.common import limits
+from ropeway.server.triton.common.calls import message_of
+from ropeway.server.triton.common.parameters import apply_parameters, refuse_extensions
 from ropeway.tensor_models.config.messages import Message
 from ropeway.tensor_models.model import Model
 from ropeway.tensor_models.request import Request, Response

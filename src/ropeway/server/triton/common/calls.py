@@ -5,7 +5,7 @@ from functools import partial
 
 from ropeway.core.errors import RopewayError
 from ropeway.server.access import Caller
-from ropeway.server.triton.callers import submit_as
+from ropeway.server.triton.common.access import submit_as
 from ropeway.tensor_models.errors import UnsupportedRequestError, code_of
 from ropeway.tensor_models.model import Model
 from ropeway.tensor_models.repository import Repository

@@ -1,18 +1,19 @@
-"""Ensembles: models that pass each request through other models."""
+"""An ensemble as a model: its steps, and the order of its sequences' requests."""
 
 import asyncio
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
 from ropeway.core.errors import EngineClosedError
+from ropeway.core.sequence import SequenceId, SequenceQueues
 from ropeway.tensor_models.config.ensemble_steps import Step, check_steps, ordered_steps
 from ropeway.tensor_models.config.messages import Message
-from ropeway.tensor_models.ensemble_run import EnsembleRun
+from ropeway.tensor_models.ensembles.run import EnsembleRun
 from ropeway.tensor_models.errors import UnknownModelError
 from ropeway.tensor_models.model import Model
-from ropeway.tensor_models.request import Request, Response, SequenceId
+from ropeway.tensor_models.request import Request, Response
 
 
 class Ensemble(Model):
@@ -29,7 +30,7 @@ class Ensemble(Model):
             config.model_transaction_policy.decoupled = True
         super().__init__(config, version)
         self.stateful = any(model.stateful for model in models.values())
-        self._lines: dict[SequenceId, deque[EnsembleRun]] = {}
+        self._queues = SequenceQueues[EnsembleRun]()
         self._runs: dict[Request, EnsembleRun] = {}
         self._holds = defaultdict[SequenceId, list[list[Model]]](list)
         self._loop = asyncio.get_running_loop()
@@ -43,6 +44,9 @@ class Ensemble(Model):
     @property
     def outlasts_restart(self) -> bool:
         return all(model.outlasts_restart for model in self._loaded_models() if model.stateful)
+
+    def has_sequence(self, sequence_id: SequenceId) -> bool:
+        return any(model.has_sequence(sequence_id) for model in self._loaded_models())
 
     def hold_sequence(self, sequence_id: SequenceId) -> None:
         models = self._loaded_models()
@@ -78,14 +82,11 @@ class Ensemble(Model):
         run = self._runs[request] = EnsembleRun(
             self, request, self._step_models(), self._on_response
         )
-        if self.stateful and request.sequence_id:
-            line = self._lines.setdefault(request.sequence_id, deque())
-            line.append(run)
-            if len(line) > 1:
-                if line[0].backlogged:
-                    self._loop.call_soon(request.on_backlog)
-                return
-        self._loop.call_soon(run.begin)
+        sequence_id = request.sequence_id
+        if not (self.stateful and sequence_id) or self._queues.push(sequence_id, run):
+            self._loop.call_soon(run.begin)
+        elif self._queues[sequence_id][0].backlogged:
+            self._loop.call_soon(request.on_backlog)
 
     def _cancel(self, request: Request) -> None:
         self._runs[request].cancel()
@@ -99,15 +100,11 @@ class Ensemble(Model):
         if not response.final:
             self._respond(request, response, now)
             return
-        del self._runs[request]
+        run = self._runs.pop(request)
         if response.error is None:
             self.statistics.executions[request.rows].add(now - request.started_s)
-        if line := self._lines.get(request.sequence_id):
-            line.popleft()
-            if not line:
-                del self._lines[request.sequence_id]
-            else:
-                if request.cancelled and response.error and not request.end:
-                    line[0].request.cancelled = True  # What waits behind it goes with it.
-                self._loop.call_soon(line[0].begin)
+        if following := self._queues.advance(request.sequence_id, run):
+            if request.cancelled and response.error and not request.end:
+                following.request.cancelled = True  # What waits behind it goes with it.
+            self._loop.call_soon(following.begin)
         self._respond(request, response, now)

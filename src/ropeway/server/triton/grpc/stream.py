@@ -8,14 +8,14 @@ from grpc import StatusCode
 from ropeway.core.errors import RopewayError
 from ropeway.server.access import Caller
 from ropeway.server.grpc.call import Call
-from ropeway.server.triton.callers import submit_as
-from ropeway.server.triton.grpc_codec import decode_inference, encode_response, encode_stream_error
-from ropeway.server.triton.parameters import EMPTY_FINAL_RESPONSE
+from ropeway.server.triton.common.access import submit_as
+from ropeway.server.triton.common.parameters import EMPTY_FINAL_RESPONSE
+from ropeway.server.triton.grpc.codec import decode_inference, encode_response, encode_stream_error
 from ropeway.tensor_models.config.messages import Message
 from ropeway.tensor_models.model import MAX_OPEN_REQUESTS, Model
 from ropeway.tensor_models.repository import Repository
 from ropeway.tensor_models.request import Request, Response
-from ropeway.tensor_models.response_order import ResponseOrder
+from ropeway.tensor_models.scheduling.response_order import ResponseOrder
 
 
 class InferenceStream:

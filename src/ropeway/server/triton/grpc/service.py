@@ -15,15 +15,15 @@ from tritonclient.grpc import service_pb2
 
 from ropeway.core.errors import RopewayError
 from ropeway.server.access import ANYONE, ApiKeys, AuthenticationError, Caller
-from ropeway.server.grpc.call import Call, Handler
+from ropeway.server.grpc.call import Call, Handler, Limits
 from ropeway.server.grpc.http2 import Http2Connection, Stream
 from ropeway.server.http.offload import Offload
 from ropeway.server.http.request_budget import RequestBudget
 from ropeway.server.http.tls import Tls
-from ropeway.server.triton import descriptions, limits
-from ropeway.server.triton.answering import control, message_of, only_response, statuses_of
-from ropeway.server.triton.grpc_codec import decode_inference, encode_response
-from ropeway.server.triton.grpc_stream import InferenceStream
+from ropeway.server.triton.common import limits, metadata
+from ropeway.server.triton.common.calls import control, message_of, only_response, statuses_of
+from ropeway.server.triton.grpc.codec import decode_inference, encode_response
+from ropeway.server.triton.grpc.stream import InferenceStream
 from ropeway.tensor_models.config.messages import Message
 from ropeway.tensor_models.repository import Repository
 from ropeway.tensor_models.request import Request
@@ -68,7 +68,8 @@ async def serve_grpc(
         return _RefusedCall()
 
     def open_call(headers: dict[bytes, bytes], stream: Stream) -> Call:
-        return Call(stream, partial(handler_for, headers), budget, offload)
+        sizes = Limits(limits.MAX_REQUEST_BYTES, limits.MAX_UNREAD_BYTES)
+        return Call(stream, partial(handler_for, headers), budget, offload, sizes)
 
     connections: set[Http2Connection] = set()
     server = await asyncio.get_running_loop().create_server(
@@ -167,12 +168,10 @@ def _unary_methods(repository: Repository) -> dict[str, _Answer]:
     described: dict[str, Callable[[Message], dict[str, Any]]] = {
         "ServerLive": lambda _: {"live": repository.is_alive},
         "ServerReady": lambda _: {"ready": repository.is_ready},
-        "ServerMetadata": lambda _: descriptions.server_metadata(),
-        "ModelReady": lambda m: {
-            "ready": descriptions.is_model_ready(repository, m.name, m.version)
-        },
-        "ModelMetadata": lambda m: descriptions.model_metadata(repository, m.name, m.version),
-        "ModelStatistics": lambda m: descriptions.model_statistics(repository, m.name, m.version),
+        "ServerMetadata": lambda _: metadata.server_metadata(),
+        "ModelReady": lambda m: {"ready": metadata.is_model_ready(repository, m.name, m.version)},
+        "ModelMetadata": lambda m: metadata.model_metadata(repository, m.name, m.version),
+        "ModelStatistics": lambda m: metadata.model_statistics(repository, m.name, m.version),
         "RepositoryIndex": lambda m: {"models": repository.index(m.ready)},
     }
     return {

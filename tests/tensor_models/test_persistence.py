@@ -7,9 +7,9 @@ from google.protobuf import text_format
 
 from ropeway.storage.directory import StateDirectory
 from ropeway.tensor_models.config.messages import ModelConfig
-from ropeway.tensor_models.identity import identity_of
+from ropeway.tensor_models.persistence.identity import identity_of
+from ropeway.tensor_models.persistence.store import Folder, SequenceStore
 from ropeway.tensor_models.scheduling import sequence_scheduler
-from ropeway.tensor_models.shelf import Folder, Shelf
 from ropeway.tensor_models.tensors import join_strings
 from tests.support.sequence_rig import STATE, row, sequence_rig
 
@@ -25,15 +25,15 @@ def records(tmp_path):
 @pytest.mark.parametrize("moment", ["before the write", "during it", "after it"])
 def test_a_record_is_gone_by_the_time_its_state_is_handed_over(records, moment):
     async def put_and_take():
-        shelf, taken = Shelf(Folder(records)), asyncio.Future()
-        shelf.put(5, OLD, pytest.fail)
+        store, taken = SequenceStore(Folder(records)), asyncio.Future()
+        store.put(5, OLD, pytest.fail)
         if moment != "before the write":
-            await (asyncio.sleep(0) if moment == "during it" else shelf.settle())
-        assert (shelf.holds(5), shelf.holds("5")) == (True, False)
-        shelf.take(5, lambda state: taken.set_result((state, len(records))))
+            await (asyncio.sleep(0) if moment == "during it" else store.settle())
+        assert (store.holds(5), store.holds("5")) == (True, False)
+        store.take(5, lambda state: taken.set_result((state, len(records))))
         assert await taken == (OLD, 0)
-        await shelf.settle()
-        assert not shelf.holds(5)
+        await store.settle()
+        assert not store.holds(5)
 
     asyncio.run(put_and_take())
 

@@ -11,8 +11,9 @@ from ropeway.core.errors import (
     ExecutionError,
     RopewayError,
 )
+from ropeway.core.sequence import UnknownSequenceError
 from ropeway.tensor_models.config.ensemble_steps import Step
-from ropeway.tensor_models.errors import ReportedError, UnknownSequenceError, code_of
+from ropeway.tensor_models.errors import ReportedError, code_of
 from ropeway.tensor_models.model import Model
 from ropeway.tensor_models.request import Request, Response
 from ropeway.tensor_models.scheduling.scheduler import cancelled_error

@@ -5,12 +5,12 @@ from dataclasses import replace
 from functools import partial
 
 from ropeway.core.errors import RopewayError
+from ropeway.core.sequence import SequenceId, UnknownSequenceError
 from ropeway.server.access import Caller
-from ropeway.tensor_models.errors import UnknownSequenceError
 from ropeway.tensor_models.model import Model
-from ropeway.tensor_models.private_ids import PrivateIds
+from ropeway.tensor_models.persistence.private_ids import PrivateIds
 from ropeway.tensor_models.repository import Repository
-from ropeway.tensor_models.request import WIRE_PRIORITIES, Request, Response, SequenceId, class_of
+from ropeway.tensor_models.request import WIRE_PRIORITIES, Request, Response, class_of
 
 
 def submit_as(caller: Caller, repository: Repository, model: Model, request: Request) -> None:

@@ -6,11 +6,17 @@ import orjson
 
 from ropeway.core.errors import InvalidRequestError
 from ropeway.server.http.offload import SMALL_BYTES
-from ropeway.server.triton import limits
-from ropeway.server.triton.answering import only_response
-from ropeway.server.triton.http_io import JSON_TYPE, Exchange, member, parse_object, with_own_key
-from ropeway.server.triton.json_tensors import data_as_json, data_from_json, flattened
-from ropeway.server.triton.parameters import apply_parameters, refuse_extensions
+from ropeway.server.triton.common import limits
+from ropeway.server.triton.common.calls import only_response
+from ropeway.server.triton.common.parameters import apply_parameters, refuse_extensions
+from ropeway.server.triton.http.exchange import (
+    JSON_TYPE,
+    Exchange,
+    member,
+    parse_object,
+    with_own_key,
+)
+from ropeway.server.triton.http.json_tensors import data_as_json, data_from_json, flattened
 from ropeway.tensor_models.model import Model
 from ropeway.tensor_models.repository import Repository
 from ropeway.tensor_models.request import Request, Response

@@ -3,7 +3,6 @@
 from ropeway.core.errors import InvalidRequestError
 
 MAX_REQUEST_BYTES = 64 << 20
-TOO_LARGE = f"the request is larger than {MAX_REQUEST_BYTES >> 20} MiB"
 MAX_UNREAD_BYTES = 256 << 20
 TOO_MUCH_UNREAD = f"the client has left more than {MAX_UNREAD_BYTES >> 20} MiB of responses unread"
 MAX_PARTS = 10_000

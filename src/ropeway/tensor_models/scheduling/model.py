@@ -7,34 +7,40 @@ add two hand-overs of the GIL to every request.
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import partial
-from math import inf
 from time import monotonic
 
 from ropeway.core.errors import EngineClosedError, ExecutionError, RopewayError
+from ropeway.core.sequence import Sequence, SequenceId, SequenceTable
 from ropeway.tensor_models.config.checks import wants_parking
 from ropeway.tensor_models.config.messages import Message
-from ropeway.tensor_models.model import Model
-from ropeway.tensor_models.request import Request, Response, SequenceId
-from ropeway.tensor_models.response_order import ResponseOrder
+from ropeway.tensor_models.local_model import LocalModel
+from ropeway.tensor_models.persistence.store import SequenceStore
+from ropeway.tensor_models.request import Request, Response
 from ropeway.tensor_models.runtimes.instance import Answers, Instance
+from ropeway.tensor_models.scheduling.response_order import ResponseOrder
 from ropeway.tensor_models.scheduling.scheduler import Batch, Notices, Scheduler
 from ropeway.tensor_models.scheduling.sequence_scheduler import SequenceScheduler
-from ropeway.tensor_models.shelf import Shelf
-from ropeway.tensor_models.tensors import Tensors
-
-_LONGEST_SLEEP_S = 3600.0
 
 
-class ScheduledModel(Model):
+class ScheduledModel(LocalModel):
     def __init__(
-        self, config: Message, version: int, scheduler: Scheduler, instances: Sequence[Instance]
+        self,
+        config: Message,
+        version: int,
+        scheduler: Scheduler,
+        instances: Iterable[Instance],
+        store: SequenceStore | None = None,
     ) -> None:
-        super().__init__(config, version)
-        self.sequences = scheduler if isinstance(scheduler, SequenceScheduler) else None
+        if isinstance(scheduler, SequenceScheduler):
+            super().__init__(config, version, scheduler.sequences, store)
+            if store is not None and wants_parking(config):
+                scheduler.park_when_idle()
+        else:
+            super().__init__(config, version, SequenceTable(config.name, 0, Sequence), None)
         self._scheduler = scheduler
-        self._instances = instances
+        self._instances = list(instances)
         self._iterative: bool = config.sequence_batching.iterative_sequence
         self._running: dict[int, tuple[Batch, float]] = {}
         self._answering: set[Request] = set()
@@ -43,12 +49,7 @@ class ScheduledModel(Model):
         ordered = config.sequence_batching.oldest if self.stateful else config.dynamic_batching
         self._preserves_order: bool = ordered.preserve_ordering and not self._iterative
         self._orders = defaultdict[int, ResponseOrder](ResponseOrder)
-        self._loop = asyncio.get_running_loop()
-        self._tick_is_due = False
-        self._is_saving = False
-        self._timer: asyncio.TimerHandle | None = None
-        self._timer_s = inf
-        for index, instance in enumerate(instances):
+        for index, instance in enumerate(self._instances):
             instance.attach(self, index)
 
     @property
@@ -57,47 +58,24 @@ class ScheduledModel(Model):
 
     @property
     def has_live_sequences(self) -> bool:
-        return self.sequences is not None and self.sequences.live_count > 0
+        return bool(self._sequences.live)
 
     def sequence_counts(self) -> dict[str, int]:
-        if not self.sequences:
+        if not isinstance(self._scheduler, SequenceScheduler):
             return {}
-        return {
-            "slots": self.sequences.slots.count,
-            "slots_used": self.sequences.slots.in_use,
-            "backlog": len(self.sequences.backlog),
-            "open": self.sequences.live_count,
-            "expired": self.sequences.expired_count,
+        return super().sequence_counts() | {
+            "slots": self._scheduler.slots.count,
+            "slots_used": self._scheduler.slots.in_use,
+            "backlog": len(self._scheduler.backlog),
+            "open": len(self._sequences.live),
+            "expired": self._sequences.expired_count,
         }
 
-    def use_shelf(self, shelf: Shelf) -> None:
-        super().use_shelf(shelf)
-        if self.sequences and wants_parking(self.config):
-            self.sequences.park_when_idle()
-
-    def save_sequences(self) -> None:
-        if self.sequences and self.shelf is not None:
-            self._is_saving = True
-            self.sequences.park_at_once()
-            self._dispatch(monotonic())
-
-    def hold_sequence(self, sequence_id: SequenceId) -> None:
-        if self.sequences:
-            self.sequences.hold(sequence_id)
-
-    def release_sequence(self, sequence_id: SequenceId) -> None:
-        if self.sequences:
-            self.sequences.release(sequence_id, monotonic())
-            self._tick_soon()
-
     async def close(self) -> None:
-        self.closed = True
-        if self._timer:
-            self._timer.cancel()
-        held_ids = self.sequences.held_ids if self.sequences else set()
+        self._stop_ticking()
+        held_ids = set(self._sequences.holds)
         await asyncio.gather(*(instance.close() for instance in self._instances))
-        if self._is_saving:
-            self._save_busy_sequences(held_ids)
+        self._save_busy_sequences(held_ids | self._sequences.holds.keys())
         error = EngineClosedError(f"model '{self.name}' was unloaded before the request ended")
         self._fail_open_requests(error)
 
@@ -110,12 +88,12 @@ class ScheduledModel(Model):
         if rescheduled:
             rescheduled = self._check_rescheduled(rescheduled, answers)
         batch = self._commit(instance, rescheduled, now)
-        if self.sequences:
+        if self.stateful:
             answered = {request for request, response in answers if response.final} | rescheduled
             for request in batch.requests:
                 if not request.finished and request not in answered:
                     self._answering.add(request)
-                    self.sequences.hold(request.sequence_id)
+                    self._sequences.hold(request.sequence_id)
         # The instance gets its next batch first, to work on while the answers go out.
         self._dispatch(now)
         self._deliver(answers, now)
@@ -140,7 +118,7 @@ class ScheduledModel(Model):
 
     def _accept(self, request: Request, now: float) -> None:
         self._scheduler.submit(request, now)
-        if self.sequences and self.sequences.live_count == 1 and not request.start:
+        if len(self._sequences.live) == 1 and not request.start:
             self._dispatch(now)  # A lone sequence has no batch mates to wait a turn for.
         else:
             self._tick_soon()
@@ -150,45 +128,15 @@ class ScheduledModel(Model):
         self._tell_instances(request)
         self._tick_soon()
 
-    def _abandon(self, sequence_id: SequenceId) -> None:
-        if self.sequences:
-            self.sequences.abandon(sequence_id, monotonic())
-            self._tick_soon()
-
-    def _resume(self, sequence_id: SequenceId, state: Tensors) -> None:
-        if self.sequences:
-            self.sequences.resume(sequence_id, state, monotonic())
-            self._tick_soon()
-
-    def _save_busy_sequences(self, held_ids: set[SequenceId]) -> None:
-        """A held one is halfway through a request, and may be ahead of its last answer."""
-        assert self.sequences
-        assert self.shelf is not None
-        held_ids = held_ids | self.sequences.held_ids
-        self.shelf.lost_count += len(held_ids)
-        for sequence_id, state in self.sequences.answered_states().items():
-            if sequence_id not in held_ids:
-                self._shelve(sequence_id, state, lambda: None)
-
     def _on_not_parked(self, sequence_id: SequenceId) -> None:
-        if self.sequences and not self.closed:
-            self.sequences.expired_count += 1
+        if not self.closed:
+            self._sequences.expired_count += 1
             self._instances[0].notice_sequence_end(sequence_id, "expired")
 
     def _tell_instances(self, request: Request) -> None:
         if request.started_s:
             for instance in self._instances:
                 instance.notice_cancelled(request)
-
-    def _tick_soon(self) -> None:
-        # Not at once, so that requests read in the same turn of the loop share a batch.
-        if not self._tick_is_due:
-            self._tick_is_due = True
-            self._loop.call_soon(self._tick)
-
-    def _tick(self) -> None:
-        self._tick_is_due = False
-        self._dispatch(monotonic())
 
     def _dispatch(self, now: float) -> None:
         if self.closed:
@@ -198,14 +146,12 @@ class ScheduledModel(Model):
             for instance, sequence_id, reason in notices.ended:
                 self._instances[instance].notice_sequence_end(sequence_id, reason)
             for sequence_id, state in notices.parked:
-                self._shelve(sequence_id, state, partial(self._on_not_parked, sequence_id))
+                self._save(sequence_id, state, partial(self._on_not_parked, sequence_id))
             # Later, so that a sequence's failures follow the answers that precede them.
             self._loop.call_soon(self._tell_clients, notices)
         for batch in batches:
             self._start(batch, now)
-        deadline_s = self._scheduler.next_deadline()
-        if deadline_s is not None and deadline_s < self._timer_s:
-            self._set_timer(deadline_s, now)
+        self._tick_at(self._scheduler.next_deadline(), now)
 
     def _start(self, batch: Batch, now: float) -> None:
         self._running[batch.instance] = batch, now
@@ -251,15 +197,3 @@ class ScheduledModel(Model):
         for request, error in notices.failed:
             self._respond(request, Response(error=error), monotonic())
             self._tell_instances(request)
-
-    def _set_timer(self, deadline_s: float, now: float) -> None:
-        # A timer that fires early costs one idle tick, so it is only ever moved earlier.
-        if self._timer:
-            self._timer.cancel()
-        self._timer_s = deadline_s
-        delay_s = min(deadline_s - now, _LONGEST_SLEEP_S)
-        self._timer = self._loop.call_later(delay_s, self._on_timer)
-
-    def _on_timer(self) -> None:
-        self._timer, self._timer_s = None, inf
-        self._dispatch(monotonic())

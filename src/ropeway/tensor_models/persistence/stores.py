@@ -1,4 +1,4 @@
-"""Gives each model a shelf that no other model, and no changed form of itself, can read.
+"""A store for each model, which no other model, and no changed form of itself, can read.
 
 Nothing here deletes a sequence: one whose model or key is away waits for it to come back.
 """
@@ -10,8 +10,8 @@ from hashlib import sha256
 from ropeway.storage.directory import StateDirectory
 from ropeway.storage.errors import StorageError
 from ropeway.storage.records import Records
-from ropeway.tensor_models.private_ids import PrivateIds
-from ropeway.tensor_models.shelf import Folder, Shelf
+from ropeway.tensor_models.persistence.private_ids import PrivateIds
+from ropeway.tensor_models.persistence.store import Folder, SequenceStore
 
 MAX_AGE_S = 30 * 86_400
 _KIND_PREFIX = "sequences-"
@@ -20,33 +20,33 @@ _NO_KEY = ""
 _ANY_KEY = "several"
 
 
-class Shelves:
-    """A key's sequences are filed under their private ids, whichever other keys there are."""
+class SequenceStores:
+    """Every model's store. A key's sequences go under private ids, whichever keys there are."""
 
     def __init__(self, directory: StateDirectory, callers: Mapping[str, PrivateIds]) -> None:
         self._directory = directory
         self._callers = callers
-        self._shelves: dict[tuple[str, bytes], Shelf] = {}
+        self._stores: dict[tuple[str, bytes], SequenceStore] = {}
         for kind in directory.record_kinds(_KIND_PREFIX):  # Old ones go, even of a removed model.
             self._records(kind)
 
     @property
     def lost_count(self) -> int:
-        return sum(shelf.lost_count for shelf in self._shelves.values())
+        return sum(store.lost_count for store in self._stores.values())
 
     @property
     def write_error(self) -> StorageError | None:
-        return next((one.write_error for one in self._shelves.values() if one.write_error), None)
+        return next((one.write_error for one in self._stores.values() if one.write_error), None)
 
     async def flush(self) -> int:
         """Write what is still in memory. Returns `lost_count`, plus those that it could not."""
-        return sum([await one.flush() for one in list(self._shelves.values())]) + self.lost_count
+        return sum([await one.flush() for one in list(self._stores.values())]) + self.lost_count
 
-    def open(self, name: str, identity: bytes) -> Shelf:
+    def open(self, name: str, identity: bytes) -> SequenceStore:
         """`identity` changes whenever the model does."""
-        if (name, identity) not in self._shelves:
-            self._shelves[name, identity] = Shelf(*self._folders(name, identity))
-        return self._shelves[name, identity]
+        if (name, identity) not in self._stores:
+            self._stores[name, identity] = SequenceStore(*self._folders(name, identity))
+        return self._stores[name, identity]
 
     def has_others(self, name: str, identity: bytes) -> bool:
         """Whether sequences of this name are in any folder but the two that `identity` writes."""

@@ -1,6 +1,6 @@
 """Sequences that are on disk, and nowhere else.
 
-A sequence is either live or on its model's shelf, never both: its record is deleted, and that is
+A sequence is either live or in its model's store, never both: its record is deleted, and that is
 on the disk, before its next request runs. So whenever a kill comes, a record that is there holds
 the state after the last request that was answered.
 """
@@ -12,17 +12,17 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import NamedTuple, TypeAlias
 
+from ropeway.core.sequence import SequenceId
 from ropeway.storage.errors import StorageError
 from ropeway.storage.records import Records
-from ropeway.tensor_models.request import SequenceId
 from ropeway.tensor_models.tensors import Tensors
 
 logger = logging.getLogger(__name__)
 
 Taken: TypeAlias = Tensors | StorageError | None
-"""None if the record turned out to be damaged or gone. After an error it is still on the shelf."""
+"""None if the record turned out to be damaged or gone. After an error it is still in the store."""
 
-_WRITES_A_ROUND = 64  # Few enough that a request for a shelved sequence does not wait long.
+_WRITES_A_ROUND = 64  # Few enough that a request for a saved sequence does not wait long.
 _MAX_REFUSED_BYTES = 256 << 20
 _ENTRY_BYTES = 1024  # About what a sequence takes in memory, besides its tensors' data.
 
@@ -45,8 +45,8 @@ class _Unwritten(NamedTuple):
 _Place: TypeAlias = tuple[Records, str]
 
 
-class Shelf:
-    """Called on the event loop. The files are read and written on another thread, in rounds.
+class SequenceStore:
+    """One model's saved sequences. Called on the event loop; a thread does the I/O, in rounds.
 
     It writes to the first folder, and reads from all. What the disk refuses waits in memory.
     """

@@ -3,8 +3,7 @@
 from collections import OrderedDict
 from hashlib import sha256
 
-from ropeway.tensor_models.model import MAX_SEQUENCE_ID_CHARACTERS
-from ropeway.tensor_models.request import SequenceId
+from ropeway.core.sequence import MAX_SEQUENCE_ID_CHARACTERS, SequenceId
 
 # An id that fits a signed CORRID, of 32 or 64 bits, still does when it has been scrambled.
 _ALL_BUT_SIGN_BITS = 0x7FFFFFFF_7FFFFFFF

@@ -8,13 +8,19 @@ from typing import Any
 import orjson
 
 from ropeway.core.errors import BackpressureError, InvalidRequestError, RopewayError
-from ropeway.server.triton import limits
-from ropeway.server.triton.answering import only_response
-from ropeway.server.triton.callers import submit_as
-from ropeway.server.triton.http_infer import JSON_COMPLAINT, response_head
-from ropeway.server.triton.http_io import Exchange, error_json, member, parse_object, with_own_key
-from ropeway.server.triton.json_tensors import data_as_json, data_from_json, flattened
-from ropeway.server.triton.parameters import apply_parameters
+from ropeway.server.triton.common import limits
+from ropeway.server.triton.common.access import submit_as
+from ropeway.server.triton.common.calls import only_response
+from ropeway.server.triton.common.parameters import apply_parameters
+from ropeway.server.triton.http.exchange import (
+    Exchange,
+    error_json,
+    member,
+    parse_object,
+    with_own_key,
+)
+from ropeway.server.triton.http.infer import JSON_COMPLAINT, response_head
+from ropeway.server.triton.http.json_tensors import data_as_json, data_from_json, flattened
 from ropeway.tensor_models.model import Model
 from ropeway.tensor_models.repository import Repository
 from ropeway.tensor_models.request import Request, Response

@@ -14,8 +14,8 @@ from ropeway.server.access import caller_of
 from ropeway.server.http.offload import SMALL_BYTES, Offload
 from ropeway.server.http.request_body import read_body
 from ropeway.server.http.request_budget import Lease, RequestBudget
-from ropeway.server.triton import limits
-from ropeway.server.triton.answering import message_of, statuses_of
+from ropeway.server.triton.common import limits
+from ropeway.server.triton.common.calls import message_of, statuses_of
 from ropeway.tensor_models.request import Request
 
 JSON_TYPE = (b"content-type", b"application/json")

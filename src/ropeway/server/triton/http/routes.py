@@ -10,11 +10,11 @@ from starlette.types import Scope
 
 from ropeway.core.errors import InvalidRequestError
 from ropeway.server.http.offload import Offload
-from ropeway.server.triton import descriptions, limits
-from ropeway.server.triton.answering import control
-from ropeway.server.triton.http_generate import generate, generate_stream
-from ropeway.server.triton.http_infer import infer
-from ropeway.server.triton.http_io import Endpoint, Exchange, member, parse_object
+from ropeway.server.triton.common import limits, metadata
+from ropeway.server.triton.common.calls import control
+from ropeway.server.triton.http.exchange import Endpoint, Exchange, member, parse_object
+from ropeway.server.triton.http.generate import generate, generate_stream
+from ropeway.server.triton.http.infer import infer
 from ropeway.tensor_models.config.messages import as_json
 from ropeway.tensor_models.errors import UnknownModelError
 from ropeway.tensor_models.repository import Repository
@@ -34,7 +34,7 @@ def routes(repository: Repository) -> list[BaseRoute]:
         paths = "/v2/models/{name:path}/versions/{version}", "/v2/models/{name:path}"
         return [route(method, path + tail, handle) for path in paths]
 
-    statistics = partial(_describe, descriptions.model_statistics)
+    statistics = partial(_describe, metadata.model_statistics)
     return [
         *model_routes("POST", "/infer", infer),  # Routes are tried in order.
         *model_routes("POST", "/generate", generate),
@@ -43,8 +43,8 @@ def routes(repository: Repository) -> list[BaseRoute]:
         *model_routes("GET", "/stats", statistics),
         *model_routes("GET", "/config", partial(_describe, _config)),
         *model_routes("GET", "/ready", _model_ready),
-        *model_routes("GET", "", partial(_describe, descriptions.model_metadata)),
-        route("GET", "/v2", partial(_describe, lambda *_: descriptions.server_metadata())),
+        *model_routes("GET", "", partial(_describe, metadata.model_metadata)),
+        route("GET", "/v2", partial(_describe, lambda *_: metadata.server_metadata())),
         route("GET", "/v2/health/live", lambda _, exchange: exchange.reply(200)),
         route("GET", "/v2/health/ready", lambda r, e: e.reply(200 if r.is_ready else 400)),
         route("POST", "/v2/repository/index", _index),
@@ -77,7 +77,7 @@ async def _describe(describe: _Describe, repository: Repository, exchange: Excha
 
 
 async def _model_ready(repository: Repository, exchange: Exchange) -> None:
-    ready = descriptions.is_model_ready(repository, exchange.model_name, exchange.version)
+    ready = metadata.is_model_ready(repository, exchange.model_name, exchange.version)
     await exchange.reply(200 if ready else 400)
 
 

@@ -1,0 +1,1 @@
+"""What Triton's protocol does alike over HTTP and gRPC."""

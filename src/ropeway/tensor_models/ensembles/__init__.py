@@ -1,0 +1,1 @@
+"""Ensembles: models that pass each request through other models."""

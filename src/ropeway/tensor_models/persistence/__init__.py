@@ -1,0 +1,1 @@
+"""Sequences in the state directory: parked while idle, or saved at a stop."""
