@@ -23,7 +23,7 @@ MAX_SEQUENCES = 1_000_000
 
 _SENT_FIELDS = (
     "inputs", "output_names", "id", "sequence_id", "start", "end", "priority", "timeout_us",
-    "parameters", "caller", "streams",
+    "parameters", "caller", "streams", "string_counts",
 )  # fmt: skip
 
 

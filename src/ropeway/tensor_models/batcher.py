@@ -60,7 +60,7 @@ class SequenceRequest:
 
 
 class SequenceModel(Protocol):
-    """May also have `on_sequence_end(sequence_id, reason)`."""
+    """What a batcher runs. It may also have `on_sequence_end(sequence_id, reason)`."""
 
     def execute(
         self, requests: list[SequenceRequest]

@@ -39,7 +39,7 @@ def _ignore(*_: object) -> None:
 
 @dataclass(slots=True, eq=False)
 class Request:
-    """Once a model has accepted it, `respond` gets exactly one final response, and that last."""
+    """An inference request. Once accepted, `respond` gets exactly one final response, last."""
 
     inputs: Tensors
     output_names: tuple[str, ...] = ()
@@ -57,6 +57,8 @@ class Request:
     """Stands for its API key."""
     streams: bool | None = None
     """Whether its route is one that streams. None for a gRPC stream, which carries both kinds."""
+    string_counts: dict[str, int | str] | None = None
+    """Of BYTES inputs, or why one is malformed, if that has been worked out off the loop."""
 
     # The model keeps the rest.
     key: int = field(default_factory=count(1).__next__)

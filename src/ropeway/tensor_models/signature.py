@@ -24,7 +24,7 @@ MAX_STRINGS = 1 << 20
 
 @dataclass(frozen=True, slots=True)
 class TensorSpec:
-    """Both shapes include the batch axis, if the model has one, and use -1 for any size."""
+    """A declared tensor. Both shapes include any batch axis, and use -1 for any size."""
 
     datatype: str
     client_shape: Shape
@@ -64,7 +64,7 @@ class Signature:
         """Check a request, count its rows, and give its inputs the shapes the model takes."""
         layout = [(name, t[0], t[1], len(t[2])) for name, t in request.inputs.items()]
         if layout != self._last_layout or self._rewrites_inputs:
-            self._last_rows = self._check_inputs(request.inputs)
+            self._last_rows = self._check_inputs(request.inputs, request.string_counts or {})
             self._last_bytes = sum(tensor[-1] for tensor in layout)
             self._last_layout = layout
         request.rows, request.input_bytes = self._last_rows, self._last_bytes
@@ -90,9 +90,9 @@ class Signature:
         spec = self.inputs[name]
         return tensor[0], reshaped(tensor[1], spec.client_shape, spec.model_shape), tensor[2]
 
-    def _check_inputs(self, inputs: Tensors) -> int:
+    def _check_inputs(self, inputs: Tensors, string_counts: dict[str, int | str]) -> int:
         for name, tensor in inputs.items():
-            self._check_input(name, tensor)
+            self._check_input(name, tensor, string_counts.get(name))
         if missing := sorted(self._required - inputs.keys()):
             raise self._invalid(
                 f"expected {len(self._required)} inputs but got {len(inputs)} inputs",
@@ -110,7 +110,7 @@ class Signature:
             )
         return rows
 
-    def _check_input(self, name: str, tensor: Tensor) -> None:
+    def _check_input(self, name: str, tensor: Tensor, string_count: int | str | None) -> None:
         datatype, shape, data = tensor
         spec = self.inputs.get(name)
         if spec is None:
@@ -132,18 +132,16 @@ class Signature:
                 f"input '{name}' is too large", f"{show(shape)} spans more than {most} elements"
             )
         if datatype == "BYTES":
-            self._check_strings(name, data, prod(shape))
+            self._check_strings(name, string_count or _count(data, prod(shape)), prod(shape))
         elif len(data) != (expected := prod(shape) * NUMPY_DTYPES[datatype].itemsize):
             raise self._invalid(
                 f"input byte size mismatch for input '{name}'",
                 f"Expected {expected}, got {len(data)}",
             )
 
-    def _check_strings(self, name: str, data: bytes, expected: int) -> None:
-        try:
-            count = len(split_strings(data, at_most=expected + 1))
-        except ValueError as error:
-            raise self._invalid(f"malformed BYTES input '{name}'", str(error)) from None
+    def _check_strings(self, name: str, count: int | str, expected: int) -> None:
+        if isinstance(count, str):
+            raise self._invalid(f"malformed BYTES input '{name}'", count)
         if count != expected:
             raise self._invalid(
                 f"expected {expected} string elements for inference input '{name}'",
@@ -171,3 +169,19 @@ class OpenSignature(Signature):
 
     def for_client(self, request: Request, outputs: Tensors) -> Tensors:
         return {name: tensor for name, tensor in outputs.items() if name not in self._hidden}
+
+
+def count_strings(request: Request) -> None:
+    """Do the slow part of `Signature.admit` ahead of it. For a large request, on another thread."""
+    request.string_counts = {
+        name: _count(data, MAX_STRINGS)
+        for name, (datatype, _, data) in request.inputs.items()
+        if datatype == "BYTES"
+    }
+
+
+def _count(data: bytes, most: int) -> int | str:
+    try:
+        return len(split_strings(data, at_most=most + 1))
+    except ValueError as error:
+        return str(error)

@@ -38,7 +38,7 @@ class Timing:
 
 
 class Statistics:
-    """An execution is timed as a whole, so its input and output phases count as no time."""
+    """A model's counts and times. An execution is timed whole, with no input or output phase."""
 
     def __init__(self) -> None:
         self.success = Timing()

@@ -1,6 +1,7 @@
 """Large requests and responses are converted away from the event loop, and come out the same."""
 
 import gzip
+import threading
 from pathlib import Path
 from queue import SimpleQueue
 from types import SimpleNamespace
@@ -8,13 +9,14 @@ from types import SimpleNamespace
 import numpy as np
 import orjson
 import pytest
-from tritonclient import grpc
+from tritonclient import grpc, http
 from tritonclient.grpc import service_pb2
 
 from ropeway.server.http.listener import address_of, listen
 from ropeway.server.triton.http import generate as http_generate
 from ropeway.server.triton.http import infer as http_infer
 from ropeway.server.triton.service import repository_service
+from ropeway.tensor_models import signature
 from ropeway.tensor_models.settings import RepositorySettings
 from tests.support.http2_peer import Peer, connect
 from tests.support.http_server import serving
@@ -49,6 +51,25 @@ def test_large_json_is_neither_read_nor_written_in_the_servers_process(server, m
         assert orjson.loads(text.removeprefix("data: "))["TYPE_INT32_OUT"] == VALUES
     status, text = fetch(f"{server.url}/generate", {"TYPE_INT32": [*VALUES, "one"]})
     assert (status, "'TYPE_INT32' as INT32" in text) == (400, True)
+
+
+def test_many_strings_are_counted_away_from_the_loop(server, monkeypatch):
+    threads, split_strings = [], signature.split_strings
+
+    def split_and_note(data, at_most):
+        threads.append(threading.current_thread().name)
+        return split_strings(data, at_most)
+
+    monkeypatch.setattr(signature, "split_strings", split_and_note)
+    strings = np.array([b"x" * 96] * 3000, object)
+    for kind, address in ((grpc, server.grpc_address), (http, server.url.split("/")[2])):
+        given = kind.InferInput("TYPE_STRING", [3000], "BYTES").set_data_from_numpy(strings)
+        with kind.InferenceServerClient(address) as client:
+            assert len(client.infer("echo", [given]).as_numpy("TYPE_STRING_OUT")) == 3000
+            with pytest.raises(grpc.InferenceServerException, match="expected 3001 string"):
+                client.infer("echo", [given.set_shape([3001])])
+    assert fetch(f"{server.url}/generate", {"TYPE_STRING": ["x" * 96] * 3000})[0] == 200
+    assert [name.startswith(("ropeway-grpc", "ropeway-tensors")) for name in threads] == [True] * 5
 
 
 def test_a_request_has_only_so_many_parts(server):

@@ -38,7 +38,7 @@ class Limits(NamedTuple):
 
 
 class Handler(Protocol):
-    """Serves one call."""
+    """What serves one call."""
 
     def decode(self, data: bytes) -> Any:
         """Makes the argument of `on_message`. It may be called on another thread."""

@@ -55,7 +55,7 @@ class Receiver(Protocol):
 
 
 class Stream:
-    """Fill in `head`, `unsent` and finally `trailers`, and call `flush_soon` after each change."""
+    """One stream. Fill in `head`, `unsent` and last `trailers`, with `flush_soon` after each."""
 
     def __init__(self, connection: "Http2Connection", number: int, window_bytes: int) -> None:
         self.head = b""
@@ -80,7 +80,7 @@ class _ProtocolError(Exception):
 
 
 class Http2Connection(asyncio.Protocol):
-    """All that one turn of the loop produces leaves in one write."""
+    """One connection. All that one turn of the loop produces leaves in one write."""
 
     _transport: asyncio.Transport
     _preface_timer: asyncio.TimerHandle

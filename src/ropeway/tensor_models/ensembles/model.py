@@ -17,7 +17,7 @@ from ropeway.tensor_models.request import Request, Response
 
 
 class Ensemble(Model):
-    """A sequence's requests pass through one at a time, so that no step can reorder them."""
+    """A model made of steps. A sequence's requests go one at a time, so no step reorders them."""
 
     def __init__(
         self, config: Message, version: int, find_model: Callable[[str, str], Model]

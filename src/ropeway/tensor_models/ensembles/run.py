@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
+from math import prod
 from time import monotonic
 
 from ropeway.core.errors import (
@@ -25,7 +26,9 @@ _SEQUENCE_LOST = (UnknownSequenceError, AdmissionTimeoutError, BackpressureError
 
 
 class EnsembleRun:
-    """A decoupled step answers many times. Its nth answer belongs to round n, and a later step
+    """One request in an ensemble.
+
+    A decoupled step answers many times. Its nth answer belongs to round n, and a later step
     runs once for each round that has all of its inputs, one round after another.
     """
 
@@ -109,6 +112,8 @@ class EnsembleRun:
             respond=partial(self._on_response, step),
             on_backlog=self._on_backlog,
             caller=parent.caller,
+            # Checked at the ensemble's input, or made by a step.
+            string_counts={name: prod(t[1]) for name, t in inputs.items() if t[0] == "BYTES"},
         )
         try:
             model.submit(child)

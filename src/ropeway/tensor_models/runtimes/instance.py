@@ -11,7 +11,7 @@ Answers: TypeAlias = list[tuple[Request, Response]]
 
 
 class InstanceListener(Protocol):
-    """Called on the event loop, never from inside a call to the instance."""
+    """What an instance reports to: on the event loop, never from inside a call to it."""
 
     def on_answers(self, instance: int, answers: Answers) -> None:
         """Responses that the model sent by itself, during an execution or after it."""

@@ -22,7 +22,7 @@ from ropeway.tensor_models.tensors import NUMPY_DTYPES, Array, Tensor, from_arra
 
 
 class OnnxRunner:
-    """Outside this class every tensor has its batch axis first, wherever the graph wants it."""
+    """Runs batches on a session. Outside it, every tensor has its batch axis first."""
 
     def __init__(self, config: Message, session: Any) -> None:
         self._session = session

@@ -35,7 +35,7 @@ def cancelled_error() -> RequestAbortedError:
 
 
 class Scheduler(ABC):
-    """`plan` hands out batches, at most one to an instance, and `commit` takes them back.
+    """A model's scheduler: `plan` gives each instance at most one batch; `commit` takes it back.
 
     `now` is seconds on the caller's clock. Call `plan` after anything else, and at
     `next_deadline`.

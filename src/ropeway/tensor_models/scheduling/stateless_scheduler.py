@@ -11,7 +11,7 @@ from ropeway.tensor_models.scheduling.strategies import InOrder
 
 
 class StatelessScheduler(Scheduler):
-    """All instances take from one queue, which has Triton's numbered priority levels."""
+    """The dynamic batcher: one queue for all instances, with Triton's priority levels."""
 
     def __init__(self, config: Message, instance_count: int) -> None:
         super().__init__(instance_count)

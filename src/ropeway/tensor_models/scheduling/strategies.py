@@ -13,7 +13,7 @@ _FLOAT32_SLACK = 1e-6
 
 
 class Strategy:
-    """Serves one queue. `choose` returns nothing while the batch is still gathering."""
+    """The batching rule of one queue. `choose` returns nothing while the batch gathers."""
 
     def __init__(self, config: Message, enough_rows: int, max_delay_us: int) -> None:
         self._max_rows: int = max(1, config.max_batch_size)
@@ -40,7 +40,7 @@ class Strategy:
 
 
 class Direct(Strategy):
-    """Row n of the batch is slot n, with padding in the slots that have nothing to run."""
+    """The Direct strategy: row n of the batch is slot n, with padding in idle slots."""
 
     def __init__(self, config: Message, padding_controls: Tensors) -> None:
         direct = config.sequence_batching.direct

@@ -7,12 +7,14 @@ import numpy as np
 from tritonclient.grpc import service_pb2
 
 from ropeway.core.errors import InvalidRequestError, RopewayError
+from ropeway.server.http.offload import SMALL_BYTES
 from ropeway.server.triton.common import limits
 from ropeway.server.triton.common.calls import message_of
 from ropeway.server.triton.common.parameters import apply_parameters, refuse_extensions
 from ropeway.tensor_models.config.messages import Message
 from ropeway.tensor_models.model import Model
 from ropeway.tensor_models.request import Request, Response
+from ropeway.tensor_models.signature import count_strings
 from ropeway.tensor_models.tensors import NUMPY_DTYPES, Shape, Tensors, join_strings
 
 _COMPLAINT = "invalid value type for"
@@ -38,7 +40,10 @@ def decode_inference(data: bytes) -> tuple[Message, Request | RopewayError]:
             count = len(message.inputs) + len(message.outputs) + len(message.parameters)
             limits.check_parts(count)
             limits.check_parts(count + sum(len(tensor.shape) for tensor in message.inputs))
-        return message, _request(message)
+        request = _request(message)
+        if len(data) > SMALL_BYTES:
+            count_strings(request)
+        return message, request
     except RopewayError as error:
         return message, error
 

@@ -19,7 +19,7 @@ from ropeway.tensor_models.scheduling.response_order import ResponseOrder
 
 
 class InferenceStream:
-    """Responses keep the order of their requests, which clients that use no ids rely on.
+    """A call's handler. Responses keep their requests' order, which clients with no ids rely on.
 
     Two kinds stand outside that order: a decoupled model's, and a backlogged sequence's, which
     would otherwise stall the very sequences whose END it waits for.

@@ -17,6 +17,7 @@ from ropeway.server.http.request_budget import Lease, RequestBudget
 from ropeway.server.triton.common import limits
 from ropeway.server.triton.common.calls import message_of, statuses_of
 from ropeway.tensor_models.request import Request
+from ropeway.tensor_models.signature import count_strings
 
 JSON_TYPE = (b"content-type", b"application/json")
 # Most requests are answered sooner, and never pay for a task that watches their connection.
@@ -47,6 +48,11 @@ class Exchange:
 
     def body(self) -> Awaitable[bytes]:
         return read_body(self._receive, self.headers, limits.MAX_REQUEST_BYTES, self.lease)
+
+    async def count_strings(self, request: Request) -> None:
+        size_bytes = sum(len(t[2]) for t in request.inputs.values() if t[0] == "BYTES")
+        if size_bytes > SMALL_BYTES:
+            await self.offload.in_thread(size_bytes, count_strings, request)
 
     async def encode(self, data_bytes: int, write: Callable[..., bytes], *arguments: Any) -> bytes:
         """Calls `write`, which makes JSON of tensors that hold so many bytes."""

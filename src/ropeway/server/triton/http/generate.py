@@ -93,6 +93,7 @@ async def _read(repository: Repository, exchange: Exchange) -> tuple[Model, Requ
         request = await exchange.offload.convert(
             len(body), _decode, body, signature.inputs, signature.max_batch_size > 0
         )
+        await exchange.count_strings(request)
     exchange.cancel_if_client_leaves()
     # Found again, since it may have been reloaded meanwhile.
     return repository.find(exchange.model_name, exchange.version), with_own_key(request)

@@ -37,6 +37,8 @@ async def infer(repository: Repository, exchange: Exchange) -> None:
     else:
         decoded = await exchange.offload.convert(json_end, decode_request, body, json_end)
         request, binary_by_default, binary = with_own_key(decoded[0]), decoded[1], decoded[2]
+    if len(body) > SMALL_BYTES:
+        await exchange.count_strings(request)
         model = repository.find(exchange.model_name, exchange.version)  # It may have been reloaded.
     del body
     exchange.lease.release()

@@ -55,7 +55,7 @@ def routes(repository: Repository) -> list[BaseRoute]:
 
 
 class MetricsPortGuard(Route):
-    """Put first, it leaves nothing but `/metrics` on the port that is opened to a scraper."""
+    """A route that, put first, leaves nothing but `/metrics` on the scraper's port."""
 
     def __init__(self, port: int) -> None:
         super().__init__("/{rest:path}", Endpoint(_not_found, Offload("metrics")))

@@ -237,7 +237,7 @@ class InferenceRequest:
 
 
 class ReceivedRequest(InferenceRequest):
-    """It is also its own response sender. An input becomes an array when first asked for."""
+    """A request for `execute`, and its response sender. Inputs become arrays on first use."""
 
     answered = False
     has_sender = False

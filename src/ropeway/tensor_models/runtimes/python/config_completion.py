@@ -4,7 +4,7 @@ from typing import Any
 
 
 class ModelConfig:
-    """It may add to `config.pbtxt`, but never contradict it."""
+    """What `auto_complete_config` gets. It may add to `config.pbtxt`, but not contradict it."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         self._config = config

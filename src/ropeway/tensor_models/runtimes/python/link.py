@@ -20,7 +20,7 @@ def _messages(connection: socket.socket) -> Iterator[tuple[Any, ...]]:
 
 
 class ServerLink:
-    """Any of the model's threads may send and ask."""
+    """The connection to the server. Any of the model's threads may send and ask."""
 
     _work: socket.socket
     _side: socket.socket

@@ -22,7 +22,7 @@ _FINALIZE_TIMEOUT_S = 5.0
 
 
 class ModelProcess(asyncio.Protocol):
-    """Made by `start`. Once it has ended, `exited` holds the words for how."""
+    """A Python model's process, made by `start`. Once it has ended, `exited` says how."""
 
     _work: asyncio.WriteTransport
     _side: asyncio.WriteTransport
