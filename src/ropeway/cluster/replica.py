@@ -257,5 +257,4 @@ def _state_of(model: Model, reported: dict[int, Timing]) -> messages.ModelState:
                 total.count - before.count, total.seconds - before.seconds
             )
             reported[size] = replace(total)
-    counts = model.sequence_counts() | ({} if model.shelf is None else {"parked": len(model.shelf)})
-    return messages.ModelState(model.is_ready, counts, new_executions)
+    return messages.ModelState(model.is_ready, model.sequence_counts(), new_executions)
