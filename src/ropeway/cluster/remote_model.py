@@ -12,9 +12,9 @@ from ropeway.cluster.messages import Abandon, Infer, Inferred, Listing, ModelSta
 from ropeway.cluster.placement import remember
 from ropeway.core.errors import EngineClosedError, RopewayError
 from ropeway.core.sequence import SequenceId, UnknownSequenceError
+from ropeway.tensor_models.errors import cancelled_error
 from ropeway.tensor_models.model import Model
 from ropeway.tensor_models.request import Request, Response
-from ropeway.tensor_models.scheduling.scheduler import cancelled_error
 from ropeway.tensor_models.signature import Signature
 from ropeway.tensor_models.tensors import Tensors
 

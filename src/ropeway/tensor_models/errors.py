@@ -42,6 +42,10 @@ class ModelControlError(RopewayError):
     """Loading and unloading were not turned on."""
 
 
+def cancelled_error() -> RequestAbortedError:
+    return RequestAbortedError("Request was cancelled")
+
+
 _CODES: dict[type, str] = {
     AdmissionTimeoutError: "UNAVAILABLE",
     BackpressureError: "UNAVAILABLE",

@@ -30,11 +30,10 @@ from ropeway.server.triton.text_requests import (
     text_config,
     text_outputs,
 )
-from ropeway.tensor_models.errors import MissingSequenceIdError
+from ropeway.tensor_models.errors import MissingSequenceIdError, cancelled_error
 from ropeway.tensor_models.local_model import LocalModel
 from ropeway.tensor_models.persistence.store import SequenceStore
 from ropeway.tensor_models.request import Request, Response
-from ropeway.tensor_models.scheduling.scheduler import cancelled_error
 from ropeway.tensor_models.tensors import Tensors, from_array, to_array
 
 logger = logging.getLogger(__name__)

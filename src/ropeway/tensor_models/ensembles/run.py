@@ -14,10 +14,9 @@ from ropeway.core.errors import (
 )
 from ropeway.core.sequence import UnknownSequenceError
 from ropeway.tensor_models.config.ensemble_steps import Step
-from ropeway.tensor_models.errors import ReportedError, code_of
+from ropeway.tensor_models.errors import ReportedError, cancelled_error, code_of
 from ropeway.tensor_models.model import Model
 from ropeway.tensor_models.request import Request, Response
-from ropeway.tensor_models.scheduling.scheduler import cancelled_error
 from ropeway.tensor_models.signature import TensorSpec
 from ropeway.tensor_models.tensors import Tensor, Tensors, matches
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from ropeway.core.errors import RequestAbortedError, RopewayError
+from ropeway.core.errors import RopewayError
 from ropeway.core.sequence import SequenceId
 from ropeway.tensor_models.request import Request, Response
 from ropeway.tensor_models.tensors import Tensors
@@ -28,10 +28,6 @@ class Notices:
     """(instance, sequence, reason) for each sequence that ended without an END request."""
     parked: list[tuple[SequenceId, Tensors]] = field(default_factory=list)
     """Sequences that the scheduler has forgotten, with their state, to be resumed later."""
-
-
-def cancelled_error() -> RequestAbortedError:
-    return RequestAbortedError("Request was cancelled")
 
 
 class Scheduler(ABC):

@@ -22,11 +22,11 @@ from ropeway.core.errors import (
 )
 from ropeway.core.sequence import SequenceId, SequenceTable
 from ropeway.tensor_models.config.messages import Message
-from ropeway.tensor_models.errors import MissingSequenceIdError
+from ropeway.tensor_models.errors import MissingSequenceIdError, cancelled_error
 from ropeway.tensor_models.request import Request, Response
 from ropeway.tensor_models.scheduling.backlog import Backlog
 from ropeway.tensor_models.scheduling.controls import Controls
-from ropeway.tensor_models.scheduling.scheduler import Batch, EndReason, Scheduler, cancelled_error
+from ropeway.tensor_models.scheduling.scheduler import Batch, EndReason, Scheduler
 from ropeway.tensor_models.scheduling.slots import Slots, SlotSequence
 from ropeway.tensor_models.scheduling.state import ImplicitState
 from ropeway.tensor_models.scheduling.strategies import Direct, InOrder

@@ -5,8 +5,9 @@ from math import inf
 
 from ropeway.core.errors import AdmissionTimeoutError, BackpressureError, RopewayError
 from ropeway.tensor_models.config.messages import Message
+from ropeway.tensor_models.errors import cancelled_error
 from ropeway.tensor_models.request import Request
-from ropeway.tensor_models.scheduling.scheduler import Batch, Scheduler, cancelled_error
+from ropeway.tensor_models.scheduling.scheduler import Batch, Scheduler
 from ropeway.tensor_models.scheduling.strategies import InOrder
 
 
