@@ -58,6 +58,10 @@ class Member:
     """Each one's timeout is the means to end it."""
 
     @property
+    def directory_id(self) -> str | None:
+        return self.report.directory_id if self.report else None
+
+    @property
     def is_serving(self) -> bool:
         return self.report is not None and not (self.is_leaving or self.is_lost)
 

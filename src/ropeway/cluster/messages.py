@@ -9,8 +9,9 @@ from prometheus_client.core import Metric
 from ropeway.core.errors import RopewayError
 from ropeway.core.request import GenerationRequest
 from ropeway.core.results import GenerationResult, TokenChunk
+from ropeway.core.sequence import SequenceId
 from ropeway.models.language_model import LanguageModel
-from ropeway.tensor_models.request import Response, SequenceId
+from ropeway.tensor_models.request import Response
 from ropeway.tensor_models.statistics import Timing
 
 ModelKey = tuple[str, str]
@@ -87,6 +88,18 @@ class Abandon:
 
 
 @dataclass(slots=True)
+class FindEnded:
+    """Answered with those of the ids that no model has, live or saved."""
+
+    sequence_ids: Sequence[SequenceId]
+
+
+@dataclass(slots=True)
+class Stop:
+    """Closes the model repository. Fails if a sequence that was to be saved has not been."""
+
+
+@dataclass(slots=True)
 class Control:
     """Loads or unloads a model. Answered with a `Catalogue`."""
 
@@ -106,6 +119,7 @@ class Describe:
 class Listing:
     config: bytes
     is_stateful: bool
+    saves_sequences: bool
 
 
 @dataclass(slots=True)
@@ -147,6 +161,8 @@ class Report:
     index: list[dict[str, str]]
     models: dict[ModelKey, ModelState] = field(default_factory=dict)
     metrics: Sequence[Metric] = ()
+    directory_id: str | None = None
+    """Of its state directory, which outlasts it."""
 
 
 @dataclass(slots=True)
@@ -156,4 +172,15 @@ class ShowDashboard:
     query: bytes
 
 
-Order = Generate | ReleaseCache | Infer | Abandon | Control | Describe | Watch | ShowDashboard
+Order = (
+    Generate
+    | ReleaseCache
+    | Infer
+    | Abandon
+    | FindEnded
+    | Stop
+    | Control
+    | Describe
+    | Watch
+    | ShowDashboard
+)

@@ -1,7 +1,9 @@
 """A tensor model that the replicas run. It knows which of them holds each sequence."""
 
 import asyncio
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from time import monotonic
 
@@ -11,9 +13,10 @@ from ropeway.cluster.fleet import MAX_ATTEMPTS, Fleet, Member, ReplicaLostError
 from ropeway.cluster.messages import Abandon, Infer, Inferred, Listing, ModelState
 from ropeway.cluster.placement import remember
 from ropeway.core.errors import EngineClosedError, RopewayError
-from ropeway.core.sequence import SequenceId, UnknownSequenceError
+from ropeway.core.sequence import SequenceId, SequenceQueues, UnknownSequenceError
 from ropeway.tensor_models.errors import cancelled_error
 from ropeway.tensor_models.model import Model
+from ropeway.tensor_models.persistence.store import SequenceStore
 from ropeway.tensor_models.request import Request, Response
 from ropeway.tensor_models.signature import Signature
 from ropeway.tensor_models.tensors import Tensors
@@ -38,18 +41,33 @@ class _LeftToReplica(Signature):
 
 
 class RemoteModel(Model):
-    """A sequence goes on only where its START was accepted, and only while every request of it
-    is known to have arrived. Otherwise it gets the START error, whatever a replica still holds.
+    """The router's stand-in for a model of the replicas.
+
+    A sequence goes on only where its START was accepted, and only while every request of it is
+    known to have arrived. Otherwise it gets the START error, whatever a replica still holds.
+
+    What it saves of a sequence is the id of its holder's state directory. Like any saved state,
+    that is deleted before the next request runs, so it cannot lead to a stale copy.
     """
 
-    def __init__(self, fleet: Fleet, version: str, listing: Listing) -> None:
-        super().__init__(ModelConfig.FromString(listing.config), int(version))
+    def __init__(
+        self,
+        fleet: Fleet,
+        version: str,
+        listing: Listing,
+        store: SequenceStore | None,
+        joined_by_s: float,
+    ) -> None:
+        """Until `joined_by_s`, a saved sequence waits for its holder to start."""
+        super().__init__(ModelConfig.FromString(listing.config), int(version), store)
+        self._joined_by_s = joined_by_s
         self.stateful = listing.is_stateful
         self.signature = _LeftToReplica(self.config)
         self._key = self.name, self.version
         self._fleet = fleet
-        self._holders = OrderedDict[SequenceId, Member]()
-        self._lines: dict[SequenceId, deque[Request]] = {}
+        self._holders = OrderedDict[SequenceId, Member | str]()
+        """A directory's id stands for the holder of a sequence that has just left the store."""
+        self._queues = SequenceQueues[Request]()
         """Calls may overtake each other, so a sequence has one on its way and the rest here."""
         self._relays: dict[Request, asyncio.Task[None]] = {}
 
@@ -59,7 +77,7 @@ class RemoteModel(Model):
 
     @property
     def has_live_sequences(self) -> bool:
-        return bool(self._holders)
+        return self.stateful and self.store is None and bool(self._holders)
 
     def sequence_counts(self) -> dict[str, int]:
         counts = Counter[str]()
@@ -72,8 +90,27 @@ class RemoteModel(Model):
 
     def release_sequence(self, sequence_id: SequenceId) -> None: ...
 
+    def idle_ids(self, directory_id: str) -> list[SequenceId]:
+        """The sequences with no open request that are thought to be in a replica's directory."""
+        return [
+            sequence_id
+            for sequence_id, holder in self._holders.items()
+            if _directory_of(holder) == directory_id and sequence_id not in self._queues
+        ]
+
+    def forget(self, sequence_ids: Iterable[SequenceId]) -> None:
+        for sequence_id in sequence_ids:
+            self._holders.pop(sequence_id, None)
+
     async def close(self) -> None:
         self.closed = True
+        if self.store is not None:
+            in_doubt = {request.sequence_id for request in self._relays if not request.finished}
+            for sequence_id, holder in self._holders.items():
+                if (directory_id := _directory_of(holder)) and sequence_id not in in_doubt:
+                    self._save(sequence_id, {"directory": ("UINT8", (), directory_id.encode())})
+                else:
+                    self.store.lost_count += 1
         self._fail_open_requests(EngineClosedError("Server stopped before the request ended"))
         for relay in self._relays.values():
             relay.cancel()
@@ -86,21 +123,20 @@ class RemoteModel(Model):
         return self.stateful and bool(request.sequence_id)
 
     def _accept(self, request: Request, now: float) -> None:
-        if self._is_in_sequence(request):
-            line = self._lines.setdefault(request.sequence_id, deque())
-            line.append(request)
-            if len(line) > 1:
-                return
-        self._send(request)
+        if not self._is_in_sequence(request) or self._queues.push(request.sequence_id, request):
+            self._send(request)
 
     def _cancel(self, request: Request) -> None:
-        """One that is still in line is dealt with when its turn comes."""
+        """One that is still queued is dealt with when its turn comes."""
         if relay := self._relays.get(request):
             relay.cancel()
 
     def _abandon(self, sequence_id: SequenceId) -> None:
-        if holder := self._holders.pop(sequence_id, None):
+        if isinstance(holder := self._holders.pop(sequence_id, None), Member):
             self._fleet.tell(holder, Abandon(self._key, sequence_id))
+
+    def _resume(self, sequence_id: SequenceId, state: Tensors) -> None:
+        remember(self._holders, sequence_id, state["directory"][2].decode(), MAX_SEQUENCES)
 
     def _send(self, request: Request) -> None:
         self._relays[request] = relay = self._fleet.spawn(self._relay(request))
@@ -123,13 +159,8 @@ class RemoteModel(Model):
         self._send_next(request)
 
     def _send_next(self, request: Request) -> None:
-        line = self._lines.get(request.sequence_id)
-        if line and line[0] is request:
-            line.popleft()
-            if line:
-                self._send(line[0])
-            else:
-                del self._lines[request.sequence_id]
+        if following := self._queues.advance(request.sequence_id, request):
+            self._send(following)
 
     async def _relay(self, request: Request) -> None:
         order = Infer(self._key, {name: getattr(request, name) for name in _SENT_FIELDS})
@@ -147,26 +178,40 @@ class RemoteModel(Model):
                 needs_state = self._is_in_sequence(request) and not request.start
                 if needs_state or request.started_s or len(failed) == MAX_ATTEMPTS:
                     raise
+                self._holders.pop(request.sequence_id, None)  # The request may have run there.
 
     async def _member_for(self, request: Request, failed: list[Member]) -> Member:
-        if not self._is_in_sequence(request):
-            candidates = await self._fleet.candidates(failed)
-            if request.sequence_id:  # It may pass the id on to a model that does keep state.
-                return max(candidates, key=lambda m: hash((m.id, request.sequence_id)))
-            return min(candidates, key=lambda member: len(member.calls))
-        holder = self._holders.get(request.sequence_id)
-        if holder and (not request.start or (holder.is_serving and holder not in failed)):
+        needs_state = self._is_in_sequence(request) and not request.start
+        holder = await self._holder_of(request.sequence_id, waits=not request.start)
+        if holder and (needs_state or (holder.is_serving and holder not in failed)):
             return holder
-        if not request.start:
+        if needs_state:
             raise UnknownSequenceError(request.sequence_id, self.name)
         candidates = await self._fleet.candidates(failed)
+        if not request.sequence_id:
+            return min(candidates, key=lambda member: len(member.calls))
+        if not self.stateful:  # It may pass the id on to a model that does keep state.
+            return max(candidates, key=lambda m: hash((m.id, request.sequence_id)))
         member = min(candidates, key=lambda member: member.sequence_count)
         member.sequence_count += 1
         return member
 
+    async def _holder_of(self, sequence_id: SequenceId, *, waits: bool) -> Member | None:
+        while isinstance(holder := self._holders.get(sequence_id), str):
+            found = [m for m in self._fleet.members.values() if m.directory_id == holder]
+            wait_s = self._joined_by_s - monotonic()
+            if len(found) == 1:  # Of a directory and its copy, either may be the stale one.
+                self._holders[sequence_id] = found[0]
+            elif found or not waits or wait_s <= 0:
+                del self._holders[sequence_id]
+            else:
+                with suppress(TimeoutError):
+                    await self._fleet.next_joining(wait_s)
+        return holder
+
     def _take(self, member: Member, request: Request, answer: Inferred) -> None:
         now = monotonic()
-        if not request.started_s and self._is_in_sequence(request):
+        if not request.started_s and request.sequence_id:
             self._on_accepted(member, request)
         request.started_s = max(request.arrived_s, now - answer.compute_s)
         if answer.is_backlogged:
@@ -182,5 +227,9 @@ class RemoteModel(Model):
         if request.end:
             self._holders.pop(request.sequence_id, None)
             member.sequence_count -= 1
-        else:
+        elif self.stateful or request.start or request.sequence_id in self._holders:
             remember(self._holders, request.sequence_id, member, MAX_SEQUENCES)
+
+
+def _directory_of(holder: Member | str) -> str | None:
+    return holder if isinstance(holder, str) else holder.directory_id

@@ -2,22 +2,34 @@
 
 import asyncio
 import uuid
+from contextlib import suppress
 from dataclasses import replace
+from time import monotonic
 
-from ropeway.cluster.fleet import Fleet, ReplicaLostError
-from ropeway.cluster.messages import Catalogue, Control, Report
+from ropeway.cluster.fleet import Fleet, Member, ReplicaLostError
+from ropeway.cluster.messages import Catalogue, Control, FindEnded, Report, Stop
 from ropeway.cluster.remote_model import RemoteModel
+from ropeway.core.errors import RopewayError
+from ropeway.storage.errors import StorageError
 from ropeway.tensor_models.model import Model
 from ropeway.tensor_models.repository import Repository
 from ropeway.tensor_models.settings import RepositorySettings
 
+_JOIN_S = 60.0
+_FIND_ENDED_S = 10.0
+
 
 class RemoteRepository(Repository):
-    """It reads no folder, since the router's machine need not have one."""
+    """The router's repository. It reads no folder, since its machine need not have one."""
 
-    def __init__(self, fleet: Fleet, catalogue: Catalogue, settings: RepositorySettings) -> None:
+    def __init__(
+        self, fleet: Fleet, catalogue: Catalogue, settings: RepositorySettings, *, owns_fleet: bool
+    ) -> None:
+        """A router that `owns_fleet` starts after its replicas, and they stop with it."""
         super().__init__(replace(settings, folders=(), startup_models=()))
         self._fleet = fleet
+        self._owns_fleet = owns_fleet
+        self._joined_by_s = monotonic() + (0 if owns_fleet else _JOIN_S)
         self._index = catalogue.index
         self._list(catalogue)
         fleet.on_report = self._take
@@ -37,6 +49,30 @@ class RemoteRepository(Repository):
 
     async def unload(self, name: str, with_steps: bool = False) -> None:
         await self._control_all(Control(uuid.uuid4().hex, name, False, with_steps=with_steps))
+
+    async def _close(self) -> None:
+        models = [m for m in self.models() if isinstance(m, RemoteModel) and m.store is not None]
+        members = [m for m in self._fleet.members.values() if m.report] if models else []
+        await asyncio.gather(*(self._forget_ended(member, models) for member in members))
+        stops = [self._stop(member) for member in members if self._owns_fleet]
+        outcomes = await asyncio.gather(super()._close(), *stops, return_exceptions=True)
+        if errors := [outcome for outcome in outcomes if outcome is not None]:
+            raise StorageError("; ".join(map(str, errors))) from errors[0]
+
+    async def _forget_ended(self, member: Member, models: list[RemoteModel]) -> None:
+        """Spares a record for each sequence that has expired unseen. One too many does no harm."""
+        with suppress(RopewayError, TimeoutError):
+            for model in models:
+                if member.directory_id and (ids := model.idle_ids(member.directory_id)):
+                    asking = self._fleet.call(member, FindEnded(ids), model.forget)
+                    await asyncio.wait_for(asking, _FIND_ENDED_S)
+
+    async def _stop(self, member: Member) -> None:
+        try:
+            await self._fleet.call(member, Stop(), lambda _: None)
+        except ReplicaLostError:
+            if member.report and member.report.has_live_sequences:
+                raise StorageError("a replica stopped before it had saved its sequences") from None
 
     async def _control_all(self, order: Control) -> None:
         self._require_control(order.name)
@@ -65,7 +101,10 @@ class RemoteRepository(Repository):
         self._loaded = {name: versions for name, versions in self._loaded.items() if name in kept}
         for (name, version), listing in catalogue.listings.items():
             if version not in (versions := self._loaded.setdefault(name, {})):
-                versions[version] = versions[""] = RemoteModel(self._fleet, version, listing)
+                identity = f"holders {version}".encode() if listing.saves_sequences else None
+                store = self.store_for(name, identity)
+                model = RemoteModel(self._fleet, version, listing, store, self._joined_by_s)
+                versions[version] = versions[""] = model
         return replaced
 
     def _take(self, report: Report) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import ExitStack, aclosing, suppress
 from dataclasses import replace
@@ -27,7 +28,7 @@ from ropeway.server.request_log import request_log
 from ropeway.server.settings import ServerSettings
 from ropeway.server.triton.metrics import RepositoryCollector
 from ropeway.storage.directory import StateDirectory
-from ropeway.storage.errors import DirectoryInUseError
+from ropeway.storage.errors import DirectoryInUseError, StorageError
 from ropeway.tensor_models.model import Model
 from ropeway.tensor_models.repository import Repository
 from ropeway.tensor_models.request import Request, Response
@@ -49,6 +50,7 @@ class Replica:
         if directory:
             self._resources.enter_context(directory)
         self._saves_state = directory is not None
+        self._directory_id = _id_of(directory) if directory else None
         self._repository = Repository(
             replace(
                 settings.repository,
@@ -113,6 +115,11 @@ class Replica:
                 self._engine.release_prompt_cache(order.key, order.salt)
             case messages.Abandon():
                 self._repository.find(*order.model).abandon_sequence(order.sequence_id)
+            case messages.FindEnded(ids):
+                models = list(self._repository.models())
+                yield [id_ for id_ in ids if not any(m.has_sequence(id_) for m in models)]
+            case messages.Stop():
+                await self._repository.close()
 
     async def _generate(self, order: messages.Generate) -> AsyncGenerator[messages.Progress]:
         assert self._engine
@@ -191,6 +198,7 @@ class Replica:
                     for model in models
                 },
                 metrics=self._metrics(),
+                directory_id=self._directory_id,
             )
             await asyncio.sleep(REPORT_INTERVAL_S)
 
@@ -203,9 +211,16 @@ class Replica:
         return []
 
     def _catalogue(self) -> messages.Catalogue:
+        models = list(self._repository.models())
+        # A model with no state of its own may pass its sequences on to one that has.
+        any_saves = any(model.store is not None for model in models)
         listings = {
-            (m.name, m.version): messages.Listing(m.config.SerializeToString(), m.stateful)
-            for m in self._repository.models()
+            (m.name, m.version): messages.Listing(
+                m.config.SerializeToString(),
+                m.stateful,
+                m.outlasts_restart if m.stateful else any_saves,
+            )
+            for m in models
         }
         return messages.Catalogue(listings, self._index())
 
@@ -246,6 +261,16 @@ def _claim_state_directory(settings: ServerSettings) -> StateDirectory | None:
             with suppress(DirectoryInUseError):
                 path = settings.state_dir / f"replica-{number}"
                 return StateDirectory.open(path, settings.state_dir_size)
+    return None
+
+
+def _id_of(directory: StateDirectory) -> str | None:
+    """A path would not do: it is the same on every node."""
+    with suppress(StorageError):  # A full disk must not keep the replica from serving.
+        records = directory.records("replica")
+        if (stored := records.get("id")) is None:
+            records.put("id", stored := uuid.uuid4().hex.encode())
+        return stored.decode()
     return None
 
 

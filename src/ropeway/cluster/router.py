@@ -52,11 +52,14 @@ async def router_service(
     grpc_listener: socket.socket | None,
     metrics_listener: socket.socket | None = None,
     *,
-    replica_count: int = 1,
+    replica_count: int | None = None,
 ) -> Service:
-    """Call it on the loop that will serve. It waits until `replica_count` are running."""
+    """Call it on the loop that will serve. It waits for a replica to be running.
+
+    With a `replica_count` they are its own: it waits for that many, and they stop with it.
+    """
     fleet = Fleet(replicas, limits_of(settings))
-    while len(fleet.serving) < replica_count:
+    while len(fleet.serving) < (replica_count or 1):
         await fleet.next_joining()
     description: Description = await fleet.ask(fleet.serving[0], Describe())
     routes: list[BaseRoute] = [Route("/dashboard/state", partial(_dashboard_state, fleet))]
@@ -82,7 +85,7 @@ async def router_service(
         settings.keys,
         settings.tls,
         served,
-        partial(RemoteRepository, fleet, description.catalogue),
+        partial(RemoteRepository, fleet, description.catalogue, owns_fleet=bool(replica_count)),
     )
 
     @asynccontextmanager

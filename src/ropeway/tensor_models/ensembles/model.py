@@ -45,9 +45,6 @@ class Ensemble(Model):
     def outlasts_restart(self) -> bool:
         return all(model.outlasts_restart for model in self._loaded_models() if model.stateful)
 
-    def has_sequence(self, sequence_id: SequenceId) -> bool:
-        return any(model.has_sequence(sequence_id) for model in self._loaded_models())
-
     def hold_sequence(self, sequence_id: SequenceId) -> None:
         models = self._loaded_models()
         self._holds[sequence_id].append(models)
