@@ -3,6 +3,11 @@
 import subprocess
 import sys
 
+import pytest
+
+from ropeway import GenerationRequest, InferenceEngine
+from ropeway.cli.terminal import _take_turn
+from tests.support.chat_models import ChatExecutor
 from tests.support.http_server import ROPEWAY
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,6 +41,18 @@ def test_chat_keeps_the_conversation_until_it_is_cleared_and_survives_an_overflo
     first, second, third = (int(line[1:].split()[0]) for line in figures)
     assert first == third < second
     assert "maximum context length is 128" in run.stderr
+
+
+@pytest.mark.parametrize("are_markers_special", [False, True])
+def test_a_thought_is_shown_apart_from_the_answer(capsys, are_markers_special):
+    executor = ChatExecutor("hermes", special_markers=["<think>", "</think>"] * are_markers_special)
+    executor.say(reply := "<think>\nred\n</think>\n\nblue")
+    with InferenceEngine(executor) as engine:
+        history = _take_turn(engine, GenerationRequest(), [], "hi")
+    printed = capsys.readouterr()
+    assert printed.out == "blue\n"
+    assert printed.err.startswith("red\n\n[")
+    assert history[-1] == {"role": "assistant", "content": reply}
 
 
 def test_chat_needs_a_template():

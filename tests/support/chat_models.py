@@ -70,19 +70,19 @@ TWO_CALLS = {
 }
 
 
-def chat_tokenizer(model):
+def chat_tokenizer(model, special_markers=()):
     template, special, added = MODELS[model]
     backend = byte_level_backend()
-    backend.add_special_tokens(special)
-    backend.add_tokens(added)
+    backend.add_special_tokens([*special, *special_markers])
+    backend.add_tokens([marker for marker in added if marker not in special_markers])
     return Tokenizer(backend, {"eos_token": "<|im_end|>"}, template)
 
 
 class ChatExecutor(ScriptedExecutor):
     """Says what it was last told to."""
 
-    def __init__(self, model, **fields):
-        super().__init__([], chat_tokenizer(model), page_count=256, **fields)
+    def __init__(self, model, special_markers=(), **fields):
+        super().__init__([], chat_tokenizer(model, special_markers), page_count=256, **fields)
 
     def say(self, text):
         self.script = [*self.model.tokenizer.encode(text), EOS]

@@ -130,15 +130,27 @@ def _take_turn(
 
 
 def _print_answer(engine: "InferenceEngine", request: GenerationRequest, pieces: list[str]) -> None:
-    """Streams the answer to stdout and into `pieces`, then its figures to stderr."""
+    """Streams the answer to stdout, its thought and figures to stderr, and all text to `pieces`."""
+    from ropeway.chat.reply_parser import ReplyParser, hides_markers
+
     started_s = time.perf_counter()
     first_token_s = None
-    handle = engine.submit(request)
+    prepared = engine.pipeline.prepare(request)
+    if hides_markers(prepared.reply_format, engine.model.tokenizer):
+        prepared = replace(prepared, skip_special_tokens=False)
+    parser = ReplyParser(prepared.reply_format)
+    handle = engine.submit(prepared)
     try:
         for chunk in handle:
             first_token_s = first_token_s or time.perf_counter()
             pieces.append(chunk.text)
-            print(chunk.text, end="", flush=True)
+            for block, text in parser.push(chunk.text, chunk.finish_reason):
+                if block.kind == "reasoning":
+                    secho(text or "", dim=True, err=True, nl=False)
+                elif text:
+                    print(text, end="", flush=True)
+                elif block.index:
+                    _note("\n")  # A blank line between the thought and the answer.
     finally:
         handle.abort()
         print(flush=True)
