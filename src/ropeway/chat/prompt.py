@@ -1,10 +1,9 @@
 """Turns a conversation into token ids, and says what its reply may hold."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from ropeway.chat.conversation import Conversation, Json, plain_messages
+from ropeway.chat.conversation import Conversation, plain_messages
 from ropeway.chat.formats import FALLBACK, call_format_of, fit_tools, thinking_after
 from ropeway.core.errors import InvalidRequestError
 from ropeway.core.reply_format import ReplyFormat
@@ -33,19 +32,19 @@ class ChatEncoder:
         Only the template makes control tokens: text that spells one gets the ids of text.
         `max_model_len` is as in `Tokenizer.encode`.
         """
-        functions, arguments = chat.offered_functions(), chat.arguments()
+        functions = chat.offered_functions()
         tools = chat.verbatim_tools or [{"type": "function", "function": f} for f in functions]
         plain = plain_messages(chat.messages)
         messages = self._template(tools).stamp_replies(plain)
         # Calls must come in a format that replies are parsed for, even if the template has another.
         if not chat.is_verbatim:
             messages, tools = fit_tools(self._source, messages, tools)
-        token_ids = self._render(chat, messages, tools, arguments, max_model_len)
+        token_ids = self._template(tools).encode(chat, messages, tools, max_model_len)
         is_continued = chat.continue_final_message
         opening = self._tokenizer.decode(token_ids[-_TURN_OPENING_TOKENS:])
         prompt_end = plain[-1]["content"] if is_continued else opening
         thinking = thinking_after(self._source, prompt_end, is_continued=is_continued)
-        is_unwanted = arguments.get("enable_thinking") is False and not is_continued
+        is_unwanted = chat.arguments().get("enable_thinking") is False and not is_continued
         if thinking and thinking.is_begun and is_unwanted and not chat.is_verbatim:
             # The template has no switch, so the model is shown a thought that is over.
             token_ids += self._tokenizer.encode(f"\n{thinking.end}\n\n", add_special_tokens=False)
@@ -61,31 +60,6 @@ class ChatEncoder:
             can_stop if choice.parallel is None else choice.parallel,
         )
 
-    def _render(
-        self,
-        chat: Conversation,
-        messages: list[Json],
-        tools: Sequence[Mapping[str, Any]],
-        arguments: Mapping[str, Any],
-        max_model_len: int | None,
-    ) -> list[int]:
-        template = self._template(tools)
-        prompt = template.render(
-            messages,
-            arguments,
-            tools=tools,
-            continue_final_message=chat.continue_final_message,
-            add_generation_prompt=chat.add_generation_prompt,
-        )
-        # The template writes its own special tokens; adding more would double the BOS.
-        encode = partial(
-            self._tokenizer.encode_with,
-            field="messages",
-            max_model_len=max_model_len,
-            add_special_tokens=False,
-        )
-        return template.control_tokens.encode(prompt, encode)
-
     def _template(self, tools: Sequence[object]) -> "ChatTemplate":
         from ropeway.chat.template import ChatTemplate  # Jinja is slow to import.
 
@@ -97,6 +71,5 @@ class ChatEncoder:
                 "messages",
             )
         if source not in self._templates:
-            template = ChatTemplate(source, tokenizer.backend, tokenizer.named_tokens)
-            self._templates[source] = template
+            self._templates[source] = ChatTemplate(source, tokenizer)
         return self._templates[source]

@@ -2,24 +2,24 @@
 
 import json
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
+from functools import partial
 from typing import Any, NoReturn
 
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
-import tokenizers
 
 from ropeway.chat.control_tokens import ControlTokens, unstamped
+from ropeway.chat.conversation import Conversation, Json
 from ropeway.chat.formats import fit_tools
+from ropeway.chat.formats.tool_prompt import Tools
 from ropeway.chat.stamp import STAMP
 from ropeway.core.errors import InvalidRequestError
-
-_Message = dict[str, Any]
-_Tools = Sequence[Mapping[str, Any]]
+from ropeway.text.tokenizer import Tokenizer
 
 # No message holds these, and no filter alters digits.
 _MARK_START, _MARK_END = (f"{secrets.randbits(64):020}" for _ in range(2))
@@ -29,61 +29,55 @@ _STAMP_IN_ASCII = json.dumps(STAMP).strip('"')
 class ChatTemplate:
     """A template, compiled for one tokenizer. Its methods raise `InvalidRequestError`."""
 
-    def __init__(
-        self, source: str, backend: tokenizers.Tokenizer, named_tokens: Mapping[str, str]
-    ) -> None:
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self._source = source
+        self._encode = partial(tokenizer.encode_with, field="messages", add_special_tokens=False)
+        """The template writes its own special tokens; adding more would double the BOS."""
         environment = _environment()
         with _blaming_template():
             tree = environment.parse(source)
             literals = list(_literals(tree))
             texts = {getattr(node, field) for node, field in literals}
-            self.control_tokens = ControlTokens(backend, named_tokens, texts)
+            self._control_tokens = ControlTokens(tokenizer.backend, tokenizer.named_tokens, texts)
             for node, field in literals:
-                setattr(node, field, self.control_tokens.stamp_literal(getattr(node, field)))
+                setattr(node, field, self._control_tokens.stamp_literal(getattr(node, field)))
             self._template = environment.from_string(tree)
         # Each render copies these, which is slow for the `ChainMap` that Jinja keeps them in.
         self._template.globals = dict(self._template.globals)
 
-    def stamp_replies(self, messages: list[_Message]) -> list[_Message]:
+    def stamp_replies(self, messages: list[Json]) -> list[Json]:
         """Do this before calls are written into contents, or their arguments would be stamped."""
-        stamp = self.control_tokens.stamp_reply
+        stamp = self._control_tokens.stamp_reply
         return [
             {**m, "content": stamp(m["content"])} if m["role"] == "assistant" else m
             for m in messages
         ]
 
-    def render(
-        self,
-        messages: list[_Message],
-        arguments: Mapping[str, Any],
-        *,
-        tools: _Tools | None,
-        continue_final_message: bool,
-        add_generation_prompt: bool,
-    ) -> str:
-        """The prompt for the assistant's next turn, with its control tokens stamped."""
+    def encode(
+        self, chat: Conversation, messages: list[Json], tools: Tools, max_model_len: int | None
+    ) -> list[int]:
+        """The prompt's ids. `messages` and `tools` are the chat's, as fitted to this template."""
         if tools and "tools" not in self._source:
             messages, tools = fit_tools(self._source, messages, tools)
-        tidy = self.control_tokens.without_idle_stamps
+        tidy = self._control_tokens.without_idle_stamps
         messages = [
             {**m, "content": tidy(m["content"])} if STAMP in m["content"] else m for m in messages
         ]
         variables = {
             "documents": None,
-            **self.control_tokens.variables,
-            **arguments,
+            **self._control_tokens.variables,
+            **chat.arguments(),
             "tools": tools or None,
-            "add_generation_prompt": add_generation_prompt and not continue_final_message,
+            "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
         }
-        render = _render_open_ended if continue_final_message else _render
+        render = _render_open_ended if chat.continue_final_message else _render
         text = render(self._template, messages, variables)
         _check_none_dropped(self._template, messages, variables)
-        return text
+        return self._control_tokens.encode(text, partial(self._encode, max_model_len=max_model_len))
 
 
 def _render_open_ended(
-    template: jinja2.Template, messages: list[_Message], variables: Mapping[str, Any]
+    template: jinja2.Template, messages: list[Json], variables: Mapping[str, Any]
 ) -> str:
     """Cuts off what follows the last message's content, trimmed if the template trims it."""
     *earlier, last = messages
@@ -98,7 +92,7 @@ def _render_open_ended(
 
 
 def _check_none_dropped(
-    template: jinja2.Template, messages: list[_Message], variables: Mapping[str, Any]
+    template: jinja2.Template, messages: list[Json], variables: Mapping[str, Any]
 ) -> None:
     """Many templates skip a role that they don't know, so mark each message and look for it.
 
@@ -118,7 +112,7 @@ def _check_none_dropped(
             )
 
 
-def _marked(message: _Message, mark: str) -> _Message:
+def _marked(message: Json, mark: str) -> Json:
     """A copy with the mark on what the message says; the message itself if it says nothing."""
     match message:
         case {"tool_calls": [{"function": {"name": str(name)} as function} as call, *others]}:
@@ -129,9 +123,7 @@ def _marked(message: _Message, mark: str) -> _Message:
     return message
 
 
-def _render(
-    template: jinja2.Template, messages: list[_Message], variables: Mapping[str, Any]
-) -> str:
+def _render(template: jinja2.Template, messages: list[Json], variables: Mapping[str, Any]) -> str:
     with _blaming_template():
         return template.render(variables, messages=messages)
 
