@@ -67,7 +67,7 @@ def test_the_library_and_the_server_prepare_a_chat_alike(model):
     server = pipeline.prepare(GenerationRequest(), chat)
     assert library.prompt_token_ids == server.prompt_token_ids
     assert library.reply_format == server.reply_format
-    assert library.reply_format.tool_names == {"weather", "clock"}
+    assert library.reply_format.functions.keys() == {"weather", "clock"}
 
 
 def test_the_librarys_constraint_and_text_are_as_it_asked():
