@@ -159,6 +159,35 @@ def test_a_stale_copy_on_another_replica_is_never_resumed(cluster, newer):
     asyncio.run(lives())
 
 
+@pytest.mark.parametrize("flags", ["S", "E"])
+def test_a_request_whose_saved_state_cannot_be_read_moves_no_sequence(cluster, monkeypatch, flags):
+    read_checked = files.read_checked
+
+    def fail_on_replicas(path, name):
+        if "replica-0" in str(path):
+            raise OSError(errno.EIO, "Input/output error")
+        return read_checked(path, name)
+
+    async def lives():
+        async with cluster.running("a"):
+            await cluster.total(7, 1, "S")
+        if flags == "S":  # Makes that copy stale.
+            async with cluster.running("b"):
+                await cluster.total(7, 20, "SE")
+        async with cluster.running("a"):
+            monkeypatch.setattr(files, "read_checked", fail_on_replicas)
+            with pytest.raises(StorageError):
+                await cluster.total(7, 300, flags)
+            monkeypatch.setattr(files, "read_checked", read_checked)
+            if flags == "E":
+                assert await cluster.total(7, 300, "E") == 301
+            else:
+                with pytest.raises(UnknownSequenceError):
+                    await cluster.total(7, 4000)
+
+    asyncio.run(lives())
+
+
 def test_a_sequence_waits_for_a_replica_that_starts_after_the_router(cluster):
     async def lives():
         async with cluster.running("a", owns_fleet=False):

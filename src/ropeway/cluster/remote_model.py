@@ -14,6 +14,7 @@ from ropeway.cluster.messages import Abandon, Infer, Inferred, Listing, ModelSta
 from ropeway.cluster.placement import remember
 from ropeway.core.errors import EngineClosedError, RopewayError
 from ropeway.core.sequence import SequenceId, SequenceQueues, UnknownSequenceError
+from ropeway.storage.errors import StorageError
 from ropeway.tensor_models.errors import cancelled_error
 from ropeway.tensor_models.model import Model
 from ropeway.tensor_models.persistence.store import SequenceStore
@@ -107,7 +108,8 @@ class RemoteModel(Model):
         if self.store is not None:
             in_doubt = {request.sequence_id for request in self._relays if not request.finished}
             for sequence_id, holder in self._holders.items():
-                if (directory_id := _directory_of(holder)) and sequence_id not in in_doubt:
+                is_known = isinstance(holder, str) or sequence_id not in in_doubt
+                if is_known and (directory_id := _directory_of(holder)):
                     self._save(sequence_id, {"directory": ("UINT8", (), directory_id.encode())})
                 else:
                     self.store.lost_count += 1
@@ -211,7 +213,10 @@ class RemoteModel(Model):
 
     def _take(self, member: Member, request: Request, answer: Inferred) -> None:
         now = monotonic()
-        if not request.started_s and request.sequence_id:
+        if answer.failure and issubclass(answer.failure.kind, StorageError | EngineClosedError):
+            if request.start:  # It may not have replaced a stale copy that the replica has.
+                self._holders.pop(request.sequence_id, None)
+        elif not request.started_s and request.sequence_id:
             self._on_accepted(member, request)
         request.started_s = max(request.arrived_s, now - answer.compute_s)
         if answer.is_backlogged:
