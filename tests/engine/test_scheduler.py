@@ -103,15 +103,18 @@ def test_abort_frees_everything(ticks_before):
     assert (rig.used_pages, len(rig.scheduler.queue), rig.tick()) == (0, 0, {})
 
 
-def test_pages_outlive_an_abort_until_their_last_batch_commits():
-    rig = Rig(prefill_token_budget=16)
-    handle = rig.submit("a", prompt(40))
-    assert rig.plan() == rig.plan() == {"a": 16}
-    handle.abort()
+def test_an_abort_during_a_batch_harms_neither_its_mates_nor_the_heir_of_its_pages():
+    rig = Rig(FakeExecutor(page_count=5))
+    aborted, mate = rig.submit("aborted", prompt(40, 1)), rig.submit("mate", prompt(20, 2))
+    assert rig.plan() == {"aborted": 40, "mate": 20}
+    aborted.abort()
+    heir = rig.submit("heir", prompt(40, 1))
     rig.commit()
-    assert rig.used_pages == 3
-    rig.commit()
-    assert rig.used_pages == 0
+    assert rig.tick() == {"mate": 1, "heir": 40}
+    rig.run()
+    assert mate.result(0).token_ids == run_alone(prompt(20, 2), 8)
+    assert heir.result(0).token_ids == run_alone(prompt(40, 1), 8)
+    assert (rig.scheduler.stats.generated_tokens, rig.used_pages) == (16, 0)
 
 
 def test_a_higher_class_preempts_the_least_urgent_newest_at_the_next_tick():

@@ -61,8 +61,8 @@ class FlakyBlobs(dict):
         pass
 
 
-class SloppyDraft(FakeExecutor):
-    """Right three times in four. It notes a wrong page, whose error the engine would only log."""
+class WatchfulExecutor(FakeExecutor):
+    """Notes a wrong page, whose error the engine may only log, or hide by trying again."""
 
     has_read_a_wrong_page = False
 
@@ -72,6 +72,10 @@ class SloppyDraft(FakeExecutor):
         except SystemError:
             self.has_read_a_wrong_page = True
             raise
+
+
+class SloppyDraft(WatchfulExecutor):
+    """Right three times in four."""
 
     def sample(self, context, sampling):
         return super().sample(context, sampling) + (sum(context) % 4 == 0)
@@ -83,7 +87,7 @@ class Simulation:
         kind = list(MODELS)[seed % len(MODELS)]
         sizes = rng.choice([6, 12, 40]), rng.choice([1, 4, 16])
         slot_count = rng.choice([1, 3, 12]) if kind == "recurrent" else 0
-        self.executor = FakeExecutor(
+        self.executor = WatchfulExecutor(
             *sizes, windows=rng.choice(MODELS[kind]), slot_count=slot_count, runs_ahead=seed % 2
         )
         self.executor.before_step = self.fail_now_and_then
@@ -107,11 +111,11 @@ class Simulation:
             **self.settings,
             **speculation,
         )
-        self.plans_ahead = rng.random() < 0.4
         self.arrival_rate = rng.choice([0.05, 0.2, 0.6])
         self.stems = [[rng.randrange(3, 66) for _ in range(70)] for _ in range(3)]
         self.submitted = []
         self.aborted = set()
+        self.aborted_in_a_batch = 0
         self.endings = Counter()
 
     def fail_now_and_then(self, batch):
@@ -120,19 +124,27 @@ class Simulation:
 
     def run(self):
         for _ in range(STEP_COUNT):
-            while self.rng.random() < self.arrival_rate:
-                self.arrive()
-            if self.submitted and self.rng.random() < 0.05:
-                handle = self.rng.choice(self.submitted[-12:])[0]
-                self.aborted.add(handle.request_id)
-                handle.abort()
-            self.step()
+            if self.rng.random() < 0.5:
+                self.step(mid_tick=self.come_and_go)
+            else:
+                self.come_and_go()
+                self.step()
         for _ in range(20_000):
-            is_busy = self.rig.uncommitted or self.rig.scheduler.cache.loads
+            is_busy = self.rig.scheduler.cache.loads
             if len(self.endings) == len(self.submitted) and not is_busy:
                 return
             self.step()
         pytest.fail("Requests were still open long after the last had arrived.")
+
+    def come_and_go(self, batch=()):
+        while self.rng.random() < self.arrival_rate:
+            self.arrive()
+        if self.submitted and self.rng.random() < 0.05:
+            recent = range(len(self.submitted))[-12:]
+            name = self.rng.choice(list(batch) if batch and self.rng.random() < 0.5 else recent)
+            self.aborted.add(name)
+            self.aborted_in_a_batch += name in batch
+            self.submitted[name][0].abort()
 
     def arrive(self):
         rng = self.rng
@@ -160,19 +172,21 @@ class Simulation:
         handle.future.add_done_callback(lambda _: self.endings.update([name]))
         self.submitted.append((handle, prompt, fields))
 
-    def step(self):
+    def step(self, mid_tick=lambda batch: None):
         rig = self.rig
         if self.rng.random() < 0.4:
             self.rng.choice([rig.reader, rig.writer]).run(self.rng.choice([1, 9]))
         funded = rig.plan()
         self.check_plan(funded)
-        if rig.uncommitted and not (self.plans_ahead and funded and len(rig.uncommitted) == 1):
-            rig.commit()
-        elif not funded and not rig.reader:
+        if not rig.planned and not rig.reader:
             assert not rig.running
             deadline = rig.scheduler.next_deadline()
             assert (deadline is not None) == bool(rig.scheduler.queue), "it would sleep for ever"
             rig.now = min(deadline or rig.now, rig.now + 0.02)
+        mid_tick(funded)
+        if rig.planned:
+            rig.audit_pages()
+            rig.commit()
         rig.audit_pages()
 
     def check_plan(self, funded):
@@ -182,11 +196,11 @@ class Simulation:
         decode_count = scheduler.active_decode_count
         assert decode_count <= (settings["max_decode_batch"] or settings["max_in_flight"])
         if funded and (budget := settings["prefill_token_budget"]):
-            prefills = self.rig.uncommitted[-1].batch.segments[decode_count:]
+            prefills = self.rig.planned.batch.segments[decode_count:]
             assert sum(len(segment.token_ids) for segment in prefills) <= budget
         # Urgent work joins this tick unless its equals and betters leave it no room.
         waiter = scheduler.queue.first_as_submitted()
-        if waiter and running and not self.plans_ahead and not scheduler.cache.loads:
+        if waiter and running and not scheduler.cache.loads:
             executor = self.executor
             kept = [job for job in running if job.aged_class >= waiter.priority]
             free_pages = executor.page_count - len({p for job in kept for p in job.page_ids})
@@ -199,7 +213,7 @@ class Simulation:
         pool = self.rig.scheduler.cache.stats()
         assert pool.used_pages == pool.used_state_slots == 0
         assert self.settings["prefix_cache"] or pool.cached_pages == pool.snapshots == 0
-        assert not self.draft.has_read_a_wrong_page
+        assert not (self.executor.has_read_a_wrong_page or self.draft.has_read_a_wrong_page)
         assert sum(self.rig.scheduler.stats.requests_by_outcome.values()) == len(self.submitted)
         for handle, prompt, fields in self.submitted:
             error = handle.future.exception()
@@ -264,6 +278,7 @@ def test_the_simulation_reaches_every_outcome():
         missed = stats.drafted_tokens - stats.accepted_tokens
         seen.update(accepted=stats.accepted_tokens, missed=missed)
         seen.update(read=pool.disk_hit_tokens, retained=pool.retained_pages)
+        seen.update(aborted_in_a_batch=simulation.aborted_in_a_batch)
         seen.update(continued=simulation.executor.continued_count)
         seen.update(resumed=pool.prefix_hit_tokens if pool.snapshots else 0)
         seen.update(

@@ -90,7 +90,7 @@ class Rig:
             TimedExecutor(executor, self, step_s), timed_draft, disk, lambda: self.now, masker
         )
         self.now = 1000.0
-        self.uncommitted = []
+        self.planned = None
 
     def submit(self, name, prompt_token_ids, max_tokens=8, *, exempt=False, **fields):
         fields = {"seed": 0, "ignore_eos": True} | fields
@@ -111,23 +111,23 @@ class Rig:
 
     def plan(self):
         """How many tokens the new batch holds of each request, by name."""
-        tick = self.scheduler.plan(self.now)
+        assert self.planned is None, "a tick is committed before the next is planned"
+        self.planned = tick = self.scheduler.plan(self.now)
         self._deliver()
         if tick is None:
             return {}
-        self.uncommitted.append(tick)
         pairs = zip(tick.jobs, tick.batch.segments, strict=True)
         return {job.work.request_id: len(segment.token_ids) for job, segment in pairs}
 
     def commit(self):
-        tick = self.uncommitted.pop(0)
+        tick, self.planned = self.planned, None
         outcome = self.runner.run(tick)
         self.scheduler.commit(tick, outcome, self.now)
         self._deliver()
 
     def tick(self):
         funded = self.plan()
-        if self.uncommitted:
+        if self.planned:
             self.commit()
         return funded
 
@@ -153,17 +153,17 @@ class Rig:
         """Every page and slot is held by exactly those who list it, and none in use is free."""
         cache, running = self.scheduler.cache, self.scheduler.running.values()
         holdings = [Holding(job.page_ids, job.slot) for job in running]
-        holdings += [holding for tick in self.uncommitted for holding in tick.releases]
-        holdings += [load.abandoned for load in cache.loads if load.abandoned]
+        holdings += cache.pending_releases()
         held = Counter(page for each in holdings for page in each.page_ids if page != NO_PAGE)
         assert held == {page: count for page, count in enumerate(cache.pool.holder_counts) if count}
         slots = [each.slot for each in holdings if each.slot != NO_SLOT]
         stats = cache.stats()
         assert (stats.used_pages, stats.used_state_slots) == (len(held), len(set(slots)))
         assert len(slots) == len(set(slots))
-        for segment in (segment for tick in self.uncommitted for segment in tick.batch.segments):
-            assert all(held[page] for page in segment.page_ids if page != NO_PAGE)
-            assert segment.state_slot in (NO_SLOT, *slots)
+        if tick := self.planned:
+            for job, segment in zip(tick.jobs, tick.batch.segments, strict=True):
+                if job.is_running:
+                    assert (segment.page_ids, segment.state_slot) == (job.page_ids, job.slot)
         windows, size = self.executor.cache_windows, self.executor.page_tokens
         for job in running:
             for group, window in enumerate(windows):

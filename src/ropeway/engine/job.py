@@ -1,4 +1,4 @@
-"""One choice of a request, as the step scheduler sees it: its tokens, and how many are done."""
+"""The scheduler's state for one choice of a request: its pages, and how far it is computed."""
 
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -7,10 +7,8 @@ from typing import TYPE_CHECKING
 from ropeway.compute.batch import NO_SLOT, SAMPLE, Segment
 from ropeway.core.priority import PriorityRequest
 from ropeway.engine.output import TokenTranscript
-from ropeway.engine.speculation.draft import DraftHistory
 
 if TYPE_CHECKING:
-    from ropeway.engine.cache.transfers import Load
     from ropeway.text.grammar.matcher import Masks
 
 _SAMPLE_ONLY = (SAMPLE,)
@@ -18,21 +16,23 @@ _SAMPLE_ONLY = (SAMPLE,)
 
 @dataclass(eq=False, slots=True)
 class Job(PriorityRequest[TokenTranscript]):
-    """It has no phases: it owes the tokens it knows minus those that are planned."""
+    """One choice of a request, waiting or running. `work` has its tokens.
+
+    Prefill and decode are not phases: it owes the tokens that it knows, less those computed.
+    """
 
     is_running: bool = False
     aged_class: int = 0
     has_preempted: bool = False
     """It waits for pages that its victims have yet to give back."""
-    planned: int = 0
-    """Positions below this are computed, or in a batch that is not committed yet."""
     computed: int = 0
+    """Positions below this are in the KV cache, as of the last commit."""
     ever_computed: int = 0
     """The most that `computed` had reached when the job was last preempted."""
     last_turn: int = 0
     """Greater for the job that was put in a batch more recently."""
     page_ids: list[int] = field(default_factory=list)
-    """Replaced, never emptied, when the job stops running: that marks its segments as stale."""
+    """Replaced, never emptied, when it stops running: a batch under way may still read the list."""
     capacity: int = 0
     """Positions below this have their pages, or have had them."""
     page_hashes: list[bytes] = field(default_factory=list)
@@ -45,8 +45,8 @@ class Job(PriorityRequest[TokenTranscript]):
     """The key of the snapshot that its next one replaces."""
     retry_until: int = 0
     """A failed batch ruined its recurrent state here. Until it is back, it may not fail again."""
-    load: "Load | None" = None
-    draft_history: DraftHistory | None = None
+    is_loading: bool = False
+    """Its prefix is being read from disk, so it is admitted but left out of batches."""
     masks: "Future[Masks] | None" = None
     """Its grammar's next masks, if a tick has gone on without them."""
     has_slow_grammar: bool = False
@@ -57,26 +57,23 @@ class Job(PriorityRequest[TokenTranscript]):
 
     @property
     def owed(self) -> int:
-        return len(self.work.token_ids) - self.planned
+        return len(self.work.token_ids) - self.computed
 
     @property
     def is_decoding(self) -> bool:
         """Whether all that it owes is the token it sampled last."""
         work = self.work
-        return (
-            work.completion_tokens > 0 and len(work.token_ids) - 1 == self.planned == self.computed
-        )
+        return work.completion_tokens > 0 and len(work.token_ids) - 1 == self.computed
 
     def place(self) -> tuple[int, int]:
         """Sorts the most urgent, oldest job first."""
         return -self.aged_class, self.arrival
 
-    def take_segment(self, token_count: int) -> Segment:
-        """Plan the next `token_count` of the tokens owed."""
+    def next_segment(self, token_count: int) -> Segment:
+        """The segment that computes the next `token_count` of the tokens owed."""
         work = self.work
         token_ids = work.token_ids
-        start = self.planned
-        self.planned = end = start + token_count
+        start, end = self.computed, self.computed + token_count
         targets: tuple[int, ...] = _SAMPLE_ONLY if end == len(token_ids) else ()
         if (unscored := work.first_unscored_position) is not None:
             targets = (*token_ids[max(start, unscored) + 1 : end + 1], *targets)

@@ -52,7 +52,7 @@ class KVCache:
         self.transfers = Transfers()
         """Whoever runs them replaces this."""
         self.loads: dict[Load, Job] = {}
-        """Those under way. Such a job is admitted, but must be left out of batches."""
+        """Those under way."""
         self._query_tokens = self._hit_tokens = self._disk_hit_tokens = 0
 
     def fits(self, job: Job, once_released: Sequence[Holding] = (), spared_pages: int = 0) -> bool:
@@ -114,8 +114,6 @@ class KVCache:
 
     def skip_cached(self, job: Job) -> None:
         """Move a job past the pages that others have computed, swapping them for its own."""
-        if job.planned != job.computed:
-            return
         first = job.computed // self.page_tokens
         length, paged_length = self._match(job)
         if self.slots and paged_length > length and None in self._prefixes.windows:
@@ -137,7 +135,7 @@ class KVCache:
 
     def next_page_hash(self, job: Job) -> bytes | None:
         """The hash of the page that a job would compute next, if it could skip that page."""
-        index = job.planned // self.page_tokens
+        index = job.computed // self.page_tokens
         return self._prefixes.hash(job, index) if index < self._prefixes.skippable(job) else None
 
     def advance(self, job: Job, computed: int) -> None:
@@ -160,9 +158,9 @@ class KVCache:
                 continue
             del self.loads[load]
             if load.abandoned:
-                self.release(load.abandoned)
+                self._release(load.abandoned)
                 continue
-            job.load = None
+            job.is_loading = False
             if load.loaded_count < len(load.targets):
                 self._start_load(job, load.length - 1)
                 continue
@@ -182,21 +180,21 @@ class KVCache:
     def stop_keeping(self, job: Job) -> None:
         self.retention.release(job.arrival)
 
-    def detach(self, job: Job) -> Holding | None:
-        """Take all that a job holds, for the caller to `release`, unless a load writes to it."""
+    def free(self, job: Job) -> None:
+        """Take back a job's pages and slot: at once, unless a load is writing to them."""
         self._remember(job)
-        holding, load = Holding(job.page_ids, job.slot), job.load
-        job.page_ids, job.slot, job.load = [], NO_SLOT, None
-        job.planned = job.computed = job.capacity = 0
-        if load:
+        holding = Holding(job.page_ids, job.slot)
+        if job.is_loading:  # its latest load, since one that it abandoned may be under way too
+            load = next(each for each in reversed(self.loads) if self.loads[each] is job)
             load.abandoned = holding
-            return None
-        return holding
+        else:
+            self._release(holding)
+        job.page_ids, job.slot, job.is_loading = [], NO_SLOT, False
+        job.computed = job.capacity = 0
 
-    def release(self, holding: Holding) -> None:
-        self.pool.release(holding.page_ids)
-        if holding.slot != NO_SLOT:
-            self._slot_pool.release((holding.slot,))
+    def pending_releases(self) -> list[Holding]:
+        """What stopped jobs will give back once their loads end."""
+        return [load.abandoned for load in self.loads if load.abandoned]
 
     def forget_private_pages(self, job: Job) -> None:
         """The last of a request's choices has ended."""
@@ -225,6 +223,11 @@ class KVCache:
             used_state_slots=self._slot_pool.used_count,
             snapshots=self._slot_pool.cached_count,
         )
+
+    def _release(self, holding: Holding) -> None:
+        self.pool.release(holding.page_ids)
+        if holding.slot != NO_SLOT:
+            self._slot_pool.release((holding.slot,))
 
     def _length_of(self, job: Job) -> int:
         return -(-len(job.work.token_ids) // self.page_tokens)
@@ -259,7 +262,7 @@ class KVCache:
         hits = max(0, min(position, job.work.prompt_length) - done)
         job.work.cached_tokens += hits
         self._hit_tokens += hits
-        job.planned = job.computed = position
+        job.computed = position
         return hits
 
     def _give_back_expired(self, job: Job, before: int, position: int) -> None:
@@ -294,7 +297,7 @@ class KVCache:
 
     def _start_load(self, job: Job, limit: int) -> None:
         if self._disk and (load := self._disk.load(job, limit)):
-            job.load = load
+            job.is_loading = True
             self.loads[load] = job
             self.transfers.loads.append(load)
 

@@ -38,18 +38,18 @@ class StateSlots:
         job.checkpoints.update(self._checkpoint(job, each) for each in _CHECKPOINT_DISTANCES)
         for other in running:
             shared = self._shared_length(job, other)
-            if other.planned < shared * self._page_tokens:
+            if other.computed < shared * self._page_tokens:
                 job.checkpoints.add(shared)
                 other.checkpoints.add(shared)
 
     def tokens_to_checkpoint(self, job: Job) -> int:
         """How many of the tokens that a job owes may go in one segment."""
-        ahead = (length * self._page_tokens - job.planned for length in job.checkpoints)
+        ahead = (length * self._page_tokens - job.computed for length in job.checkpoints)
         return min([job.owed, *(count for count in ahead if count > 0)])
 
     def aligned(self, job: Job, token_count: int) -> int:
         """Shorten a chunk to end on a page, if it can spare that, so that it leaves a snapshot."""
-        excess = (job.planned + token_count) % self._page_tokens
+        excess = (job.computed + token_count) % self._page_tokens
         may_cut = self._prefixes.are_shared and 2 * excess <= token_count < job.owed
         return token_count - excess if may_cut else token_count
 

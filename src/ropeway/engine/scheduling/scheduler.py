@@ -2,17 +2,19 @@
 
 A tick gives decoding jobs their next page, admits, then funds decodes and, up to a budget, prefill.
 It also grants room for drafts: tokens, guessed or forced, that count only if they are then sampled.
-`plan` may run ahead of `commit`. A job that stops running meanwhile leaves a stale segment, which
-is ignored, and its pages are released only when the last batch that could use them commits.
 
-Recurrent state moves only forward. So a job that has it is in one batch at a time, gets no guesses,
-and after a failed batch starts again from a snapshot.
+Each tick is committed before the next is planned, and only `plan` and `commit` hand out pages. So
+a request that is aborted while its batch runs frees its pages at once, and its result is ignored.
+Running ahead is left to the executor, which `Batch.continues` tells when that is likely to pay.
+
+Recurrent state moves only forward. So a request that has it gets no guesses, and after a failed
+batch starts again from a snapshot.
 
 Under LongRoPE a text that outgrows the short context is computed again, with the long factors.
 """
 
 import sys
-from collections import deque
+from collections import defaultdict
 from itertools import count
 from typing import Any
 
@@ -39,7 +41,10 @@ _ROOM_TO_GROW_TOKENS = 64
 
 
 class StepScheduler(Intake[Job, TokenTranscript]):
-    """It reads only the traits of `executor`. Each choice's whole text must fit in the pool."""
+    """The continuous-batching scheduler. It owns no thread or clock, and never steps `executor`.
+
+    Each choice's whole text must fit in the pool.
+    """
 
     def __init__(
         self,
@@ -60,9 +65,9 @@ class StepScheduler(Intake[Job, TokenTranscript]):
             executor.attention_break_even_tokens,
             executor.full_speed_tokens,
         )
-        self._uncommitted: deque[Tick] = deque()
+        self._draft_histories = defaultdict[int, DraftHistory](DraftHistory)
+        """Of running requests, by arrival number."""
         self._turns = count()
-        self._last_commit_s = float("-inf")
 
     def plan(self, now: float) -> Tick | None:
         cache = self.cache
@@ -84,35 +89,27 @@ class StepScheduler(Intake[Job, TokenTranscript]):
             tick.batch.continues = self._runs_ahead and self._make_way_to_continue(tick)
         elif not tick.transfers:
             return None
-        self._uncommitted.append(tick)
         return tick
 
     def commit(self, tick: Tick, outcome: TickOutcome, now: float) -> None:
-        self._uncommitted.remove(tick)
         first_target = 0
         for index, (job, segment) in enumerate(zip(tick.jobs, tick.batch.segments, strict=True)):
-            is_current = segment.page_ids is job.page_ids
+            draft = tick.drafts.get(index)
             if index in outcome.failures:
-                if is_current:
-                    self._take_failure(job, outcome.failures[index], now)
+                if job.is_running:
+                    self._take_failure(job, _end_of(segment, draft), outcome.failures[index], now)
                 continue
-            if is_current:
-                draft = tick.drafts.get(index)
+            if job.is_running:
                 self._apply(job, segment, draft, outcome.result, first_target, now)
             first_target += len(segment.targets)
-        for job, segment in tick.left_out:
-            if segment.page_ids is job.page_ids:
-                job.planned = segment.start_position
-        for holding in tick.releases:
-            self.cache.release(holding)
         if tick.jobs:
             self.stats.ticks += 1
-            self._account_for_time(tick, now, is_typical=not (outcome.was_retried or tick.left_out))
+            self._account_for_time(tick, now, is_typical=not (outcome.was_retried or tick.was_cut))
 
-    def _take_failure(self, job: Job, error: Exception, now: float) -> None:
+    def _take_failure(self, job: Job, end: int, error: Exception, now: float) -> None:
         """The runner has tried the segment again alone, unless that needs state that is lost."""
         if self.cache.slots and job.computed >= job.retry_until:
-            job.retry_until = job.planned
+            job.retry_until = end
             self._preempt(job, now)
         else:
             self._end(job, ExecutionError.caused_by(error), now)
@@ -121,7 +118,7 @@ class StepScheduler(Intake[Job, TokenTranscript]):
         cache = self.cache
         short = [job for job in self.running.values() if len(job.work.token_ids) > job.capacity]
         for job in sorted(short, key=Job.place):
-            while job.is_running and not cache.can_grow and not self._pending_releases():
+            while job.is_running and not cache.can_grow and not cache.pending_releases():
                 self._preempt(max(self.running.values(), key=Job.place), now)
             if job.is_running and cache.can_grow:
                 cache.grow(job)
@@ -153,13 +150,11 @@ class StepScheduler(Intake[Job, TokenTranscript]):
         if not (lower or job.has_preempted):
             return False
         lower.sort(key=Job.place, reverse=True)
-        pending = self._pending_releases()
-        if not self.cache.fits(
-            job, pending + [Holding(each.page_ids, each.slot) for each in lower]
-        ):
+        held = [Holding(each.page_ids, each.slot) for each in lower]
+        if not self.cache.fits(job, self.cache.pending_releases() + held):
             return False
         for victim in lower:
-            if self._has_place and self.cache.fits(job, self._pending_releases()):
+            if self._has_place and self.cache.fits(job, self.cache.pending_releases()):
                 break
             self._preempt(victim, now)
             job.has_preempted = True
@@ -184,15 +179,9 @@ class StepScheduler(Intake[Job, TokenTranscript]):
     def _stop_running(self, entry: Job) -> None:
         super()._stop_running(entry)
         entry.is_running = False
-        if entry.draft_history:
-            entry.draft_history.is_over = True
-            entry.draft_history = None
-        is_in_a_batch = entry.planned > entry.computed and self._uncommitted
-        if holding := self.cache.detach(entry):
-            if is_in_a_batch:
-                self._uncommitted[-1].releases.append(holding)
-            else:
-                self.cache.release(holding)
+        if history := self._draft_histories.pop(entry.arrival, None):
+            history.is_over = True
+        self.cache.free(entry)
 
     def _end(self, entry: Job, outcome: GenerationResult | RopewayError, now: float) -> None:
         for job in self._open[entry.channel]:
@@ -200,52 +189,47 @@ class StepScheduler(Intake[Job, TokenTranscript]):
         super()._end(entry, outcome, now)
         self.cache.forget_private_pages(entry)
 
-    def _pending_releases(self) -> list[Holding]:
-        abandoned = [load.abandoned for load in self.cache.loads if load.abandoned]
-        return abandoned + [holding for tick in self._uncommitted for holding in tick.releases]
-
     def _fund_decodes(self, tick: Tick) -> None:
         running = self.running.values()
-        jobs = [job for job in running if job.is_decoding and job.planned < job.capacity]
+        jobs = [job for job in running if job.is_decoding and job.computed < job.capacity]
         jobs = [job for job in jobs if not (job.masks and job.awaits_masks)]
         if len(jobs) > (limit := self._settings.decode_limit):
             jobs = sorted(jobs, key=lambda job: job.last_turn)[:limit]
         for job in jobs:
             self._fund(tick, job, 1)
-        tick.decode_units = self._pacer.cost(len(jobs), sum([job.planned for job in jobs]))
+        tick.decode_units = self._pacer.cost(len(jobs), sum([job.computed + 1 for job in jobs]))
 
     def _fund_prefill(self, tick: Tick) -> None:
         running = self.running.values()
         budget = self._pacer.open_budget(
             tick.decode_units, streams_running=any(job.work.completion_tokens for job in running)
         )
-        ticks, slots = (*self._uncommitted, tick), self.cache.slots
-        for job in sorted((job for job in running if job.owed), key=Job.place):
-            if job.is_decoding or job.load or (slots and job.planned > job.computed):
-                continue
-            if job.awaits_masks:
+        slots = self.cache.slots
+        pages_filling: set[bytes] = set()
+        for job in sorted((job for job in running if not job.is_decoding), key=Job.place):
+            if job.is_loading or job.awaits_masks:
                 continue
             self.cache.skip_cached(job)
             page_hash = self.cache.next_page_hash(job)
-            if any(page_hash in other.pages_filling for other in ticks):
+            if page_hash in pages_filling:
                 continue  # another job is computing the same prefix: it is free a tick later
             wanted = slots.tokens_to_checkpoint(job) if slots else job.owed
-            if not (token_count := budget.spend(job.planned, wanted)):
+            if not (token_count := budget.spend(job.computed, wanted)):
                 tick.passed_over.append(job)
                 continue
             self._fund(tick, job, slots.aligned(job, token_count) if slots else token_count)
             if page_hash:
-                tick.pages_filling.add(page_hash)
+                pages_filling.add(page_hash)
             if slots and slots.pool.free_count:  # its earlier pages are no use until a snapshot
-                tick.pages_filling.update(job.page_hashes)
+                pages_filling.update(job.page_hashes)
         tick.prefill_units = budget.spent_units
 
     def _fund(self, tick: Tick, job: Job, token_count: int) -> None:
         job.last_turn = next(self._turns)
-        if job.planned < job.retry_until:
+        if job.computed < job.retry_until:
             tick.runs_singly = True
         tick.jobs.append(job)
-        tick.batch.segments.append(job.take_segment(token_count))
+        tick.batch.segments.append(job.next_segment(token_count))
 
     def _grant_drafts(self, tick: Tick) -> None:
         """A tick that holds prefill has no rows to spare for guesses."""
@@ -259,8 +243,8 @@ class StepScheduler(Intake[Job, TokenTranscript]):
         for index, job in enumerate(jobs):
             history = None
             if guesses and job.work.request.speculative:
-                history = job.draft_history = job.draft_history or DraftHistory()
-            if history or (job.work.grammar and not job.owed):
+                history = self._draft_histories[job.arrival]
+            if history or (job.work.grammar and _samples(tick.batch.segments[index])):
                 wanted = min(share, _MAX_DRAFT_TOKENS, job.work.tokens_left - 1)
                 room = self.cache.room_ahead(job, wanted, spared_pages=len(self.running))
                 tick.drafts[index] = Draft(room, history)
@@ -270,7 +254,7 @@ class StepScheduler(Intake[Job, TokenTranscript]):
         jobs = tick.jobs
         if tick.drafts or len(jobs) != len(self.running) or len(jobs) > self._settings.decode_limit:
             return False
-        if any(job.owed for job in jobs):
+        if not all(map(_samples, tick.batch.segments)):
             return False
         going_on = [job for job in jobs if job.work.tokens_left > 1]
         if not going_on or (self.queue and len(going_on) < self._settings.max_in_flight):
@@ -288,14 +272,14 @@ class StepScheduler(Intake[Job, TokenTranscript]):
     ) -> None:
         """`row` is where the segment's targets start in the result."""
         drafted = draft.token_ids if draft else ()
-        samples = SAMPLE in segment.targets[-1:]
+        samples = _samples(segment)
         for _ in range(len(segment.targets) - len(drafted) - samples):
             if result.token_ids[row] == NO_TOKEN:
                 self._fail_for_want_of_a_token(job, now)
                 return
             job.work.add_prompt_score(result.logprobs[row], result.top_logprobs[row])
             row += 1
-        end = segment.start_position + len(segment.token_ids) - len(drafted)
+        end = _end_of(segment, draft)
         if not samples:
             self.cache.advance(job, end)
             return
@@ -307,7 +291,6 @@ class StepScheduler(Intake[Job, TokenTranscript]):
             if not job.is_running or token_id != result.token_ids[row + accepted]:
                 break
             accepted += 1
-            job.planned += 1
             self._add_token(job, end + accepted, result, row + accepted, now)
         if draft and draft.chances:
             self.stats.drafted_tokens += len(drafted)
@@ -343,8 +326,7 @@ class StepScheduler(Intake[Job, TokenTranscript]):
         self.queue.requeue(forks, now, first.work.request.caller)
 
     def _account_for_time(self, tick: Tick, now: float, *, is_typical: bool) -> None:
-        elapsed_s = now - max(tick.planned_at_s, self._last_commit_s)
-        self._last_commit_s = now
+        elapsed_s = now - tick.planned_at_s
         tick.decode_units += sum([len(draft.token_ids) for draft in tick.drafts.values()])
         units = tick.decode_units + tick.prefill_units
         self.stats.decode_ms += elapsed_s * 1000 * tick.decode_units / units
@@ -362,3 +344,12 @@ class StepScheduler(Intake[Job, TokenTranscript]):
         job = Job(request.priority, self.queue.next_arrival(request.n), transcript, channel)
         job.is_long = len(transcript.token_ids) > self._short_context_tokens
         return job
+
+
+def _samples(segment: Segment) -> bool:
+    return SAMPLE in segment.targets[-1:]
+
+
+def _end_of(segment: Segment, draft: Draft | None) -> int:
+    """The position after the segment's last known token."""
+    return segment.start_position + len(segment.token_ids) - (len(draft.token_ids) if draft else 0)

@@ -3,14 +3,16 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ropeway.compute.batch import Batch, Segment, StepResult
-from ropeway.engine.cache.transfers import Holding, Transfers
+from ropeway.compute.batch import Batch, StepResult
+from ropeway.engine.cache.transfers import Transfers
 from ropeway.engine.job import Job
 from ropeway.engine.speculation.draft import Draft
 
 
 @dataclass(slots=True, eq=False)
 class Tick:
+    """The scheduler's plan for one forward pass."""
+
     planned_at_s: float
     batch: Batch = field(default_factory=Batch)
     jobs: list[Job] = field(default_factory=list)
@@ -23,18 +25,14 @@ class Tick:
     """By index of segment, for those that have a grammar or may be guessed for."""
     passed_over: list[Job] = field(default_factory=list)
     """Running jobs whose prefill got no share of this tick."""
-    left_out: list[tuple[Job, Segment]] = field(default_factory=list)
-    """Taken out of the batch as it was run, since their grammars' masks were not ready."""
-    pages_filling: set[bytes] = field(default_factory=set)
-    """Hashes of pages that other jobs should wait for, and not compute too."""
-    releases: list[Holding] = field(default_factory=list)
-    """Given up while this batch may still use them."""
+    was_cut: bool = False
+    """Some segments were taken out as it was run, since their grammars' masks were not ready."""
     decode_units: float = 0.0
     prefill_units: float = 0.0
 
     def leave_out(self, indices: set[int]) -> None:
         segments = self.batch.segments
-        self.left_out = [(self.jobs[index], segments[index]) for index in indices]
+        self.was_cut = True
         kept = [index for index in range(len(self.jobs)) if index not in indices]
         self.drafts = {new: self.drafts[old] for new, old in enumerate(kept) if old in self.drafts}
         self.jobs = [self.jobs[index] for index in kept]
@@ -42,6 +40,8 @@ class Tick:
 
 
 class TickOutcome(NamedTuple):
+    """The tokens and the errors that running a tick gave."""
+
     result: StepResult
     """Has no entries for the segments that failed."""
     failures: dict[int, Exception]
