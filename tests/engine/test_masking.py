@@ -1,4 +1,4 @@
-"""A grammar's work is done beside the tick, which goes on without a job whose masks are late."""
+"""A grammar's work is done beside the tick, which goes on without those whose masks are late."""
 
 import threading
 

@@ -202,8 +202,8 @@ class Simulation:
         waiter = scheduler.queue.first_as_submitted()
         if waiter and running and not scheduler.cache.loads:
             executor = self.executor
-            kept = [job for job in running if job.aged_class >= waiter.priority]
-            free_pages = executor.page_count - len({p for job in kept for p in job.page_ids})
+            kept = [req for req in running if req.aged_class >= waiter.priority]
+            free_pages = executor.page_count - len({p for req in kept for p in req.page_ids})
             length = -(-len(waiter.work.token_ids) // executor.page_tokens)
             fits = length * len(executor.cache_windows) <= free_pages
             assert len(kept) == len(running) or not fits
@@ -213,7 +213,8 @@ class Simulation:
         pool = self.rig.scheduler.cache.stats()
         assert pool.used_pages == pool.used_state_slots == 0
         assert self.settings["prefix_cache"] or pool.cached_pages == pool.snapshots == 0
-        assert not (self.executor.has_read_a_wrong_page or self.draft.has_read_a_wrong_page)
+        assert not self.executor.has_read_a_wrong_page
+        assert not self.draft.has_read_a_wrong_page
         assert sum(self.rig.scheduler.stats.requests_by_outcome.values()) == len(self.submitted)
         for handle, prompt, fields in self.submitted:
             error = handle.future.exception()

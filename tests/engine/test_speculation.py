@@ -6,7 +6,7 @@ import pytest
 
 from ropeway import GenerationRequest, InferenceEngine, ModelLoadError
 from ropeway.engine.speculation.costs import RowCosts
-from ropeway.engine.speculation.lookup import Lookup
+from ropeway.engine.speculation.ngram import NgramProposer
 from tests.support.fake_executor import FakeExecutor, ScriptedExecutor, run_alone
 from tests.support.scheduler_rig import Rig, prompt
 from tests.support.tokenizers import sentencepiece_tokenizer
@@ -40,9 +40,9 @@ def babbler():
 
 
 def test_lookup_continues_the_longest_match_and_of_those_the_latest():
-    assert Lookup().propose([1, 2, 3, 4, 9, 2, 5, 1, 2], 3)[0] == [3, 4, 9]
-    assert Lookup().propose([2, 3, 2, 4, 2], 1)[0] == [4]
-    assert Lookup().propose([1, 2, 3], 3)[0] == []
+    assert NgramProposer().propose([1, 2, 3, 4, 9, 2, 5, 1, 2], 3)[0] == [3, 4, 9]
+    assert NgramProposer().propose([2, 3, 2, 4, 2], 1)[0] == [4]
+    assert NgramProposer().propose([1, 2, 3], 3)[0] == []
 
 
 @pytest.mark.parametrize("free_rows", [1, 4, 16])

@@ -8,7 +8,7 @@ from ropeway.compute.batch import NO_PAGE, NO_SLOT
 from ropeway.core.channel import Channel
 from ropeway.engine.cache.disk_tier import DiskTier
 from ropeway.engine.cache.kv_cache import KVCache
-from ropeway.engine.cache.transfers import Holding
+from ropeway.engine.cache.transfers import Allocation
 from ropeway.engine.output import TokenTranscript
 from ropeway.engine.pipeline import RequestPipeline
 from ropeway.engine.runner import TickRunner
@@ -116,8 +116,8 @@ class Rig:
         self._deliver()
         if tick is None:
             return {}
-        pairs = zip(tick.jobs, tick.batch.segments, strict=True)
-        return {job.work.request_id: len(segment.token_ids) for job, segment in pairs}
+        pairs = zip(tick.reqs, tick.batch.segments, strict=True)
+        return {req.work.request_id: len(segment.token_ids) for req, segment in pairs}
 
     def commit(self):
         tick, self.planned = self.planned, None
@@ -143,7 +143,7 @@ class Rig:
 
     @property
     def running(self):
-        return {job.work.request_id for job in self.scheduler.running.values()}
+        return {req.work.request_id for req in self.scheduler.running.values()}
 
     @property
     def used_pages(self):
@@ -152,23 +152,23 @@ class Rig:
     def audit_pages(self):
         """Every page and slot is held by exactly those who list it, and none in use is free."""
         cache, running = self.scheduler.cache, self.scheduler.running.values()
-        holdings = [Holding(job.page_ids, job.slot) for job in running]
-        holdings += cache.pending_releases()
-        held = Counter(page for each in holdings for page in each.page_ids if page != NO_PAGE)
+        allocations = [Allocation(req.page_ids, req.slot) for req in running]
+        allocations += cache.pending_releases()
+        held = Counter(page for each in allocations for page in each.page_ids if page != NO_PAGE)
         assert held == {page: count for page, count in enumerate(cache.pool.holder_counts) if count}
-        slots = [each.slot for each in holdings if each.slot != NO_SLOT]
+        slots = [each.slot for each in allocations if each.slot != NO_SLOT]
         stats = cache.stats()
         assert (stats.used_pages, stats.used_state_slots) == (len(held), len(set(slots)))
         assert len(slots) == len(set(slots))
         if tick := self.planned:
-            for job, segment in zip(tick.jobs, tick.batch.segments, strict=True):
-                if job.is_running:
-                    assert (segment.page_ids, segment.state_slot) == (job.page_ids, job.slot)
+            for req, segment in zip(tick.reqs, tick.batch.segments, strict=True):
+                if req.is_running:
+                    assert (segment.page_ids, segment.state_slot) == (req.page_ids, req.slot)
         windows, size = self.executor.cache_windows, self.executor.page_tokens
-        for job in running:
+        for req in running:
             for group, window in enumerate(windows):
-                expired_count = max(0, job.computed - window + 1) // size if window else 0
-                assert set(job.page_ids[group :: len(windows)][:expired_count]) <= {NO_PAGE}
+                expired_count = max(0, req.computed - window + 1) // size if window else 0
+                assert set(req.page_ids[group :: len(windows)][:expired_count]) <= {NO_PAGE}
 
     def _deliver(self):
         self.scheduler.outbox.take().deliver()

@@ -1,4 +1,4 @@
-"""Runs a planned tick, outside the scheduler's lock: drafts, masks, and then the model."""
+"""The model runner: drafts, masks and then the forward pass, outside the scheduler's lock."""
 
 import logging
 import time
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 class TickRunner:
-    """It reads jobs' tokens without the lock, which is safe since only `commit` changes them."""
+    """Runs planned ticks. It may read requests' tokens unlocked, as only `commit` changes them."""
 
     def __init__(
         self,
@@ -44,17 +44,17 @@ class TickRunner:
         if tick.transfers:
             self.transfer(tick.transfers)
         added_count = self._add_drafts(tick) if tick.drafts else 0
-        row_count = len(tick.jobs) + added_count
-        if tick.runs_singly or not tick.jobs:
+        row_count = len(tick.reqs) + added_count
+        if tick.runs_singly or not tick.reqs:
             return self._run_singly(tick)
         started_s = self._clock()
         try:
             result = self._executor.step(tick.batch)
         except Exception as error:
-            logger.exception("A step failed; retrying its %d requests singly", len(tick.jobs))
+            logger.exception("A step failed; retrying its %d requests singly", len(tick.reqs))
             self._speculator.pass_over_tick()
             if self._has_state:  # the scheduler must first take each back to a snapshot
-                failures = dict.fromkeys(range(len(tick.jobs)), error)
+                failures = dict.fromkeys(range(len(tick.reqs)), error)
                 return TickOutcome(StepResult([], [], []), failures, was_retried=True)
             return self._run_singly(tick)
         is_overlapped = self._may_have_run_ahead or tick.batch.continues
@@ -62,7 +62,7 @@ class TickRunner:
         if tick.prefill_units or is_overlapped:
             self._speculator.pass_over_tick()
         else:
-            self._speculator.observe(len(tick.jobs), row_count, self._clock() - started_s)
+            self._speculator.observe(len(tick.reqs), row_count, self._clock() - started_s)
         return TickOutcome(result, {})
 
     def transfer(self, transfers: Transfers) -> None:
@@ -77,9 +77,9 @@ class TickRunner:
 
     def _add_drafts(self, tick: Tick) -> int:
         """Lengthen the segments, and return by how many rows."""
-        jobs, drafts, segments = tick.jobs, tick.drafts, tick.batch.segments
+        reqs, drafts, segments = tick.reqs, tick.drafts, tick.batch.segments
         constrained = {
-            i: (jobs[i], draft.room) for i, draft in drafts.items() if jobs[i].work.grammar
+            i: (reqs[i], draft.room) for i, draft in drafts.items() if reqs[i].work.grammar
         }
         masks = self.masker.next_masks(constrained)
         late = constrained.keys() - masks.keys()
@@ -88,13 +88,13 @@ class TickRunner:
             if index in masks:
                 draft.token_ids = masks[index].token_ids
             if draft.history and draft.room and not draft.token_ids and index not in late:
-                openings[index] = jobs[index], draft
+                openings[index] = reqs[index], draft
         if openings:
             count = len(segments) - len(late)
             forced_count = sum([len(found.token_ids) for found in masks.values()])
             self._speculator.fill(list(openings.values()), count, count + forced_count)
             guessed = [index for index in openings if index in masks and drafts[index].token_ids]
-            masks |= self.masker.masks_along({i: (jobs[i], drafts[i].token_ids) for i in guessed})
+            masks |= self.masker.masks_along({i: (reqs[i], drafts[i].token_ids) for i in guessed})
         for index, draft in drafts.items():
             if index in masks:
                 draft.token_ids = masks[index].token_ids

@@ -1,4 +1,4 @@
-"""Writes pages and snapshots to disk and reads them back, in threads that no tick waits for."""
+"""The KV cache's disk tier: pages and snapshots, moved in threads that no tick waits for."""
 
 import logging
 from collections.abc import Callable
@@ -24,7 +24,10 @@ _MAX_WAITING_SAVES = 256  # more are dropped: the disk is too slow to hold every
 
 
 class DiskTier:
-    """`fingerprint` stands for all that decides a page's bits besides its text and salt."""
+    """Runs saves and loads, and calls `on_loaded` in the reading thread after each load.
+
+    `fingerprint` stands for all that decides a page's bits besides its text and salt.
+    """
 
     def __init__(
         self,
@@ -91,7 +94,7 @@ class DiskTier:
         if key[HASH_BYTES:] != SNAPSHOT_TAG:
             return self._executor.fill_page(row, read_into)
         slot = self._executor.slot_memory[row]
-        state = np.empty_like(slot)  # if this fails, the job goes on from the state that it has
+        state = np.empty_like(slot)  # if this fails, the request goes on from the state that it has
         if is_whole := read_into(state.data):
             slot[:] = state
         return is_whole

@@ -1,4 +1,4 @@
-"""Counts who holds each KV page, and keeps free ones matchable until they are reused.
+"""The page pool: reference counts of KV pages, and the eviction order of free, matchable ones.
 
 State slots are pooled in the same way: a matchable one is a snapshot.
 """
@@ -14,7 +14,7 @@ _MAX_RETAINED_SHARE = 0.75
 
 
 class PagePool:
-    """Each page is in exactly one state: held, blank or cached. `is_retained` takes a key."""
+    """A pool in which each page is either held, blank or cached. `is_retained` takes a key."""
 
     def __init__(
         self, page_count: int, is_retained: Callable[[bytes], bool] = lambda key: False

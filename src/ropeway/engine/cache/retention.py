@@ -1,4 +1,4 @@
-"""Remembers which prefixes are to be evicted last, and until when.
+"""Prompt-cache retention: which prefixes are evicted last, and until when.
 
 Retained prefixes form a tree. A lease is on a tip, and each node counts its leases and its retained
 children, so any number of conversations share the nodes of one system prompt.
@@ -20,7 +20,7 @@ class _Node:
 
 
 class Retention:
-    """Past `max_size` nodes and leases, the oldest leases end early.
+    """Leases on prefixes. Past `max_size` nodes and leases, the oldest leases end early.
 
     `on_change` gets the hash of each prefix that becomes or ceases to be retained, tails first.
     """

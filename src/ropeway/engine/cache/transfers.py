@@ -7,8 +7,8 @@ from typing import NamedTuple
 from ropeway.engine.cache.page_pool import PagePool
 
 
-class Holding(NamedTuple):
-    """What a job had when it stopped running."""
+class Allocation(NamedTuple):
+    """The pages and the state slot that one request holds."""
 
     page_ids: Sequence[int]
     slot: int
@@ -28,15 +28,17 @@ class Source(NamedTuple):
 
 
 class Save(NamedTuple):
+    """A write of one text's pages and snapshots to disk."""
+
     sources: Sequence[Source]
-    """One text's, from its start."""
+    """From the text's start."""
     keep_s: float
     owner: str | None
 
 
 @dataclass(slots=True, eq=False)
 class Load:
-    """Fills a job's own pages and slot from disk, while it waits and others run."""
+    """A read from disk into a request's own pages and slot, while it waits and others run."""
 
     length: int
     """Of the prefix, in pages."""
@@ -44,13 +46,13 @@ class Load:
     """Keys and the rows to read them into: pages from the start, and last any state."""
     loaded_count: int | None = None
     """Set last of all, by the thread that reads."""
-    abandoned: Holding | None = None
-    """Set if its job stops running, and released only once nothing writes to it any more."""
+    abandoned: Allocation | None = None
+    """Set if its request stops running, and released only once nothing writes to it any more."""
 
 
 @dataclass(slots=True)
 class Transfers:
-    """Copies come first, since saves read their destinations and loads may overwrite them."""
+    """One tick's transfers. Copies go first: saves read what they write, and loads overwrite it."""
 
     slot_copies: list[tuple[int, int]] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)

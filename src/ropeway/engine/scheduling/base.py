@@ -1,4 +1,4 @@
-"""A request's way into a scheduler and out of it, whether it is run in batches or serially."""
+"""What both schedulers share: queueing, timeouts, coalescing, and how a request ends."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -21,7 +21,7 @@ GenerationChannel = Channel[TokenChunk, GenerationResult]
 
 
 class TurnedAwayError(BackpressureError):
-    """The request got no handle, so this has the id under which it was counted."""
+    """A refusal by a full queue. With no handle, it carries the id that it was counted under."""
 
     def __init__(self, message: str, request_id: str) -> None:
         super().__init__(message)
@@ -29,7 +29,7 @@ class TurnedAwayError(BackpressureError):
 
 
 class Intake(ABC, Generic[EntryT, TranscriptT]):
-    """An open request has an entry for each unfinished choice, in either `queue` or `running`.
+    """The waiting queue and the running set. An open request has an entry per unfinished choice.
 
     It arrives as one entry, and leaves through `_end` alone. Before it arrives it may be held back,
     behind an earlier request of its sequence.

@@ -1,7 +1,7 @@
 """Continuous batching: decides which tokens of which requests each tick computes.
 
-A tick gives decoding jobs their next page, admits, then funds decodes and, up to a budget, prefill.
-It also grants room for drafts: tokens, guessed or forced, that count only if they are then sampled.
+A tick gives decoding requests their next page, admits, then funds decodes and, up to a budget,
+prefill. It also grants room for drafts: guessed or forced tokens, which count only if sampled.
 
 Each tick is committed before the next is planned, and only `plan` and `commit` hand out pages. So
 a request that is aborted while its batch runs frees its pages at once, and its result is ignored.
@@ -18,16 +18,16 @@ from collections import defaultdict
 from itertools import count
 from typing import Any
 
-from ropeway.compute.batch import NO_TOKEN, SAMPLE, Segment, StepResult
+from ropeway.compute.batch import NO_TOKEN, StepResult
 from ropeway.compute.step_executor import StepExecutor
 from ropeway.core.errors import ExecutionError, RopewayError
 from ropeway.core.results import GenerationResult
 from ropeway.engine.cache.kv_cache import KVCache
-from ropeway.engine.cache.transfers import Holding, Transfers
-from ropeway.engine.job import Job
+from ropeway.engine.cache.transfers import Allocation, Transfers
 from ropeway.engine.output import TokenTranscript
+from ropeway.engine.request_state import RequestState
 from ropeway.engine.scheduling.base import GenerationChannel, Intake
-from ropeway.engine.scheduling.pacing import Pacer
+from ropeway.engine.scheduling.prefill_budget import PrefillPacer
 from ropeway.engine.scheduling.tick import Tick, TickOutcome
 from ropeway.engine.settings import EngineSettings
 from ropeway.engine.speculation.draft import Draft, DraftHistory
@@ -35,12 +35,12 @@ from ropeway.engine.speculation.draft import Draft, DraftHistory
 _MAX_DRAFT_TOKENS = 16
 _DRAFT_TOKENS_PER_TICK = 32  # shared out, so that drafts add little to any pause
 _LEAST_DRAFT_TOKENS = 2
-# A full pool soon reuses a preempted job's pages, and the job is computed again. Room for whole
+# A full pool soon reuses a preempted request's pages, and it is computed again. Room for whole
 # answers would cost more: most requests stop far short of their `max_tokens`.
 _ROOM_TO_GROW_TOKENS = 64
 
 
-class StepScheduler(Intake[Job, TokenTranscript]):
+class StepScheduler(Intake[RequestState, TokenTranscript]):
     """The continuous-batching scheduler. It owns no thread or clock, and never steps `executor`.
 
     Each choice's whole text must fit in the pool.
@@ -60,7 +60,7 @@ class StepScheduler(Intake[Job, TokenTranscript]):
         self._speculates = speculates and not cache.slots
         self._runs_ahead = executor.runs_ahead and not cache.slots
         self._short_context_tokens = executor.short_context_tokens or sys.maxsize
-        self._pacer = Pacer(
+        self._pacer = PrefillPacer(
             settings.prefill_token_budget,
             executor.attention_break_even_tokens,
             executor.full_speed_tokens,
@@ -74,17 +74,17 @@ class StepScheduler(Intake[Job, TokenTranscript]):
         cache.retention.expire(now)
         if cache.loads:
             cache.finish_loads()
-        self._grow_decoding_jobs(now)
+        self._grow_decoding_requests(now)
         if self._may_admit(now):
             self._admit(now)
         tick = Tick(now)
         self._fund_decodes(tick)
-        self.active_decode_count = len(tick.jobs)
-        if len(tick.jobs) < len(self.running):
+        self.active_decode_count = len(tick.reqs)
+        if len(tick.reqs) < len(self.running):
             self._fund_prefill(tick)
         if cache.transfers:
             tick.transfers, cache.transfers = cache.transfers, Transfers()
-        if tick.jobs:
+        if tick.reqs:
             self._grant_drafts(tick)
             tick.batch.continues = self._runs_ahead and self._make_way_to_continue(tick)
         elif not tick.transfers:
@@ -93,235 +93,226 @@ class StepScheduler(Intake[Job, TokenTranscript]):
 
     def commit(self, tick: Tick, outcome: TickOutcome, now: float) -> None:
         first_target = 0
-        for index, (job, segment) in enumerate(zip(tick.jobs, tick.batch.segments, strict=True)):
-            draft = tick.drafts.get(index)
+        for index, (req, segment) in enumerate(zip(tick.reqs, tick.batch.segments, strict=True)):
             if index in outcome.failures:
-                if job.is_running:
-                    self._take_failure(job, _end_of(segment, draft), outcome.failures[index], now)
+                if req.is_running:
+                    self._take_failure(req, tick.known_end(index), outcome.failures[index], now)
                 continue
-            if job.is_running:
-                self._apply(job, segment, draft, outcome.result, first_target, now)
+            if req.is_running:
+                self._apply(tick, index, outcome.result, first_target, now)
             first_target += len(segment.targets)
-        if tick.jobs:
+        if tick.reqs:
             self.stats.ticks += 1
             self._account_for_time(tick, now, is_typical=not (outcome.was_retried or tick.was_cut))
 
-    def _take_failure(self, job: Job, end: int, error: Exception, now: float) -> None:
+    def _take_failure(self, req: RequestState, end: int, error: Exception, now: float) -> None:
         """The runner has tried the segment again alone, unless that needs state that is lost."""
-        if self.cache.slots and job.computed >= job.retry_until:
-            job.retry_until = end
-            self._preempt(job, now)
+        if self.cache.slots and req.computed >= req.retry_until:
+            req.retry_until = end
+            self._preempt(req, now)
         else:
-            self._end(job, ExecutionError.caused_by(error), now)
+            self._end(req, ExecutionError.caused_by(error), now)
 
-    def _grow_decoding_jobs(self, now: float) -> None:
+    def _grow_decoding_requests(self, now: float) -> None:
         cache = self.cache
-        short = [job for job in self.running.values() if len(job.work.token_ids) > job.capacity]
-        for job in sorted(short, key=Job.place):
-            while job.is_running and not cache.can_grow and not cache.pending_releases():
-                self._preempt(max(self.running.values(), key=Job.place), now)
-            if job.is_running and cache.can_grow:
-                cache.grow(job)
+        short = [req for req in self.running.values() if len(req.work.token_ids) > req.capacity]
+        for req in sorted(short, key=RequestState.place):
+            while req.is_running and not cache.can_grow and not cache.pending_releases():
+                self._preempt(max(self.running.values(), key=RequestState.place), now)
+            if req.is_running and cache.can_grow:
+                cache.grow(req)
 
     def _admit(self, now: float) -> None:
-        while job := self.queue.first(now):
-            if not (self._has_place and self._leaves_room_to_grow(job)):
-                # Age moves a job up the queue, but only the class it was submitted in preempts.
-                job = self.queue.first_as_submitted()
-                if job is None or not self._make_room(job, now):
+        while req := self.queue.first(now):
+            if not (self._has_place and self._leaves_room_to_grow(req)):
+                # Age moves a request up the queue, but only the class it was submitted in preempts.
+                req = self.queue.first_as_submitted()
+                if req is None or not self._make_room(req, now):
                     return
-            self.cache.allocate(job, self.running.values())
-            self._start_running(job, now)
-            job.is_running, job.has_preempted = True, False
-            job.aged_class = self.queue.aged_class(job.priority, job.waited_s)
+            self.cache.allocate(req, self.running.values())
+            self._start_running(req, now)
+            req.is_running, req.has_preempted = True, False
+            req.aged_class = self.queue.aged_class(req.priority, req.waited_s)
 
     @property
     def _has_place(self) -> bool:
         return len(self.running) < self._settings.max_in_flight
 
-    def _leaves_room_to_grow(self, job: Job) -> bool:
-        jobs = [*self.running.values(), job] if self.running else []
-        growth = sum([self.cache.pages_to_grow(each, _ROOM_TO_GROW_TOKENS) for each in jobs])
-        return self.cache.fits(job, spared_pages=growth)
+    def _leaves_room_to_grow(self, req: RequestState) -> bool:
+        reqs = [*self.running.values(), req] if self.running else []
+        growth = sum([self.cache.pages_to_grow(each, _ROOM_TO_GROW_TOKENS) for each in reqs])
+        return self.cache.fits(req, spared_pages=growth)
 
-    def _make_room(self, job: Job, now: float) -> bool:
-        """Preempt as few jobs of lower classes as lets this one in, and none if that can't."""
-        lower = [other for other in self.running.values() if other.aged_class < job.priority]
-        if not (lower or job.has_preempted):
+    def _make_room(self, req: RequestState, now: float) -> bool:
+        """Preempt as few requests of lower classes as lets this one in, and none if that can't."""
+        lower = [other for other in self.running.values() if other.aged_class < req.priority]
+        if not (lower or req.has_preempted):
             return False
-        lower.sort(key=Job.place, reverse=True)
-        held = [Holding(each.page_ids, each.slot) for each in lower]
-        if not self.cache.fits(job, self.cache.pending_releases() + held):
+        lower.sort(key=RequestState.place, reverse=True)
+        held = [Allocation(each.page_ids, each.slot) for each in lower]
+        if not self.cache.fits(req, self.cache.pending_releases() + held):
             return False
         for victim in lower:
-            if self._has_place and self.cache.fits(job, self.cache.pending_releases()):
+            if self._has_place and self.cache.fits(req, self.cache.pending_releases()):
                 break
             self._preempt(victim, now)
-            job.has_preempted = True
-        return self._has_place and self.cache.fits(job)
+            req.has_preempted = True
+        return self._has_place and self.cache.fits(req)
 
-    def _preempt(self, job: Job, now: float) -> None:
-        self.cache.keep_for_return(job)
-        self._requeue(job, now)
+    def _preempt(self, req: RequestState, now: float) -> None:
+        self.cache.keep_for_return(req)
+        self._requeue(req, now)
 
-    def _requeue(self, job: Job, now: float) -> None:
-        job.ever_computed = max(job.ever_computed, job.computed)
-        self._stop_running(job)
-        self.queue.requeue([job], now, job.work.request.caller)
+    def _requeue(self, req: RequestState, now: float) -> None:
+        req.ever_computed = max(req.ever_computed, req.computed)
+        self._stop_running(req)
+        self.queue.requeue([req], now, req.work.request.caller)
         self.stats.preemptions += 1
-        self.activity.preempted(job, now)
+        self.activity.preempted(req, now)
 
-    def _start_over_as_long(self, job: Job, now: float) -> None:
+    def _start_over_as_long(self, req: RequestState, now: float) -> None:
         """Its pages, and any guesses checked past this token, were made with the short factors."""
-        self._requeue(job, now)
-        job.is_long, job.page_hashes = True, []
+        self._requeue(req, now)
+        req.is_long, req.page_hashes = True, []
 
-    def _stop_running(self, entry: Job) -> None:
+    def _stop_running(self, entry: RequestState) -> None:
         super()._stop_running(entry)
         entry.is_running = False
         if history := self._draft_histories.pop(entry.arrival, None):
             history.is_over = True
         self.cache.free(entry)
 
-    def _end(self, entry: Job, outcome: GenerationResult | RopewayError, now: float) -> None:
-        for job in self._open[entry.channel]:
-            self.cache.stop_keeping(job)
+    def _end(
+        self, entry: RequestState, outcome: GenerationResult | RopewayError, now: float
+    ) -> None:
+        for req in self._open[entry.channel]:
+            self.cache.stop_keeping(req)
         super()._end(entry, outcome, now)
         self.cache.forget_private_pages(entry)
 
     def _fund_decodes(self, tick: Tick) -> None:
         running = self.running.values()
-        jobs = [job for job in running if job.is_decoding and job.computed < job.capacity]
-        jobs = [job for job in jobs if not (job.masks and job.awaits_masks)]
-        if len(jobs) > (limit := self._settings.decode_limit):
-            jobs = sorted(jobs, key=lambda job: job.last_turn)[:limit]
-        for job in jobs:
-            self._fund(tick, job, 1)
-        tick.decode_units = self._pacer.cost(len(jobs), sum([job.computed + 1 for job in jobs]))
+        reqs = [req for req in running if req.is_decoding and req.computed < req.capacity]
+        reqs = [req for req in reqs if not (req.masks and req.awaits_masks)]
+        if len(reqs) > (limit := self._settings.decode_limit):
+            reqs = sorted(reqs, key=lambda req: req.last_turn)[:limit]
+        for req in reqs:
+            self._fund(tick, req, 1)
+        tick.decode_units = self._pacer.cost(len(reqs), sum([req.computed + 1 for req in reqs]))
 
     def _fund_prefill(self, tick: Tick) -> None:
         running = self.running.values()
         budget = self._pacer.open_budget(
-            tick.decode_units, streams_running=any(job.work.completion_tokens for job in running)
+            tick.decode_units, streams_running=any(req.work.completion_tokens for req in running)
         )
         slots = self.cache.slots
         pages_filling: set[bytes] = set()
-        for job in sorted((job for job in running if not job.is_decoding), key=Job.place):
-            if job.is_loading or job.awaits_masks:
+        for req in sorted((req for req in running if not req.is_decoding), key=RequestState.place):
+            if req.is_loading or req.awaits_masks:
                 continue
-            self.cache.skip_cached(job)
-            page_hash = self.cache.next_page_hash(job)
+            self.cache.skip_cached(req)
+            page_hash = self.cache.next_page_hash(req)
             if page_hash in pages_filling:
-                continue  # another job is computing the same prefix: it is free a tick later
-            wanted = slots.tokens_to_checkpoint(job) if slots else job.owed
-            if not (token_count := budget.spend(job.computed, wanted)):
-                tick.passed_over.append(job)
+                continue  # another request is computing the same prefix: it is free a tick later
+            wanted = slots.tokens_to_checkpoint(req) if slots else req.owed
+            if not (token_count := budget.spend(req.computed, wanted)):
+                tick.passed_over.append(req)
                 continue
-            self._fund(tick, job, slots.aligned(job, token_count) if slots else token_count)
+            self._fund(tick, req, slots.aligned(req, token_count) if slots else token_count)
             if page_hash:
                 pages_filling.add(page_hash)
             if slots and slots.pool.free_count:  # its earlier pages are no use until a snapshot
-                pages_filling.update(job.page_hashes)
+                pages_filling.update(req.page_hashes)
         tick.prefill_units = budget.spent_units
 
-    def _fund(self, tick: Tick, job: Job, token_count: int) -> None:
-        job.last_turn = next(self._turns)
-        if job.computed < job.retry_until:
+    def _fund(self, tick: Tick, req: RequestState, token_count: int) -> None:
+        req.last_turn = next(self._turns)
+        if req.computed < req.retry_until:
             tick.runs_singly = True
-        tick.jobs.append(job)
-        tick.batch.segments.append(job.next_segment(token_count))
+        tick.reqs.append(req)
+        tick.batch.segments.append(req.next_segment(token_count))
 
     def _grant_drafts(self, tick: Tick) -> None:
         """A tick that holds prefill has no rows to spare for guesses."""
-        jobs = tick.jobs
+        reqs = tick.reqs
         guesses = (
             self._speculates
             and not tick.prefill_units
-            and sum([job.work.request.speculative for job in jobs]) <= self.speculative_limit
+            and sum([req.work.request.speculative for req in reqs]) <= self.speculative_limit
         )
-        share = max(_DRAFT_TOKENS_PER_TICK // len(jobs), _LEAST_DRAFT_TOKENS)
-        for index, job in enumerate(jobs):
+        share = max(_DRAFT_TOKENS_PER_TICK // len(reqs), _LEAST_DRAFT_TOKENS)
+        for index, req in enumerate(reqs):
             history = None
-            if guesses and job.work.request.speculative:
-                history = self._draft_histories[job.arrival]
-            if history or (job.work.grammar and _samples(tick.batch.segments[index])):
-                wanted = min(share, _MAX_DRAFT_TOKENS, job.work.tokens_left - 1)
-                room = self.cache.room_ahead(job, wanted, spared_pages=len(self.running))
+            if guesses and req.work.request.speculative:
+                history = self._draft_histories[req.arrival]
+            if history or (req.work.grammar and tick.samples(index)):
+                wanted = min(share, _MAX_DRAFT_TOKENS, req.work.tokens_left - 1)
+                room = self.cache.room_ahead(req, wanted, spared_pages=len(self.running))
                 tick.drafts[index] = Draft(room, history)
 
     def _make_way_to_continue(self, tick: Tick) -> bool:
-        """If the next tick will most likely decode these same jobs, give them its pages now."""
-        jobs = tick.jobs
-        if tick.drafts or len(jobs) != len(self.running) or len(jobs) > self._settings.decode_limit:
+        """If the next tick will most likely decode these same requests, give them its pages now."""
+        reqs = tick.reqs
+        if tick.drafts or len(reqs) != len(self.running) or len(reqs) > self._settings.decode_limit:
             return False
-        if not all(map(_samples, tick.batch.segments)):
+        if not all(map(tick.samples, range(len(reqs)))):
             return False
-        going_on = [job for job in jobs if job.work.tokens_left > 1]
+        going_on = [req for req in reqs if req.work.tokens_left > 1]
         if not going_on or (self.queue and len(going_on) < self._settings.max_in_flight):
             return False
-        return all(self.cache.room_ahead(job, 1, spared_pages=len(jobs)) for job in going_on)
+        return all(self.cache.room_ahead(req, 1, spared_pages=len(reqs)) for req in going_on)
 
-    def _apply(
-        self,
-        job: Job,
-        segment: Segment,
-        draft: Draft | None,
-        result: StepResult,
-        row: int,
-        now: float,
-    ) -> None:
-        """`row` is where the segment's targets start in the result."""
+    def _apply(self, tick: Tick, index: int, result: StepResult, row: int, now: float) -> None:
+        """Commit one segment, whose targets start at `row` of the result."""
+        req, segment, draft = tick.reqs[index], tick.batch.segments[index], tick.drafts.get(index)
         drafted = draft.token_ids if draft else ()
-        samples = _samples(segment)
+        samples = tick.samples(index)
         for _ in range(len(segment.targets) - len(drafted) - samples):
             if result.token_ids[row] == NO_TOKEN:
-                self._fail_for_want_of_a_token(job, now)
+                self._fail_for_want_of_a_token(req, now)
                 return
-            job.work.add_prompt_score(result.logprobs[row], result.top_logprobs[row])
+            req.work.add_prompt_score(result.logprobs[row], result.top_logprobs[row])
             row += 1
-        end = _end_of(segment, draft)
+        end = tick.known_end(index)
         if not samples:
-            self.cache.advance(job, end)
+            self.cache.advance(req, end)
             return
-        if job.work.request.n > 1 and not (job.work.completion_tokens or job.work.sampling.choice):
-            self._fork(job, now)
-        self._add_token(job, end, result, row, now)
+        if req.work.request.n > 1 and not (req.work.completion_tokens or req.work.sampling.choice):
+            self._fork(req, now)
+        self._add_token(req, end, result, row, now)
         accepted = 0
         for token_id in drafted:
-            if not job.is_running or token_id != result.token_ids[row + accepted]:
+            if not req.is_running or token_id != result.token_ids[row + accepted]:
                 break
             accepted += 1
-            self._add_token(job, end + accepted, result, row + accepted, now)
+            self._add_token(req, end + accepted, result, row + accepted, now)
         if draft and draft.chances:
             self.stats.drafted_tokens += len(drafted)
             self.stats.accepted_tokens += accepted
 
-    def _add_token(self, job: Job, computed: int, result: StepResult, row: int, now: float) -> None:
+    def _add_token(
+        self, req: RequestState, computed: int, result: StepResult, row: int, now: float
+    ) -> None:
         token_id = result.token_ids[row]
         if token_id == NO_TOKEN:
-            self._fail_for_want_of_a_token(job, now)
+            self._fail_for_want_of_a_token(req, now)
             return
-        self.cache.advance(job, computed)
-        chunk = job.work.add_token(token_id, result.logprobs[row], result.top_logprobs[row])
+        self.cache.advance(req, computed)
+        chunk = req.work.add_token(token_id, result.logprobs[row], result.top_logprobs[row])
         self.stats.generated_tokens += len(chunk.token_ids)
-        self._emit(job, chunk, now)
-        if computed == self._short_context_tokens and job.is_running:
-            self._start_over_as_long(job, now)
+        self._emit(req, chunk, now)
+        if computed == self._short_context_tokens and req.is_running:
+            self._start_over_as_long(req, now)
 
-    def _fail_for_want_of_a_token(self, job: Job, now: float) -> None:
+    def _fail_for_want_of_a_token(self, req: RequestState, now: float) -> None:
         message = "The model gave no token: its logits were not finite, or all were ruled out."
-        if job.work.grammar and job.work.grammar.error:
-            message = f"The constraint could not be followed: {job.work.grammar.error}"
-        self._end(job, ExecutionError(message), now)
+        if req.work.grammar and req.work.grammar.error:
+            message = f"The constraint could not be followed: {req.work.grammar.error}"
+        self._end(req, ExecutionError(message), now)
 
-    def _fork(self, first: Job, now: float) -> None:
+    def _fork(self, first: RequestState, now: float) -> None:
         """Queue the other choices as if they had been preempted with the prompt just computed."""
-        forks = []
-        for index in range(1, first.work.request.n):
-            job = Job(first.priority, first.arrival + index, first.work.fork(), first.channel)
-            job.waited_s, job.ever_computed = first.waited_s, first.work.prompt_length
-            job.page_hashes, job.is_long = first.page_hashes.copy(), first.is_long
-            forks.append(job)
+        forks = [first.fork(index) for index in range(1, first.work.request.n)]
         self._open[first.channel] += forks
         self.queue.requeue(forks, now, first.work.request.caller)
 
@@ -334,22 +325,15 @@ class StepScheduler(Intake[Job, TokenTranscript]):
         if tick.prefill_units and is_typical:
             self._pacer.observe(units, elapsed_s * 1000)
         # Going unfunded is waiting too, or a flow of urgent prompts could starve an admitted one.
-        for job in tick.passed_over:
-            if job.is_running:
-                job.waited_s += elapsed_s
-                job.aged_class = self.queue.aged_class(job.priority, job.waited_s)
+        for req in tick.passed_over:
+            if req.is_running:
+                req.waited_s += elapsed_s
+                req.aged_class = self.queue.aged_class(req.priority, req.waited_s)
 
-    def _new_entry(self, transcript: TokenTranscript, channel: GenerationChannel) -> Job:
+    def _new_entry(self, transcript: TokenTranscript, channel: GenerationChannel) -> RequestState:
         request = transcript.request
-        job = Job(request.priority, self.queue.next_arrival(request.n), transcript, channel)
-        job.is_long = len(transcript.token_ids) > self._short_context_tokens
-        return job
-
-
-def _samples(segment: Segment) -> bool:
-    return SAMPLE in segment.targets[-1:]
-
-
-def _end_of(segment: Segment, draft: Draft | None) -> int:
-    """The position after the segment's last known token."""
-    return segment.start_position + len(segment.token_ids) - (len(draft.token_ids) if draft else 0)
+        req = RequestState(
+            request.priority, self.queue.next_arrival(request.n), transcript, channel
+        )
+        req.is_long = len(transcript.token_ids) > self._short_context_tokens
+        return req

@@ -1,4 +1,4 @@
-"""Serves a model that has only `generate`: one request at a time, one piece of output a tick."""
+"""Serial serving, for a model that has only `generate`: one request at a time, a piece a tick."""
 
 import logging
 from collections.abc import Iterator
@@ -15,34 +15,36 @@ from ropeway.engine.settings import EngineSettings
 
 logger = logging.getLogger(__name__)
 
-SerialJob = PriorityRequest[TextTranscript]
+SerialRequest = PriorityRequest[TextTranscript]
 
 
 class Turn(NamedTuple):
-    job: SerialJob | None
-    """None only closes the stream of the job that has just ended."""
+    """The serial scheduler's plan: the request whose next piece is due."""
+
+    req: SerialRequest | None
+    """None only closes the stream of the request that has just ended."""
     planned_at_s: float
 
 
-class SerialScheduler(Intake[SerialJob, TextTranscript]):
-    """Never preempts: a model's own `generate` can't be resumed with its output unchanged."""
+class SerialScheduler(Intake[SerialRequest, TextTranscript]):
+    """A scheduler of one place. It never preempts: `generate` can't resume with the same output."""
 
     def __init__(self, settings: EngineSettings) -> None:
         super().__init__(settings, max_running=1)
-        self._last_job: SerialJob | None = None
+        self._last_req: SerialRequest | None = None
 
     def plan(self, now: float) -> Turn | None:
         if self._may_admit(now) and not self.running and (first := self.queue.first(now)):
             self._start_running(first, now)
-        last_job, self._last_job = self._last_job, next(iter(self.running.values()), None)
+        last_req, self._last_req = self._last_req, next(iter(self.running.values()), None)
         self.active_decode_count = len(self.running)
-        return Turn(self._last_job, now) if self._last_job or last_job else None
+        return Turn(self._last_req, now) if self._last_req or last_req else None
 
     def commit(self, turn: Turn, piece: TokenChunk | RopewayError, now: float) -> None:
-        job = turn.job
-        if job is None or job.channel.ended:
+        req = turn.req
+        if req is None or req.channel.ended:
             return
-        tokens_before = job.work.completion_tokens
+        tokens_before = req.work.completion_tokens
         elapsed_ms = (now - turn.planned_at_s) * 1000
         self.stats.ticks += 1
         if tokens_before:
@@ -50,32 +52,32 @@ class SerialScheduler(Intake[SerialJob, TextTranscript]):
         else:
             self.stats.prefill_ms += elapsed_ms
         if isinstance(piece, RopewayError):
-            self._end(job, piece, now)
+            self._end(req, piece, now)
             return
-        self._emit(job, job.work.add_piece(piece), now)
-        self.stats.generated_tokens += job.work.completion_tokens - tokens_before
+        self._emit(req, req.work.add_piece(piece), now)
+        self.stats.generated_tokens += req.work.completion_tokens - tokens_before
 
-    def _new_entry(self, transcript: TextTranscript, channel: GenerationChannel) -> SerialJob:
-        return SerialJob(
+    def _new_entry(self, transcript: TextTranscript, channel: GenerationChannel) -> SerialRequest:
+        return SerialRequest(
             transcript.request.priority, self.queue.next_arrival(), transcript, channel
         )
 
 
 class SerialRunner:
-    """Holds the model's open stream, which only the worker thread touches."""
+    """The owner of the model's open stream, which only the worker thread touches."""
 
     def __init__(self, model: SerialModel) -> None:
         self._model = model
-        self._job: SerialJob | None = None
+        self._req: SerialRequest | None = None
         self._pieces: Iterator[object] = iter(())
 
     def advance(self, turn: Turn) -> TokenChunk | RopewayError:
         try:
-            if turn.job is not self._job:
+            if turn.req is not self._req:
                 self.close()
-                self._job = turn.job
-                if turn.job:
-                    self._pieces = self._open(turn.job.work.request)
+                self._req = turn.req
+                if turn.req:
+                    self._pieces = self._open(turn.req.work.request)
             return _as_chunk(next(self._pieces, TokenChunk(finish_reason="stop")))
         except InvalidRequestError as error:
             return error

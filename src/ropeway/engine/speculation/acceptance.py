@@ -1,12 +1,12 @@
-"""Learns how often one request's guesses come true."""
+"""How often one request's draft tokens are accepted."""
 
 from collections.abc import Sequence
 
 _LEARNING_RATE = 0.1
 
 
-class Odds:
-    """Guesses come in kinds, numbered from 0, each with a moving average of being right."""
+class AcceptanceRates:
+    """A moving average of being right for each kind of guess. Kinds are numbered from 0."""
 
     __slots__ = ("_kinds", "_position", "_token_ids", "chances")
 

@@ -1,4 +1,4 @@
-"""Learns how a decode tick's time grows with its rows."""
+"""Speculation's cost model: how a decode tick's time grows with its rows."""
 
 import math
 

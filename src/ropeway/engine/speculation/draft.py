@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ropeway.engine.speculation.acceptance import Odds
-from ropeway.engine.speculation.lookup import Lookup
+from ropeway.engine.speculation.acceptance import AcceptanceRates
+from ropeway.engine.speculation.ngram import NgramProposer
 
 # By fifths of the draft model's own probability for its token.
 _MODEL_PRIORS = (0.3, 0.45, 0.65, 0.8, 0.93)
@@ -13,10 +13,12 @@ TYPICAL_MODEL_CHANCE = 0.65
 
 @dataclass(slots=True, eq=False)
 class DraftHistory:
-    """What the drafters remember of one job, for as long as it runs."""
+    """What the drafters remember of one request, for as long as it runs."""
 
-    lookup: Lookup = field(default_factory=Lookup)
-    model_odds: Odds = field(default_factory=lambda: Odds(_MODEL_PRIORS))
+    ngram: NgramProposer = field(default_factory=NgramProposer)
+    model_acceptance: AcceptanceRates = field(
+        default_factory=lambda: AcceptanceRates(_MODEL_PRIORS)
+    )
     model_chance: float = TYPICAL_MODEL_CHANCE
     """Of a token that the draft model has yet to give."""
     model_computed: int = 0
@@ -29,7 +31,7 @@ class DraftHistory:
 
 @dataclass(slots=True, eq=False)
 class Draft:
-    """The scheduler grants the room, and the tokens are chosen as the tick is run."""
+    """One segment's draft. The scheduler grants the room, and the runner chooses the tokens."""
 
     room: int
     history: DraftHistory | None

@@ -1,4 +1,4 @@
-"""Guesses with a smaller model, which has a KV pool of its own."""
+"""Drafting with a smaller model, which has a KV pool of its own."""
 
 import logging
 import math
@@ -8,7 +8,7 @@ from dataclasses import replace
 from ropeway.compute.batch import SAMPLE, Batch, Segment, StepResult
 from ropeway.compute.step_executor import StepExecutor
 from ropeway.core.errors import ModelLoadError
-from ropeway.engine.job import Job
+from ropeway.engine.request_state import RequestState
 from ropeway.engine.speculation.acceptance import moved_toward
 from ropeway.engine.speculation.draft import TYPICAL_MODEL_CHANCE, Draft
 from ropeway.engine.speculation.draft_pages import DraftPages
@@ -22,14 +22,14 @@ _RECOVERY_RATE = 0.01  # or a request that it stopped guessing for could never w
 _VOCABULARY_STRIDE = 7  # a mismatch costs only speed, so a sample of the tokens is proof enough
 
 
-class Guesser:
-    """The draft model's work for one job in one tick."""
+class Proposal:
+    """The draft model's work for one request in one tick."""
 
-    def __init__(self, job: Job, draft: Draft) -> None:
+    def __init__(self, req: RequestState, draft: Draft) -> None:
         assert draft.history
-        self.job, self.draft, self.history = job, draft, draft.history
+        self.req, self.draft, self.history = req, draft, draft.history
         self.page_ids: Sequence[int] = ()
-        self.sampling = replace(job.work.sampling, top_logprob_count=0)
+        self.sampling = replace(req.work.sampling, top_logprob_count=0)
         self.token_ids: list[int] = []
         self.chances: list[float] = []
         self.kinds: list[int] = []
@@ -38,20 +38,20 @@ class Guesser:
     @property
     def unread_count(self) -> int:
         """How many tokens the draft model must read in steps of their own, before it can guess."""
-        count = len(self.job.work.token_ids) - self.history.model_computed
+        count = len(self.req.work.token_ids) - self.history.model_computed
         return count if count > _UP_TO_DATE_TOKENS else 0
 
     def segment(
         self, token_ids: list[int], start: int, targets: Sequence[int], text: Sequence[int] = ()
     ) -> Segment:
-        """It is long if the job is, since the draft model's pages go by the job's hashes."""
+        """It is long if the request is, since the draft model's pages go by its hashes."""
         return Segment(
-            token_ids, start, self.page_ids, targets, self.sampling, text, is_long=self.job.is_long
+            token_ids, start, self.page_ids, targets, self.sampling, text, is_long=self.req.is_long
         )
 
 
 class DraftModel:
-    """It samples with the request's own noise, so that it agrees more often than by chance."""
+    """A drafter that samples with the request's own noise, and so agrees more than by chance."""
 
     def __init__(
         self, executor: StepExecutor[LanguageModel], target: StepExecutor[LanguageModel]
@@ -71,11 +71,11 @@ class DraftModel:
     def release_stopped(self) -> None:
         self._pages.release_stopped()
 
-    def join(self, job: Job, draft: Draft) -> Guesser | None:
-        """Learn how the last guesses fared. None if the draft model can't serve the job now."""
-        guesser = Guesser(job, draft)
-        history, text = guesser.history, job.work.token_ids
-        for is_right in history.model_odds.settle(text):
+    def join(self, req: RequestState, draft: Draft) -> Proposal | None:
+        """Learn how the last guesses fared. None if the draft model can't serve the request now."""
+        proposal = Proposal(req, draft)
+        history, text = proposal.history, req.work.token_ids
+        for is_right in history.model_acceptance.settle(text):
             history.model_chance = moved_toward(history.model_chance, is_right)
         history.model_chance = moved_toward(
             history.model_chance, TYPICAL_MODEL_CHANCE, _RECOVERY_RATE
@@ -83,81 +83,81 @@ class DraftModel:
         is_too_long = len(text) + draft.room > self._executor.model.max_model_len
         if history.is_over or history.model_has_failed or is_too_long:
             return None
-        self._find_computed(guesser)
-        return guesser
+        self._find_computed(proposal)
+        return proposal
 
-    def catch_up(self, guessers: list[Guesser]) -> list[Guesser]:
-        """Read what these jobs wrote unseen, as far as one tick allows. Returns those ready."""
-        for guesser in guessers:
-            token_count = len(guesser.job.work.token_ids) + guesser.draft.room
-            guesser.page_ids = self._pages.page_table(guesser.history, token_count) or ()
-        guessers = [guesser for guesser in guessers if guesser.page_ids]
+    def catch_up(self, proposals: list[Proposal]) -> list[Proposal]:
+        """Read what these requests wrote unseen, as far as one tick allows. Returns those ready."""
+        for proposal in proposals:
+            token_count = len(proposal.req.work.token_ids) + proposal.draft.room
+            proposal.page_ids = self._pages.page_table(proposal.history, token_count) or ()
+        proposals = [proposal for proposal in proposals if proposal.page_ids]
         budget = _MAX_READ_TOKENS
         readers, segments = [], []
-        for guesser in guessers:
-            start, text = guesser.history.model_computed, guesser.job.work.token_ids
-            if budget and guesser.unread_count:
+        for proposal in proposals:
+            start, text = proposal.history.model_computed, proposal.req.work.token_ids
+            if budget and proposal.unread_count:
                 unread = text[start : min(start + budget, len(text) - 1)]
                 budget -= len(unread)
-                readers.append(guesser)
-                segments.append(guesser.segment(unread, start, ()))
+                readers.append(proposal)
+                segments.append(proposal.segment(unread, start, ()))
         if segments and self._run(readers, segments):
-            for guesser, segment in zip(readers, segments, strict=True):
-                self._advance(guesser, segment.start_position + len(segment.token_ids))
-        return [guesser for guesser in guessers if not guesser.unread_count]
+            for proposal, segment in zip(readers, segments, strict=True):
+                self._advance(proposal, segment.start_position + len(segment.token_ids))
+        return [proposal for proposal in proposals if not proposal.unread_count]
 
-    def guess(self, guessers: list[Guesser]) -> None:
+    def guess(self, proposals: list[Proposal]) -> None:
         """Add one token to each."""
         segments = []
-        for guesser in guessers:
-            known = guesser.job.work.token_ids
-            unread = guesser.token_ids[-1:] or known[guesser.history.model_computed :]
-            start = len(known) + len(guesser.token_ids) - len(unread)
-            text = known + guesser.token_ids if guesser.sampling.needs_history else ()
-            segments.append(guesser.segment(unread, start, (SAMPLE,), text))
-        if result := self._run(guessers, segments):
-            for sampled in zip(guessers, result.token_ids, result.logprobs, strict=True):
+        for proposal in proposals:
+            known = proposal.req.work.token_ids
+            unread = proposal.token_ids[-1:] or known[proposal.history.model_computed :]
+            start = len(known) + len(proposal.token_ids) - len(unread)
+            text = known + proposal.token_ids if proposal.sampling.needs_history else ()
+            segments.append(proposal.segment(unread, start, (SAMPLE,), text))
+        if result := self._run(proposals, segments):
+            for sampled in zip(proposals, result.token_ids, result.logprobs, strict=True):
                 self._add(*sampled)
 
-    def _add(self, guesser: Guesser, token_id: int, logprob: float) -> None:
-        history = guesser.history
-        self._advance(guesser, len(guesser.job.work.token_ids))
-        history.model_guessed = guesser.token_ids.copy()
+    def _add(self, proposal: Proposal, token_id: int, logprob: float) -> None:
+        history = proposal.history
+        self._advance(proposal, len(proposal.req.work.token_ids))
+        history.model_guessed = proposal.token_ids.copy()
         if not 0 <= token_id < self._vocab_size:
-            guesser.has_ended = True
+            proposal.has_ended = True
             return
-        chances = history.model_odds.chances
+        chances = history.model_acceptance.chances
         kind = min(int(math.exp(logprob) * len(chances)), len(chances) - 1)
-        guesser.token_ids.append(token_id)
-        guesser.kinds.append(kind)
-        guesser.chances.append(chances[kind])
-        history.model_odds.expect(history.model_computed, guesser.token_ids, guesser.kinds)
-        is_full = len(guesser.token_ids) == guesser.draft.room
-        guesser.has_ended = is_full or token_id in guesser.job.work.stop_ids
+        proposal.token_ids.append(token_id)
+        proposal.kinds.append(kind)
+        proposal.chances.append(chances[kind])
+        history.model_acceptance.expect(history.model_computed, proposal.token_ids, proposal.kinds)
+        is_full = len(proposal.token_ids) == proposal.draft.room
+        proposal.has_ended = is_full or token_id in proposal.req.work.stop_ids
 
-    def _run(self, guessers: list[Guesser], segments: list[Segment]) -> StepResult | None:
+    def _run(self, proposals: list[Proposal], segments: list[Segment]) -> StepResult | None:
         """A draft model that fails costs its requests their guesses, and nothing else."""
         try:
             return self._executor.step(Batch(segments))
         except Exception:
             logger.exception("The draft model failed; its requests go on without it")
-            for guesser in guessers:
-                guesser.has_ended = guesser.history.model_has_failed = True
+            for proposal in proposals:
+                proposal.has_ended = proposal.history.model_has_failed = True
             return None
 
-    def _advance(self, guesser: Guesser, computed: int) -> None:
-        self._pages.advance(guesser.history, guesser.job.page_hashes, computed)
+    def _advance(self, proposal: Proposal, computed: int) -> None:
+        self._pages.advance(proposal.history, proposal.req.page_hashes, computed)
 
-    def _find_computed(self, guesser: Guesser) -> None:
+    def _find_computed(self, proposal: Proposal) -> None:
         """Count its right guesses as read, and the pages that it filled for another request."""
-        history, text = guesser.history, guesser.job.work.token_ids
+        history, text = proposal.history, proposal.req.work.token_ids
         for token_id in history.model_guessed:
             if history.model_computed >= len(text) - 1 or text[history.model_computed] != token_id:
                 break
-            self._advance(guesser, history.model_computed + 1)
+            self._advance(proposal, history.model_computed + 1)
         history.model_guessed = ()
         skippable = (len(text) - 1) // self._executor.page_tokens
-        self._pages.skip_read(history, guesser.job.page_hashes[:skippable])
+        self._pages.skip_read(history, proposal.req.page_hashes[:skippable])
 
 
 def _require_same_vocabulary(draft: LanguageModel, target: LanguageModel) -> None:

@@ -11,7 +11,7 @@ from ropeway.engine.speculation.draft import DraftHistory
 class DraftPages:
     """Hands out rows: a page of every cache group, kept whatever the group's window.
 
-    `hashes` are a job's own, so what the draft model read for one request serves the next.
+    `hashes` are a request's own, so what the draft model read for one request serves the next.
     """
 
     def __init__(self, executor: StepExecutor[Any]) -> None:

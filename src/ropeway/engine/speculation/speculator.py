@@ -1,4 +1,4 @@
-"""Decides how many tokens to guess for each request of a tick.
+"""Speculative decoding's policy: how many tokens to guess for each request of a tick.
 
 The aim is the greatest product of the streams' speeds, so that one stream's guesses must gain it
 more than they cost all the others: the sum of log(expected tokens), less log(tick time) for each.
@@ -7,11 +7,11 @@ more than they cost all the others: the sum of log(expected tokens), less log(ti
 import math
 from collections.abc import Callable, Sequence
 
-from ropeway.engine.job import Job
+from ropeway.engine.request_state import RequestState
 from ropeway.engine.speculation.acceptance import moved_toward
 from ropeway.engine.speculation.costs import RowCosts
 from ropeway.engine.speculation.draft import Draft
-from ropeway.engine.speculation.draft_model import DraftModel, Guesser
+from ropeway.engine.speculation.draft_model import DraftModel, Proposal
 
 _CAUTION = 0.9  # a gain is a forecast, and a cost is certain
 _BEST_GAIN = _CAUTION * math.log(2)  # of one more row: a sure first guess
@@ -23,11 +23,12 @@ _RECOVERY_RATE = 0.005  # or one slow step could rule the draft model out for ev
 # token about triples the saving that is forecast for the first.
 _READ_TOKENS_PER_TICK_SAVED = 75
 
-Opening = tuple[Job, Draft]
+Opening = tuple[RequestState, Draft]
+"""A request, and its draft that has room for guesses."""
 
 
 class Speculator:
-    """`clock` gives seconds."""
+    """Fills drafts from n-grams or a draft model, and trims them. `clock` gives seconds."""
 
     def __init__(self, model: DraftModel | None, clock: Callable[[], float]) -> None:
         self._model = model
@@ -42,10 +43,10 @@ class Speculator:
         relative = self._costs.relative
         if stream_count * math.log(relative(row_count + 1) / relative(row_count)) > _BEST_GAIN:
             return
-        for job, draft in openings:
+        for req, draft in openings:
             assert draft.history
-            lookup = draft.history.lookup
-            draft.token_ids, draft.chances = lookup.propose(job.work.token_ids, draft.room)
+            text = req.work.token_ids
+            draft.token_ids, draft.chances = draft.history.ngram.propose(text, draft.room)
         spent = self._ask_model(openings, stream_count, row_count) if self._model else 0.0
         self._trim([draft for _, draft in openings], stream_count, row_count, spent)
 
@@ -72,27 +73,29 @@ class Speculator:
         assert model
         step_cost = self._model_share * relative(stream_count)
 
-        def weigh(guessers: list[Guesser], rows: int, spent: float) -> tuple[list[Guesser], float]:
+        def weigh(
+            proposals: list[Proposal], rows: int, spent: float
+        ) -> tuple[list[Proposal], float]:
             """Those worth another guess, and what that gains beyond its cost."""
             now = relative(rows) + spent
             row_cost = stream_count * math.log((relative(rows + 1) + spent) / now)
-            gains = {g: _gains([*g.chances, g.history.model_chance])[-1] for g in guessers}
-            kept = [g for g in guessers if not g.has_ended and gains[g] > row_cost]
+            gains = {p: _gains([*p.chances, p.history.model_chance])[-1] for p in proposals}
+            kept = [p for p in proposals if not p.has_ended and gains[p] > row_cost]
             then = relative(rows + len(kept)) + spent + step_cost
-            surplus = sum(gains[g] for g in kept) - stream_count * math.log(then / now)
+            surplus = sum(gains[p] for p in kept) - stream_count * math.log(then / now)
             return (kept if surplus > 0 else []), surplus
 
         model.release_stopped()
         unsure = [
-            guesser
-            for job, draft in openings
+            proposal
+            for req, draft in openings
             if not (draft.chances and draft.chances[0] > _TRUSTED_LOOKUP_CHANCE)
-            and (guesser := model.join(job, draft))
+            and (proposal := model.join(req, draft))
         ]
         promising, surplus = weigh(unsure, row_count, 0.0)
         # Reading holds up every stream, and the busier the batch the less a guess then saves.
         ticks_saved = surplus / max(len(promising), 1) * relative(row_count) / stream_count
-        ready = model.catch_up([g for g in promising if _reading_pays(g, ticks_saved)])
+        ready = model.catch_up([p for p in promising if _reading_pays(p, ticks_saved)])
         asked = active = weigh(ready, row_count, 0.0)[0]
         step_count, started_s = 0, self._clock()
         while active:
@@ -102,8 +105,8 @@ class Speculator:
             active = weigh(active, row_count, step_count * step_cost)[0]
         if step_count:
             self._model_step_s = (self._clock() - started_s) / step_count
-        for guesser in asked:
-            guesser.draft.token_ids, guesser.draft.chances = guesser.token_ids, guesser.chances
+        for proposal in asked:
+            proposal.draft.token_ids, proposal.draft.chances = proposal.token_ids, proposal.chances
         return step_count * step_cost
 
     def _trim(self, drafts: list[Draft], stream_count: int, row_count: int, spent: float) -> None:
@@ -125,11 +128,11 @@ class Speculator:
             draft.token_ids = draft.token_ids[: kept.count(draft)]
 
 
-def _reading_pays(guesser: Guesser, ticks_saved_per_token: float) -> bool:
+def _reading_pays(proposal: Proposal, ticks_saved_per_token: float) -> bool:
     """An answer is expected to go on for as long again, if its limit allows."""
-    work = guesser.job.work
+    work = proposal.req.work
     ticks_saved = ticks_saved_per_token * min(work.completion_tokens, work.tokens_left)
-    return guesser.unread_count <= _READ_TOKENS_PER_TICK_SAVED * ticks_saved
+    return proposal.unread_count <= _READ_TOKENS_PER_TICK_SAVED * ticks_saved
 
 
 def _gains(chances: Sequence[float]) -> list[float]:

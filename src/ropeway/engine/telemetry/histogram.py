@@ -1,4 +1,4 @@
-"""Counts durations in buckets. prometheus_client's own takes two locks for each observation."""
+"""A histogram of durations. prometheus_client's own takes two locks for each observation."""
 
 from bisect import bisect_left
 

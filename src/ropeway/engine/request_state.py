@@ -15,7 +15,7 @@ _SAMPLE_ONLY = (SAMPLE,)
 
 
 @dataclass(eq=False, slots=True)
-class Job(PriorityRequest[TokenTranscript]):
+class RequestState(PriorityRequest[TokenTranscript]):
     """One choice of a request, waiting or running. `work` has its tokens.
 
     Prefill and decode are not phases: it owes the tokens that it knows, less those computed.
@@ -28,9 +28,9 @@ class Job(PriorityRequest[TokenTranscript]):
     computed: int = 0
     """Positions below this are in the KV cache, as of the last commit."""
     ever_computed: int = 0
-    """The most that `computed` had reached when the job was last preempted."""
+    """The most that `computed` had reached when the request was last preempted."""
     last_turn: int = 0
-    """Greater for the job that was put in a batch more recently."""
+    """Greater for the request that was put in a batch more recently."""
     page_ids: list[int] = field(default_factory=list)
     """Replaced, never emptied, when it stops running: a batch under way may still read the list."""
     capacity: int = 0
@@ -66,8 +66,15 @@ class Job(PriorityRequest[TokenTranscript]):
         return work.completion_tokens > 0 and len(work.token_ids) - 1 == self.computed
 
     def place(self) -> tuple[int, int]:
-        """Sorts the most urgent, oldest job first."""
+        """Sorts the most urgent, oldest request first."""
         return -self.aged_class, self.arrival
+
+    def fork(self, index: int) -> "RequestState":
+        """Another choice of this request, whose prompt has just been computed."""
+        other = RequestState(self.priority, self.arrival + index, self.work.fork(), self.channel)
+        other.waited_s, other.ever_computed = self.waited_s, self.work.prompt_length
+        other.page_hashes, other.is_long = self.page_hashes.copy(), self.is_long
+        return other
 
     def next_segment(self, token_count: int) -> Segment:
         """The segment that computes the next `token_count` of the tokens owed."""

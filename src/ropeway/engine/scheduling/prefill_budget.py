@@ -1,4 +1,4 @@
-"""Chooses how much prefill a tick may hold, so that running streams keep flowing.
+"""Chunked prefill's budget: how much of it a tick may hold, so that streams keep flowing.
 
 Cost is counted in units of one token at the start of a context; deeper in, a token costs more,
 since it attends to all before it. The one thing learned is how many units fit in a tick.
@@ -16,8 +16,8 @@ _LEAST_SHARE = 0.2
 _STRETCH = 1.1  # to finish a prompt, since its last few tokens would cost a pass over the weights
 
 
-class Pacer:
-    """Learns from committed ticks, and opens each new tick's `Budget`."""
+class PrefillPacer:
+    """A cost model that learns from committed ticks, and opens each new tick's budget."""
 
     def __init__(
         self, token_budget: int | None, attention_break_even_tokens: int, full_speed_tokens: int
@@ -38,13 +38,15 @@ class Pacer:
         depth = self._break_even + start
         return int(math.sqrt(depth * depth + 2 * self._break_even * units) - depth)
 
-    def open_budget(self, decode_units: float, *, streams_running: bool) -> "Budget":
+    def open_budget(self, decode_units: float, *, streams_running: bool) -> "PrefillBudget":
         if self._token_budget is not None:
-            return Budget(self, self._token_budget or math.inf, units=None)
+            return PrefillBudget(self, self._token_budget or math.inf, units=None)
         units = self._units_per_tick or _UNMEASURED_UNITS
         if not streams_running:
-            return Budget(self, self._most_tokens, units * _UNHURRIED_TICKS)
-        return Budget(self, self._most_tokens, max(units - decode_units, units * _LEAST_SHARE))
+            return PrefillBudget(self, self._most_tokens, units * _UNHURRIED_TICKS)
+        return PrefillBudget(
+            self, self._most_tokens, max(units - decode_units, units * _LEAST_SHARE)
+        )
 
     def observe(self, units: float, elapsed_ms: float) -> None:
         """Learn from a tick that held prefill."""
@@ -57,17 +59,17 @@ class Pacer:
         # Otherwise it was a small tick, whose poor rate is mostly the fixed cost of any tick.
 
 
-class Budget:
+class PrefillBudget:
     """What is left of one tick's prefill. Without `units`, it is a plain count of tokens."""
 
-    def __init__(self, pacer: Pacer, tokens: float, units: float | None) -> None:
+    def __init__(self, pacer: PrefillPacer, tokens: float, units: float | None) -> None:
         self._pacer = pacer
         self._tokens = tokens
         self._units = units
         self.spent_units = 0.0
 
     def spend(self, start: int, wanted: int) -> int:
-        """How many of a job's `wanted` tokens, from position `start`, this tick takes."""
+        """How many of a request's `wanted` tokens, from position `start`, this tick takes."""
         granted = int(min(wanted, self._tokens))
         if self._units is not None and granted:
             affordable = self._pacer.tokens_for(start, max(self._units - self.spent_units, 0))
@@ -75,7 +77,7 @@ class Budget:
             if not self.spent_units:
                 allowed = max(allowed, _LEAST_TOKENS)
             granted = wanted if wanted <= allowed * _STRETCH else allowed
-        # Once a job is cut short, none behind it gets the crumbs.
+        # Once a request is cut short, none behind it gets the crumbs.
         self._tokens = max(self._tokens - granted, 0) if granted == wanted else 0
         self.spent_units += self._pacer.chunk_cost(start, granted)
         return granted
