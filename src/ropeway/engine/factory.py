@@ -115,7 +115,7 @@ def _start_batching(
         scheduler = StepScheduler(settings, cache, executor, speculates=speculate != "off")
 
         def run_in_turn(tick: Tick) -> TickOutcome:
-            with executor.turn(max([job.priority for job in tick.jobs], default=Priority.NORMAL)):
+            with executor.turn(max([req.priority for req in tick.reqs], default=Priority.NORMAL)):
                 return runner.run(tick)
 
         machinery = _start_worker(scheduler, run_in_turn, opened.pop_all().close, settings)
