@@ -12,7 +12,7 @@ from ropeway.cli.main import app
 from ropeway.engine.engine import InferenceEngine
 from ropeway.engine.scheduling.scheduler import StepScheduler
 from ropeway.server.http.json_io import MAX_BODY_BYTES
-from ropeway.server.llm.served_model import ServedModel
+from ropeway.serving.served_model import ServedModel
 from tests.support.fake_executor import RAISES, TOKENIZER, ScriptedExecutor
 from tests.support.http_server import ROPEWAY, wait_until
 
@@ -143,7 +143,8 @@ def test_it_reads_a_bounded_way_ahead():
     unread = iter(range(300))
     with fake_engine() as engine:
         batch = (Line(i, str(i), request(i), False) for i in unread)
-        for written, _ in enumerate(run_lines(ServedModel(engine, ["fake"]), batch)):
+        model = ServedModel("fake", engine.pipeline, engine.backend)
+        for written, _ in enumerate(run_lines(model, batch, engine.max_in_flight)):
             assert 300 - unread.__length_hint__() - written <= 64
     assert written == 299
 

@@ -31,7 +31,7 @@ class DyingFleet:
 
     async def call(self, member, order, on_answer):
         order, lifetime = pickle.loads(pickle.dumps(order)), next(self._lifetimes, None)
-        handle = self._engine.reception.adopt(order.request, "id", order.choice, order.token_ids)
+        handle = self._engine.backend.adopt(order.request, "id", order.choice, order.token_ids)
         chunks = [chunk async for chunk in handle]
         on_answer(Progress(chunks[:lifetime], handle.result() if lifetime is None else None))
         if lifetime is not None:

@@ -268,7 +268,7 @@ def test_an_adopted_choice_goes_on_where_it_stopped():
     with InferenceEngine(FakeExecutor()) as engine:
         prepared = engine.prepare(request(prompt(20), 30, n=2, constraint=constraint))
         whole = engine.submit(prepared).result(PATIENCE_S).choices[1].token_ids
-        handle = engine.reception.adopt(prepared, "moved", 1, whole[:4])
+        handle = engine.backend.adopt(prepared, "moved", 1, whole[:4])
         assert [token for chunk in handle for token in chunk.token_ids] == whole[4:]
         with pytest.raises(InvalidRequestError, match="already ended"):
-            engine.reception.adopt(prepared, "ended", 1, whole)
+            engine.backend.adopt(prepared, "ended", 1, whole)

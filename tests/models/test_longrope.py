@@ -93,7 +93,7 @@ def test_a_sequence_that_grows_long(phi3, alone):
 def test_an_answer_that_another_replica_began(phi3, alone, done):
     [expected] = alone[0][0]
     with open_engine(phi3) as engine:
-        handle = engine._reception.adopt(REQUESTS[0], "id", 0, expected.token_ids[:done])
+        handle = engine.backend.adopt(REQUESTS[0], "id", 0, expected.token_ids[:done])
         assert handle.future.result().logprobs[done:] == expected.logprobs[done:]
 
 

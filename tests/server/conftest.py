@@ -10,9 +10,9 @@ import orjson
 import pytest
 
 from ropeway.engine.engine import InferenceEngine
-from ropeway.server.llm.service import generation_service
 from tests.support.fake_executor import TOKENIZER, ScriptedExecutor
 from tests.support.http_server import serving
+from tests.support.services import service_of
 
 
 @dataclass
@@ -34,9 +34,9 @@ class Server:
     @contextmanager
     def submissions(self):
         """Yields a list that fills with the requests that reach the engine."""
-        submitted, submit = [], self.engine.submit
+        submitted, submit = [], self.engine.backend.submit
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(self.engine, "submit", lambda r: submitted.append(r) or submit(r))
+            patch.setattr(self.engine.backend, "submit", lambda r: submitted.append(r) or submit(r))
             yield submitted
 
     def connect(self):
@@ -77,9 +77,7 @@ def _starter():
                 executor = ScriptedExecutor(TOKENIZER.encode(executor))
             engine = InferenceEngine(executor, **settings)
             names = [model_name, "fake"] if model_name else ["fake", "org/alias"]
-            service = generation_service(
-                engine, names, template_arguments, state_directory=state_directory
-            )
+            service = service_of(engine, names, template_arguments, state_directory=state_directory)
             url = stack.enter_context(serving(service, **access or {}))
             http = stack.enter_context(httpx.Client(base_url=url, timeout=30))
             client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=30)

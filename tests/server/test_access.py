@@ -14,8 +14,8 @@ from ropeway import Priority, RopewayError
 from ropeway.server.access import ApiKeys
 from ropeway.server.app import Service, create_app
 from ropeway.server.http.tls import Tls
-from ropeway.server.llm.service import generation_service
 from tests.support.http_server import serving
+from tests.support.services import service_of
 
 PAGE = "https://app.example"
 ADDED_LATER = Service([Route("/v2/new", lambda request: Response("secret"))])
@@ -28,9 +28,9 @@ def guarded(start_shared_server):
 
 
 def test_every_route_but_health_needs_a_key(guarded):
-    routes = create_app([generation_service(guarded.engine, ["fake"])]).routes
+    routes = create_app([service_of(guarded.engine)]).routes
     assert len(routes) > 10
-    calls = [(method, route.path) for route in routes for method in route.methods]
+    calls = [(method, route.path) for route in routes for method in route.methods or ["GET"]]
     calls += [("GET", path) for path in ("/none", "/health/", "/health/%2e%2e/metrics", "/healthy")]
     calls += [("POST", "/health"), ("OPTIONS", "/v1/models")]
     for method, path in calls:

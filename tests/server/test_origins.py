@@ -5,8 +5,8 @@ import pytest
 
 from ropeway.server.access import ApiKeys
 from ropeway.server.app import Service, create_app
-from ropeway.server.llm.service import generation_service
 from tests.support.http_server import serving
+from tests.support.services import service_of
 
 PAGE = "https://elsewhere.example"
 
@@ -23,8 +23,9 @@ PAGE = "https://elsewhere.example"
     ],
 )
 def test_every_route_refuses_another_site(server, headers, flag):
-    routes = create_app([generation_service(server.engine, ["fake"])]).routes
-    calls = [(method, route.path) for route in routes for method in route.methods - {"HEAD"}]
+    routes = create_app([service_of(server.engine)]).routes
+    calls = [(method, route.path) for route in routes for method in route.methods or ["GET"]]
+    calls = [call for call in calls if call[0] != "HEAD"]
     for method, path in [*calls, ("GET", "/health"), ("GET", "/v2"), ("OPTIONS", "/tokenize")]:
         response = server.http.request(method, path, headers=headers)
         assert (response.status_code, flag in response.text) == (403, True), path

@@ -12,11 +12,11 @@ import orjson
 import pytest
 
 from ropeway import InferenceEngine
-from ropeway.server.llm.service import generation_service
 from ropeway.storage import files
 from ropeway.storage.directory import StateDirectory
 from tests.support.fake_executor import TOKENIZER, ScriptedExecutor
 from tests.support.http_server import serving
+from tests.support.services import service_of
 
 CHAIN_OF_FORMAT_1 = Path(__file__).parents[1] / "data/response-chain-format-1"
 RED, BLUE, PINK = (f"{word} " * 50 for word in ("red", "blue", "pink"))
@@ -40,9 +40,7 @@ def started(folder=None, size=None, **model):
         directory = folder and stack.enter_context(StateDirectory.open(folder, size))
         executor = ScriptedExecutor(TOKENIZER.encode("one"), **model)
         engine = InferenceEngine(executor, state_dir=folder)
-        url = stack.enter_context(
-            serving(generation_service(engine, ["fake"], state_directory=directory))
-        )
+        url = stack.enter_context(serving(service_of(engine, state_directory=directory)))
         yield stack.enter_context(Client(base_url=f"{url}/v1", timeout=30))
 
 

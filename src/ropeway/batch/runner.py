@@ -11,13 +11,13 @@ import orjson
 from ropeway.batch.input_file import Line
 from ropeway.core.errors import ExecutionError, InvalidRequestError, RopewayError
 from ropeway.core.results import GenerationResult
-from ropeway.engine.bulk import GenerationHandle
+from ropeway.engine.backend import GenerationHandle
 from ropeway.server.errors import refusal, status_and_code
 from ropeway.server.http.json_io import MAX_BODY_BYTES, check_nesting
 from ropeway.server.llm.answer import AnswerWriter
 from ropeway.server.llm.openai.errors import error_body
 from ropeway.server.llm.routes import GENERATING_PATHS, prepare_exchange
-from ropeway.server.llm.served_model import ServedModel
+from ropeway.serving.served_model import ServedModel
 
 _Json = dict[str, Any]
 
@@ -26,9 +26,10 @@ _Json = dict[str, Any]
 _LINES_AHEAD_PER_REQUEST = 32
 
 
-def run_lines(model: ServedModel, lines: Iterable[Line]) -> Generator[_Json, None, None]:
+def run_lines(
+    model: ServedModel, lines: Iterable[Line], max_in_flight: int
+) -> Generator[_Json, None, None]:
     """The engine's queue must have no timeout, and room for the longest list of prompts."""
-    max_in_flight = model.engine.max_in_flight
     jobs: deque[_Job] = deque()
     running: set[Future[GenerationResult]] = set()
     unread = iter(lines)
@@ -52,7 +53,7 @@ class _Job:
 
     def __init__(self, model: ServedModel, line: Line) -> None:
         self.handles: list[GenerationHandle] = []
-        self._engine = model.engine
+        self._backend = model.backend
         self._id = line.id
         self._line_number = line.number
         self._custom_id: object = None
@@ -64,7 +65,7 @@ class _Job:
             self._refusal = error
         else:
             self._writer = exchange.writer
-            self.handles = [model.engine.submit(request) for request in exchange.requests]
+            self.handles = [model.backend.submit(request) for request in exchange.requests]
 
     def is_done(self) -> bool:
         return all(handle.future.done() for handle in self.handles)
@@ -77,7 +78,7 @@ class _Job:
         try:
             results = [handle.result() for handle in self.handles]
         except ExecutionError as error:
-            if not self._engine.is_alive:
+            if not self._backend.is_alive:
                 raise
             return self._failure(error)
         return self._output(200, self._writer.whole(results), None)

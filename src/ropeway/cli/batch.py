@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, echo
 
@@ -12,9 +12,7 @@ from ropeway.core.errors import RopewayError
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from ropeway.batch.input_file import Line
     from ropeway.batch.output_file import OutputFile
-    from ropeway.server.llm.served_model import ServedModel
 
 
 @options.expand_flags
@@ -38,8 +36,9 @@ def batch(
 
     from ropeway.batch.input_file import count_requests, read_lines
     from ropeway.batch.output_file import OutputFile
+    from ropeway.batch.runner import run_lines
     from ropeway.engine.engine import InferenceEngine
-    from ropeway.server.llm.served_model import ServedModel
+    from ropeway.serving.served_model import ServedModel
 
     try:
         total = count_requests(input_path)
@@ -54,7 +53,8 @@ def batch(
                     max_queue_size=sys.maxsize,  # The runner bounds what it submits.
                     admission_timeout_ms=0,
                 ) as engine:
-                    _run(ServedModel(engine, [model], template_arguments), lines, output, total)
+                    served = ServedModel(model, engine.pipeline, engine.backend, template_arguments)
+                    _write(run_lines(served, lines, engine.max_in_flight), output, total)
     except OSError as error:
         raise RopewayError(f"{error.filename or output_path}: {error.strerror}.") from None
     resumed = f", {earlier_count} from an earlier run" if earlier_count else ""
@@ -66,16 +66,14 @@ def batch(
         )
 
 
-def _run(model: "ServedModel", lines: "Iterator[Line]", output: "OutputFile", total: int) -> None:
+def _write(results: "Iterator[dict[str, Any]]", output: "OutputFile", total: int) -> None:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
-
-    from ropeway.batch.runner import run_lines
 
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as bar:
         task = bar.add_task("Running", total=total, completed=output.line_count)
-        for result in run_lines(model, lines):
+        for result in results:
             output.append(result)
             bar.advance(task)
     output.sync()

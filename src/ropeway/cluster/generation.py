@@ -29,7 +29,6 @@ class Generation:
         request_id: str,
         on_progress: Callable[[Progress], None],
     ) -> None:
-        """`request` must be prepared."""
         self._fleet = fleet
         self._request = _portable(request)
         self._id = request_id

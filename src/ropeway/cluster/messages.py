@@ -7,7 +7,7 @@ from typing import Any, Self
 from prometheus_client.core import Metric
 
 from ropeway.core.errors import RopewayError
-from ropeway.core.request import GenerationRequest
+from ropeway.core.request import PreparedRequest
 from ropeway.core.results import GenerationResult, TokenChunk
 from ropeway.core.sequence import SequenceId
 from ropeway.models.language_model import LanguageModel
@@ -40,7 +40,7 @@ class Failure:
 class Generate:
     """Answered with `Progress`. With a `choice`, only that one goes on, after its `token_ids`."""
 
-    request: GenerationRequest
+    request: PreparedRequest
     request_id: str
     choice: int | None = None
     token_ids: Sequence[int] = ()
@@ -167,9 +167,10 @@ class Report:
 
 @dataclass(slots=True)
 class ShowDashboard:
-    """Answered with the body of `/dashboard/state`."""
+    """Answered with the content of `/dashboard/state`."""
 
-    query: bytes
+    after: int
+    caller_id: str | None
 
 
 Order = (

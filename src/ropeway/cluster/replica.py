@@ -12,16 +12,16 @@ from time import monotonic
 from weakref import WeakKeyDictionary
 
 from prometheus_client.core import Metric
-from starlette.requests import Request as HttpRequest
 
 from ropeway.cluster import messages
 from ropeway.cluster.node_share import memory_share_bytes
 from ropeway.compute.cpu.device import DEVICE
 from ropeway.core.errors import EngineClosedError, RopewayError
+from ropeway.core.request import GenerationRequest
 from ropeway.engine.engine import InferenceEngine
 from ropeway.engine.settings import ModelSettings
 from ropeway.models.language_model import LanguageModel
-from ropeway.server.dashboard.routes import dashboard_routes
+from ropeway.server.dashboard.routes import dashboard_state
 from ropeway.server.dashboard.timeline import timeline
 from ropeway.server.llm.metrics import EngineCollector
 from ropeway.server.request_log import request_log
@@ -110,7 +110,7 @@ class Replica:
                 await asyncio.shield(self._control(order))
                 yield self._catalogue()
             case messages.ShowDashboard():
-                yield await self._dashboard_state(order.query)
+                yield self._dashboard_state(order)
             case messages.ReleaseCache() if self._engine:
                 self._engine.release_prompt_cache(order.key, order.salt)
             case messages.Abandon():
@@ -123,10 +123,10 @@ class Replica:
 
     async def _generate(self, order: messages.Generate) -> AsyncGenerator[messages.Progress]:
         assert self._engine
-        request = order.request
+        request: GenerationRequest = order.request
         if request.constraint:
             request = await asyncio.to_thread(self._engine.prepare, request)
-        handle = self._engine.reception.adopt(
+        handle = self._engine.backend.adopt(
             request, order.request_id, order.choice, order.token_ids
         )
         try:
@@ -235,14 +235,10 @@ class Replica:
         }
         return replace(model, fingerprint=hashes["fingerprint"], identity=hashes["identity"])
 
-    async def _dashboard_state(self, query: bytes) -> bytes:
-        timelines = [partial(timeline, self._engine)] if self._engine else []
-        routes = dashboard_routes(
-            [*self._collectors, RepositoryCollector(self._repository)], timelines
-        )
-        [route] = (route for route in routes if route.path == "/dashboard/state")
-        response = await route.endpoint(HttpRequest({"type": "http", "query_string": query}))
-        return bytes(response.body)
+    def _dashboard_state(self, order: messages.ShowDashboard) -> dict[str, object]:
+        collectors = [*self._collectors, RepositoryCollector(self._repository)]
+        lanes = partial(timeline, self._engine) if self._engine else None
+        return dashboard_state(collectors, lanes, order.after, order.caller_id)
 
 
 def log_to_stderr() -> None:

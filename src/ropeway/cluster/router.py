@@ -1,10 +1,8 @@
-"""The router: a whole Ropeway server, whose engine and tensor models are the fleet's."""
+"""The router: a whole Ropeway server, whose backend and tensor models are the fleet's."""
 
-import asyncio
 import socket
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import replace
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,19 +10,19 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import BaseRoute, Route
+from starlette.routing import Route
 
 from ropeway.cluster.fleet import Fleet
 from ropeway.cluster.messages import Describe, Description, ShowDashboard
-from ropeway.cluster.remote_engine import RemoteEngine
+from ropeway.cluster.remote_backend import RemoteBackend
 from ropeway.cluster.remote_repository import RemoteRepository
+from ropeway.engine.pipeline import RequestPipeline
 from ropeway.engine.settings import EngineSettings
 from ropeway.server.app import Service
-from ropeway.server.llm.routes import model_routes
-from ropeway.server.llm.served_model import ServedModel
+from ropeway.server.composition import compose
+from ropeway.server.dashboard.routes import read_poll, state_response
 from ropeway.server.settings import ServerSettings
-from ropeway.server.triton.protocol import protocol_service
-from ropeway.server.triton.service import ServedEngine
+from ropeway.serving.registry import ModelRegistry
 from ropeway.serving.response_store import ResponseStore
 from ropeway.storage.directory import StateDirectory
 
@@ -62,75 +60,50 @@ async def router_service(
     while len(fleet.serving) < (replica_count or 1):
         await fleet.next_joining()
     description: Description = await fleet.ask(fleet.serving[0], Describe())
-    routes: list[BaseRoute] = [Route("/dashboard/state", partial(_dashboard_state, fleet))]
-    engine = served = None
-    # Pages are in the replicas' directories, which a deletion cannot reach while they are down.
-    responses = ResponseStore(directory, holds_pages=False)
+    registry = backend = None
     if description.language_model and settings.language_model:
-        engine = RemoteEngine(fleet, description.language_model)
+        # Pages are in the replicas' directories, which a deletion cannot reach while they are down.
+        registry = ModelRegistry(ResponseStore(directory, holds_pages=False))
+        pipeline, backend = RequestPipeline(description.language_model), RemoteBackend(fleet)
         names = settings.model_names or [settings.language_model.name]
-        served = ServedEngine(engine.as_engine(), names, settings.max_sequence_idle_s)
-        model = ServedModel(
-            engine.as_engine(),
-            names,
-            settings.template_arguments,
-            responses,
-            on_continued=engine.chain,
-        )
-        routes += model_routes(model)
-    protocol = protocol_service(
-        replace(settings.repository, state_directory=directory),
-        grpc_listener,
-        metrics_listener,
-        settings.keys,
-        settings.tls,
-        served,
-        partial(RemoteRepository, fleet, description.catalogue, owns_fleet=bool(replica_count)),
-    )
+        registry.add(pipeline, backend, names, settings.template_arguments)
 
     @asynccontextmanager
     async def lifespan() -> AsyncIterator[None]:
         try:
-            async with AsyncExitStack() as serving, AsyncExitStack() as speaking:
-                serving.enter_context(responses.sweeping())
-                await speaking.enter_async_context(protocol.lifespan())
-                yield
-                timeout_s = settings.repository.exit_timeout_s
-                draining = asyncio.create_task(engine.close(timeout_s)) if engine else None
-                try:
-                    await speaking.aclose()  # In this task, so that no signal orphans the saving.
-                    if draining:
-                        await draining
-                finally:
-                    if draining:
-                        draining.cancel()
+            yield
         finally:
             await fleet.close()
 
-    collectors = [*protocol.collectors, _FleetCollector(fleet, engine)]
-    return Service([*protocol.routes, *routes], collectors, lifespan)
+    state_route = Route("/dashboard/state", partial(_dashboard_state, fleet))
+    monitor = Service([state_route], [_FleetCollector(fleet, backend)], lifespan)
+    repository = partial(
+        RemoteRepository, fleet, description.catalogue, owns_fleet=bool(replica_count)
+    )
+    return compose(
+        settings, registry, monitor, directory, grpc_listener, metrics_listener, repository
+    )
 
 
 async def _dashboard_state(fleet: Fleet, request: Request) -> Response:
     """Of the oldest replica: clocks and batches of several would not fit one timeline."""
-    member = (await fleet.candidates())[0]
-    body = await fleet.ask(member, ShowDashboard(request.scope["query_string"]))
-    return Response(body, headers={"cache-control": "no-store"}, media_type="application/json")
+    order = ShowDashboard(*read_poll(request))
+    return state_response(await fleet.ask((await fleet.candidates())[0], order))
 
 
 class _FleetCollector(Collector):
     """The replicas' engine metrics as last reported, each under a `replica` label."""
 
-    def __init__(self, fleet: Fleet, engine: RemoteEngine | None) -> None:
+    def __init__(self, fleet: Fleet, backend: RemoteBackend | None) -> None:
         self._fleet = fleet
-        self._engine = engine
+        self._backend = backend
 
     def collect(self) -> Iterator[Metric]:
         serving_count = len(self._fleet.serving)
         yield GaugeMetricFamily("ropeway_replicas", "Replicas that take new work.", serving_count)
-        if self._engine:
+        if self._backend:
             meaning = "Generations that went on after their replica stopped."
-            yield CounterMetricFamily("ropeway_requests_moved", meaning, self._engine.moved_count)
+            yield CounterMetricFamily("ropeway_requests_moved", meaning, self._backend.moved_count)
         merged: dict[str, Metric] = {}
         for member in self._fleet.members.values():
             for metric in member.report.metrics if member.report else ():

@@ -6,11 +6,10 @@ from functools import partial
 from queue import SimpleQueue
 
 from ropeway.core.errors import RequestAbortedError, RopewayError
-from ropeway.core.handle import RequestHandle
 from ropeway.core.request import GenerationRequest
-from ropeway.core.results import GenerationResult, TokenChunk
+from ropeway.core.results import GenerationResult
+from ropeway.engine.backend import GenerationHandle
 
-GenerationHandle = RequestHandle[TokenChunk, GenerationResult]
 Submit = Callable[[GenerationRequest, Callable[[GenerationHandle], object]], GenerationHandle]
 Outcome = GenerationResult | RopewayError
 

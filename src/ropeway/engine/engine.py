@@ -13,9 +13,10 @@ from ropeway.core.errors import RopewayError
 from ropeway.core.options import documents_keywords, typed_as
 from ropeway.core.request import GenerationRequest
 from ropeway.core.results import GenerationResult
-from ropeway.engine.bulk import GenerationHandle, generate_in_bulk
+from ropeway.engine.backend import GenerationHandle
+from ropeway.engine.bulk import generate_in_bulk
 from ropeway.engine.factory import LanguageExecutor, fitted, load_executors, start
-from ropeway.engine.local_backend import Reception
+from ropeway.engine.local_backend import LocalBackend
 from ropeway.engine.pipeline import RequestPipeline
 from ropeway.engine.scheduling.scheduler import StepScheduler
 from ropeway.engine.sequence import GenerationSequence
@@ -45,7 +46,7 @@ class InferenceEngine:
         self._executor = executor
         self._scheduler, self._worker, self._owned = start(executor, speculate, self._settings)
         model = executor.model if isinstance(executor, StepExecutor) else None
-        self._reception = Reception(self._scheduler, self._worker, model)
+        self._backend = LocalBackend(self._scheduler, self._worker, model)
 
     @classmethod
     @typed_as(ModelSettings)
@@ -65,7 +66,7 @@ class InferenceEngine:
         `submit` does this itself. Call it first, in a thread, to keep templating and tokenizing
         off an event loop. Raises `InvalidRequestError`.
         """
-        return self._reception.prepare(request)
+        return self._backend.prepare(request)
 
     def submit(
         self,
@@ -77,7 +78,7 @@ class InferenceEngine:
         Raises `InvalidRequestError` or `EngineClosedError`. Any other error, a full queue's
         included, comes through the handle.
         """
-        return self._reception.submit(request, on_created)
+        return self._backend.submit(request, on_created)
 
     def generate(
         self, requests: Iterable[GenerationRequest | str], *, progress: bool = True
@@ -87,22 +88,22 @@ class InferenceEngine:
         They are drawn as room frees up, and are exempt from the queue's bound and timeout. After
         Ctrl-C or an error in `requests`, the exception's `outcomes` is the list so far.
         """
-        self._reception.require_open()
-        submit = partial(self._reception.submit, exempt=True)
+        self._backend.require_open()
+        submit = partial(self._backend.submit, exempt=True)
         return generate_in_bulk(requests, submit, window=2 * self.max_in_flight, progress=progress)
 
     def open_sequence(self, token_ids: Iterable[int] = ()) -> GenerationSequence:
         """A context, empty or of these tokens, that each request submitted to it continues."""
-        self._reception.require_open()
-        return GenerationSequence(self._reception, token_ids)
+        self._backend.require_open()
+        return GenerationSequence(self._backend, token_ids)
 
     def release_prompt_cache(self, prompt_cache_key: str, cache_salt: str | None = None) -> None:
         """End the retention that requests with this key and salt have asked for so far."""
-        self._reception.release_prompt_cache(prompt_cache_key, cache_salt)
+        self._backend.release_prompt_cache(prompt_cache_key, cache_salt)
 
     def drain(self, timeout_s: float | None = None) -> bool:
         """Refuse new requests for good, and wait for the open ones. Returns whether all ended."""
-        return self._reception.drain(timeout_s)
+        return self._backend.drain(timeout_s)
 
     def close(self) -> None:
         """End every open handle with `EngineClosedError`, and stop the worker."""
@@ -127,7 +128,7 @@ class InferenceEngine:
     @property
     def is_accepting(self) -> bool:
         """Whether it is alive and not draining."""
-        return self._worker.is_alive and not self._reception.is_draining
+        return self._backend.is_accepting
 
     @property
     def activity(self) -> Activity:
@@ -137,13 +138,13 @@ class InferenceEngine:
     @property
     def pipeline(self) -> RequestPipeline:
         """What `prepare` runs, for the server. Not public API."""
-        assert self._reception.pipeline
-        return self._reception.pipeline
+        assert self._backend.pipeline
+        return self._backend.pipeline
 
     @property
-    def reception(self) -> Reception:
-        """The way in for a router that moves requests between engines. Not public API."""
-        return self._reception
+    def backend(self) -> LocalBackend:
+        """What runs prepared requests, for the server. Not public API."""
+        return self._backend
 
     @property
     def max_in_flight(self) -> int:

@@ -1,4 +1,4 @@
-"""Takes requests from callers' threads to the scheduler, and gives each its handle."""
+"""The `Backend` of an engine in this process."""
 
 import threading
 import time
@@ -21,7 +21,7 @@ from ropeway.core.errors import (
 from ropeway.core.handle import RequestHandle
 from ropeway.core.request import GenerationRequest, PreparedRequest
 from ropeway.core.worker import Worker
-from ropeway.engine.bulk import GenerationHandle
+from ropeway.engine.backend import GenerationHandle
 from ropeway.engine.output import TextTranscript, TokenTranscript
 from ropeway.engine.pipeline import RequestPipeline
 from ropeway.engine.scheduling.base import GenerationChannel, Intake
@@ -31,20 +31,30 @@ from ropeway.models.language_model import LanguageModel
 OnCreated = Callable[[GenerationHandle], object] | None
 
 
-class Reception:
-    """`model` is None if it is served serially. Every method is thread-safe."""
+class LocalBackend:
+    """Takes requests from callers' threads to the scheduler, and gives each its handle.
+
+    `model` is None if it is served serially. Every method is thread-safe.
+    """
 
     def __init__(
         self, scheduler: Intake[Any, Any], worker: Worker[Any, Any], model: LanguageModel | None
     ) -> None:
         self._scheduler = scheduler
         self._worker = worker
-        self.model = model
         self.pipeline = model and RequestPipeline(model)
-        self.is_draining = False
+        self._is_draining = False
         # The engine, its sequences and its open requests all refer to this. So the worker ends once
         # they are all gone, or at interpreter exit.
         weakref.finalize(self, worker.close)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._worker.is_alive
+
+    @property
+    def is_accepting(self) -> bool:
+        return self._worker.is_alive and not self._is_draining
 
     def prepare(self, request: GenerationRequest) -> GenerationRequest:
         if not isinstance(request, GenerationRequest):
@@ -57,10 +67,6 @@ class Reception:
         return request
 
     def require_room(self, request: GenerationRequest) -> None:
-        """Raise `TurnedAwayError` if the queue would turn away this request without a prompt.
-
-        An overloaded server would otherwise spend its cores tokenizing prompts that it refuses.
-        """
         if not self._scheduler.queue.may_be_full:
             return
         try:
@@ -126,6 +132,9 @@ class Reception:
         with self._worker.editing() as now:
             self._scheduler.fail(channel, error, now)
 
+    def link_prompt_cache(self, prompt_cache_key: str, earlier_key: str) -> None:
+        """All the pages are in one cache."""
+
     def release_prompt_cache(self, prompt_cache_key: str, cache_salt: str | None) -> None:
         if isinstance(self._scheduler, StepScheduler):
             with self._worker.editing():
@@ -133,7 +142,7 @@ class Reception:
 
     def drain(self, timeout_s: float | None) -> bool:
         with self._worker.editing() as now:
-            self.is_draining = True
+            self._is_draining = True
             futures = [channel.future for channel in self._scheduler.channels]
         deadline_s = now + min(threading.TIMEOUT_MAX, inf if timeout_s is None else timeout_s)
         for future in futures:
@@ -141,19 +150,22 @@ class Reception:
                 future.exception(deadline_s - time.monotonic())
         return all(future.done() for future in futures)
 
+    def close(self) -> None:
+        self._worker.close()
+
     def require_open(self) -> None:
         if not self._worker.is_alive:
             self._worker.fork_guard.check()
             raise EngineClosedError("The engine is closed.")
-        if self.is_draining:
+        if self._is_draining:
             raise EngineClosedError("The engine is shutting down, and takes no new requests.")
 
     def _new_transcript(
         self, request_id: str, request: GenerationRequest
     ) -> TokenTranscript | TextTranscript:
         request = self.prepare(request)
-        if self.model and isinstance(request, PreparedRequest):
-            return TokenTranscript(request_id, request, self.model)
+        if self.pipeline and isinstance(request, PreparedRequest):
+            return TokenTranscript(request_id, request, self.pipeline.model)
         return TextTranscript(request_id, request)
 
     def _open_handle(

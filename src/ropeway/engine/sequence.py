@@ -1,40 +1,22 @@
-"""A context that the engine holds between requests, each of which continues it."""
+"""Sequences: contexts that are held between requests, each of which continues one."""
 
 import threading
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Protocol, Self
+from typing import Self
 
 from ropeway.core.errors import ExecutionError, InvalidRequestError, RopewayError
-from ropeway.core.request import GenerationRequest
-from ropeway.engine.bulk import GenerationHandle
+from ropeway.core.request import GenerationRequest, PreparedRequest
+from ropeway.core.results import GenerationResult
+from ropeway.engine.backend import Backend, GenerationHandle
+from ropeway.engine.local_backend import LocalBackend
+from ropeway.engine.pipeline import RequestPipeline
 from ropeway.engine.scheduling.base import GenerationChannel
-from ropeway.models.language_model import LanguageModel
 
 _RETENTION_S = 3600  # renewed by each request
-
-
-class SequenceReception(Protocol):
-    """What a sequence needs of `Reception`, for which a router may stand in."""
-
-    @property
-    def model(self) -> LanguageModel | None: ...
-
-    def prepare(self, request: GenerationRequest) -> GenerationRequest: ...
-
-    def hold_back(
-        self, caller: str | None, on_created: Callable[[GenerationHandle], object] | None
-    ) -> tuple[GenerationHandle, GenerationChannel]: ...
-
-    def let_in(
-        self, request: GenerationRequest, request_id: str, channel: GenerationChannel
-    ) -> None: ...
-
-    def end_early(self, channel: GenerationChannel, error: RopewayError) -> None: ...
-
-    def release_prompt_cache(self, prompt_cache_key: str, cache_salt: str | None) -> None: ...
 
 
 class _Tokenized(list[int]):
@@ -43,65 +25,112 @@ class _Tokenized(list[int]):
     as_opening: list[int]
 
 
-@dataclass(slots=True)
-class _Turn:
-    request: GenerationRequest
-    handle: GenerationHandle
-    channel: GenerationChannel
-    prompt_token_ids: list[int] | None = None
-    """The context and what the request adds to it, once it has started."""
+class SequenceContext:
+    """A sequence on any backend, for a caller that submits one request at a time.
 
-
-class GenerationSequence:
-    """Comes from `InferenceEngine.open_sequence`. Every method is thread-safe.
-
-    Between requests it holds only its tokens. Its KV pages are cached, and evicted last.
+    Between requests it holds only its tokens, so it outlasts a replica. Its KV pages are cached,
+    and evicted last.
     """
 
-    def __init__(self, reception: SequenceReception, token_ids: Iterable[int]) -> None:
-        if reception.model is None:
-            raise InvalidRequestError("A model that is served serially has no sequences.")
-        self._reception = reception
-        self._tokenizer = reception.model.tokenizer
-        self._token_ids = tuple(token_ids)
-        if self._token_ids:
-            reception.prepare(GenerationRequest(prompt_token_ids=self._token_ids, max_tokens=0))
+    def __init__(
+        self, pipeline: RequestPipeline, backend: Backend, token_ids: Iterable[int]
+    ) -> None:
+        self._pipeline = pipeline
+        self._backend = backend
+        if token_ids := tuple(token_ids):
+            pipeline.prepare(GenerationRequest(prompt_token_ids=token_ids, max_tokens=0))
+        self._latest: tuple[tuple[int, ...], Sequence[int], Future[GenerationResult] | None]
+        self._latest = token_ids, (), None
+        """The context before the latest request, that request's whole prompt, and its outcome."""
         self._key = f"sequence {uuid.uuid4().hex}"
         self._salts: set[str | None] = set()
+
+    @property
+    def token_ids(self) -> tuple[int, ...]:
+        """The prompts and answers of the requests that have succeeded, in order."""
+        before, prompt, future = self._latest
+        if future and future.done() and not future.cancelled() and not future.exception():
+            return (*prompt, *future.result().token_ids)
+        return before
+
+    def prepare(self, request: GenerationRequest) -> PreparedRequest:
+        """Validate, tokenize and compile what a request adds. Raises `InvalidRequestError`."""
+        if not isinstance(request, GenerationRequest):
+            raise InvalidRequestError(f"Expected a GenerationRequest, not {request!r:.40}.")
+        if request.messages is not None:
+            raise InvalidRequestError("A sequence takes a prompt, not messages.", "messages")
+        if request.n != 1:
+            raise InvalidRequestError("n must be 1 in a sequence.", "n")
+        prepared = self._pipeline.prepare(request)
+        token_ids = prepared.prompt_token_ids or ()
+        if isinstance(request.prompt_token_ids, _Tokenized):
+            token_ids = request.prompt_token_ids
+        elif request.prompt is not None:
+            tokenizer = self._pipeline.model.tokenizer
+            tokenized = _Tokenized(tokenizer.encode(request.prompt, add_special_tokens=False))
+            tokenized.as_opening = list(token_ids)
+            token_ids = tokenized
+        return replace(prepared, prompt_token_ids=token_ids)
+
+    def submit(self, request: PreparedRequest) -> GenerationHandle:
+        """Takes what `prepare` gave. A request that fails leaves the context as it was."""
+        request = self._after_context(request)
+        handle = self._backend.submit(request)
+        self._follow(request, handle)
+        return handle
+
+    def close(self) -> None:
+        """Once its latest request has ended, its pages lose their priority."""
+        if future := self._latest[2]:
+            future.add_done_callback(lambda _: self._release())
+
+    def _after_context(self, request: PreparedRequest) -> PreparedRequest:
+        context, added = self.token_ids, request.prompt_token_ids or ()
+        if not context and isinstance(added, _Tokenized):
+            added = added.as_opening
+        request = replace(
+            request,
+            prompt_token_ids=[*context, *added],
+            prompt_cache_key=self._key,
+            prompt_cache_retention_s=_RETENTION_S,
+        )
+        return self._pipeline.prepare(request)
+
+    def _follow(self, request: PreparedRequest, handle: GenerationHandle) -> None:
+        self._latest = self.token_ids, request.prompt_token_ids or (), handle.future
+        self._salts.add(request.cache_salt)
+
+    def _release(self) -> None:
+        for salt in tuple(self._salts):
+            self._backend.release_prompt_cache(self._key, salt)
+
+
+@dataclass(slots=True)
+class _Turn:
+    request: PreparedRequest
+    handle: GenerationHandle
+    channel: GenerationChannel
+    has_started: bool = False
+
+
+class GenerationSequence(SequenceContext):
+    """A sequence that queues its requests, from `InferenceEngine.open_sequence`. Thread-safe."""
+
+    _backend: LocalBackend
+
+    def __init__(self, backend: LocalBackend, token_ids: Iterable[int]) -> None:
+        if backend.pipeline is None:
+            raise InvalidRequestError("A model that is served serially has no sequences.")
+        super().__init__(backend.pipeline, backend, token_ids)
         self._turns = deque[_Turn]()
         self._lock = threading.Lock()
         self._is_closed = self._is_advancing = False
 
     @property
-    def token_ids(self) -> tuple[int, ...]:
-        """The prompts and answers of the requests that have succeeded, in order."""
-        with self._lock:
-            self._settle()
-            return self._token_ids
-
-    @property
     def is_idle(self) -> bool:
         """Whether all its requests have ended."""
         with self._lock:
-            self._settle()
-            return not self._turns
-
-    def prepare(self, request: GenerationRequest) -> GenerationRequest:
-        """Validate, tokenize and compile, as `submit` would. Raises `InvalidRequestError`."""
-        if isinstance(request, GenerationRequest):
-            if request.messages is not None:
-                raise InvalidRequestError("A sequence takes a prompt, not messages.", "messages")
-            if request.n != 1:
-                raise InvalidRequestError("n must be 1 in a sequence.", "n")
-        prepared = self._reception.prepare(request)
-        token_ids = prepared.prompt_token_ids or ()
-        if isinstance(request.prompt_token_ids, _Tokenized):
-            token_ids = request.prompt_token_ids
-        elif request.prompt is not None:
-            tokenized = _Tokenized(self._tokenizer.encode(request.prompt, add_special_tokens=False))
-            tokenized.as_opening = list(token_ids)
-            token_ids = tokenized
-        return replace(prepared, prompt_token_ids=token_ids)
+            return self._first_open_turn() is None
 
     def submit(
         self,
@@ -115,10 +144,9 @@ class GenerationSequence:
         if self._is_closed:
             raise InvalidRequestError("The sequence is closed.")
         request = self.prepare(request)
-        handle, channel = self._reception.hold_back(request.caller, on_created)
+        handle, channel = self._backend.hold_back(request.caller, on_created)
         with self._lock:
             self._turns.append(_Turn(request, handle, channel))
-            self._salts.add(request.cache_salt)
         handle.future.add_done_callback(lambda _: self._advance())
         self._advance()
         return handle
@@ -134,12 +162,10 @@ class GenerationSequence:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _settle(self) -> None:
-        """A future wakes its waiters before it runs its callbacks, so readers do this too."""
-        while self._turns and (future := self._turns[0].handle.future).done():
-            prompt_token_ids = self._turns.popleft().prompt_token_ids
-            if prompt_token_ids and not future.cancelled() and not future.exception():
-                self._token_ids = (*prompt_token_ids, *future.result().token_ids)
+    def _first_open_turn(self) -> _Turn | None:
+        while self._turns and self._turns[0].handle.future.done():
+            self._turns.popleft()
+        return self._turns[0] if self._turns else None
 
     def _advance(self) -> None:
         """Starting a turn may end it and so call this again, which must not nest ever deeper."""
@@ -150,31 +176,22 @@ class GenerationSequence:
         while turn := self._take_turn():
             self._start(turn)
         if self._is_closed and self.is_idle:
-            for salt in tuple(self._salts):
-                self._reception.release_prompt_cache(self._key, salt)
+            self._release()
 
     def _take_turn(self) -> _Turn | None:
         with self._lock:
-            self._settle()
-            if not self._turns or (turn := self._turns[0]).prompt_token_ids is not None:
+            if (turn := self._first_open_turn()) is None or turn.has_started:
                 self._is_advancing = False
                 return None
-            added = turn.request.prompt_token_ids or ()
-            if not self._token_ids and isinstance(added, _Tokenized):
-                added = added.as_opening
-            turn.prompt_token_ids = [*self._token_ids, *added]
+            turn.has_started = True
             return turn
 
     def _start(self, turn: _Turn) -> None:
-        request = replace(
-            turn.request,
-            prompt_token_ids=turn.prompt_token_ids,
-            prompt_cache_key=self._key,
-            prompt_cache_retention_s=_RETENTION_S,
-        )
         try:
-            self._reception.let_in(request, turn.handle.request_id, turn.channel)
+            request = self._after_context(turn.request)
+            self._follow(request, turn.handle)  # first, since its caller may be waiting already
+            self._backend.let_in(request, turn.handle.request_id, turn.channel)
         except RopewayError as error:
-            self._reception.end_early(turn.channel, error)
+            self._backend.end_early(turn.channel, error)
         except Exception as error:  # in a callback it would only be logged, and the handle hang
-            self._reception.end_early(turn.channel, ExecutionError.caused_by(error))
+            self._backend.end_early(turn.channel, ExecutionError.caused_by(error))

@@ -14,11 +14,10 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import Scope
 
 from ropeway.core.errors import RopewayError
-from ropeway.server.dashboard.routes import dashboard_routes
+from ropeway.server.dashboard.routes import Timeline, dashboard_routes
 from ropeway.server.errors import error_headers, public_message, status_and_code
 from ropeway.server.http.json_io import json_response
-from ropeway.server.llm.anthropic import errors as anthropic_errors
-from ropeway.server.llm.openai import errors as openai_errors
+from ropeway.server.llm.dialects import DIALECTS
 from ropeway.server.request_log import id_headers, log_refusal
 
 
@@ -33,8 +32,7 @@ class Service:
     begins, while connections are still open, to stop admitting and let running work end. A second
     signal cancels that."""
     is_healthy: Callable[[], bool] = lambda: True
-    timeline: Callable[[int, str | None], object] | None = None
-    """The dashboard's requests: those open, and those that ended after so many others."""
+    timeline: Timeline | None = None
 
 
 def create_app(services: Sequence[Service]) -> Starlette:
@@ -44,13 +42,15 @@ def create_app(services: Sequence[Service]) -> Starlette:
     for collector in collectors:
         registry.register(collector)
 
+    timeline = next((service.timeline for service in services if service.timeline), None)
+
     async def metrics(request: Request) -> Response:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
     return Starlette(
         routes=[
             *(route for service in services for route in service.routes),
-            *dashboard_routes(collectors, [s.timeline for s in services if s.timeline]),
+            *dashboard_routes(collectors, timeline),
             Route("/metrics", metrics),
         ],
         exception_handlers={
@@ -70,9 +70,7 @@ def error_response(scope: Scope, error: Exception) -> Response:
     log_refusal(scope, error)
     if scope["path"].split("/")[1:2] == ["v2"]:
         return json_response({"error": public_message(error)}, status, headers)
-    dialect = (
-        anthropic_errors if anthropic_errors.is_from_anthropic_client(scope) else openai_errors
-    )
+    dialect = next(dialect for dialect in DIALECTS if dialect.recognizes(scope))
     response = json_response(dialect.error_body(error), status, headers)
     response.raw_headers += id_headers(scope)
     return response

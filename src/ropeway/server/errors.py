@@ -1,6 +1,7 @@
 """What an error means over HTTP, before a dialect words it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from starlette.exceptions import HTTPException
 
@@ -13,11 +14,8 @@ from ropeway.core.errors import (
     RopewayError,
 )
 from ropeway.server.access import AuthenticationError
+from ropeway.serving.errors import ModelNotFoundError
 from ropeway.storage.errors import StorageError
-
-
-class ModelNotFoundError(InvalidRequestError):
-    """The request names a model that this server does not serve."""
 
 
 class ResponseNotFoundError(InvalidRequestError):
@@ -68,3 +66,15 @@ def error_headers(error: Exception) -> Mapping[str, str] | None:
 
 def refusal(field: str, problem: str) -> InvalidRequestError:
     return InvalidRequestError(f"`{field}` {problem}.", field)
+
+
+@contextmanager
+def fields_named(**wire_names: str) -> Iterator[None]:
+    """Makes errors name a field as the client spelled it, and not as the engine does."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        if error.field in wire_names:
+            error.args = (str(error).replace(error.field, wire_names[error.field], 1),)
+            error.field = wire_names[error.field]
+        raise

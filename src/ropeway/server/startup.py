@@ -2,7 +2,6 @@
 
 import socket
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ropeway.core.errors import RopewayError
@@ -63,35 +62,21 @@ def load_services(
     metrics_listener: socket.socket | None = None,
 ) -> "list[Service]":
     """Loads the models. Close `resources` once the services' lifespans have ended."""
-    from ropeway.server.triton.service import ServedEngine, repository_service
+    from ropeway.server.app import Service
+    from ropeway.server.composition import compose
 
     directory = _open_state_directory(settings, resources)
-    services, served = [], None
+    registry, monitor = None, Service()
     if model := settings.language_model:
-        from ropeway.engine.engine import InferenceEngine
-        from ropeway.server.llm.service import generation_service
+        from ropeway.server.llm.service import engine_monitor
+        from ropeway.serving.registry import ModelRegistry
+        from ropeway.serving.response_store import ResponseStore
 
-        engine = resources.enter_context(InferenceEngine.from_pretrained(**vars(model)))
+        registry = ModelRegistry(ResponseStore(directory))
+        resources.callback(registry.unload)
         names = settings.model_names or [model.name]
-        served = ServedEngine(engine, names, settings.max_sequence_idle_s)
-        services.append(
-            generation_service(
-                engine,
-                names,
-                settings.template_arguments,
-                state_directory=directory,
-                exit_timeout_s=settings.repository.exit_timeout_s,
-            )
-        )
-    repository = repository_service(
-        replace(settings.repository, state_directory=directory),
-        grpc_listener,
-        metrics_listener,
-        keys=settings.keys,
-        tls=settings.tls,
-        language_model=served,
-    )
-    return [repository, *services]  # It goes first, to keep the metrics port to `/metrics`.
+        monitor = engine_monitor(registry.load(model, names, settings.template_arguments), names[0])
+    return [compose(settings, registry, monitor, directory, grpc_listener, metrics_listener)]
 
 
 def _open_state_directory(

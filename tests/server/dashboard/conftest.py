@@ -7,11 +7,10 @@ import pytest
 
 from ropeway.engine.engine import InferenceEngine
 from ropeway.server.access import ApiKeys
-from ropeway.server.llm.service import generation_service
-from ropeway.server.triton.service import ServedEngine, repository_service
 from ropeway.tensor_models.settings import RepositorySettings
 from tests.support.fake_executor import TOKENIZER, ScriptedExecutor
 from tests.support.http_server import serving, wait_until
+from tests.support.services import service_of
 
 
 class Turnstile:
@@ -59,19 +58,16 @@ def start_server():
     with ExitStack() as stack:
 
         def start(script=None, *, name="fake", repository=None, keys=(), tokenizer=None, **options):
-            services, engine, turnstile = [], None, Turnstile()
+            engine, turnstile = None, Turnstile()
             if script:
                 tokenizer = tokenizer or TOKENIZER
                 executor = ScriptedExecutor(tokenizer.encode(script), tokenizer)
                 executor.before_step = turnstile
                 engine = InferenceEngine(executor, **options)
-                services.append(generation_service(engine, [name]))
-            if repository:
-                settings = RepositorySettings([repository], exit_timeout_s=0)
-                served = engine and ServedEngine(engine, [name], max_idle_s=600)
-                services.insert(0, repository_service(settings, None, None, language_model=served))
+            settings = RepositorySettings([repository] if repository else [], exit_timeout_s=0)
+            service = service_of(engine, [name], repository=settings)
             running = stack.enter_context(ExitStack())
-            url = running.enter_context(serving(*services, keys=ApiKeys(keys)))
+            url = running.enter_context(serving(service, keys=ApiKeys(keys)))
             running.callback(turnstile.open)
             headers = {"x-api-key": keys[0]} if keys else {}
             http = running.enter_context(httpx.Client(base_url=url, headers=headers, timeout=30))

@@ -15,12 +15,11 @@ from tritonclient.utils import InferenceServerException
 from ropeway import InferenceEngine
 from ropeway.server.app import Service
 from ropeway.server.triton import language_model
-from ropeway.server.triton.service import ServedEngine, repository_service
 from ropeway.storage.directory import StateDirectory
-from ropeway.tensor_models.settings import RepositorySettings
 from tests.support.fake_executor import TOKENIZER, FakeExecutor, run_alone
 from tests.support.http_server import serving, wait_until
 from tests.support.repository_server import fetch, steer
+from tests.support.services import service_of
 from tests.support.triton_in_process import LANGUAGE_MODEL, kserve
 
 SAMPLING = {"max_tokens": 5, "seed": 0, "ignore_eos": True}
@@ -188,8 +187,7 @@ def test_no_parameter_is_a_server_error(language_server, fields, nested):
 
 def test_with_no_repository_or_grpc_it_starts_on_demand_and_idle_sequences_expire():
     with new_engine() as engine:
-        served = ServedEngine(engine, [LANGUAGE_MODEL], max_idle_s=0.05)
-        service = repository_service(RepositorySettings(()), None, None, language_model=served)
+        service = service_of(engine, [LANGUAGE_MODEL], max_sequence_idle_s=0.05)
         with serving(service) as url:
             server = type("Server", (), {"url": url})
             assert "nv_inference" not in fetch(f"{url}/metrics")[1]
@@ -259,8 +257,7 @@ def test_requests_get_503_for_as_long_as_another_service_drains():
         await asyncio.to_thread(may_stop.wait, 30)
 
     with new_engine() as engine, ThreadPoolExecutor() as threads, ExitStack() as running:
-        served = ServedEngine(engine, ["m"], max_idle_s=600)
-        service = repository_service(RepositorySettings([]), None, None, language_model=served)
+        service = service_of(engine, ["m"])
         url = running.enter_context(serving(service, Service(lifespan=slow_to_drain)))
         assert fetch(f"{url}/v2/models/m")[0] == 200
         threads.submit(running.pop_all().close)

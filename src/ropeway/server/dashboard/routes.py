@@ -15,26 +15,40 @@ from ropeway.server.access import caller_of
 from ropeway.server.dashboard.page import page_response
 from ropeway.server.http.json_io import json_response
 
+Timeline = Callable[[int, str | None], object]
+"""The requests that are open or ended after so many others, as a caller with this id sees them."""
 
-def dashboard_routes(
-    collectors: Sequence[Collector], timelines: Sequence[Callable[[int, str | None], object]]
-) -> list[Route]:
+
+def dashboard_routes(collectors: Sequence[Collector], timeline: Timeline | None) -> list[Route]:
     async def page(request: Request) -> Response:
         return page_response()
 
     async def state(request: Request) -> Response:
-        after = request.query_params.get("after", "0")
-        if not re.fullmatch(r"[0-9]{1,18}", after):
-            raise InvalidRequestError("`after` must be an integer, 0 or more.", "after")
-        caller_id = caller_of(request.scope).id
-        content = {
-            "timeline": timelines[0](int(after), caller_id) if timelines else None,
-            "metrics": _samples(collectors),
-            "now_s": time.monotonic(),
-        }
-        return json_response(content, headers={"cache-control": "no-store"})
+        return state_response(dashboard_state(collectors, timeline, *read_poll(request)))
 
     return [Route("/dashboard", page), Route("/dashboard/state", state)]
+
+
+def read_poll(request: Request) -> tuple[int, str | None]:
+    """The page's cursor, and its caller's id."""
+    after = request.query_params.get("after", "0")
+    if not re.fullmatch(r"[0-9]{1,18}", after):
+        raise InvalidRequestError("`after` must be an integer, 0 or more.", "after")
+    return int(after), caller_of(request.scope).id
+
+
+def dashboard_state(
+    collectors: Sequence[Collector], timeline: Timeline | None, after: int, caller_id: str | None
+) -> dict[str, object]:
+    return {
+        "timeline": timeline(after, caller_id) if timeline else None,
+        "metrics": _samples(collectors),
+        "now_s": time.monotonic(),
+    }
+
+
+def state_response(state: dict[str, object]) -> Response:
+    return json_response(state, headers={"cache-control": "no-store"})
 
 
 def _samples(collectors: Sequence[Collector]) -> dict[str, list[dict[str, str | float]]]:

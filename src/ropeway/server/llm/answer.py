@@ -9,10 +9,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ropeway.core.errors import RequestAbortedError, RopewayError
-from ropeway.core.request import GenerationRequest
+from ropeway.core.request import PreparedRequest
 from ropeway.core.results import GenerationResult, TokenChunk
-from ropeway.engine.bulk import GenerationHandle
-from ropeway.engine.engine import InferenceEngine
+from ropeway.engine.backend import Backend, GenerationHandle
 from ropeway.server.http.json_io import json_response, large_json_response
 from ropeway.server.request_log import id_headers, note_submitted
 
@@ -21,14 +20,13 @@ KEEP_ALIVE_INTERVAL_S = 10.0
 MAX_UNREAD_CHUNKS = 32_768
 
 _STREAM_HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx collects the events before passing them on
 )
 
 
 class AnswerWriter(Protocol):
-    """Words the output in a dialect. Stream methods return server-sent events."""
+    """The output, in a dialect's words. Stream methods return events of its `stream_type`."""
 
     def stream_start(self) -> bytes: ...
 
@@ -52,11 +50,12 @@ class Exchange:
     The writer sees the choices of all the requests numbered in a row.
     """
 
-    requests: Sequence[GenerationRequest]
+    requests: Sequence[PreparedRequest]
     writer: AnswerWriter
     stream: bool
     ending_blocks: bool = False
     """The writer's `whole` and `stream_end` may wait for the disk, so they need a thread."""
+    stream_type: bytes = b"text/event-stream; charset=utf-8"
 
 
 class Answer(Response):
@@ -65,9 +64,9 @@ class Answer(Response):
     An error from before the response begins is raised, to become a real HTTP status.
     """
 
-    def __init__(self, engine: InferenceEngine, exchange: Exchange) -> None:
+    def __init__(self, backend: Backend, exchange: Exchange) -> None:
         super().__init__()
-        self._engine = engine
+        self._backend = backend
         self._exchange = exchange
         self._writer = exchange.writer
         self._handles: list[GenerationHandle] = []
@@ -78,7 +77,7 @@ class Answer(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             for request in self._exchange.requests:
-                self._handles.append(self._engine.submit(request))
+                self._handles.append(self._backend.submit(request))
                 note_submitted(scope, self._handles[0].request_id)
             self._tasks.append(asyncio.create_task(self._abort_on_disconnect(receive)))
             if self._exchange.stream:
@@ -112,7 +111,8 @@ class Answer(Response):
         for handle in handles[1:]:
             if handle.future.done():
                 handle.result()  # A full queue turned it away, which can still be a 429.
-        headers = [*_STREAM_HEADERS, *id_headers(scope)]
+        headers = [(b"content-type", self._exchange.stream_type), *_STREAM_HEADERS]
+        headers += id_headers(scope)
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         if opening:
             await send({"type": "http.response.body", "body": opening, "more_body": True})

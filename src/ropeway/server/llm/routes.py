@@ -1,11 +1,6 @@
-"""A language model's routes."""
+"""What all dialects' routes share: reading the body, finding its model and running a handler."""
 
 import asyncio
-import importlib
-import time
-from collections.abc import Callable
-from datetime import UTC, datetime
-from functools import cache
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -20,7 +15,6 @@ from ropeway.server.errors import refusal
 from ropeway.server.http.json_io import (
     MAX_BODY_BYTES,
     check_body,
-    json_response,
     large_json_response,
     may_have_too_many_parts,
     parse_body,
@@ -29,9 +23,11 @@ from ropeway.server.http.offload import LARGE_BYTES, Offload
 from ropeway.server.http.request_body import BodyTooLargeError, UnknownEncodingError, read_body
 from ropeway.server.http.request_budget import Lease, RequestBudget
 from ropeway.server.llm.answer import Answer, Exchange
-from ropeway.server.llm.anthropic.errors import is_from_anthropic_client
-from ropeway.server.llm.served_model import ServedModel
+from ropeway.server.llm.dialect import import_handler
+from ropeway.server.llm.dialects import DIALECTS
 from ropeway.server.request_log import note_submitted
+from ropeway.serving.registry import ModelRegistry
+from ropeway.serving.served_model import ServedModel
 
 _Json = dict[str, Any]
 
@@ -46,19 +42,8 @@ _QUICK_FIELDS = {
     *("temperature", "top_p", "top_k", "seed"),
 }
 
-# Each module is imported on first use: building every dialect's validators would slow start-up.
-_GENERATING = {
-    "/v1/chat/completions": "openai.chat:prepare",
-    "/v1/completions": "openai.completions:prepare",
-    "/v1/responses": "openai.responses:prepare",
-    "/v1/messages": "anthropic.messages:prepare",
-}
-_READING = {
-    "/v1/responses/input_tokens": "openai.responses:count_tokens",
-    "/v1/messages/count_tokens": "anthropic.messages:count_tokens",
-    "/tokenize": "openai.tokens:tokenize",
-    "/detokenize": "openai.tokens:detokenize",
-}
+_GENERATING = {path: name for each in DIALECTS[::-1] for path, name in each.generating.items()}
+_READING = {path: name for each in DIALECTS for path, name in each.reading.items()}
 GENERATING_PATHS = tuple(_GENERATING)
 
 
@@ -66,7 +51,7 @@ def prepare_exchange(
     model: ServedModel, path: str, fields: _Json, caller: Caller = ANYONE
 ) -> Exchange:
     """Translates a body for one of `GENERATING_PATHS`. Raises `InvalidRequestError`."""
-    exchange: Exchange = _handler(_GENERATING[path])(model, fields, caller)
+    exchange: Exchange = import_handler(_GENERATING[path])(model, fields, caller)
     if (count := sum(map(_most_logprobs, exchange.requests))) > MAX_LOGPROBS_IN_ALL:
         raise refusal(
             "prompt_logprobs" if exchange.requests[0].logprobs is None else "logprobs",
@@ -76,8 +61,7 @@ def prepare_exchange(
     return exchange
 
 
-def model_routes(model: ServedModel) -> list[Route]:
-    created = int(time.time())
+def model_routes(registry: ModelRegistry) -> list[Route]:
     offload = Offload("prompts")
 
     def post(path: str) -> Route:
@@ -85,11 +69,12 @@ def model_routes(model: ServedModel) -> list[Route]:
         kinds_served: set[bool] = set()
 
         def respond(request: Request, fields: _Json) -> Response:
-            caller = caller_of(request.scope)
+            caller, name = caller_of(request.scope), fields.get("model")
+            model = registry.find(name if isinstance(name, str) else None)  # The handler checks.
             if path in _READING:
-                return large_json_response(_handler(_READING[path])(model, fields, caller))
+                return large_json_response(import_handler(_READING[path])(model, fields, caller))
             try:
-                return Answer(model.engine, prepare_exchange(model, path, fields, caller))
+                return Answer(model.backend, prepare_exchange(model, path, fields, caller))
             except TurnedAwayError as error:
                 note_submitted(request.scope, error.request_id)
                 raise
@@ -118,50 +103,8 @@ def model_routes(model: ServedModel) -> list[Route]:
 
         return Route(path, endpoint, methods=["POST"])
 
-    async def stored_response(request: Request) -> Response:
-        if request.query_params.get("stream", "false") != "false":
-            raise refusal("stream", "is not supported for a stored response")
-        action = "delete" if request.method == "DELETE" else "retrieve"
-
-        def respond() -> Response:
-            handle = _handler(f"openai.stored_responses:{action}")
-            return json_response(handle(model, request.path_params["id"], caller_of(request.scope)))
-
-        return await asyncio.to_thread(respond)
-
-    def describe(request: Request, name: str) -> _Json:
-        if is_from_anthropic_client(request.scope):
-            return {
-                "id": name,
-                "type": "model",
-                "display_name": name,
-                "created_at": datetime.fromtimestamp(created, UTC),
-                "lifecycle": "active",
-                "max_input_tokens": model.max_model_len - 1,
-            }
-        return {
-            "id": name,
-            "object": "model",
-            "created": created,
-            "owned_by": "ropeway",
-            "max_model_len": model.max_model_len,
-        }
-
-    async def list_models(request: Request) -> Response:
-        page: _Json = {"object": "list"}
-        if is_from_anthropic_client(request.scope):
-            page = {"has_more": False, "first_id": model.names[0], "last_id": model.names[-1]}
-        return json_response(page | {"data": [describe(request, name) for name in model.names]})
-
-    async def retrieve_model(request: Request) -> Response:
-        return json_response(describe(request, model.resolve(request.path_params["name"])))
-
-    return [
-        *map(post, _GENERATING | _READING),
-        Route("/v1/responses/{id}", stored_response, methods=["GET", "DELETE"]),
-        Route("/v1/models", list_models),
-        Route("/v1/models/{name:path}", retrieve_model),
-    ]
+    others = (route for dialect in DIALECTS for route in dialect.other_routes(registry))
+    return [*map(post, _GENERATING | _READING), *others]
 
 
 async def _read(request: Request, lease: Lease) -> bytes:
@@ -181,11 +124,3 @@ def _most_logprobs(request: GenerationRequest) -> int:
         (len(request.prompt_token_ids or ()), request.prompt_logprobs),
     )
     return request.n * sum(p * (1 + a) for p, a in positions_and_alternatives if a is not None)
-
-
-@cache
-def _handler(location: str) -> Callable[[ServedModel, Any, Caller], Any]:
-    module, _, name = location.partition(":")
-    namespace = importlib.import_module(f"ropeway.server.llm.{module}")
-    handler: Callable[[ServedModel, Any, Caller], Any] = getattr(namespace, name)
-    return handler

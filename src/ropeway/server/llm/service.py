@@ -1,55 +1,45 @@
-"""What a language model adds to the server."""
+"""What language models add to the server."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
 
 from ropeway.engine.engine import InferenceEngine
 from ropeway.server.app import Service
 from ropeway.server.dashboard.timeline import timeline
 from ropeway.server.llm.metrics import EngineCollector
 from ropeway.server.llm.routes import model_routes
-from ropeway.server.llm.served_model import ServedModel
 from ropeway.server.request_log import request_log
-from ropeway.serving.response_store import ResponseStore
-
-if TYPE_CHECKING:
-    from ropeway.storage.directory import StateDirectory
+from ropeway.serving.registry import ModelRegistry
 
 
-def generation_service(
-    engine: InferenceEngine,
-    model_names: Sequence[str],
-    template_arguments: Mapping[str, Any] | None = None,
-    *,
-    state_directory: "StateDirectory | None" = None,
-    exit_timeout_s: float = 0,
-) -> Service:
-    """When the server stops, open requests get `exit_timeout_s` to end, and the engine closes."""
-    responses = ResponseStore(state_directory)
+def generation_service(registry: ModelRegistry, exit_timeout_s: float) -> Service:
+    """Every dialect's routes. When the server stops, open requests get `exit_timeout_s` to end."""
 
     @asynccontextmanager
     async def lifespan() -> AsyncIterator[None]:
-        with request_log(engine.activity, model_names[0]), responses.sweeping():
+        with registry.responses.sweeping():
             try:
                 yield
-                await asyncio.to_thread(engine.drain, exit_timeout_s)
+                await registry.drain(exit_timeout_s)
             finally:
-                await asyncio.to_thread(engine.close)
+                await asyncio.to_thread(registry.unload)
 
-    model = ServedModel(
-        engine,
-        model_names,
-        template_arguments,
-        responses,
-        require_room=engine.reception.require_room,
-    )
     return Service(
-        routes=model_routes(model),
-        collectors=[EngineCollector(engine, model_names[0])],
+        routes=model_routes(registry),
         lifespan=lifespan,
-        is_healthy=lambda: engine.is_alive,
-        timeline=partial(timeline, engine),
+        is_healthy=lambda: all(backend.is_alive for backend in registry.backends),
     )
+
+
+def engine_monitor(engine: InferenceEngine, model_name: str) -> Service:
+    """The metrics, request log and dashboard lanes of an engine in this process."""
+
+    @asynccontextmanager
+    async def lifespan() -> AsyncIterator[None]:
+        with request_log(engine.activity, model_name):
+            yield
+
+    collectors = [EngineCollector(engine, model_name)]
+    return Service(collectors=collectors, lifespan=lifespan, timeline=partial(timeline, engine))

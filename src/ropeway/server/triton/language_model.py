@@ -19,9 +19,8 @@ from ropeway.core.errors import (
     RopewayError,
 )
 from ropeway.core.sequence import Sequence, SequenceTable
-from ropeway.engine.bulk import GenerationHandle
-from ropeway.engine.engine import InferenceEngine
-from ropeway.engine.sequence import GenerationSequence
+from ropeway.engine.backend import GenerationHandle
+from ropeway.engine.sequence import SequenceContext
 from ropeway.server.access import Caller
 from ropeway.server.http.offload import Offload
 from ropeway.server.triton.text_requests import (
@@ -30,6 +29,7 @@ from ropeway.server.triton.text_requests import (
     text_config,
     text_outputs,
 )
+from ropeway.serving.served_model import ServedModel
 from ropeway.tensor_models.errors import MissingSequenceIdError, cancelled_error
 from ropeway.tensor_models.local_model import LocalModel
 from ropeway.tensor_models.persistence.store import SequenceStore
@@ -43,7 +43,7 @@ MAX_OPEN_SEQUENCES = 10_000
 
 @dataclass(slots=True, eq=False)
 class _TextSequence(Sequence[Request]):
-    context: GenerationSequence | None = None
+    context: SequenceContext | None = None
     """Opened by the first request that needs it."""
 
 
@@ -52,17 +52,16 @@ class LanguageModel(LocalModel):
 
     def __init__(
         self,
-        name: str,
-        engine: InferenceEngine,
+        served: ServedModel,
         max_idle_s: float,
         callers: Iterable[Caller],
         store: SequenceStore | None,
     ) -> None:
         sequences = SequenceTable(
-            name, max_idle_s, lambda id_: _TextSequence(id_, state=_state(()))
+            served.name, max_idle_s, lambda id_: _TextSequence(id_, state=_state(()))
         )
-        super().__init__(text_config(name, max_idle_s), 1, sequences, store)
-        self._engine = engine
+        super().__init__(text_config(served.name, max_idle_s), 1, sequences, store)
+        self._served = served
         self._offload = Offload("text-inputs")
         self._callers = {caller.id: caller for caller in callers}
         self._queued: dict[Request, TextRequest] = {}
@@ -71,11 +70,11 @@ class LanguageModel(LocalModel):
 
     @property
     def is_alive(self) -> bool:
-        return self._engine.is_alive
+        return self._served.backend.is_alive
 
     @property
     def is_ready(self) -> bool:
-        return not self.closed and self._engine.is_accepting
+        return not self.closed and self._served.backend.is_accepting
 
     def sequence_counts(self) -> dict[str, int]:
         counts = {"open": len(self._sequences.newest), "expired": self._sequences.expired_count}
@@ -171,17 +170,16 @@ class LanguageModel(LocalModel):
     ) -> Tensors:
         if text.generation is None:
             return text_outputs("")
-        target: InferenceEngine | GenerationSequence = self._engine
-        if sequence:
-            target = sequence.context = sequence.context or self._engine.open_sequence(
-                to_array(sequence.state["token_ids"]).tolist()
-            )
+        if sequence and not sequence.context:
+            token_ids = to_array(sequence.state["token_ids"]).tolist()
+            sequence.context = self._served.open_sequence(token_ids)
+        context = sequence.context if sequence else None
         prepared = await self._offload.in_thread(
-            request.input_bytes, target.prepare, text.generation
+            request.input_bytes, (context or self._served.pipeline).prepare, text.generation
         )
         if request.cancelled:
             raise cancelled_error()
-        handle = self._handles[request] = target.submit(prepared)
+        handle = self._handles[request] = (context or self._served.backend).submit(prepared)
         if request.timeout_us:
             await _admitted(handle, request.arrived_s + request.timeout_us / 1e6 - monotonic())
         unsent = text.echo

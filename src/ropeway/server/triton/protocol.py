@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -19,7 +19,7 @@ from ropeway.tensor_models.repository import Repository
 from ropeway.tensor_models.settings import RepositorySettings
 
 if TYPE_CHECKING:
-    from ropeway.server.triton.service import ServedEngine
+    from ropeway.serving.served_model import ServedModel
 
 logger = logging.getLogger(__name__)
 
@@ -30,16 +30,17 @@ def protocol_service(
     metrics_listener: socket.socket | None,
     keys: ApiKeys,
     tls: Tls | None,
-    served: "ServedEngine | None",
-    make_repository: Callable[[RepositorySettings], Repository] = Repository,
+    language_models: "Iterable[ServedModel]",
+    max_idle_s: float,
+    make_repository: Callable[[RepositorySettings], Repository] | None,
 ) -> Service:
     callers = {caller.id or "": caller.secret for caller in keys.callers}
-    repository = make_repository(replace(settings, callers=callers))
+    repository = (make_repository or Repository)(replace(settings, callers=callers))
 
     @asynccontextmanager
     async def lifespan() -> AsyncIterator[None]:
-        if served:
-            await _add_language_model(repository, served, keys)
+        for served in language_models:
+            await _add_language_model(repository, served, max_idle_s, keys)
         await repository.start()
         async with AsyncExitStack() as transports:
             try:
@@ -59,12 +60,11 @@ def protocol_service(
 
 
 async def _add_language_model(
-    repository: Repository, served: "ServedEngine", keys: ApiKeys
+    repository: Repository, served: "ServedModel", max_idle_s: float, keys: ApiKeys
 ) -> None:
     from ropeway.server.triton.language_model import LanguageModel
 
-    identify = served.engine.model.identity
+    identify = served.pipeline.model.identity
     identity = await asyncio.to_thread(identify) if identify and repository.saves_state else None
-    for name in dict.fromkeys(served.names):
-        store = repository.store_for(name, identity)
-        repository.add(LanguageModel(name, served.engine, served.max_idle_s, keys.callers, store))
+    store = repository.store_for(served.name, identity)
+    repository.add(LanguageModel(served, max_idle_s, keys.callers, store))

@@ -1,8 +1,7 @@
-"""What Triton's protocol adds to the server: a model repository, the language model, or both."""
+"""What Triton's protocol adds to the server: a model repository, language models, or both."""
 
 import socket
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from ropeway.server.access import ApiKeys
@@ -12,14 +11,8 @@ from ropeway.server.triton.on_demand import on_demand
 from ropeway.tensor_models.settings import RepositorySettings
 
 if TYPE_CHECKING:
-    from ropeway.engine.engine import InferenceEngine
-
-
-@dataclass(frozen=True, slots=True)
-class ServedEngine:
-    engine: "InferenceEngine"
-    names: Sequence[str]
-    max_idle_s: float
+    from ropeway.serving.served_model import ServedModel
+    from ropeway.tensor_models.repository import Repository
 
 
 def repository_service(
@@ -29,7 +22,9 @@ def repository_service(
     *,
     keys: ApiKeys | None = None,
     tls: Tls | None = None,
-    language_model: ServedEngine | None = None,
+    language_models: "Iterable[ServedModel]" = (),
+    max_idle_s: float = 600,
+    make_repository: "Callable[[RepositorySettings], Repository] | None" = None,
 ) -> Service:
     """With a `metrics_listener`, this must be the server's first service."""
 
@@ -37,8 +32,16 @@ def repository_service(
         from ropeway.server.triton.protocol import protocol_service
 
         return protocol_service(
-            settings, grpc_listener, metrics_listener, keys or ApiKeys(), tls, language_model
+            settings,
+            grpc_listener,
+            metrics_listener,
+            keys or ApiKeys(),
+            tls,
+            language_models,
+            max_idle_s,
+            make_repository,
         )
 
     # Most servers of a language model never speak it, and need not wait for protobuf to import.
-    return make() if settings.folders or grpc_listener or metrics_listener else on_demand(make)
+    is_wanted = settings.folders or grpc_listener or metrics_listener or make_repository
+    return make() if is_wanted else on_demand(make)

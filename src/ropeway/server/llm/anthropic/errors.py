@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from starlette.types import Scope
-
 from ropeway.core.errors import ContextLengthError
 from ropeway.server.errors import public_message, status_and_code
 
@@ -16,13 +14,6 @@ _TYPE_OF_STATUS = {
     500: "api_error",
     503: "overloaded_error",
 }
-
-
-def is_from_anthropic_client(scope: Scope) -> bool:
-    """Both APIs have `/v1/models`, so there only a header tells their clients apart."""
-    return scope["path"].startswith("/v1/messages") or any(
-        name == b"anthropic-version" for name, _ in scope["headers"]
-    )
 
 
 def error_body(error: Exception) -> dict[str, Any]:

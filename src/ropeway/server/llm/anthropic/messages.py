@@ -9,7 +9,7 @@ from pydantic import Field
 from ropeway.chat.conversation import Conversation, Json, ToolChoice
 from ropeway.core.constraint import Constraint
 from ropeway.server.access import Caller
-from ropeway.server.errors import refusal
+from ropeway.server.errors import fields_named, refusal
 from ropeway.server.http.json_io import validate
 from ropeway.server.llm.answer import Exchange
 from ropeway.server.llm.anthropic.writer import MessageWriter
@@ -21,8 +21,8 @@ from ropeway.server.llm.message_parts import (
     part_text,
     tool_call,
 )
-from ropeway.server.llm.served_model import ServedModel, fields_named
 from ropeway.server.llm.unsupported import refuse_unsupported, skip_tool
+from ropeway.serving.served_model import ServedModel
 
 # Claude Code opens its system prompt with this line. A hash in it changes with every request, so
 # nothing after it would ever be found in the prefix cache.
@@ -109,7 +109,6 @@ class MessagesBody(SamplingBody):
 
 def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
     body = _read(fields)
-    model_name = model.resolve(body.model)
     constraint = body.constraint()
     sampling = body.sampling(
         caller,
@@ -120,12 +119,11 @@ def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
     blamed = "output_config.format" if constraint else "tools"
     with fields_named(constraint=blamed, stop="stop_sequences"):
         request = model.prepare_chat(body.conversation(), sampling)
-    return Exchange([request], MessageWriter(model, model_name, request), body.stream)
+    return Exchange([request], MessageWriter(model, request), body.stream)
 
 
 def count_tokens(model: ServedModel, fields: Json, caller: Caller) -> Json:
     body = _read(fields)
-    model.resolve(body.model)
     token_ids = model.encode_chat(body.conversation())
     return {"input_tokens": len(token_ids)}
 

@@ -15,18 +15,18 @@ from ropeway.core.results import GenerationResult
 from ropeway.server.http.json_io import check_nesting
 from ropeway.server.llm.anthropic.errors import error_body
 from ropeway.server.llm.block_writer import BlockWriter, named_event
-from ropeway.server.llm.served_model import ServedModel
+from ropeway.serving.served_model import ServedModel
 
 
 class MessageWriter(BlockWriter):
-    def __init__(self, model: ServedModel, model_name: str, request: PreparedRequest) -> None:
+    def __init__(self, model: ServedModel, request: PreparedRequest) -> None:
         super().__init__(request.reply_format)
         self._model = model
         self._empty_message: Json = {
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
             "role": "assistant",
-            "model": model_name,
+            "model": model.name,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

@@ -11,7 +11,7 @@ from ropeway.chat.reply_parser import ReplyParser
 from ropeway.core.request import MAX_TOP_LOGPROBS, PreparedRequest
 from ropeway.core.results import GenerationResult, TokenChunk
 from ropeway.server.access import Caller
-from ropeway.server.errors import refusal
+from ropeway.server.errors import fields_named, refusal
 from ropeway.server.http.json_io import validate
 from ropeway.server.llm.answer import Exchange
 from ropeway.server.llm.bodies import Items, Strict
@@ -24,8 +24,8 @@ from ropeway.server.llm.openai.bodies import (
 )
 from ropeway.server.llm.openai.logprobs import chat_logprobs, prompt_logprobs
 from ropeway.server.llm.openai.writers import ChoicesWriter
-from ropeway.server.llm.served_model import ServedModel, fields_named
 from ropeway.server.llm.unsupported import refuse_unsupported, skip_tool
+from ropeway.serving.served_model import ServedModel
 from ropeway.text.tokenizer import Tokenizer
 
 _KEY_OF_KIND = {"text": "content", "reasoning": "reasoning_content"}
@@ -96,14 +96,13 @@ class ChatBody(ChoicesBody):
 
 def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
     body = validate(ChatBody, fields)
-    model_name = model.resolve(body.model)
     refuse_unsupported(body.model_extra, add_special_tokens=(False,))
     if body.top_logprobs and not body.logprobs:
         raise refusal("top_logprobs", "needs `logprobs` to be true")
     sampling = body.sampling(caller, logprobs=body.top_logprobs if body.logprobs else None)
     with fields_named(constraint=body.constraint_field()):
         request = model.prepare_chat(body.conversation(), sampling)
-    writer = ChatWriter(body, model_name, model.tokenizer, request)
+    writer = ChatWriter(body, model.name, model.tokenizer, request)
     return Exchange([request], writer, body.stream)
 
 

@@ -10,15 +10,15 @@ from ropeway.chat.conversation import Json
 from ropeway.core.request import GenerationRequest
 from ropeway.core.results import TokenChunk
 from ropeway.server.access import Caller
-from ropeway.server.errors import refusal
+from ropeway.server.errors import fields_named, refusal
 from ropeway.server.http.json_io import validate
 from ropeway.server.llm.answer import Exchange
 from ropeway.server.llm.bodies import Count
 from ropeway.server.llm.openai.bodies import ChoicesBody
 from ropeway.server.llm.openai.logprobs import CompletionLogprobs, prompt_logprobs
 from ropeway.server.llm.openai.writers import ChoicesWriter
-from ropeway.server.llm.served_model import ServedModel, fields_named
 from ropeway.server.llm.unsupported import refuse_unsupported
+from ropeway.serving.served_model import ServedModel
 from ropeway.text.tokenizer import Tokenizer
 
 MAX_CHOICES_IN_ALL = 512  # Half of the default queue.
@@ -47,7 +47,6 @@ class CompletionBody(ChoicesBody):
 
 def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
     body = validate(CompletionBody, fields)
-    model_name = model.resolve(body.model)
     refuse_unsupported(body.model_extra, add_special_tokens=(True,))
     if len(body.prompt) > 1 and len(body.prompt) * body.n > MAX_CHOICES_IN_ALL:
         raise refusal("prompt", f"asks for more than {MAX_CHOICES_IN_ALL} choices in all")
@@ -55,13 +54,13 @@ def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
     if body.echo and body.logprobs is not None:
         sampling = replace(sampling, prompt_logprobs=max(body.logprobs, body.prompt_logprobs or 0))
     if len(body.prompt) == 1 and isinstance(body.prompt[0], str):  # Several are counted one by one.
-        model.require_room(sampling)
+        model.backend.require_room(sampling)
     with fields_named(prompt_token_ids="prompt", constraint=body.constraint_field()):
         requests = []
         for prompt in body.prompt:
             requests.append(model.pipeline.prepare(_with_prompt(sampling, prompt)))
             sampling = replace(sampling, constraint=requests[0].constraint)  # compiled once
-    return Exchange(requests, TextWriter(body, model_name, model.tokenizer, requests), body.stream)
+    return Exchange(requests, TextWriter(body, model.name, model.tokenizer, requests), body.stream)
 
 
 def _with_prompt(sampling: GenerationRequest, prompt: _Prompt) -> GenerationRequest:

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from ropeway.chat.conversation import Conversation, Json
 from ropeway.server.access import Caller
-from ropeway.server.errors import refusal
+from ropeway.server.errors import fields_named, refusal
 from ropeway.server.http.json_io import validate
 from ropeway.server.llm.answer import Exchange
 from ropeway.server.llm.bodies import Count, Items, SamplingBody, Strict, tier_of
@@ -21,9 +21,9 @@ from ropeway.server.llm.openai.bodies import (
 )
 from ropeway.server.llm.openai.response_writer import ResponseWriter
 from ropeway.server.llm.openai.stored_responses import dereferenced, history
-from ropeway.server.llm.served_model import ServedModel, fields_named
 from ropeway.server.llm.unsupported import refuse_unsupported
 from ropeway.serving.response_store import StoredResponse
+from ropeway.serving.served_model import ServedModel
 
 _TEXT_TYPES = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 
@@ -91,7 +91,6 @@ class ResponsesBody(SamplingBody):
 
 def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
     body = validate(ResponsesBody, fields)
-    model_name = model.resolve(body.model)
     refuse_unsupported(body.model_extra, background=(False,), conversation=(), prompt=())
     if body.text.verbosity not in (None, "medium"):
         raise refusal("text.verbosity", "is not supported, and ignoring it would change the answer")
@@ -107,7 +106,7 @@ def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
     if store and not body.prompt_cache_key:
         sampling = replace(sampling, prompt_cache_key=response_id)
         if body.previous_response_id:
-            model.on_continued(response_id, body.previous_response_id)
+            model.backend.link_prompt_cache(response_id, body.previous_response_id)
     earlier, items = body.items(model, caller)
     conversation = body.conversation(earlier, items)
     blamed = "text.format" if constraint else "tools"
@@ -115,7 +114,7 @@ def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
         request = model.prepare_chat(conversation, sampling)
     settings = body.echoed_fields(conversation.functions) | {
         "id": response_id,
-        "model": model_name,
+        "model": model.name,
         "service_tier": tier_of(request),
         "store": store is not None,
         "parallel_tool_calls": request.reply_format.parallel_calls,
@@ -134,7 +133,6 @@ def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
 
 def count_tokens(model: ServedModel, fields: Json, caller: Caller) -> Json:
     body = validate(ResponsesBody, fields)
-    model.resolve(body.model)
     refuse_unsupported(body.model_extra, conversation=())
     with fields_named(messages="input"):
         token_ids = model.encode_chat(body.conversation(*body.items(model, caller)))

@@ -7,24 +7,26 @@ from ropeway.server.access import Caller
 from ropeway.server.errors import PreviousResponseNotFoundError, ResponseNotFoundError, refusal
 from ropeway.server.http.json_io import MAX_BODY_BYTES
 from ropeway.server.llm.openai.response_writer import response_id_of_item
-from ropeway.server.llm.served_model import ServedModel
-from ropeway.serving.response_store import MAX_AGE_DAYS, StoredResponse
+from ropeway.serving.registry import ModelRegistry
+from ropeway.serving.response_store import MAX_AGE_DAYS, ResponseStore, StoredResponse
+from ropeway.serving.served_model import ServedModel
 
 MAX_ITEM_REFERENCES = 4096  # Each may be a read from the disk.
 
 
-def retrieve(model: ServedModel, response_id: str, caller: Caller) -> Json:
-    if not (stored := _find(model, response_id, caller)):
-        raise _not_found(model, response_id)
+def retrieve(registry: ModelRegistry, response_id: str, caller: Caller) -> Json:
+    if not (stored := registry.responses.get(caller.id, response_id)):
+        raise _not_found(registry.responses, response_id)
     return stored["response"]
 
 
-def delete(model: ServedModel, response_id: str, caller: Caller) -> Json:
-    stored = _find(model, response_id, caller)
-    if not (model.responses and model.responses.delete(caller.id, response_id)):
-        raise _not_found(model, response_id)
+def delete(registry: ModelRegistry, response_id: str, caller: Caller) -> Json:
+    stored = registry.responses.get(caller.id, response_id)
+    if not registry.responses.delete(caller.id, response_id):
+        raise _not_found(registry.responses, response_id)
     if stored:
-        model.engine.release_prompt_cache(response_id, caller.salted(stored["cache_salt"]))
+        for backend in registry.backends:
+            backend.release_prompt_cache(response_id, caller.salted(stored["cache_salt"]))
     return {"id": response_id, "object": "response", "deleted": True}
 
 
@@ -35,7 +37,9 @@ def history(model: ServedModel, response_id: str | None, caller: Caller) -> list
     items = model.responses.history(caller.id, response_id) if model.responses else None
     if items is None:
         is_damaged = _find(model, response_id, caller) is not None
-        reason = "An earlier turn's record is damaged." if is_damaged else _lifetime(model)
+        reason = (
+            "An earlier turn's record is damaged." if is_damaged else _lifetime(model.responses)
+        )
         message = f"Previous response with id {response_id[:80]!r} not found. {reason}"
         raise PreviousResponseNotFoundError(message, "previous_response_id")
     if len(orjson.dumps(items)) > MAX_BODY_BYTES:  # The context bounds only what a template shows.
@@ -75,15 +79,15 @@ def _find(model: ServedModel, response_id: str, caller: Caller) -> StoredRespons
     return model.responses.get(caller.id, response_id) if model.responses else None
 
 
-def _not_found(model: ServedModel, response_id: str) -> ResponseNotFoundError:
-    message = f"Response with id {response_id[:80]!r} not found. {_lifetime(model)}"
+def _not_found(store: ResponseStore, response_id: str) -> ResponseNotFoundError:
+    message = f"Response with id {response_id[:80]!r} not found. {_lifetime(store)}"
     return ResponseNotFoundError(message)
 
 
-def _lifetime(model: ServedModel) -> str:
-    if not model.responses:
+def _lifetime(store: ResponseStore | None) -> str:
+    if not store:
         return "No responses are stored here."
     lifetime = f"A stored response is kept until it is deleted or is {MAX_AGE_DAYS} days old"
-    if model.responses.outlasts_process:
+    if store.outlasts_process:
         return f"{lifetime}."
     return f"{lifetime}, or until this server, which has no --state-dir, stops."

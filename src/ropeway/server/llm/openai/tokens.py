@@ -7,8 +7,8 @@ from ropeway.server.http.json_io import validate
 from ropeway.server.llm.bodies import Items, Strict
 from ropeway.server.llm.openai.chat import ChatBody
 from ropeway.server.llm.openai.logprobs import token_text
-from ropeway.server.llm.served_model import ServedModel
 from ropeway.server.llm.unsupported import refuse_unsupported
+from ropeway.serving.served_model import ServedModel
 
 
 class _TextBody(Strict):
@@ -31,7 +31,6 @@ def tokenize(model: ServedModel, fields: Json, caller: Caller) -> Json:
     """Unlike a completion, it takes text that is too long for the context."""
     body: _ChatBody | _TextBody
     body = validate(_ChatBody, fields) if "messages" in fields else validate(_TextBody, fields)
-    model.resolve(body.model)
     if isinstance(body, _ChatBody):
         refuse_unsupported(body.model_extra, add_special_tokens=(False,))
         token_ids = model.encode_chat(body.conversation())
@@ -48,8 +47,7 @@ def tokenize(model: ServedModel, fields: Json, caller: Caller) -> Json:
 
 def detokenize(model: ServedModel, fields: Json, caller: Caller) -> Json:
     body = validate(_TokensBody, fields)
-    model.resolve(body.model)
-    vocab_size = model.engine.model.vocab_size
+    vocab_size = model.pipeline.model.vocab_size
     if not all(0 <= token_id < vocab_size for token_id in body.tokens):
         raise refusal("tokens", f"must be ids from 0 to {vocab_size - 1}")
     return {"prompt": model.tokenizer.decode(body.tokens)}

@@ -1,0 +1,41 @@
+"""What a wire format declares, to be mounted in `dialects.py`."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from starlette.routing import Route
+from starlette.types import Scope
+
+if TYPE_CHECKING:
+    from ropeway.serving.registry import ModelRegistry
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Dialect:
+    """One API for language models.
+
+    Every server imports its declaration, which must be light. Building validators is slow, so a
+    handler is named as "module:function" under `server.llm`, and imported on first use. It takes
+    the `ServedModel` that the body names, the body's fields and the `Caller`.
+    """
+
+    recognizes: Callable[[Scope], bool]
+    """Whether a request is from one of its clients, and so gets its `error_body`."""
+    error_body: Callable[[Exception], dict[str, Any]]
+    generating: Mapping[str, str]
+    """POST paths, and their handlers, which return an `Exchange`."""
+    reading: Mapping[str, str]
+    """The same for handlers that return JSON."""
+    other_routes: "Callable[[ModelRegistry], list[Route]]"
+    """Such as its listing of models."""
+
+
+@cache
+def import_handler(location: str) -> Callable[..., Any]:
+    module, _, name = location.partition(":")
+    namespace = importlib.import_module(f"ropeway.server.llm.{module}")
+    handler: Callable[..., Any] = getattr(namespace, name)
+    return handler

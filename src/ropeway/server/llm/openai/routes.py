@@ -1,0 +1,69 @@
+"""The routes of OpenAI's API, and vLLM's for tokens."""
+
+import asyncio
+from typing import TYPE_CHECKING, Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from ropeway.server.access import caller_of
+from ropeway.server.errors import refusal
+from ropeway.server.http.json_io import json_response
+from ropeway.server.llm.dialect import Dialect, import_handler
+from ropeway.server.llm.openai.errors import error_body
+
+if TYPE_CHECKING:
+    from ropeway.serving.registry import ModelRegistry
+    from ropeway.serving.served_model import ServedModel
+
+
+def _other_routes(registry: "ModelRegistry") -> list[Route]:
+    def stored_response(request: Request) -> Response:
+        if request.query_params.get("stream", "false") != "false":
+            raise refusal("stream", "is not supported for a stored response")
+        action = "delete" if request.method == "DELETE" else "retrieve"
+        handle = import_handler(f"openai.stored_responses:{action}")
+        return json_response(handle(registry, request.path_params["id"], caller_of(request.scope)))
+
+    async def stored_response_in_thread(request: Request) -> Response:
+        return await asyncio.to_thread(stored_response, request)
+
+    async def list_models(request: Request) -> Response:
+        return json_response({"object": "list", "data": list(map(_describe, registry))})
+
+    async def retrieve_model(request: Request) -> Response:
+        return json_response(_describe(registry.find(request.path_params["name"])))
+
+    return [
+        Route("/v1/responses/{id}", stored_response_in_thread, methods=["GET", "DELETE"]),
+        Route("/v1/models", list_models),
+        Route("/v1/models/{name:path}", retrieve_model),
+    ]
+
+
+def _describe(model: "ServedModel") -> dict[str, Any]:
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": model.created_s,
+        "owned_by": "ropeway",
+        "max_model_len": model.max_model_len,
+    }
+
+
+OPENAI = Dialect(
+    recognizes=lambda scope: True,
+    error_body=error_body,
+    generating={
+        "/v1/chat/completions": "openai.chat:prepare",
+        "/v1/completions": "openai.completions:prepare",
+        "/v1/responses": "openai.responses:prepare",
+    },
+    reading={
+        "/v1/responses/input_tokens": "openai.responses:count_tokens",
+        "/tokenize": "openai.tokens:tokenize",
+        "/detokenize": "openai.tokens:detokenize",
+    },
+    other_routes=_other_routes,
+)

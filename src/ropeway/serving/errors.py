@@ -1,0 +1,7 @@
+"""Errors of the registry, apart from it so that a server without one need not import it."""
+
+from ropeway.core.errors import InvalidRequestError
+
+
+class ModelNotFoundError(InvalidRequestError):
+    """The request names a model that this server does not serve."""

@@ -1,0 +1,52 @@
+"""One entry of the registry: all that a dialect knows of a language model."""
+
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ropeway.chat.conversation import Conversation
+from ropeway.core.request import GenerationRequest, PreparedRequest
+from ropeway.engine.backend import Backend
+from ropeway.engine.pipeline import RequestPipeline
+from ropeway.engine.sequence import SequenceContext
+from ropeway.serving.response_store import ResponseStore
+from ropeway.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, slots=True)
+class ServedModel:
+    """A model under one name: the pipeline that prepares requests, and the backend that runs them.
+
+    The methods that take a prompt are slow for a long one, so keep that off the event loop.
+    """
+
+    name: str
+    pipeline: RequestPipeline
+    backend: Backend
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    responses: ResponseStore | None = None
+    """None where nothing is stored, as in a batch."""
+    created_s: int = field(default_factory=lambda: int(time.time()))
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.pipeline.model.tokenizer
+
+    @property
+    def max_model_len(self) -> int:
+        return self.pipeline.model.max_model_len
+
+    def prepare_chat(self, chat: Conversation, sampling: GenerationRequest) -> PreparedRequest:
+        self.backend.require_room(sampling)
+        return self.pipeline.prepare(sampling, self._with_defaults(chat))
+
+    def encode_chat(self, chat: Conversation) -> list[int]:
+        """The prompt's ids, even if they are too many for the context."""
+        return self.pipeline.chat.encode(self._with_defaults(chat))[0]
+
+    def open_sequence(self, token_ids: Iterable[int]) -> SequenceContext:
+        return SequenceContext(self.pipeline, self.backend, token_ids)
+
+    def _with_defaults(self, chat: Conversation) -> Conversation:
+        return replace(chat, default_arguments=self.template_arguments)
