@@ -31,7 +31,7 @@ class RequestHandle(Generic[ChunkT, ResultT]):
 
     @property
     def future(self) -> Future[ResultT]:
-        """Settles with the result or a `RopewayError`. Cancelling it aborts the request."""
+        """A future of the result or a `RopewayError`. Cancelling it aborts the request."""
         self._fork_guard.check()
         return self._channel.future
 
@@ -121,7 +121,7 @@ class _AsyncChunks(AsyncIterator[ChunkT]):
         return handle._read(StopAsyncIteration)
 
     def __del__(self) -> None:
-        """Being dropped is all that an iterator sees of a cancellation in the loop's body."""
+        """Abort on a cancellation in the loop's body, which an iterator sees only as a drop."""
         if self._task and self._task.cancelling() > self._earlier_cancel_count:
             # Not here and now: the collector may be running inside the scheduler.
             with suppress(RuntimeError):  # The loop has closed.
