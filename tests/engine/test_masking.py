@@ -1,6 +1,7 @@
 """A grammar's work is done beside the tick, which goes on without those whose masks are late."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -8,7 +9,7 @@ from ropeway import Constraint, ExecutionError
 from ropeway.engine.scheduling.masking import Masker
 from ropeway.text.grammar import matcher as grammar
 from tests.support.fake_executor import FakeExecutor
-from tests.support.scheduler_rig import Rig, prompt
+from tests.support.scheduler_rig import Rig, SameThread, prompt
 
 FORM = {"constraint": Constraint(regex="[0-9]{2}-FORCED-[A-F]{1,6}"), "ignore_eos": False}
 
@@ -22,18 +23,18 @@ def answer_alone(**settings):
 
 @pytest.mark.parametrize("held_after_ticks", [0, 1])
 def test_streams_go_on_while_a_grammar_is_busy(monkeypatch, held_after_ticks):
-    expected, rig = answer_alone(), Rig(speculate=True)
+    go, ready, threads = threading.Event(), threading.Event(), ThreadPoolExecutor(1)
+    pool = SameThread()
+    expected, rig = answer_alone(), Rig(speculate=True, masker=Masker(ready.set, pool, pool))
     form = rig.submit("form", prompt(20), 30, **FORM)
     plain = rig.submit("plain", prompt(20, tag=1), 12, speculative=False)
     for _ in range(held_after_ticks):
         rig.tick()
-    go, ready = threading.Event(), threading.Event()
     advance = grammar.GrammarCursor.advance
     monkeypatch.setattr(
         grammar.GrammarCursor, "advance", lambda *arguments: go.wait(20) and advance(*arguments)
     )
-    rig.runner.masker = masker = Masker()
-    masker.on_ready = ready.set
+    pool.submit = threads.submit
 
     ticks = rig.run()
     assert len(plain.result(0).token_ids) == 12
@@ -46,7 +47,7 @@ def test_streams_go_on_while_a_grammar_is_busy(monkeypatch, held_after_ticks):
         assert ready.wait(20)
         ready.clear()
         rig.run()
-    masker.close()
+    threads.shutdown()
     assert form.result().token_ids == expected
     rig.audit_pages()
 

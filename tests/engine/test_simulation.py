@@ -5,6 +5,7 @@ It also chooses the kind of model, and whether there is a disk, which is slow an
 
 import random
 from collections import Counter
+from functools import cache
 
 import pytest
 
@@ -262,27 +263,32 @@ def check_equal_to_running_alone(handle, prompt, fields):
         assert [entry.logprob for entry in result.prompt_logprobs[1:]] == scores[1 : len(prompt)]
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_every_request_ends_once_as_it_would_alone(seed):
+@cache
+def simulate(seed):
+    """Runs and checks one seed, and counts what it reached."""
     simulation = Simulation(seed)
     simulation.run()
     simulation.check_outcomes()
+    stats, pool = simulation.rig.scheduler.stats, simulation.rig.scheduler.cache.stats()
+    return stats.requests_by_outcome | {
+        "accepted": stats.accepted_tokens,
+        "missed": stats.drafted_tokens - stats.accepted_tokens,
+        "read": pool.disk_hit_tokens,
+        "retained": pool.retained_pages,
+        "aborted in a batch": simulation.aborted_in_a_batch,
+        "continued": simulation.executor.continued_count,
+        "resumed": pool.prefix_hit_tokens if pool.snapshots else 0,
+        "preempted": stats.preemptions,
+        "hit": pool.prefix_hit_tokens,
+        "evicted": pool.evicted_pages,
+    }
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_request_ends_once_as_it_would_alone(seed):
+    simulate(seed)
 
 
 def test_the_simulation_reaches_every_outcome():
-    seen = Counter()
-    for seed in range(18):
-        simulation = Simulation(seed)
-        simulation.run()
-        stats, pool = simulation.rig.scheduler.stats, simulation.rig.scheduler.cache.stats()
-        seen.update(stats.requests_by_outcome)
-        missed = stats.drafted_tokens - stats.accepted_tokens
-        seen.update(accepted=stats.accepted_tokens, missed=missed)
-        seen.update(read=pool.disk_hit_tokens, retained=pool.retained_pages)
-        seen.update(aborted_in_a_batch=simulation.aborted_in_a_batch)
-        seen.update(continued=simulation.executor.continued_count)
-        seen.update(resumed=pool.prefix_hit_tokens if pool.snapshots else 0)
-        seen.update(
-            preempted=stats.preemptions, hit=pool.prefix_hit_tokens, evicted=pool.evicted_pages
-        )
-    assert [name for name, count in seen.items() if not count] == ["closed"]
+    reached = [simulate(seed) for seed in range(18)]
+    assert [name for name in reached[0] if not any(each[name] for each in reached)] == ["closed"]

@@ -70,6 +70,7 @@ class Rig:
         draft=None,
         draft_step_s=lambda batch: 0.002,
         blobs=None,
+        masker=None,
         **settings,
     ):
         self.executor = executor = executor or FakeExecutor()
@@ -77,7 +78,9 @@ class Rig:
         self.reader, self.writer = threads = HeldThread(), HeldThread()
         disk = None
         if blobs is not None:
-            disk = DiskTier(blobs, executor.model.fingerprint(), executor, iter(threads).__next__)
+            disk = DiskTier(
+                blobs, executor.model.fingerprint(), executor, lambda: None, iter(threads).__next__
+            )
         self.scheduler = StepScheduler(
             settings,
             KVCache(executor, reuse_prefixes=settings.prefix_cache, is_on_disk=disk and disk.has),
@@ -85,9 +88,9 @@ class Rig:
             speculates=speculate or draft is not None,
         )
         timed_draft = draft and TimedExecutor(draft, self, draft_step_s)
-        masker = Masker(SameThread(), SameThread())
+        masker = masker or Masker(lambda: None, SameThread(), SameThread())
         self.runner = TickRunner(
-            TimedExecutor(executor, self, step_s), timed_draft, disk, lambda: self.now, masker
+            TimedExecutor(executor, self, step_s), masker, timed_draft, disk, lambda: self.now
         )
         self.now = 1000.0
         self.planned = None

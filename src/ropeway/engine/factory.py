@@ -14,6 +14,7 @@ from ropeway.core.worker import Worker
 from ropeway.engine.cache.disk_tier import DiskTier
 from ropeway.engine.cache.kv_cache import KVCache
 from ropeway.engine.runner import TickRunner
+from ropeway.engine.scheduling.masking import Masker
 from ropeway.engine.scheduling.scheduler import StepScheduler
 from ropeway.engine.scheduling.serial import SerialRunner, SerialScheduler
 from ropeway.engine.scheduling.tick import Tick, TickOutcome
@@ -97,19 +98,24 @@ def _start_batching(
     draft = speculate if isinstance(speculate, StepExecutor) else None
     if executor.state_slot_count and speculate != "off":
         logger.log(logging.WARNING if draft else logging.INFO, _NO_SPECULATION)
+
+    def wake() -> None:  # only work that the worker has started calls this
+        machinery.worker.wake()
+
     with ExitStack() as opened:
         disk = None
         if settings.state_dir is not None and settings.prefix_cache:
             if executor.model.fingerprint is None:
                 raise ValueError("state_dir needs a model that has a fingerprint.")
             directory = opened.enter_context(_open_state_directory(settings))
-            disk = DiskTier(directory.pages, executor.model.fingerprint(), executor)
+            disk = DiskTier(directory.pages, executor.model.fingerprint(), executor, wake)
             opened.callback(disk.close)
         cache = KVCache(
             executor, reuse_prefixes=settings.prefix_cache, is_on_disk=disk.has if disk else None
         )
-        runner = TickRunner(executor, draft, disk)
-        opened.callback(runner.masker.close)
+        masker = Masker(wake)
+        opened.callback(masker.close)
+        runner = TickRunner(executor, masker, draft, disk)
         if disk:
             opened.callback(lambda: runner.transfer(cache.transfers))
         scheduler = StepScheduler(settings, cache, executor, speculates=speculate != "off")
@@ -119,9 +125,6 @@ def _start_batching(
                 return runner.run(tick)
 
         machinery = _start_worker(scheduler, run_in_turn, opened.pop_all().close, settings)
-    runner.masker.on_ready = machinery.worker.wake
-    if disk:
-        disk.on_loaded = machinery.worker.wake
     return machinery
 
 

@@ -26,12 +26,12 @@ class TickRunner:
     def __init__(
         self,
         executor: StepExecutor[Any],
+        masker: Masker,
         draft_executor: StepExecutor[Any] | None = None,
         disk: DiskTier | None = None,
         clock: Callable[[], float] = time.perf_counter,
-        masker: Masker | None = None,
     ) -> None:
-        self.masker = masker or Masker()
+        self._masker = masker
         self._executor = executor
         self._disk = disk
         self._clock = clock
@@ -81,7 +81,7 @@ class TickRunner:
         constrained = {
             i: (reqs[i], draft.room) for i, draft in drafts.items() if reqs[i].work.grammar
         }
-        masks = self.masker.next_masks(constrained)
+        masks = self._masker.next_masks(constrained)
         late = constrained.keys() - masks.keys()
         openings = {}
         for index, draft in drafts.items():
@@ -94,7 +94,7 @@ class TickRunner:
             forced_count = sum([len(found.token_ids) for found in masks.values()])
             self._speculator.fill(list(openings.values()), count, count + forced_count)
             guessed = [index for index in openings if index in masks and drafts[index].token_ids]
-            masks |= self.masker.masks_along({i: (reqs[i], drafts[i].token_ids) for i in guessed})
+            masks |= self._masker.masks_along({i: (reqs[i], drafts[i].token_ids) for i in guessed})
         for index, draft in drafts.items():
             if index in masks:
                 draft.token_ids = masks[index].token_ids

@@ -54,9 +54,9 @@ def request_log(activity: "Activity", model_name: str) -> Iterator[None]:
 
     writer = Thread(target=write_lines, name="ropeway-log", daemon=True)
     writer.start()
-    activity.on_end = enqueue
     try:
-        yield
+        with activity.subscribed(enqueue):
+            yield
     finally:
         unwritten.put(None)
         is_closing.set()

@@ -34,10 +34,10 @@ class DiskTier:
         blobs: "OwnedBlobs",
         fingerprint: bytes,
         executor: StepExecutor[Any],
+        on_loaded: Callable[[], None],
         start_thread: Callable[[], Executor] = lambda: ThreadPoolExecutor(1, "ropeway-disk"),
     ) -> None:
-        self.on_loaded: Callable[[], None] = lambda: None
-        """Called in the reading thread after each load."""
+        self._on_loaded = on_loaded
         self._blobs = blobs
         self._fingerprint = fingerprint
         self._executor = executor
@@ -81,7 +81,7 @@ class DiskTier:
                 loaded_count += 1
         finally:
             load.loaded_count = loaded_count
-            self.on_loaded()
+            self._on_loaded()
 
     def _copy(self, key: bytes, row: int) -> NDArray[np.uint8]:
         if key[HASH_BYTES:] != SNAPSHOT_TAG:

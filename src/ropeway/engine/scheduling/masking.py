@@ -21,16 +21,21 @@ _SLOW_NICENESS = 10
 
 
 class Masker:
-    """Timing decides in which tick a request runs, and how many guesses it gets: never its tokens.
+    """Two pools of threads that make masks. Timing decides when a request runs, never its tokens.
 
-    A request whose last mask was slow is not waited for, and its next is made on `slow`.
+    A request whose last mask was slow is not waited for, and its next is made on `slow`. `on_ready`
+    is called, on any thread, when a request that was left out can run again.
     """
 
-    def __init__(self, quick: Executor | None = None, slow: Executor | None = None) -> None:
+    def __init__(
+        self,
+        on_ready: Callable[[], None],
+        quick: Executor | None = None,
+        slow: Executor | None = None,
+    ) -> None:
+        self._on_ready = on_ready
         self._quick = quick or ThreadPoolExecutor(_QUICK_THREADS, "ropeway-masks")
         self._slow = slow or ThreadPoolExecutor(1, "ropeway-slow-masks", _yield_to_the_model)
-        self.on_ready: Callable[[], None] = lambda: None
-        """Called, on any thread, when a request that was left out can run again."""
 
     def next_masks(self, reqs: Mapping[int, tuple[RequestState, int]]) -> dict[int, "Masks"]:
         """For each request, with its room for forced tokens, if they are ready in time."""
@@ -47,7 +52,7 @@ class Masker:
             if req.masks.done():
                 ready[index], req.masks = req.masks.result().cut(room), None
             else:
-                req.masks.add_done_callback(lambda _: self.on_ready())
+                req.masks.add_done_callback(lambda _: self._on_ready())
         return ready
 
     def masks_along(

@@ -8,7 +8,8 @@ see one request a token ahead of another. Nothing here refers to a request's tex
 """
 
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -95,20 +96,30 @@ class Trace:
 
 
 class Activity:
+    """The traces of open and recent requests, and the histograms of their latencies."""
+
     def __init__(self, max_in_flight: int = 1) -> None:
         self.open_traces: dict[Hashable, Trace] = {}
         """By channel, in order of arrival."""
         self.ended_traces = deque[Trace](maxlen=ENDED_TRACES_KEPT)
-        self.on_end: Callable[[Trace], object] = lambda trace: None
-        """Runs under the scheduler's lock, so it must not block."""
         self.queued_by_priority = dict.fromkeys(Priority, 0)
         self.queue_wait = {priority: Histogram() for priority in Priority}
         self.first_token = {priority: Histogram() for priority in Priority}
         self.token_gap = Histogram()
+        self._subscribers: list[Callable[[Trace], object]] = []
         self._arrival_count = self._end_count = 0
         self._phase_counts = dict.fromkeys(Phase, 0)
         self._free_places = max_in_flight
         self._load = _Load()
+
+    @contextmanager
+    def subscribed(self, on_end: Callable[[Trace], object]) -> Iterator[None]:
+        """Have each trace that ends passed to `on_end`, which runs locked and must not block."""
+        self._subscribers = [*self._subscribers, on_end]  # replaced, as a writer may be reading it
+        try:
+            yield
+        finally:
+            self._subscribers = [each for each in self._subscribers if each is not on_end]
 
     def so_far(self, trace: Trace, now: float) -> Trace:
         """For a reader: a copy whose totals include the phase that is under way."""
@@ -127,7 +138,6 @@ class Activity:
         """By a full queue, before its prompt was tokenized."""
         trace = self._new_trace(request_id, request, 0, now)
         self._keep_ended(trace, "rejected", now)
-        self.on_end(trace)
 
     def admitted(self, entry: PriorityRequest[Any], now: float) -> None:
         trace = self.open_traces[entry.channel]
@@ -174,7 +184,6 @@ class Activity:
         trace.last_token_s.clear()
         self._keep_ended(trace, outcome, now)  # first, so that a reader finds it in one or in both
         del self.open_traces[entry.channel]
-        self.on_end(trace)
 
     def _new_trace(
         self, request_id: str, request: GenerationRequest, prompt_tokens: int, now: float
@@ -196,6 +205,8 @@ class Activity:
         self._end_count += 1
         trace.outcome, trace.ended_s, trace.end_number = outcome, now, self._end_count
         self.ended_traces.append(trace)
+        for on_end in self._subscribers:
+            on_end(trace)
 
     def _change(self, trace: Trace, phase: Phase, now: float) -> None:
         self._close_phase(trace, now)
