@@ -172,6 +172,11 @@ CASES = {
         ['{"\x7f🦩": [1, 2]}'],
         ['{"\x7f🦩": 1}'],
     ),
+    "times": (
+        object_of(t=STRING | {"format": "date-time"}, d=STRING | {"format": "duration"}),
+        ['{"t": "2020-01-01T00:00:00.123456789+01:00", "d": "P1DT12H"}'],
+        ['{"t": "2020-01-01T00:00:00.' + "0" * 40 + 'Z"}', '{"d": "P' + "1" * 50 + 'D"}'],
+    ),
     "mixed classes": (
         object_of(s=STRING | {"pattern": r"^[^\s\d][\w\s]$"}),
         ['{"s": "٣\xa0"}', '{"s": "a_"}'],

@@ -25,6 +25,8 @@ JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separat
 _MAX_STEPS = 200_000  # combinators multiply, so a short schema can take any number
 _MAX_RULE_CHARACTERS = 4_000_000
 _MAX_REPEATS = 2**31 - 1  # that Lark can count, and more than any answer holds
+_TIMES = {"date-time", "time", "duration"}  # formats whose digits could run on
+_MAX_TIME_LENGTH = 48
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _RANGE = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _STRING = ("minLength", "maxLength", "pattern", "format")
@@ -182,6 +184,8 @@ class _Writer:
             return None
         patterns = [pattern_terminal(pattern) for pattern in _all(nodes, "pattern")]
         parts = [*_scalar_parts(nodes), {"type": "string"}]
+        if most is None and least < _MAX_TIME_LENGTH and _TIMES & {*_all(nodes, "format")}:
+            parts.append({"maxLength": _MAX_TIME_LENGTH})
         if _all(nodes, "format") or None in patterns:
             if patterns or self._knows_formats(nodes):
                 return self._delegated(parts)
