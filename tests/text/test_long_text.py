@@ -1,12 +1,15 @@
-"""A text that is tokenized in windows gets the ids that it gets whole."""
+"""A long text gets the ids that it gets whole, and holds up no other thread."""
 
 import random
+import sys
+import threading
 from pathlib import Path
 
 import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from ropeway.text import long_text
+from tests.support.tokenizers import byte_level_tokenizer
 
 PROSE = (Path(__file__).parents[1] / "data/prose.txt").read_text("utf-8")[:20_000]
 RUNS = ["a", "ab", " ", "\n", "7", "123", "é", "語", "😀", " a", "<s>", "=", "e\u0301"]
@@ -51,3 +54,16 @@ def test_the_ids_are_those_of_the_whole_text_and_no_call_is_long(kind, monkeypat
         ids = long_text.encode_ids(watched, text, add_special_tokens=special)
         assert ids == tokenizer.encode(text, add_special_tokens=special).ids, text[:9]
         assert watched.longest <= 4800, text[:9]
+
+
+def test_other_threads_run_while_ids_are_decoded():
+    tokenizer, interval_s = byte_level_tokenizer(), sys.getswitchinterval()
+    token_ids, may_end = tokenizer.encode(PROSE), threading.Event()
+    other = threading.Thread(target=may_end.wait)
+    sys.setswitchinterval(600)  # Now only a call that releases the GIL lets it run.
+    try:
+        other.start()
+        may_end.set()
+        assert any(tokenizer.decode(token_ids) and not other.is_alive() for _ in range(2000))
+    finally:
+        sys.setswitchinterval(interval_s)

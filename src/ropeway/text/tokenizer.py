@@ -101,8 +101,9 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """The text of a whole sequence, special tokens included."""
-        text: str = self.backend.decode(token_ids, skip_special_tokens=False)
-        return text
+        # Unlike `decode`, the batch call releases the GIL, which millions of ids hold for seconds.
+        texts: list[str] = self.backend.decode_batch([token_ids], skip_special_tokens=False)
+        return texts[0]
 
     def token_bytes(self, token_id: int) -> bytes:
         """A token's UTF-8, which may be part of a character. Empty past the vocabulary's end."""
