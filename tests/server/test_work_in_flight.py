@@ -101,3 +101,6 @@ def test_a_worker_process_that_dies_fails_one_call():
     with pytest.raises(ExecutionError, match="status 3"):
         worker.call(os._exit, (3,))
     assert worker.call(os.getppid, ()) == os.getpid()
+    with pytest.raises(ExecutionError):  # This one fails in our process, when it is half sent.
+        worker.call(len, ([bytes(1 << 17), threading.Lock()],))
+    assert worker.call(len, ("next",)) == 4

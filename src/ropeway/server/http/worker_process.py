@@ -42,7 +42,7 @@ class WorkerProcess:
             pickle.dump((function, arguments), child.stdin, pickle.HIGHEST_PROTOCOL)
             child.stdin.flush()
             result, error = pickle.load(child.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError):
+        except Exception:  # Whatever it was, the next call must not read the rest of this one.
             _stop(child)
             raise ExecutionError(
                 f"The process that converts large JSON ended with status {child.returncode}. "
