@@ -12,7 +12,7 @@ import pytest
 
 from ropeway import Constraint, InvalidRequestError
 from ropeway.chat.reply_grammar import reply_constraint
-from ropeway.core.reply_format import CallFormat, ReplyFormat, Thinking
+from ropeway.core.reply_format import ReplyFormat, Thinking
 from ropeway.text.grammar.matcher import compile_constraint
 from tests.support.tokenizers import byte_level_tokenizer
 
@@ -36,15 +36,17 @@ def as_answer(schema):
 
 
 def after_a_thought(schema):
-    reply, answer = ReplyFormat(Thinking.BEGUN, None), Constraint(json_schema=schema)
-    fits = grammar(reply_constraint(reply, {}, [], must_call=False, answer=answer))
+    reply, answer = (
+        ReplyFormat(Thinking("<think>", "</think>", True)),
+        Constraint(json_schema=schema),
+    )
+    fits = grammar(reply_constraint(reply, {}, must_call=False, answer=answer))
     return lambda text: fits(f"so</think>{text}")
 
 
 def as_arguments(schema):
-    reply = ReplyFormat(Thinking.NO, CallFormat.LLAMA3, frozenset("f"))
-    functions = [{"name": "f", "parameters": schema}]
-    fits = grammar(reply_constraint(reply, {}, functions, must_call=True, answer=None))
+    reply = ReplyFormat(None, "llama3", {"f": {"name": "f", "parameters": schema}})
+    fits = grammar(reply_constraint(reply, {}, must_call=True, answer=None))
     return lambda text: fits(f'{{"name": "f", "parameters": {text}}}')
 
 
