@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 
 from ropeway.core.errors import InvalidRequestError
+from ropeway.text import long_text
 from ropeway.text.tokenizer import Tokenizer
 from tests.support.tokenizers import (
     CHATML_TEMPLATE,
@@ -172,3 +173,15 @@ def test_text_gets_the_ids_it_would_if_the_token_did_not_exist(scheme, flags):
         assert encode_chat(tokenizer, [say("user", content) for content in contents]) == expected
 
     check()
+
+
+def test_a_long_chat_whose_tokens_are_missed_is_read_in_windows(monkeypatch):
+    monkeypatch.setattr(long_text, "WINDOW_CHARACTERS", 500)
+    monkeypatch.setattr(long_text, "_OVERLAP_CHARACTERS", 160)
+    backend = byte_level_backend()
+    backend.add_tokens([AddedToken("[T]", single_word=True, lstrip=True, normalized=False)])
+    tokenizer = Tokenizer(backend, {}, "{% for m in messages %}{{ m.content }}[T]{% endfor %}")
+    contents = [" red" * (1 + n % 7) + " " * (n % 3) for n in range(400)]
+    expected = backend.encode("[T]".join([*contents, ""]), add_special_tokens=False).ids
+    assert 0 < expected.count(backend.token_to_id("[T]")) < len(contents)
+    assert encode_chat(tokenizer, [say("user", content) for content in contents]) == expected

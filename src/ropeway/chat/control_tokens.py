@@ -13,6 +13,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from ropeway.chat.formats import FORMATS, THOUGHT_MARKERS
 from ropeway.chat.stamp import STAMP
+from ropeway.text.long_text import token_starts
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _THOUGHT_MARKERS = {marker for pair in THOUGHT_MARKERS for marker in pair}
@@ -160,11 +161,5 @@ def _stamped(token: AddedToken) -> AddedToken:
 
 def _without_missed_stamps(twin: Tokenizer, text: str, stamped_ids: Collection[int]) -> str:
     """Where the tokenizer takes the template's token for text, it must not spell out the stamp."""
-    [encoding] = twin.encode_batch([text])
-    pieces: list[str] = []
-    done = 0
-    for id_, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-        if id_ in stamped_ids:
-            pieces += unstamped(text[done:start]), text[max(done, start) : end]
-            done = end
-    return "".join(pieces) + unstamped(text[done:])
+    found = {text.find(STAMP, start) for start in token_starts(twin, text, stamped_ids)}
+    return re.sub(STAMP, lambda stamp: stamp[0] if stamp.start() in found else "", text)

@@ -5,7 +5,7 @@ windows that overlap. Only the tokens near a window's edge can differ from those
 and two windows are joined where they agree on a long run of tokens, away from both edges.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 
 from tokenizers import Tokenizer
@@ -27,6 +27,19 @@ def encode_ids(backend: Tokenizer, text: str, *, add_special_tokens: bool) -> li
         token_ids += map(shared.setdefault, ids, ids)
     token_ids += sample.ids[of_text[-1] + 1 :]
     return token_ids
+
+
+def token_starts(backend: Tokenizer, text: str, added_ids: Collection[int]) -> Iterator[int]:
+    """Where these added tokens are found in a text of any length, past any space they strip."""
+    for start in range(0, len(text), WINDOW_CHARACTERS):
+        end, first = start + WINDOW_CHARACTERS, max(0, start - _OVERLAP_CHARACTERS)
+        window = text[first : end + _OVERLAP_CHARACTERS]
+        [encoding] = backend.encode_batch([window], add_special_tokens=False)
+        for id_, (left, right) in zip(encoding.ids, encoding.offsets, strict=True):
+            if id_ in added_ids:
+                position = first + right - len(window[left:right].lstrip())
+                if start <= position < end:
+                    yield position
 
 
 def _encode(backend: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
