@@ -18,8 +18,8 @@ from ropeway import RopewayError
 from ropeway.cli import access
 from ropeway.cli.main import app
 from ropeway.server import startup
+from ropeway.server.asgi.http_server import HttpServer
 from ropeway.server.http.listener import listen
-from ropeway.server.http_server import HttpServer
 from ropeway.storage.directory import StateDirectory
 from tests.support.fake_command import HELD
 from tests.support.http_server import wait_until

@@ -12,8 +12,9 @@ from starlette.routing import Route
 
 from ropeway import Priority, RopewayError
 from ropeway.server.access import ApiKeys
-from ropeway.server.app import Service, create_app
+from ropeway.server.asgi.app import create_app
 from ropeway.server.http.tls import Tls
+from ropeway.server.service import Service
 from tests.support.http_server import serving
 from tests.support.services import service_of
 

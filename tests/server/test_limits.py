@@ -6,7 +6,7 @@ import zlib
 import orjson
 import pytest
 
-from ropeway.server import http_server
+from ropeway.server.asgi import http_server
 from ropeway.server.http import connection
 from ropeway.server.http.connection import MAX_HEAD_BYTES
 from ropeway.server.http.json_io import MAX_BODY_BYTES, MAX_JSON_CONTAINERS, MAX_JSON_DEPTH

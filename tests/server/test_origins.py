@@ -4,7 +4,8 @@ import httpx
 import pytest
 
 from ropeway.server.access import ApiKeys
-from ropeway.server.app import Service, create_app
+from ropeway.server.asgi.app import create_app
+from ropeway.server.service import Service
 from tests.support.http_server import serving
 from tests.support.services import service_of
 
@@ -54,7 +55,7 @@ def test_a_server_with_keys_takes_any_name_and_origin():
 
 
 def test_the_flags_allow_what_they_name():
-    from ropeway.server.origins import AllowedHosts
+    from ropeway.server.asgi.origins import AllowedHosts
     from ropeway.server.settings import ServerSettings
 
     hosts = AllowedHosts.of(ServerSettings(allowed_hosts=["*.Ours.example"]))

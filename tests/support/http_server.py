@@ -8,8 +8,8 @@ import threading
 import time
 from contextlib import contextmanager
 
+from ropeway.server.asgi.http_server import HttpServer
 from ropeway.server.http.listener import listen
-from ropeway.server.http_server import HttpServer
 
 ROPEWAY = [sys.executable, "-c", "from ropeway.cli.main import main; main()"]
 

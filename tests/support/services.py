@@ -1,8 +1,8 @@
 """The server's own composition, around an engine that a test has made."""
 
-from ropeway.server.app import Service
 from ropeway.server.composition import compose
-from ropeway.server.llm.service import engine_monitor
+from ropeway.server.monitoring.service import engine_monitor
+from ropeway.server.service import Service
 from ropeway.server.settings import ServerSettings
 from ropeway.serving.registry import ModelRegistry
 from ropeway.serving.response_store import ResponseStore

@@ -20,10 +20,10 @@ from ropeway.cluster.replica import Replica, log_to_stderr
 from ropeway.cluster.request_router import AddressedRouter
 from ropeway.cluster.router import limits_of, open_state_directory, router_service
 from ropeway.cluster.scale import Scale
-from ropeway.server.app import create_app
-from ropeway.server.gate import Gate
+from ropeway.server.asgi.app import create_app
+from ropeway.server.asgi.gate import Gate
+from ropeway.server.asgi.origins import AllowedHosts, guard_origins
 from ropeway.server.http.listener import is_loopback_host
-from ropeway.server.origins import AllowedHosts, guard_origins
 from ropeway.server.settings import ServerSettings
 from ropeway.server.startup import claim, require_guard
 

@@ -16,10 +16,10 @@ from ropeway.cluster.scale import Scale
 from ropeway.compute.cpu.machine import default_thread_count
 from ropeway.core.errors import ModelLoadError, RopewayError
 from ropeway.models.loading.opening import open_checkpoint
-from ropeway.server.app import Service
+from ropeway.server.asgi.http_server import HttpServer, interrupt_on_stop_signals
+from ropeway.server.asgi.origins import AllowedHosts
 from ropeway.server.http.listener import allow_many_connections
-from ropeway.server.http_server import HttpServer, interrupt_on_stop_signals
-from ropeway.server.origins import AllowedHosts
+from ropeway.server.service import Service
 from ropeway.server.settings import ServerSettings
 from ropeway.server.startup import claim
 

@@ -22,9 +22,9 @@ from ropeway.engine.engine import InferenceEngine
 from ropeway.engine.settings import ModelSettings
 from ropeway.models.language_model import LanguageModel
 from ropeway.server.dashboard.routes import dashboard_state
-from ropeway.server.dashboard.timeline import timeline
-from ropeway.server.llm.metrics import EngineCollector
-from ropeway.server.request_log import request_log
+from ropeway.server.monitoring.metrics import EngineCollector
+from ropeway.server.monitoring.request_log import request_log
+from ropeway.server.monitoring.timeline import timeline
 from ropeway.server.settings import ServerSettings
 from ropeway.server.triton.metrics import RepositoryCollector
 from ropeway.storage.directory import StateDirectory

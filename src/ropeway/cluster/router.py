@@ -18,9 +18,9 @@ from ropeway.cluster.remote_backend import RemoteBackend
 from ropeway.cluster.remote_repository import RemoteRepository
 from ropeway.engine.pipeline import RequestPipeline
 from ropeway.engine.settings import EngineSettings
-from ropeway.server.app import Service
 from ropeway.server.composition import compose
 from ropeway.server.dashboard.routes import read_poll, state_response
+from ropeway.server.service import Service
 from ropeway.server.settings import ServerSettings
 from ropeway.serving.registry import ModelRegistry
 from ropeway.serving.response_store import ResponseStore

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ropeway.server.app import Service
+from ropeway.server.service import Service
 from ropeway.server.settings import ServerSettings
 from ropeway.server.triton.service import repository_service
 from ropeway.tensor_models.settings import RepositorySettings
@@ -54,6 +54,9 @@ def compose(
             try:
                 await serving.aclose()  # In this task, so that no signal orphans the saving.
                 await draining
+            except Exception:
+                await draining  # A failure to save is no reason to cut generation short.
+                raise
             finally:
                 draining.cancel()
                 await asyncio.wait([draining])

@@ -9,7 +9,7 @@ from ropeway.server.http.listener import address_of, allow_many_connections, is_
 from ropeway.server.settings import Address, ServerSettings
 
 if TYPE_CHECKING:
-    from ropeway.server.app import Service
+    from ropeway.server.service import Service
     from ropeway.storage.directory import StateDirectory
 
 
@@ -22,8 +22,8 @@ def run_server(settings: ServerSettings) -> None:
         metrics = settings.metrics_address and claim(settings.metrics_address, settings, resources)
         _open_state_directory(settings, resources)
 
-        from ropeway.server.http_server import HttpServer
-        from ropeway.server.origins import AllowedHosts
+        from ropeway.server.asgi.http_server import HttpServer
+        from ropeway.server.asgi.origins import AllowedHosts
 
         server = HttpServer(
             keys=settings.keys,
@@ -62,13 +62,13 @@ def load_services(
     metrics_listener: socket.socket | None = None,
 ) -> "list[Service]":
     """Loads the models. Close `resources` once the services' lifespans have ended."""
-    from ropeway.server.app import Service
     from ropeway.server.composition import compose
+    from ropeway.server.service import Service
 
     directory = _open_state_directory(settings, resources)
     registry, monitor = None, Service()
     if model := settings.language_model:
-        from ropeway.server.llm.service import engine_monitor
+        from ropeway.server.monitoring.service import engine_monitor
         from ropeway.serving.registry import ModelRegistry
         from ropeway.serving.response_store import ResponseStore
 

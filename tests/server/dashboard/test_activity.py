@@ -8,7 +8,7 @@ from pytest import approx  # noqa: PT013
 from ropeway import Priority
 from ropeway.engine.telemetry.activity import ENDED_TRACES_KEPT, PHASE_CHANGES_KEPT, Phase
 from ropeway.engine.telemetry.histogram import BOUNDS_S, Histogram
-from ropeway.server.request_log import summary
+from ropeway.server.monitoring.request_log import summary
 from tests.support.fake_executor import FakeExecutor
 from tests.support.scheduler_rig import Rig, prompt
 

@@ -8,8 +8,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from ropeway import GenerationRequest
-from ropeway.server import request_log
-from ropeway.server.dashboard.timeline import WAITING_LANES
+from ropeway.server.monitoring import request_log
+from ropeway.server.monitoring.timeline import WAITING_LANES
 from tests.support.http_server import wait_until
 from tests.support.scheduler_rig import Rig, prompt
 

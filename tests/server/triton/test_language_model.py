@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tritonclient.utils import InferenceServerException
 
 from ropeway import InferenceEngine
-from ropeway.server.app import Service
+from ropeway.server.service import Service
 from ropeway.server.triton import language_model
 from ropeway.storage.directory import StateDirectory
 from tests.support.fake_executor import TOKENIZER, FakeExecutor, run_alone

@@ -117,7 +117,7 @@ def test_a_model_that_fails_to_load_stops_the_start_with_its_cause(tmp_path):
 
 
 def test_serving_a_language_model_imports_nothing_of_this():
-    modules = "ropeway.cli.main, ropeway.server.http_server, ropeway.server.llm.service"
+    modules = "ropeway.cli.main, ropeway.server.asgi.http_server, ropeway.server.llm.service"
     script = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"grpc", "hpack", "google.protobuf", "onnxruntime"} & set(loaded)

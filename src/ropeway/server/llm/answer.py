@@ -13,7 +13,7 @@ from ropeway.core.request import PreparedRequest
 from ropeway.core.results import GenerationResult, TokenChunk
 from ropeway.engine.backend import Backend, GenerationHandle
 from ropeway.server.http.json_io import json_response, large_json_response
-from ropeway.server.request_log import id_headers, note_submitted
+from ropeway.server.monitoring.request_log import id_headers, note_submitted
 
 KEEP_ALIVE_INTERVAL_S = 10.0
 """Also how long a queued stream's headers wait, in the hope of giving a real status."""

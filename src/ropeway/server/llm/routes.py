@@ -25,7 +25,7 @@ from ropeway.server.http.request_budget import Lease, RequestBudget
 from ropeway.server.llm.answer import Answer, Exchange
 from ropeway.server.llm.dialect import import_handler
 from ropeway.server.llm.dialects import DIALECTS
-from ropeway.server.request_log import note_submitted
+from ropeway.server.monitoring.request_log import note_submitted
 from ropeway.serving.registry import ModelRegistry
 from ropeway.serving.served_model import ServedModel
 

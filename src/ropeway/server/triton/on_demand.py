@@ -9,8 +9,8 @@ from prometheus_client.registry import Collector
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
-from ropeway.server.app import Service
 from ropeway.server.http.json_io import json_response
+from ropeway.server.service import Service
 
 
 def on_demand(make_service: Callable[[], Service]) -> Service:

@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ropeway.server.access import ApiKeys
-from ropeway.server.app import Service
 from ropeway.server.http.listener import address_of
 from ropeway.server.http.tls import Tls
+from ropeway.server.service import Service
 from ropeway.server.triton.grpc.service import serve_grpc
 from ropeway.server.triton.http.routes import MetricsPortGuard, routes
 from ropeway.server.triton.metrics import RepositoryCollector

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from ropeway.server.access import ApiKeys
-from ropeway.server.app import Service
 from ropeway.server.http.tls import Tls
+from ropeway.server.service import Service
 from ropeway.server.triton.on_demand import on_demand
 from ropeway.tensor_models.settings import RepositorySettings
 

@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ropeway.core.errors import EngineClosedError
 from ropeway.server.access import ApiKeys, AuthenticationError
-from ropeway.server.app import error_response
+from ropeway.server.asgi.app import error_response
 from ropeway.server.dashboard.page import page_response
 from ropeway.server.http.json_io import json_response
 

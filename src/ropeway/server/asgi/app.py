@@ -1,38 +1,23 @@
 """Joins the services of one process into one ASGI application."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from prometheus_client import CONTENT_TYPE_LATEST, ProcessCollector, generate_latest
-from prometheus_client.registry import Collector, CollectorRegistry
+from prometheus_client.registry import CollectorRegistry
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.routing import BaseRoute, Route
+from starlette.routing import Route
 from starlette.types import Scope
 
 from ropeway.core.errors import RopewayError
-from ropeway.server.dashboard.routes import Timeline, dashboard_routes
+from ropeway.server.dashboard.routes import dashboard_routes
 from ropeway.server.errors import error_headers, public_message, status_and_code
 from ropeway.server.http.json_io import json_response
 from ropeway.server.llm.dialects import DIALECTS
-from ropeway.server.request_log import id_headers, log_refusal
-
-
-@dataclass(frozen=True, slots=True)
-class Service:
-    """What one kind of model adds to the server."""
-
-    routes: Sequence[BaseRoute] = ()
-    collectors: Sequence[Collector] = ()
-    lifespan: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
-    """Entered on the server's loop before the first request is read. Left as soon as shutdown
-    begins, while connections are still open, to stop admitting and let running work end. A second
-    signal cancels that."""
-    is_healthy: Callable[[], bool] = lambda: True
-    timeline: Timeline | None = None
+from ropeway.server.monitoring.request_log import id_headers, log_refusal
+from ropeway.server.service import Service
 
 
 def create_app(services: Sequence[Service]) -> Starlette:

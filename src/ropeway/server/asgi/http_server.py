@@ -12,12 +12,13 @@ from types import FrameType
 import uvicorn
 
 from ropeway.server.access import ApiKeys
-from ropeway.server.app import Service, create_app
-from ropeway.server.gate import Gate
+from ropeway.server.asgi.app import create_app
+from ropeway.server.asgi.gate import Gate
+from ropeway.server.asgi.origins import AllowedHosts, guard_origins
 from ropeway.server.http.connection import MAX_SILENCE_S, LimitedConnection
 from ropeway.server.http.listener import address_of
 from ropeway.server.http.tls import Tls
-from ropeway.server.origins import AllowedHosts, guard_origins
+from ropeway.server.service import Service
 
 logger = logging.getLogger(__name__)
 

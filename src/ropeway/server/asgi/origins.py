@@ -14,7 +14,7 @@ from functools import lru_cache
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ropeway.server.app import error_response
+from ropeway.server.asgi.app import error_response
 from ropeway.server.settings import ServerSettings
 
 # Nobody can register these in the public DNS, nor a name without a dot.

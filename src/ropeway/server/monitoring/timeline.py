@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from ropeway.engine.engine import InferenceEngine
 from ropeway.engine.telemetry.activity import Phase, Trace
-from ropeway.server.request_log import summary
+from ropeway.server.monitoring.request_log import summary
 
 WAITING_LANES = 32  # A full queue has a thousand, all alike, and the gauges count them.
 

@@ -1,0 +1,1 @@
+"""The ASGI application around the services, and the uvicorn server that runs it."""

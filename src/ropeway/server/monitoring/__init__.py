@@ -1,0 +1,1 @@
+"""What the server reports of its requests: the log, metrics and the dashboard's lanes."""
