@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ropeway import GenerationRequest, InferenceEngine, Message, ToolCall
 from ropeway.chat.formats import call_format_of
 from ropeway.chat.reply_grammar import reply_constraint
-from ropeway.chat.reply_parser import ReplyParser
+from ropeway.chat.reply_parser import ReplyParser, hides_markers, parse_message
 from ropeway.core.constraint import Constraint
 from ropeway.core.reply_format import ReplyFormat, Thinking
 from ropeway.text.grammar.matcher import compile_constraint
@@ -165,3 +165,16 @@ def test_reasoning_is_free_before_a_constrained_answer(answer, text):
     assert fits(text)
     assert fits(f"<think>any <thing>\n</think>\n\n{text}")
     assert not fits("<think>red</think>pink")
+
+
+def test_a_thought_may_have_other_markers_and_open_with_several_tokens():
+    tokenizer = chat_tokenizer("hermes", ["<|channel>"])
+    reply = ReplyFormat(Thinking("<|channel>thought", "<channel|>"))
+    answer = Constraint(choice=["blue"])
+    constraint = reply_constraint(reply, tokenizer.added_token_ids, must_call=False, answer=answer)
+    matcher = compile_constraint(constraint, tokenizer, 400, [2]).start.deep_copy()
+    text = "<|channel>thought\nred<channel|>blue"
+    assert matcher.consume_tokens(tokenizer.encode(text))
+    assert matcher.is_accepting()
+    assert hides_markers(reply, tokenizer)
+    assert parse_message(reply, text) == Message("blue", "red")

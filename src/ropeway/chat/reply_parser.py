@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from ropeway.chat.formats import FORMATS
+from ropeway.chat.formats.grammar import marker_parts
 from ropeway.chat.formats.reader import BlockKind, Event, Reader, Reading
 from ropeway.core.reply_format import ReplyFormat
 from ropeway.core.results import FinishReason, Message, ToolCall
@@ -81,4 +82,4 @@ def hides_markers(reply_format: ReplyFormat, tokenizer: Tokenizer) -> bool:
     thinking, name = reply_format.thinking, reply_format.call_format
     markers = FORMATS[name].markers if name else ()
     markers += (thinking.start, thinking.end) if thinking else ()
-    return not tokenizer.special_token_texts.isdisjoint(markers)
+    return any(part in tokenizer.special_token_texts for m in markers for part in marker_parts(m))

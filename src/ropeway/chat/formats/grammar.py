@@ -20,8 +20,8 @@ class Grammar:
         return name
 
     def marker(self, text: str) -> str:
-        token_id = self._added_token_ids.get(text)
-        return literal(text) if token_id is None else f"<[{token_id}]>"
+        ids = self._added_token_ids
+        return " ".join(f"<[{ids[p]}]>" if p in ids else literal(p) for p in marker_parts(text))
 
     def text_through(self, marker: str) -> str:
         if marker in self._added_token_ids:
@@ -46,6 +46,11 @@ class Grammar:
             schema.setdefault("additionalProperties", False)
         # Agents' tools use every keyword there is, and only `strict` promises that all are kept.
         return self.json(schema | {"x-guidance": {"lenient": not function.get("strict")}})
+
+
+def marker_parts(marker: str) -> list[str]:
+    """The pieces that may be tokens. Some markers have several, as `<|channel>thought` does."""
+    return list(filter(None, re.split(r"(<[^<>]+>)", marker)))
 
 
 def literal(value: object) -> str:
