@@ -1,5 +1,7 @@
 """Paged attention and rotary positions, against the slow reference."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -32,6 +34,14 @@ def attention_case(heads, head_count, kv_head_count, rope=False):
     return end_with_probe(program, output), expected
 
 
+@functools.cache
+def long_case(head_count, kv_head_count, head_dim, rope):
+    """The slow reference is worked out once, for every instruction set and format."""
+    random = np.random.default_rng(2)
+    heads = noise(random, 530, head_count + 2 * kv_head_count, head_dim)
+    return *attention_case(heads, head_count, kv_head_count, rope), random.permutation(50).tolist()
+
+
 @pytest.mark.parametrize("kv_format", TOLERANCE)
 @pytest.mark.parametrize(
     ("head_count", "kv_head_count", "head_dim", "rope"),
@@ -48,11 +58,8 @@ def attention_case(heads, head_count, kv_head_count, rope=False):
 def test_attention_over_scattered_pages(
     instruction_set, kv_format, head_count, kv_head_count, head_dim, rope
 ):
-    random = np.random.default_rng(2)
-    heads = noise(random, 530, head_count + 2 * kv_head_count, head_dim)
-    program, expected = attention_case(heads, head_count, kv_head_count, rope)
+    program, expected, pages = long_case(head_count, kv_head_count, head_dim, rope)
     rig = Rig(program, instruction_set, kv_format, threads=2, page_count=50)
-    pages = random.permutation(50).tolist()
     # Chunks end just before, on and just after the ends of pages and of blocks of keys.
     ends = [1, 15, 16, 17, 40, 255, 256, 257, 511, 513, 514, 530]
     chunks = [
