@@ -24,7 +24,7 @@ import transformers
 from benchmarks.random_checkpoint import SHAPES, RandomCheckpoint
 from ropeway import GenerationRequest, InferenceEngine
 from ropeway.compute.batch import SAMPLE, Batch, Sampling, Segment
-from ropeway.compute.cuda.device import Device, is_interpreted, why_unusable
+from ropeway.compute.cuda.device import Gpu, is_interpreted, why_unusable
 from ropeway.compute.cuda.kernels import products
 from ropeway.compute.program import Attention, Linear
 from ropeway.models.families.registry import record_program
@@ -115,7 +115,7 @@ def has_same_bits(engine: InferenceEngine, sizes: Sizes) -> bool:
 
 def print_products(program, sizes: Sizes) -> float:
     """What the fixed order costs against cuBLAS. Returns cuBLAS's best rate, in FLOP/s."""
-    new = partial(torch.randn, device=Device().torch, dtype=getattr(torch, sizes.dtype))
+    new = partial(torch.randn, device=Gpu().torch, dtype=getattr(torch, sizes.dtype))
     matrices = [op.matrix for op in program.ops if isinstance(op, Linear)][:4]
     shapes = [(m.output_width << m.gated, m.input_width) for m in matrices]
     copies = max(1, sizes.probe_bytes // 8 // sum(2 * rows * width for rows, width in shapes))
@@ -140,7 +140,7 @@ def print_products(program, sizes: Sizes) -> float:
 
     for count in (1, sizes.streams, sizes.prefill_tokens):
         our_s, their_s = (
-            seconds(Device().recorded(partial(run, count)), sizes.repeats) for run in (ours, theirs)
+            seconds(Gpu().recorded(partial(run, count)), sizes.repeats) for run in (ours, theirs)
         )
         print(f"  Products of {count} rows: {their_s / our_s:.0%} of cuBLAS's speed")
     return 2 * count * sum(matrix.weights.numel() for matrix, *_ in work) / their_s
@@ -185,7 +185,7 @@ def print_prefill(executor, program, peak: float, sizes: Sizes) -> None:
 
 def transformers_seconds(fields: dict, requests: list[GenerationRequest], sizes: Sizes) -> float:
     config = transformers.AutoConfig.for_model(**fields)
-    with Device().torch:
+    with Gpu().torch:
         model = transformers.AutoModelForCausalLM.from_config(
             config, dtype=getattr(torch, sizes.dtype)
         )
@@ -236,7 +236,7 @@ def main() -> None:
     sizes = REHEARSAL if is_rehearsal else Sizes()
     if reason := why_unusable(sizes.dtype):
         sys.exit(f"Cannot run: {reason}.")
-    device = Device()
+    device = Gpu()
     probe = torch.ones(sizes.probe_bytes // 4, device=device.torch)
     bandwidth = sizes.probe_bytes / seconds(probe.sum, sizes.repeats)
     del probe

@@ -10,9 +10,9 @@ collect_ignore_glob = [] if find_spec("triton") else ["test_[!d]*.py"]
 def on_device():
     import torch
 
-    from ropeway.compute.cuda.device import Device
+    from ropeway.compute.cuda.device import Gpu
 
-    return lambda values, dtype=None: torch.as_tensor(values, dtype=dtype).to(Device().torch)
+    return lambda values, dtype=None: torch.as_tensor(values, dtype=dtype).to(Gpu().torch)
 
 
 @pytest.fixture(autouse=True)

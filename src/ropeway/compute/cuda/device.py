@@ -30,7 +30,7 @@ def why_unusable(dtype: str) -> str | None:
     return None
 
 
-class Device:
+class Gpu:
     """The first visible GPU. All work, from any thread, goes in order on its default stream."""
 
     def __init__(self) -> None:

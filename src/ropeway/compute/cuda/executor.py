@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ropeway.compute.batch import NO_PAGE, SAMPLE, Batch, Segment, StepResult
 from ropeway.compute.cuda import layout
-from ropeway.compute.cuda.device import Device
+from ropeway.compute.cuda.device import Gpu
 from ropeway.compute.cuda.forward import Forward, lay_out_page
 from ropeway.compute.program import Program
 from ropeway.compute.step_executor import StepExecutor
@@ -46,7 +46,7 @@ class CudaExecutor(StepExecutor[ModelT]):
         model: ModelT,
         program: Program,
         forward: Forward,
-        device: Device,
+        device: Gpu,
         dtype: torch.dtype,
         page_count: int,
     ) -> None:

@@ -7,7 +7,7 @@ from math import inf
 import torch
 
 from ropeway.compute.cache_groups import group_caches
-from ropeway.compute.cuda.device import Device
+from ropeway.compute.cuda.device import Gpu
 from ropeway.compute.cuda.executor import CudaExecutor
 from ropeway.compute.cuda.forward import Forward, lay_out_page
 from ropeway.compute.cuda.weights import weight_bytes
@@ -32,7 +32,7 @@ def load_on_gpu(
     max_model_len: int | None,
     pool_share: float,
 ) -> CudaExecutor[LanguageModel]:
-    device, held_as = Device(), getattr(torch, dtype)
+    device, held_as = Gpu(), getattr(torch, dtype)
     footprint = Footprint(
         weight_bytes(program, held_as),
         lay_out_page(program)[1] * held_as.itemsize,
