@@ -9,7 +9,7 @@ from ropeway.core.channel import Channel
 from ropeway.engine.cache.disk_tier import DiskTier
 from ropeway.engine.cache.kv_cache import KVCache
 from ropeway.engine.cache.transfers import Allocation
-from ropeway.engine.output import TokenTranscript
+from ropeway.engine.output import OutputProcessor
 from ropeway.engine.pipeline import RequestPipeline
 from ropeway.engine.runner import TickRunner
 from ropeway.engine.scheduling.masking import Masker
@@ -101,9 +101,9 @@ class Rig:
             prompt_token_ids=prompt_token_ids, max_tokens=max_tokens, **fields
         )
         model = self.executor.model
-        transcript = TokenTranscript(name, RequestPipeline(model).prepare(request), model)
+        output = OutputProcessor(name, RequestPipeline(model).prepare(request), model)
         channel = Channel(self.scheduler.outbox)
-        self.scheduler.add(transcript, channel, self.now, exempt=exempt)
+        self.scheduler.add(output, channel, self.now, exempt=exempt)
         self._deliver()
 
         def abort():

@@ -22,9 +22,9 @@ from ropeway.core.handle import RequestHandle
 from ropeway.core.request import GenerationRequest, PreparedRequest
 from ropeway.core.worker import Worker
 from ropeway.engine.backend import GenerationHandle
-from ropeway.engine.output import TextTranscript, TokenTranscript
+from ropeway.engine.output import OutputProcessor, SerialOutputProcessor
 from ropeway.engine.pipeline import RequestPipeline
-from ropeway.engine.scheduling.base import GenerationChannel, Intake
+from ropeway.engine.scheduling.base import BaseScheduler, GenerationChannel
 from ropeway.engine.scheduling.scheduler import StepScheduler
 from ropeway.models.language_model import LanguageModel
 
@@ -38,7 +38,10 @@ class LocalBackend:
     """
 
     def __init__(
-        self, scheduler: Intake[Any, Any], worker: Worker[Any, Any], model: LanguageModel | None
+        self,
+        scheduler: BaseScheduler[Any, Any],
+        worker: Worker[Any, Any],
+        model: LanguageModel | None,
     ) -> None:
         self._scheduler = scheduler
         self._worker = worker
@@ -83,7 +86,7 @@ class LocalBackend:
         """An `exempt` request escapes the queue's bound and timeout."""
         self.require_open()
         request_id = uuid.uuid4().hex
-        add = partial(self._scheduler.add, self._new_transcript(request_id, request), exempt=exempt)
+        add = partial(self._scheduler.add, self._new_output(request_id, request), exempt=exempt)
         return self._open_handle(request_id, on_created, add)[0]
 
     def adopt(
@@ -100,18 +103,18 @@ class LocalBackend:
         queue's bound and timeout spare it.
         """
         self.require_open()
-        transcript: TokenTranscript | TextTranscript
+        output: OutputProcessor | SerialOutputProcessor
         if choice is None:
-            transcript = self._new_transcript(request_id, request)
+            output = self._new_output(request_id, request)
         else:
             assert self.pipeline
             scores = None if token_ids else request.prompt_logprobs
             request = self.pipeline.prepare(replace(request, n=1, prompt_logprobs=scores))
-            transcript = TokenTranscript(request_id, request, self.pipeline.model, choice)
+            output = OutputProcessor(request_id, request, self.pipeline.model, choice)
             for token_id in token_ids:
-                if transcript.add_token(token_id, 0.0, ()).finish_reason:
+                if output.add_token(token_id, 0.0, ()).finish_reason:
                     raise InvalidRequestError("The answer to go on with has already ended.")
-        add = partial(self._scheduler.add, transcript, exempt=choice is not None)
+        add = partial(self._scheduler.add, output, exempt=choice is not None)
         return self._open_handle(request_id, None, add)[0]
 
     def hold_back(
@@ -124,9 +127,9 @@ class LocalBackend:
     def let_in(
         self, request: GenerationRequest, request_id: str, channel: GenerationChannel
     ) -> None:
-        transcript = self._new_transcript(request_id, request)
+        output = self._new_output(request_id, request)
         with self._worker.editing() as now:
-            self._scheduler.add(transcript, channel, now, exempt=False)
+            self._scheduler.add(output, channel, now, exempt=False)
 
     def end_early(self, channel: GenerationChannel, error: RopewayError) -> None:
         with self._worker.editing() as now:
@@ -160,13 +163,13 @@ class LocalBackend:
         if self._is_draining:
             raise EngineClosedError("The engine is shutting down, and takes no new requests.")
 
-    def _new_transcript(
+    def _new_output(
         self, request_id: str, request: GenerationRequest
-    ) -> TokenTranscript | TextTranscript:
+    ) -> OutputProcessor | SerialOutputProcessor:
         request = self.prepare(request)
         if self.pipeline and isinstance(request, PreparedRequest):
-            return TokenTranscript(request_id, request, self.pipeline.model)
-        return TextTranscript(request_id, request)
+            return OutputProcessor(request_id, request, self.pipeline.model)
+        return SerialOutputProcessor(request_id, request)
 
     def _open_handle(
         self,

@@ -1,4 +1,4 @@
-"""A request's output so far: turns what the model gives into chunks, and decides when it ends."""
+"""Output processing: turns what the model gives into chunks, and decides when a request ends."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 TopLogprobs = Sequence[tuple[int, float]]
 
 
-class Transcript:
-    """What both kinds keep. `token_ids` starts with the prompt's, if they are known."""
+class BaseOutputProcessor:
+    """A choice's tokens and text so far. `token_ids` starts with the prompt's, if known."""
 
     def __init__(self, request_id: str, request: GenerationRequest) -> None:
         self.request_id = request_id
@@ -45,7 +45,7 @@ class Transcript:
         self._choices = [self]
 
     def result(self) -> GenerationResult:
-        """Of the whole request, once every choice has finished."""
+        """The whole request's result, once every choice has finished."""
         choices, first = self._choices, self._choices[0]
         completion_tokens = sum(choice.completion_tokens for choice in choices)
         result = GenerationResult(
@@ -74,8 +74,8 @@ class Transcript:
         return Message(text)
 
 
-class TokenTranscript(Transcript):
-    """Of one choice of a prepared request, whose tokens the engine samples one by one."""
+class OutputProcessor(BaseOutputProcessor):
+    """Detokenizes one choice's sampled tokens, and checks its stop conditions."""
 
     request: PreparedRequest
 
@@ -94,9 +94,9 @@ class TokenTranscript(Transcript):
             self.prompt_logprobs = [None]
         self._output_text = self._new_text(keep_special_tokens=not request.skip_special_tokens)
 
-    def fork(self) -> "TokenTranscript":
+    def fork(self) -> "OutputProcessor":
         """The request's next choice. The prompt must be scored already."""
-        other = TokenTranscript(self.request_id, self.request, self._model, len(self._choices))
+        other = OutputProcessor(self.request_id, self.request, self._model, len(self._choices))
         other.prompt_logprobs = self.prompt_logprobs
         other._choices = self._choices
         self._choices.append(other)
@@ -167,8 +167,8 @@ class TokenTranscript(Transcript):
         return parse_message(request.reply_format, text)
 
 
-class TextTranscript(Transcript):
-    """Of a request whose output a serial model yields piece by piece."""
+class SerialOutputProcessor(BaseOutputProcessor):
+    """Collects the pieces that a serial model yields, and checks its stop conditions."""
 
     def __init__(self, request_id: str, request: GenerationRequest) -> None:
         super().__init__(request_id, request)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ropeway.compute.batch import NO_SLOT, SAMPLE, Segment
 from ropeway.core.priority import PriorityRequest
-from ropeway.engine.output import TokenTranscript
+from ropeway.engine.output import OutputProcessor
 
 if TYPE_CHECKING:
     from ropeway.text.grammar.matcher import Masks
@@ -15,7 +15,7 @@ _SAMPLE_ONLY = (SAMPLE,)
 
 
 @dataclass(eq=False, slots=True)
-class RequestState(PriorityRequest[TokenTranscript]):
+class RequestState(PriorityRequest[OutputProcessor]):
     """One choice of a request, waiting or running. `work` has its tokens.
 
     Prefill and decode are not phases: it owes the tokens that it knows, less those computed.

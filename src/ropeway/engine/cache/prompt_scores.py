@@ -6,7 +6,7 @@ In the functions, `end` is the position after a page's last.
 from collections.abc import Sequence
 
 from ropeway.core.results import TokenLogprob
-from ropeway.engine.output import TokenTranscript
+from ropeway.engine.output import OutputProcessor
 
 _MAX_FOLLOWERS = 8
 
@@ -36,7 +36,7 @@ class PageScores:
 
 
 def keep_scores(
-    work: TokenTranscript, kept: dict[bytes, PageScores], key: bytes, end: int, page_tokens: int
+    work: OutputProcessor, kept: dict[bytes, PageScores], key: bytes, end: int, page_tokens: int
 ) -> None:
     known = (work.prompt_logprobs or [])[end - page_tokens + 1 : end + 1]
     if len(known) == page_tokens:
@@ -44,7 +44,7 @@ def keep_scores(
 
 
 def scored_length(
-    work: TokenTranscript, kept: Sequence[PageScores | None], page_tokens: int
+    work: OutputProcessor, kept: Sequence[PageScores | None], page_tokens: int
 ) -> int:
     """How many of the prompt's first pages a request has the scores of, or can get them for."""
     for index, page in enumerate(kept):
@@ -53,13 +53,13 @@ def scored_length(
     return len(kept)
 
 
-def adopt_scores(work: TokenTranscript, kept: PageScores | None, end: int) -> None:
+def adopt_scores(work: OutputProcessor, kept: PageScores | None, end: int) -> None:
     if work.prompt_logprobs and (scores := _missing(work, kept, end)):
         work.prompt_logprobs += _copied(scores, work.request.prompt_logprobs)
 
 
 def _missing(
-    work: TokenTranscript, kept: PageScores | None, end: int
+    work: OutputProcessor, kept: PageScores | None, end: int
 ) -> Sequence[TokenLogprob] | None:
     """The page's scores that the request has yet to get, or None if they aren't kept."""
     unscored = work.first_unscored_position

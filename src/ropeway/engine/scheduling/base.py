@@ -11,12 +11,12 @@ from ropeway.core.gathering import Gathering
 from ropeway.core.request import GenerationRequest
 from ropeway.core.request_queue import EntryT, RequestQueue
 from ropeway.core.results import GenerationResult, TokenChunk
-from ropeway.engine.output import Transcript
+from ropeway.engine.output import BaseOutputProcessor
 from ropeway.engine.settings import EngineSettings
 from ropeway.engine.telemetry.activity import Activity
 from ropeway.engine.telemetry.stats import EngineStats, outcome_of
 
-TranscriptT = TypeVar("TranscriptT", bound=Transcript)
+OutputT = TypeVar("OutputT", bound=BaseOutputProcessor)
 GenerationChannel = Channel[TokenChunk, GenerationResult]
 
 
@@ -28,7 +28,7 @@ class TurnedAwayError(BackpressureError):
         self.request_id = request_id
 
 
-class Intake(ABC, Generic[EntryT, TranscriptT]):
+class BaseScheduler(ABC, Generic[EntryT, OutputT]):
     """The waiting queue and the running set. An open request has an entry per unfinished choice.
 
     It arrives as one entry, and leaves through `_end` alone. Before it arrives it may be held back,
@@ -70,16 +70,14 @@ class Intake(ABC, Generic[EntryT, TranscriptT]):
             self._held_back[channel] = caller
             self._held_back_counts[caller] += 1
 
-    def add(
-        self, transcript: TranscriptT, channel: GenerationChannel, now: float, *, exempt: bool
-    ) -> None:
+    def add(self, output: OutputT, channel: GenerationChannel, now: float, *, exempt: bool) -> None:
         if channel.ended:  # aborted by its `on_created`
             return
         self._stop_holding_back(channel)
-        entry = self._new_entry(transcript, channel)
+        entry = self._new_entry(output, channel)
         self._open[channel] = [entry]
         self.activity.arrived(entry, now)
-        if dropped := self.queue.push(entry, now, exempt=exempt, caller=transcript.request.caller):
+        if dropped := self.queue.push(entry, now, exempt=exempt, caller=output.request.caller):
             self._end(dropped, self._backpressure(), now)
 
     def require_room(self, request_id: str, request: GenerationRequest, now: float) -> None:
@@ -107,7 +105,7 @@ class Intake(ABC, Generic[EntryT, TranscriptT]):
         return min((deadline for deadline in deadlines if deadline is not None), default=None)
 
     @abstractmethod
-    def _new_entry(self, transcript: TranscriptT, channel: GenerationChannel) -> EntryT: ...
+    def _new_entry(self, output: OutputT, channel: GenerationChannel) -> EntryT: ...
 
     def _backpressure(self) -> BackpressureError:
         return BackpressureError(f"The queue is full ({self._settings.max_queue_size} waiting).")

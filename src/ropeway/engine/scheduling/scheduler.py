@@ -24,9 +24,9 @@ from ropeway.core.errors import ExecutionError, RopewayError
 from ropeway.core.results import GenerationResult
 from ropeway.engine.cache.kv_cache import KVCache
 from ropeway.engine.cache.transfers import Allocation, Transfers
-from ropeway.engine.output import TokenTranscript
+from ropeway.engine.output import OutputProcessor
 from ropeway.engine.request_state import RequestState
-from ropeway.engine.scheduling.base import GenerationChannel, Intake
+from ropeway.engine.scheduling.base import BaseScheduler, GenerationChannel
 from ropeway.engine.scheduling.prefill_budget import PrefillPacer
 from ropeway.engine.scheduling.tick import Tick, TickOutcome
 from ropeway.engine.settings import EngineSettings
@@ -40,7 +40,7 @@ _LEAST_DRAFT_TOKENS = 2
 _ROOM_TO_GROW_TOKENS = 64
 
 
-class StepScheduler(Intake[RequestState, TokenTranscript]):
+class StepScheduler(BaseScheduler[RequestState, OutputProcessor]):
     """The continuous-batching scheduler. It owns no thread or clock, and never steps `executor`.
 
     Each choice's whole text must fit in the pool.
@@ -330,10 +330,8 @@ class StepScheduler(Intake[RequestState, TokenTranscript]):
                 req.waited_s += elapsed_s
                 req.aged_class = self.queue.aged_class(req.priority, req.waited_s)
 
-    def _new_entry(self, transcript: TokenTranscript, channel: GenerationChannel) -> RequestState:
-        request = transcript.request
-        req = RequestState(
-            request.priority, self.queue.next_arrival(request.n), transcript, channel
-        )
-        req.is_long = len(transcript.token_ids) > self._short_context_tokens
+    def _new_entry(self, output: OutputProcessor, channel: GenerationChannel) -> RequestState:
+        request = output.request
+        req = RequestState(request.priority, self.queue.next_arrival(request.n), output, channel)
+        req.is_long = len(output.token_ids) > self._short_context_tokens
         return req

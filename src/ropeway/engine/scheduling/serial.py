@@ -9,13 +9,13 @@ from ropeway.core.errors import ExecutionError, InvalidRequestError, RopewayErro
 from ropeway.core.priority import PriorityRequest
 from ropeway.core.request import GenerationRequest
 from ropeway.core.results import FinishReason, TokenChunk
-from ropeway.engine.output import TextTranscript
-from ropeway.engine.scheduling.base import GenerationChannel, Intake
+from ropeway.engine.output import SerialOutputProcessor
+from ropeway.engine.scheduling.base import BaseScheduler, GenerationChannel
 from ropeway.engine.settings import EngineSettings
 
 logger = logging.getLogger(__name__)
 
-SerialRequest = PriorityRequest[TextTranscript]
+SerialRequest = PriorityRequest[SerialOutputProcessor]
 
 
 class Turn(NamedTuple):
@@ -26,7 +26,7 @@ class Turn(NamedTuple):
     planned_at_s: float
 
 
-class SerialScheduler(Intake[SerialRequest, TextTranscript]):
+class SerialScheduler(BaseScheduler[SerialRequest, SerialOutputProcessor]):
     """A scheduler of one place. It never preempts: `generate` can't resume with the same output."""
 
     def __init__(self, settings: EngineSettings) -> None:
@@ -57,10 +57,10 @@ class SerialScheduler(Intake[SerialRequest, TextTranscript]):
         self._emit(req, req.work.add_piece(piece), now)
         self.stats.generated_tokens += req.work.completion_tokens - tokens_before
 
-    def _new_entry(self, transcript: TextTranscript, channel: GenerationChannel) -> SerialRequest:
-        return SerialRequest(
-            transcript.request.priority, self.queue.next_arrival(), transcript, channel
-        )
+    def _new_entry(
+        self, output: SerialOutputProcessor, channel: GenerationChannel
+    ) -> SerialRequest:
+        return SerialRequest(output.request.priority, self.queue.next_arrival(), output, channel)
 
 
 class SerialRunner:
