@@ -1,6 +1,5 @@
 """Engines in one process share its threads."""
 
-import os
 import subprocess
 import sys
 import threading
@@ -9,6 +8,7 @@ import pytest
 
 from ropeway import GenerationRequest, InferenceEngine
 from ropeway.compute.cpu import turns
+from ropeway.compute.cpu.device import DEVICE
 from ropeway.compute.cpu.machine import default_thread_count
 
 THREADS = default_thread_count() + 3  # All the cores, and a count that no other test's pool has.
@@ -35,21 +35,22 @@ def bits(handle):
     return result.token_ids, result.logprobs
 
 
-def native_threads():
-    python_threads = {thread.native_id for thread in threading.enumerate()}
-    return set(map(int, os.listdir("/proc/self/task"))) - python_threads
+def pool_count():
+    return sum(pool.cpu.thread_count == THREADS for pool in DEVICE._pools)
 
 
 def test_engines_and_drafts_share_one_pool_and_keep_their_bits(load, saved_model, monkeypatch):
     monkeypatch.setattr(turns, "LONGEST_TURN_S", 60)  # However loaded the machine is.
     first = load()
-    alone, threads = bits(first.submit(REQUEST)), native_threads()
+    alone = bits(first.submit(REQUEST))
     second = load(speculate=saved_model("qwen3")[0])
     handles = [engine.submit(REQUEST) for engine in (first, second) * 2]
     assert [bits(handle) for handle in handles] == [alone] * 4
-    assert native_threads() <= threads
+    assert pool_count() == 1
     first.close()
     assert bits(second.submit(REQUEST)) == alone
+    second.close()
+    assert pool_count() == 0
 
 
 def test_each_engine_gets_the_threads_that_it_asks_for(load):

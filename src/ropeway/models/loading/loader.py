@@ -108,7 +108,7 @@ def _load_on_cpu(
         total_bytes = footprint.total_bytes(page_count, slot_count)
         reservation.firm_bytes = footprint.total_bytes(page_count if is_pool_firm else 0, 0)
         reservation.default_bytes = total_bytes - reservation.firm_bytes
-    if total_bytes > unclaimed_bytes:
+    if total_bytes - footprint.weight_bytes > footprint.spare_bytes(unclaimed_bytes):
         _log.warning(
             "The KV pools in this process would not fit if all were full. Give each model a "
             "kv_cache_tokens to be sure that they do."
