@@ -3,7 +3,7 @@
 import inspect
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import wraps
 from pathlib import Path
@@ -71,7 +71,7 @@ def _flag(declared: Declaration) -> inspect.Parameter:
     """The parameter from which Typer makes an option's flag."""
     option, kind = declared.option, declared.types[0]
     if option.choices:
-        kind = Enum(declared.name, {choice: choice for choice in option.choices})  # type: ignore[misc]
+        kind = _enumeration(declared.name, option.choices)
     elif os.PathLike[str] in declared.types and not option.metavar:
         kind = Path
     flag = Option(
@@ -88,6 +88,11 @@ def _flag(declared: Declaration) -> inspect.Parameter:
         default=declared.default,
         annotation=Annotated[kind, flag],
     )
+
+
+def _enumeration(name: str, choices: Sequence[str]) -> Any:
+    """Typer takes choices as an enumeration."""
+    return Enum(name, {choice: choice for choice in choices})
 
 
 def parse_size(text: str) -> int:

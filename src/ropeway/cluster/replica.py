@@ -85,7 +85,7 @@ class Replica:
             await asyncio.to_thread(self._resources.close)
 
     def _load(self, model: ModelSettings, name: str, directory: StateDirectory | None) -> None:
-        model = replace(model, state_dir=directory and directory.path, state_dir_size=None)
+        model = replace(model, state_dir=directory.path if directory else None, state_dir_size=None)
         engine = InferenceEngine.from_pretrained(**vars(model))
         self._engine = self._resources.enter_context(engine)
         self._resources.enter_context(request_log(engine.activity, name))

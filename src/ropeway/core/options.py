@@ -14,7 +14,6 @@ from numbers import Integral, Real
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, get_args
 
 P = ParamSpec("P")
-OwnerT = TypeVar("OwnerT")
 ResultT = TypeVar("ResultT")
 
 
@@ -68,11 +67,10 @@ class Declaration(NamedTuple):
         expected = "an integer" if is_integer else "a number"
         if least is not None:
             expected += f", {least} or more" if most is None else f" from {least} to {most}"
-        kind: type = Integral if is_integer else Real
-        if isinstance(value, bool) or not isinstance(value, kind):
-            return False, expected
+        kind = Integral if is_integer else Real
+        is_number = not isinstance(value, bool) and isinstance(value, kind)
         low, high = -math.inf if least is None else least, math.inf if most is None else most
-        return bool(low <= value <= high), expected
+        return is_number and bool(low <= value <= high), expected
 
 
 @dataclass(frozen=True)
@@ -124,9 +122,10 @@ def documents_keywords(
 
 
 def typed_as(
-    constructor: Callable[P, Options],
-) -> Callable[
-    [Callable[Concatenate[OwnerT, ...], ResultT]], Callable[Concatenate[OwnerT, P], ResultT]
-]:
-    """Decorates a method, so that type checkers give it the parameters of an `Options` class."""
+    options: Callable[P, Options],
+) -> Callable[[Callable[..., ResultT]], Callable[Concatenate[Any, P], ResultT]]:
+    """Gives a method the parameters of an `Options` class, for type checkers alone.
+
+    Mypy loses a result of `Self` on the way, so the method should name its class.
+    """
     return lambda method: method

@@ -51,7 +51,7 @@ class InferenceEngine:
     @classmethod
     @typed_as(ModelSettings)
     @documents_keywords(ModelSettings)
-    def from_pretrained(cls, model: str | os.PathLike[str], **options: Any) -> Self:
+    def from_pretrained(cls, model: str | os.PathLike[str], **options: Any) -> "InferenceEngine":
         """Load a checkpoint from a Hub id or a folder, and start an engine on it."""
         settings = ModelSettings(model, **options)
         with ExitStack() as loaded:
