@@ -9,10 +9,10 @@ from typing import Any
 import orjson
 
 from ropeway.batch.input_file import Line
-from ropeway.core.errors import ExecutionError, InvalidRequestError, RopewayError
+from ropeway.core.errors import ExecutionError, InvalidRequestError, RopewayError, refusal
 from ropeway.core.results import GenerationResult
 from ropeway.engine.backend import GenerationHandle
-from ropeway.server.errors import refusal, status_and_code
+from ropeway.server.errors import status_and_code
 from ropeway.server.http.json_io import MAX_BODY_BYTES, check_nesting
 from ropeway.server.llm.answer import AnswerWriter
 from ropeway.server.llm.openai.errors import error_body

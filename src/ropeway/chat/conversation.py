@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from ropeway.core.errors import InvalidRequestError
+from ropeway.core.errors import refusal
 from ropeway.core.request import GenerationRequest
 
 Json = dict[str, Any]
@@ -84,46 +84,54 @@ class Conversation:
             return []
         by_name = {function["name"]: function for function in self.functions}
         if len(by_name) < len(self.functions):
-            raise InvalidRequestError("`tools` has two tools of the same name.", "tools")
+            raise refusal("tools", "has two tools of the same name")
         for name in choice.names or ():
             if name not in by_name:
-                problem = f"names {name[:80]!r}, which is no function in `tools`"
-                raise InvalidRequestError(f"`tool_choice` {problem}.", "tool_choice")
+                raise refusal(
+                    "tool_choice", f"names {name[:80]!r}, which is no function in `tools`"
+                )
         names = set(by_name if choice.names is None else choice.names)
         offered = [function for function in self.functions if function["name"] in names]
         if choice.mode == "required" and not offered:
-            problem = "demands a call, but `tools` has no function to call"
-            raise InvalidRequestError(f"`tool_choice` {problem}.", "tool_choice")
+            raise refusal("tool_choice", "demands a call, but `tools` has no function to call")
         return offered
 
 
 def plain_messages(messages: Sequence[Mapping[str, Any]]) -> list[Json]:
     """Copies of the messages, each with its content as one string."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise InvalidRequestError("`messages` must be a list of at least one message.", "messages")
+        raise refusal("messages", "must be a list of at least one message")
     return [_plain_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
 
 
 def _plain_message(message: object, field: str) -> Json:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InvalidRequestError(f"`{field}` must be an object with a `role`.", field)
+        raise refusal(field, "must be an object with a `role`")
     content = message.get("content")
-    field += ".content"
-    if isinstance(content, list | tuple):
-        content = "\n".join(_part_text(part, f"{field}[{i}]") for i, part in enumerate(content))
-    elif content is None and message["role"] == "assistant":
+    if content is None and message["role"] == "assistant":
         content = ""
-    elif not isinstance(content, str):
-        raise InvalidRequestError(f"`{field}` must be a string or a list of text parts.", field)
-    return {**message, "content": content}
+    return {**message, "content": joined_text(content, f"{field}.content")}
 
 
-def _part_text(part: object, field: str) -> str:
+def joined_text(content: object, field: str, text_types: Sequence[str] = ("text",)) -> str:
+    """The text of a string, or of a list of text parts."""
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple):
+        raise refusal(field, "must be a string or a list of text parts")
+    return "\n".join(part_text(part, f"{field}[{i}]", text_types) for i, part in enumerate(content))
+
+
+def part_text(part: object, field: str, text_types: Sequence[str] = ("text",)) -> str:
+    """The text of one part of a message, in any dialect."""
     match part:
-        case {"type": "text", "text": str(text)}:
+        case {"type": str(kind), "text": str(text)} if kind in text_types:
             return text
-        case {"type": str(kind)} if kind != "text":
-            problem = f"has the type {kind!r}, but this model reads only text"
-        case _:
-            problem = 'must have the form {"type": "text", "text": "..."}'
-    raise InvalidRequestError(f"`{field}` {problem}.", field)
+        case {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": "document", "source": {"type": "text", "data": str(text)}, **rest}:
+            lines = (rest.get("title"), rest.get("context"), text)
+            return "\n".join(line for line in lines if isinstance(line, str))
+        case {"type": str(kind)} if kind not in text_types:
+            raise refusal(field, f"has the type {kind[:80]!r}, but this model reads only text")
+    raise refusal(field, "is not a well-formed part of a message")

@@ -63,3 +63,8 @@ class ExecutionError(RopewayError):
         error = cls(f"{summary}: {type(cause).__name__}: {cause}")
         error.__cause__ = cause
         return error
+
+
+def refusal(field: str, problem: str) -> InvalidRequestError:
+    """The error for a field at fault. `problem` completes a sentence that names it."""
+    return InvalidRequestError(f"`{field}` {problem}.", field)

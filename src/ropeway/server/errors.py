@@ -64,10 +64,6 @@ def error_headers(error: Exception) -> Mapping[str, str] | None:
     return error.headers if isinstance(error, HTTPException) else None
 
 
-def refusal(field: str, problem: str) -> InvalidRequestError:
-    return InvalidRequestError(f"`{field}` {problem}.", field)
-
-
 @contextmanager
 def fields_named(**wire_names: str) -> Iterator[None]:
     """Makes errors name a field as the client spelled it, and not as the engine does."""

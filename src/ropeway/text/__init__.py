@@ -1,1 +1,1 @@
-"""Tokenizers, chat templates and the text that tokens make."""
+"""Tokenizers, the text that tokens make, and grammars over them."""

@@ -1,6 +1,6 @@
 """The parts of a `Conversation`, read from the shapes that dialects share."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import groupby
 from operator import itemgetter
@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 
 from ropeway.chat.conversation import Json
-from ropeway.server.errors import refusal
+from ropeway.core.errors import refusal
 from ropeway.server.http.json_io import check_nesting
 
 
@@ -32,29 +32,6 @@ def tool_call(call_id: object, name: str, arguments: object, field: str) -> Json
             arguments = orjson.loads(arguments or "{}")
         check_nesting(arguments, field)
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def joined_text(content: object, field: str, text_types: Sequence[str] = ("text",)) -> str:
-    """The text of a string, or of a list of text parts."""
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise refusal(field, "must be a string or a list of text parts")
-    return "\n".join(part_text(part, f"{field}[{i}]", text_types) for i, part in enumerate(content))
-
-
-def part_text(part: object, field: str, text_types: Sequence[str] = ("text",)) -> str:
-    match part:
-        case {"type": str(kind), "text": str(text)} if kind in text_types:
-            return text
-        case {"type": "refusal", "refusal": str(text)}:
-            return text
-        case {"type": "document", "source": {"type": "text", "data": str(text)}, **rest}:
-            lines = (rest.get("title"), rest.get("context"), text)
-            return "\n".join(line for line in lines if isinstance(line, str))
-        case {"type": str(kind)} if kind not in text_types:
-            raise refusal(field, f"has the type {kind[:80]!r}, but this model reads only text")
-    raise refusal(field, "is not a well-formed part of a message")
 
 
 def merged(messages: Iterable[Json]) -> list[Json]:

@@ -8,10 +8,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from ropeway.core.errors import refusal
 from ropeway.core.request import GenerationRequest
 from ropeway.engine.scheduling.base import TurnedAwayError
 from ropeway.server.access import ANYONE, Caller, caller_of
-from ropeway.server.errors import refusal
 from ropeway.server.http.json_io import (
     MAX_BODY_BYTES,
     check_body,

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from ropeway.server.errors import refusal
+from ropeway.core.errors import refusal
 
 logger = logging.getLogger(__name__)
 

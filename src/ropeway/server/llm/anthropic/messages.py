@@ -6,21 +6,16 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from ropeway.chat.conversation import Conversation, Json, ToolChoice
+from ropeway.chat.conversation import Conversation, Json, ToolChoice, joined_text, part_text
 from ropeway.core.constraint import Constraint
+from ropeway.core.errors import refusal
 from ropeway.server.access import Caller
-from ropeway.server.errors import fields_named, refusal
+from ropeway.server.errors import fields_named
 from ropeway.server.http.json_io import validate
 from ropeway.server.llm.answer import Exchange
 from ropeway.server.llm.anthropic.writer import MessageWriter
 from ropeway.server.llm.bodies import Count, Items, SamplingBody, StopStrings, Strict
-from ropeway.server.llm.message_parts import (
-    function_definition,
-    joined_text,
-    merged,
-    part_text,
-    tool_call,
-)
+from ropeway.server.llm.message_parts import function_definition, merged, tool_call
 from ropeway.server.llm.unsupported import refuse_unsupported, skip_tool
 from ropeway.serving.served_model import ServedModel
 

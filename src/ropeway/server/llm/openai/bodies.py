@@ -7,9 +7,9 @@ import orjson
 
 from ropeway.chat.conversation import Json, ToolChoice
 from ropeway.core.constraint import Constraint
+from ropeway.core.errors import refusal
 from ropeway.core.request import GenerationRequest
 from ropeway.server.access import Caller
-from ropeway.server.errors import refusal
 from ropeway.server.http.json_io import check_nesting
 from ropeway.server.llm.bodies import Count, SamplingBody, Strict
 from ropeway.server.llm.message_parts import function_definition

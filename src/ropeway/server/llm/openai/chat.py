@@ -8,14 +8,15 @@ from pydantic import Field
 from ropeway.chat.conversation import Conversation, Json
 from ropeway.chat.formats.reader import Block
 from ropeway.chat.reply_parser import ReplyParser
+from ropeway.core.errors import refusal
 from ropeway.core.request import MAX_TOP_LOGPROBS, PreparedRequest
 from ropeway.core.results import GenerationResult, TokenChunk
 from ropeway.server.access import Caller
-from ropeway.server.errors import fields_named, refusal
+from ropeway.server.errors import fields_named
 from ropeway.server.http.json_io import validate
 from ropeway.server.llm.answer import Exchange
 from ropeway.server.llm.bodies import Items, Strict
-from ropeway.server.llm.message_parts import joined_text, tool_call
+from ropeway.server.llm.message_parts import tool_call
 from ropeway.server.llm.openai.bodies import (
     ChoicesBody,
     ReasoningEffort,
@@ -58,11 +59,8 @@ class _Message(Strict):
                 tool_call(call.id, call.function.name, call.function.arguments, field)
                 for call in self.tool_calls
             ]
-        content = self.content
-        if isinstance(content, list):
-            content = joined_text(content, f"{field}.content")
         role = "system" if self.role == "developer" else self.role  # OpenAI's newer name for it
-        return {**message, "role": role, "content": content}
+        return {**message, "role": role, "content": self.content}
 
 
 class ChatBody(ChoicesBody):

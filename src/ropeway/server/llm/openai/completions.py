@@ -7,10 +7,11 @@ from typing import Annotated
 from pydantic import PlainValidator
 
 from ropeway.chat.conversation import Json
+from ropeway.core.errors import refusal
 from ropeway.core.request import GenerationRequest
 from ropeway.core.results import TokenChunk
 from ropeway.server.access import Caller
-from ropeway.server.errors import fields_named, refusal
+from ropeway.server.errors import fields_named
 from ropeway.server.http.json_io import validate
 from ropeway.server.llm.answer import Exchange
 from ropeway.server.llm.bodies import Count

@@ -6,13 +6,14 @@ from typing import Any
 
 from pydantic import Field
 
-from ropeway.chat.conversation import Conversation, Json
+from ropeway.chat.conversation import Conversation, Json, joined_text
+from ropeway.core.errors import refusal
 from ropeway.server.access import Caller
-from ropeway.server.errors import fields_named, refusal
+from ropeway.server.errors import fields_named
 from ropeway.server.http.json_io import validate
 from ropeway.server.llm.answer import Exchange
 from ropeway.server.llm.bodies import Count, Items, SamplingBody, Strict, tier_of
-from ropeway.server.llm.message_parts import joined_text, merged, tool_call
+from ropeway.server.llm.message_parts import merged, tool_call
 from ropeway.server.llm.openai.bodies import (
     ReasoningEffort,
     format_constraint,

@@ -7,8 +7,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from ropeway.core.errors import refusal
 from ropeway.server.access import caller_of
-from ropeway.server.errors import refusal
 from ropeway.server.http.json_io import json_response
 from ropeway.server.llm.dialect import Dialect, import_handler
 from ropeway.server.llm.openai.errors import error_body

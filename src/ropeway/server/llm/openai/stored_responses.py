@@ -3,8 +3,9 @@
 import orjson
 
 from ropeway.chat.conversation import Json
+from ropeway.core.errors import refusal
 from ropeway.server.access import Caller
-from ropeway.server.errors import PreviousResponseNotFoundError, ResponseNotFoundError, refusal
+from ropeway.server.errors import PreviousResponseNotFoundError, ResponseNotFoundError
 from ropeway.server.http.json_io import MAX_BODY_BYTES
 from ropeway.server.llm.openai.response_writer import response_id_of_item
 from ropeway.serving.registry import ModelRegistry

@@ -1,8 +1,8 @@
 """vLLM's `/tokenize` and `/detokenize`."""
 
 from ropeway.chat.conversation import Json
+from ropeway.core.errors import refusal
 from ropeway.server.access import Caller
-from ropeway.server.errors import refusal
 from ropeway.server.http.json_io import validate
 from ropeway.server.llm.bodies import Items, Strict
 from ropeway.server.llm.openai.chat import ChatBody
