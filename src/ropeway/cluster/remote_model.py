@@ -86,11 +86,6 @@ class RemoteModel(Model):
             counts.update(state.sequence_counts)
         return counts
 
-    def hold_sequence(self, sequence_id: SequenceId) -> None:
-        """Only an ensemble holds one, and that runs on the replica."""
-
-    def release_sequence(self, sequence_id: SequenceId) -> None: ...
-
     def idle_ids(self, directory_id: str) -> list[SequenceId]:
         """The sequences with no open request that are thought to be in a replica's directory."""
         return [

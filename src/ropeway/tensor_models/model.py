@@ -114,12 +114,10 @@ class Model(ABC):
         if not self._waits_for_store(sequence_id, None):
             self._abandon(sequence_id)
 
-    @abstractmethod
-    def hold_sequence(self, sequence_id: SequenceId) -> None:
+    def hold_sequence(self, sequence_id: SequenceId) -> None:  # noqa: B027
         """Keep a sequence from expiring until `release_sequence`."""
 
-    @abstractmethod
-    def release_sequence(self, sequence_id: SequenceId) -> None: ...
+    def release_sequence(self, sequence_id: SequenceId) -> None: ...  # noqa: B027
 
     @abstractmethod
     async def close(self) -> None:
