@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from ropeway.tensor_models.ensembles.model import Ensemble
 from ropeway.tensor_models.model import Model
 from ropeway.tensor_models.persistence.store import SequenceStore
 from ropeway.tensor_models.runtimes import onnx_session
+from ropeway.tensor_models.runtimes.instance import Instance
 from ropeway.tensor_models.runtimes.onnx_runner import OnnxRunner
 from ropeway.tensor_models.runtimes.python.instance import PythonInstance
 from ropeway.tensor_models.runtimes.python.process import ModelProcess
@@ -31,6 +32,8 @@ from ropeway.tensor_models.scheduling.sequence_scheduler import SequenceSchedule
 from ropeway.tensor_models.scheduling.stateless_scheduler import StatelessScheduler
 
 logger = logging.getLogger(__name__)
+
+_Parts = tuple[Scheduler, Sequence[Instance]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,12 +53,12 @@ class Loader:
         if not file.exists():
             raise ConfigError("default_model_filename", f"{file} does not exist")
         if config.backend == "python":
-            return await self._load_python(config, folder, version, file, store)
-        return await self._load_onnx(config, folder, version, file, store)
+            scheduler, instances = await self._load_python(config, folder, version, file)
+        else:
+            scheduler, instances = await self._load_onnx(config, folder, file)
+        return ScheduledModel(config, version, scheduler, instances, store)
 
-    async def _load_onnx(
-        self, config: Message, folder: Path, version: int, file: Path, store: SequenceStore | None
-    ) -> Model:
+    async def _load_onnx(self, config: Message, folder: Path, file: Path) -> _Parts:
         for warning in onnx_session.unknown_parameters(config):
             logger.warning("%s: %s", folder / CONFIG_FILE, warning)
         session = await asyncio.to_thread(onnx_session.open_session, file, config)
@@ -65,13 +68,9 @@ class Loader:
             raise ConfigError("sequence_batching.iterative_sequence", "needs a Python model")
         onnx_session.check_against_graph(config, session)
         runner = OnnxRunner(config, session)
-        scheduler = self._scheduler(config, folder)
-        instances = [ThreadInstance(runner) for _ in _instances(config)]
-        return ScheduledModel(config, version, scheduler, instances, store)
+        return self._scheduler(config, folder), [ThreadInstance(runner) for _ in _instances(config)]
 
-    async def _load_python(
-        self, config: Message, folder: Path, version: int, file: Path, store: SequenceStore | None
-    ) -> Model:
+    async def _load_python(self, config: Message, folder: Path, version: int, file: Path) -> _Parts:
         first = await ModelProcess.start(file)
         try:
             await _complete_from_python(config, first)
@@ -99,7 +98,7 @@ class Loader:
             if isinstance(outcome, BaseException):
                 await asyncio.gather(*(instance.close() for instance in instances))
                 raise outcome
-        return ScheduledModel(config, version, scheduler, instances, store)
+        return scheduler, instances
 
     def _scheduler(self, config: Message, folder: Path) -> Scheduler:
         instance_count = len(_instances(config))
