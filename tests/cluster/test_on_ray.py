@@ -21,6 +21,8 @@ def test_on_a_real_ray_that_can_reach_only_loopback():
 
 
 def test_the_plain_server_never_imports_ray():
-    modules = "ropeway.cli.main, ropeway.server.asgi.http_server, ropeway.server.triton.protocol"
+    modules = (
+        "ropeway.cli.main, ropeway.server.asgi.http_server, ropeway.server.triton.grpc.service"
+    )
     script = f"import sys, {modules}; sys.exit('ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

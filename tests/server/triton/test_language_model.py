@@ -144,6 +144,13 @@ def test_a_cancelled_request_leaves_the_context_as_it_was(server):
     assert [first, generate(server, " two", "a", "E")] == answers_to("one", " two")
 
 
+def test_a_start_sent_behind_other_requests_begins_anew_after_them(stream):
+    for text, flags in (("one", "S"), (" two", ""), ("three", "S"), (" four", "E")):
+        stream.send(LANGUAGE_MODEL, tensors(text), "a", flags)
+    expected = answers_to("one", " two") + answers_to("three", " four")
+    assert [text.decode() for text in stream.values(4, "text_output")] == expected
+
+
 def test_open_sequences_are_bounded(server, monkeypatch):
     monkeypatch.setattr(language_model, "MAX_OPEN_SEQUENCES", 1)
     generate(server, "one", "a", "S")

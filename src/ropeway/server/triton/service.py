@@ -1,10 +1,15 @@
 """What Triton's protocol adds to the server: a model repository, language models, or both."""
 
+import asyncio
+import logging
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ropeway.server.access import ApiKeys
+from ropeway.server.http.listener import address_of
 from ropeway.server.http.tls import Tls
 from ropeway.server.service import Service
 from ropeway.server.triton.on_demand import on_demand
@@ -13,6 +18,8 @@ from ropeway.tensor_models.settings import RepositorySettings
 if TYPE_CHECKING:
     from ropeway.serving.served_model import ServedModel
     from ropeway.tensor_models.repository import Repository
+
+logger = logging.getLogger(__name__)
 
 
 def repository_service(
@@ -27,21 +34,49 @@ def repository_service(
     make_repository: "Callable[[RepositorySettings], Repository] | None" = None,
 ) -> Service:
     """With a `metrics_listener`, this must be the server's first service."""
+    keys = keys or ApiKeys()
 
     def make() -> Service:
-        from ropeway.server.triton.protocol import protocol_service
+        from ropeway.server.triton.grpc.service import serve_grpc
+        from ropeway.server.triton.http.routes import MetricsPortGuard, routes
+        from ropeway.server.triton.metrics import RepositoryCollector
+        from ropeway.tensor_models.repository import Repository
 
-        return protocol_service(
-            settings,
-            grpc_listener,
-            metrics_listener,
-            keys or ApiKeys(),
-            tls,
-            language_models,
-            max_idle_s,
-            make_repository,
-        )
+        callers = {caller.id or "": caller.secret for caller in keys.callers}
+        repository = (make_repository or Repository)(replace(settings, callers=callers))
+
+        @asynccontextmanager
+        async def lifespan() -> AsyncIterator[None]:
+            for served in language_models:
+                await _add_language_model(repository, served, max_idle_s, keys)
+            await repository.start()
+            async with AsyncExitStack() as transports:
+                try:
+                    if grpc_listener:
+                        grpc = serve_grpc(repository, grpc_listener, keys, tls)
+                        await transports.enter_async_context(grpc)
+                        logger.info("gRPC at %s", address_of(grpc_listener))
+                    if metrics_listener:
+                        scheme, address = "https" if tls else "http", address_of(metrics_listener)
+                        logger.info("Metrics at %s://%s/metrics", scheme, address)
+                    yield
+                finally:
+                    await repository.close()  # While gRPC is still up, for sequences to end on.
+
+        guard = [MetricsPortGuard(metrics_listener.getsockname()[1])] if metrics_listener else []
+        return Service([*guard, *routes(repository)], [RepositoryCollector(repository)], lifespan)
 
     # Most servers of a language model never speak it, and need not wait for protobuf to import.
     is_wanted = settings.folders or grpc_listener or metrics_listener or make_repository
     return make() if is_wanted else on_demand(make)
+
+
+async def _add_language_model(
+    repository: "Repository", served: "ServedModel", max_idle_s: float, keys: ApiKeys
+) -> None:
+    from ropeway.server.triton.language_model import LanguageModel
+
+    identify = served.pipeline.model.identity
+    identity = await asyncio.to_thread(identify) if identify and repository.saves_state else None
+    store = repository.store_for(served.name, identity)
+    repository.add(LanguageModel(served, max_idle_s, keys.callers, store))
