@@ -19,7 +19,7 @@ _Result = TypeVar("_Result")
 
 
 class WorkerProcess:
-    """For one thread at a time."""
+    """A child process, started on demand, for one calling thread at a time."""
 
     def __init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None
