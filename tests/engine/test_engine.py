@@ -173,6 +173,8 @@ def test_a_worker_that_dies_fails_every_handle():
 
 def test_a_stuck_worker_fails_every_handle_and_close_does_not_wait_for_it():
     executor, entered, release = held_executor()
+    hold, returned = executor.before_step, threading.Event()
+    executor.before_step = lambda batch: (hold(batch), returned.set())
     with InferenceEngine(executor, max_in_flight=1, step_timeout_ms=200) as engine:
         handles = [engine.submit(request()) for _ in range(2)]
         assert entered.wait(PATIENCE_S)
@@ -180,7 +182,7 @@ def test_a_stuck_worker_fails_every_handle_and_close_does_not_wait_for_it():
             with pytest.raises(ExecutionError, match="stuck"):
                 handle.result(PATIENCE_S)
         assert not engine.is_alive
-    assert engine.kv_free_pages == 63, "the step has not returned"
+    assert not returned.is_set()
     release.set()
 
 
