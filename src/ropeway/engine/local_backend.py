@@ -45,7 +45,7 @@ class LocalBackend:
     ) -> None:
         self._scheduler = scheduler
         self._worker = worker
-        self.pipeline = model and RequestPipeline(model)
+        self.pipeline = RequestPipeline(model) if model else None
         self._is_draining = False
         # The engine, its sequences and its open requests all refer to this. So the worker ends once
         # they are all gone, or at interpreter exit.

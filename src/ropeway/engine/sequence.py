@@ -37,10 +37,10 @@ class SequenceContext:
     ) -> None:
         self._pipeline = pipeline
         self._backend = backend
-        if token_ids := tuple(token_ids):
-            pipeline.prepare(GenerationRequest(prompt_token_ids=token_ids, max_tokens=0))
+        if context := tuple(token_ids):
+            pipeline.prepare(GenerationRequest(prompt_token_ids=context, max_tokens=0))
         self._latest: tuple[tuple[int, ...], Sequence[int], Future[GenerationResult] | None]
-        self._latest = token_ids, (), None
+        self._latest = context, (), None
         """The context before the latest request, that request's whole prompt, and its outcome."""
         self._key = f"sequence {uuid.uuid4().hex}"
         self._salts: set[str | None] = set()
