@@ -87,7 +87,7 @@ class Cluster:
                 yield
                 await self.router.close()
         finally:
-            await self.fleet.close()
+            await self.fleet.aclose()
             for replica in self.handle.replicas.values():
                 with suppress(StorageError):  # Serve only logs it.
                     await replica.stop()

@@ -10,7 +10,6 @@ import pytest
 from ropeway import InferenceEngine
 from ropeway.engine.settings import ModelSettings
 from ropeway.server.access import ApiKeys
-from ropeway.server.asgi.app import create_app
 from ropeway.server.asgi.gate import Gate
 from ropeway.server.settings import ServerSettings
 from ropeway.tensor_models.settings import RepositorySettings
@@ -49,7 +48,7 @@ async def router():
         await asyncio.sleep(0)
         Fleet.of_application[handle.app_name].on_listed({"only"})
         service, gate = await making, Gate(SETTINGS.keys)
-        gate.open(create_app([service]), service.is_healthy)
+        gate.open(service)
         transport, headers = httpx.ASGITransport(gate), {"x-api-key": "mine"}
         async with httpx.AsyncClient(
             transport=transport, base_url="http://x", headers=headers

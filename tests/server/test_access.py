@@ -29,7 +29,7 @@ def guarded(start_shared_server):
 
 
 def test_every_route_but_health_needs_a_key(guarded):
-    routes = create_app([service_of(guarded.engine)]).routes
+    routes = create_app(service_of(guarded.engine)).routes
     assert len(routes) > 10
     calls = [(method, route.path) for route in routes for method in route.methods or ["GET"]]
     calls += [("GET", path) for path in ("/none", "/health/", "/health/%2e%2e/metrics", "/healthy")]
@@ -149,7 +149,7 @@ def test_tls(start_server, certificate, is_mutual):
 
 def test_an_idle_tls_client_is_no_error_at_shutdown(certificate, caplog):
     trust = ssl.create_default_context(cafile=certificate[0])
-    with httpx.Client(verify=trust) as client, serving(tls=Tls(*certificate)) as url:
+    with httpx.Client(verify=trust) as client, serving(Service(), tls=Tls(*certificate)) as url:
         client.get(f"{url}/health").raise_for_status()
     assert "ERROR" not in caplog.text
 

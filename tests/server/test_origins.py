@@ -24,7 +24,7 @@ PAGE = "https://elsewhere.example"
     ],
 )
 def test_every_route_refuses_another_site(server, headers, flag):
-    routes = create_app([service_of(server.engine)]).routes
+    routes = create_app(service_of(server.engine)).routes
     calls = [(method, route.path) for route in routes for method in route.methods or ["GET"]]
     calls = [call for call in calls if call[0] != "HEAD"]
     for method, path in [*calls, ("GET", "/health"), ("GET", "/v2"), ("OPTIONS", "/tokenize")]:
@@ -60,7 +60,7 @@ def test_the_flags_allow_what_they_name():
 
     hosts = AllowedHosts.of(ServerSettings(allowed_hosts=["*.Ours.example"]))
     with (
-        serving(Service(), allowed_origins=[PAGE], allowed_hosts=hosts) as url,
+        serving(Service(), allowed_origins=[PAGE], allowed_hosts=hosts.patterns) as url,
         httpx.Client(base_url=url) as http,
     ):
         response = http.get("/metrics", headers={"origin": PAGE, "host": "a.ours.example:1"})

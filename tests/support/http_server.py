@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 from ropeway.server.asgi.http_server import HttpServer
 from ropeway.server.http.listener import listen
+from ropeway.server.settings import ServerSettings
 
 ROPEWAY = [sys.executable, "-c", "from ropeway.cli.main import main; main()"]
 
@@ -22,9 +23,9 @@ def wait_until(condition, timeout_s=30):
 
 
 @contextmanager
-def serving(*services, **access):
-    """Yields the URL of a server that runs `services` in a thread."""
-    server = HttpServer(services, **access)
+def serving(service, **access):
+    """Yields the URL of a server that runs `service` in a thread."""
+    server = HttpServer(ServerSettings(**access), service)
     with listen("127.0.0.1", 0) as listener:
         url = f"{'https' if access.get('tls') else 'http'}://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 
+from ropeway.server.access import ApiKeys
 from ropeway.server.http.listener import address_of, listen
 from ropeway.tensor_models.settings import RepositorySettings
 from tests.support.http_server import serving
@@ -26,6 +27,6 @@ def kserve(folders=(), engine=None, *, max_idle_s=60, keys=None, tls=None, **set
             keys=keys,
             tls=tls,
         )
-        with serving(service, keys=keys) as url, Endpoints(url, address) as server:
+        with serving(service, keys=keys or ApiKeys()) as url, Endpoints(url, address) as server:
             server.engine = engine
             yield server

@@ -20,9 +20,8 @@ from ropeway.cluster.replica import Replica, log_to_stderr
 from ropeway.cluster.request_router import AddressedRouter
 from ropeway.cluster.router import limits_of, open_state_directory, router_service
 from ropeway.cluster.scale import Scale
-from ropeway.server.asgi.app import create_app
 from ropeway.server.asgi.gate import Gate
-from ropeway.server.asgi.origins import AllowedHosts, guard_origins
+from ropeway.server.asgi.origins import guard_origins
 from ropeway.server.http.listener import is_loopback_host
 from ropeway.server.settings import ServerSettings
 from ropeway.server.startup import claim, require_guard
@@ -83,7 +82,7 @@ def routed_replicas(settings: ServerSettings, scale: Scale) -> serve.Application
 
 
 class Router:
-    """Behind Serve's HTTP proxy. It listens for gRPC itself."""
+    """The router's deployment, behind Serve's HTTP proxy. It listens for gRPC itself."""
 
     async def __init__(  # type: ignore[misc]
         self, replicas: DeploymentHandle[Any], settings: ServerSettings
@@ -93,16 +92,12 @@ class Router:
         self._running = AsyncExitStack()
         resources = self._running.enter_context(ExitStack())
         grpc = settings.grpc_address and claim(settings.grpc_address, settings, resources)
-        if directory := open_state_directory(settings):
-            resources.enter_context(directory)
+        directory = open_state_directory(settings, resources)
         service = await router_service(replicas, settings, directory, grpc)
         await self._running.enter_async_context(service.lifespan())
         gate = Gate(settings.keys)
-        gate.open(create_app([service]), service.is_healthy)
-        origins, hosts = settings.allowed_origins, AllowedHosts.of(settings)
-        self._response = _Delegated(
-            guard_origins(gate, origins, hosts, has_keys=bool(settings.keys), has_tls=False)
-        )
+        gate.open(service)
+        self._response = _Delegated(guard_origins(gate, replace(settings, tls=None)))
 
     async def __call__(self, request: Request) -> Response:
         return self._response

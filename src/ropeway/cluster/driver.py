@@ -6,7 +6,6 @@ import os
 import re
 import socket
 from collections.abc import AsyncIterator, Iterator
-from concurrent.futures import Future
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -17,31 +16,12 @@ from ropeway.compute.cpu.machine import default_thread_count
 from ropeway.core.errors import ModelLoadError, RopewayError
 from ropeway.models.loading.opening import open_checkpoint
 from ropeway.server.asgi.http_server import HttpServer, interrupt_on_stop_signals
-from ropeway.server.asgi.origins import AllowedHosts
-from ropeway.server.http.listener import allow_many_connections
 from ropeway.server.service import Service
 from ropeway.server.settings import ServerSettings
-from ropeway.server.startup import claim
+from ropeway.server.startup import claim_all
 
 if TYPE_CHECKING:
     from ray.serve.handle import DeploymentHandle
-
-
-class _RouterServer(HttpServer):
-    """Lets the loading thread reach the loop, on which calls to the replicas are made."""
-
-    def __init__(self, settings: ServerSettings) -> None:
-        super().__init__(
-            keys=settings.keys,
-            tls=settings.tls,
-            allowed_origins=settings.allowed_origins,
-            allowed_hosts=AllowedHosts.of(settings),
-        )
-        self.loop = Future[asyncio.AbstractEventLoop]()
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        self.loop.set_result(asyncio.get_running_loop())
-        await super().startup(sockets)
 
 
 def run_cluster(settings: ServerSettings, scale: Scale) -> None:
@@ -49,30 +29,25 @@ def run_cluster(settings: ServerSettings, scale: Scale) -> None:
     for name, value in environment.DRIVER.items():
         os.environ.setdefault(name, value)
     with ExitStack() as resources:
-        allow_many_connections()
-        http = claim(settings.http_address, settings, resources)
-        grpc = settings.grpc_address and claim(settings.grpc_address, settings, resources)
-        metrics = settings.metrics_address and claim(settings.metrics_address, settings, resources)
-        server = _RouterServer(settings)
+        listeners, server = claim_all(settings, resources), HttpServer(settings)
         # The same command, run again after a kill, takes over the replicas that were left behind.
-        name = f"ropeway-{socket.gethostname()}-{http.getsockname()[1]}"
+        name = f"ropeway-{socket.gethostname()}-{listeners.http.getsockname()[1]}"
 
-        def load() -> list[Service]:
+        def load() -> Service:
             placed = resources.enter_context(_connected(settings, scale))
             # Ray has put in a handler that takes it for a crash, and aborts in mid-cleanup.
             interrupt_on_stop_signals()
             from ropeway.cluster.router import open_state_directory, router_service
 
-            if directory := open_state_directory(settings):
-                resources.enter_context(directory)
+            directory = open_state_directory(settings, resources)
             replicas = resources.enter_context(_deployed(name, placed, scale))
             making = router_service(
-                replicas, settings, directory, grpc, metrics, replica_count=scale.replicas
+                replicas, settings, directory, listeners.grpc, listeners.metrics, scale.replicas
             )
             service = asyncio.run_coroutine_threadsafe(making, server.loop.result()).result()
-            return [_deleting_afterwards(service, name)]
+            return _deleting_afterwards(service, name)
 
-        server.load_and_run([http, metrics] if metrics else [http], load)
+        server.load_and_run(listeners.for_http, load)
 
 
 @contextmanager

@@ -78,7 +78,8 @@ class Fleet:
         self.placement = Placement(limits.max_in_flight)
         self.controls: dict[str, Control] = {}
         """The last for each model, which a new replica must catch up on."""
-        self.on_report: Callable[[Report], None] = lambda report: None
+        self.reports = asyncio.Queue[Report]()
+        """Every member's, for the repository to take."""
         self._limits = limits
         self._listed: set[str] = set()
         self._joined = asyncio.Event()
@@ -137,17 +138,17 @@ class Fleet:
             answers.cancel()
 
     async def ask(self, member: Member, order: Order) -> Any:
-        """For an order that has one answer."""
+        """For an order that has one answer, or none."""
         answers: list[object] = []
         await self.call(member, order, answers.append)
-        return answers[0]
+        return answers[0] if answers else None
 
     def tell(self, member: Member, order: Order) -> None:
         """For an order that only frees something, and so may be lost."""
 
         async def send() -> None:
             with suppress(RopewayError):
-                await self.call(member, order, lambda _: None)
+                await self.ask(member, order)
 
         self.spawn(send())
 
@@ -158,7 +159,7 @@ class Fleet:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         del self.of_application[self._application]
         self._listed.clear()
         for task in self._tasks:
@@ -212,7 +213,7 @@ class Fleet:
         member.sequence_count = sum(
             model.sequence_counts.get("open", 0) for model in report.models.values()
         )
-        self.on_report(report)
+        self.reports.put_nowait(report)
         if member.is_leaving:
             is_quiet = not (member.calls or report.has_live_sequences)
             member.quiet_report_count = member.quiet_report_count + 1 if is_quiet else 0

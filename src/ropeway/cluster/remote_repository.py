@@ -32,7 +32,7 @@ class RemoteRepository(Repository):
         self._joined_by_s = monotonic() + (0 if owns_fleet else _JOIN_S)
         self._index = catalogue.index
         self._list(catalogue)
-        fleet.on_report = self._take
+        fleet.spawn(self._take_reports())
 
     @property
     def is_ready(self) -> bool:
@@ -69,7 +69,7 @@ class RemoteRepository(Repository):
 
     async def _stop(self, member: Member) -> None:
         try:
-            await self._fleet.call(member, Stop(), lambda _: None)
+            await self._fleet.ask(member, Stop())
         except ReplicaLostError:
             if member.report and member.report.has_live_sequences:
                 raise StorageError("a replica stopped before it had saved its sequences") from None
@@ -106,6 +106,10 @@ class RemoteRepository(Repository):
                 model = RemoteModel(self._fleet, version, listing, store, self._joined_by_s)
                 versions[version] = versions[""] = model
         return replaced
+
+    async def _take_reports(self) -> None:
+        while True:
+            self._take(await self._fleet.reports.get())
 
     def _take(self, report: Report) -> None:
         if not self._control.locked():

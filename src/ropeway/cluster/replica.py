@@ -40,6 +40,8 @@ REPORT_INTERVAL_S = 1.0
 
 
 class Replica:
+    """The deployment's class. It runs the router's orders on its own engine and repository."""
+
     async def __init__(self, settings: ServerSettings, max_replicas: int) -> None:  # type: ignore[misc]
         log_to_stderr()
         self._resources = ExitStack()

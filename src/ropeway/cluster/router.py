@@ -1,8 +1,8 @@
 """The router: a whole Ropeway server, whose backend and tensor models are the fleet's."""
 
 import socket
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, aclosing
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -34,13 +34,12 @@ def limits_of(settings: ServerSettings) -> EngineSettings:
     return settings.language_model or EngineSettings(max_queue_size=settings.repository.max_backlog)
 
 
-def open_state_directory(settings: ServerSettings) -> StateDirectory | None:
+def open_state_directory(settings: ServerSettings, resources: ExitStack) -> StateDirectory | None:
     """For stored responses, and the language model's sequences."""
     if settings.state_dir is None:
         return None
-    return StateDirectory.open(
-        settings.state_dir / "router", settings.state_dir_size, group=settings.state_dir
-    )
+    path, size = settings.state_dir, settings.state_dir_size
+    return resources.enter_context(StateDirectory.open(path / "router", size, group=path))
 
 
 async def router_service(
@@ -49,7 +48,6 @@ async def router_service(
     directory: StateDirectory | None,
     grpc_listener: socket.socket | None,
     metrics_listener: socket.socket | None = None,
-    *,
     replica_count: int | None = None,
 ) -> Service:
     """Call it on the loop that will serve. It waits for a replica to be running.
@@ -68,15 +66,8 @@ async def router_service(
         names = settings.model_names or [settings.language_model.name]
         registry.add(pipeline, backend, names, settings.template_arguments)
 
-    @asynccontextmanager
-    async def lifespan() -> AsyncIterator[None]:
-        try:
-            yield
-        finally:
-            await fleet.close()
-
     state_route = Route("/dashboard/state", partial(_dashboard_state, fleet))
-    monitor = Service([state_route], [_FleetCollector(fleet, backend)], lifespan)
+    monitor = Service([state_route], [_FleetCollector(fleet, backend)], lambda: aclosing(fleet))
     repository = partial(
         RemoteRepository, fleet, description.catalogue, owns_fleet=bool(replica_count)
     )

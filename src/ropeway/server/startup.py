@@ -1,8 +1,8 @@
-"""Turns settings into listening sockets, loaded services and a running server."""
+"""Turns settings into listening sockets, a loaded service and a running server."""
 
 import socket
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ropeway.core.errors import RopewayError
 from ropeway.server.http.listener import address_of, allow_many_connections, is_loopback, listen
@@ -13,28 +13,42 @@ if TYPE_CHECKING:
     from ropeway.storage.directory import StateDirectory
 
 
+class Listeners(NamedTuple):
+    """The sockets that a server listens on."""
+
+    http: socket.socket
+    grpc: socket.socket | None
+    metrics: socket.socket | None
+
+    @property
+    def for_http(self) -> list[socket.socket]:
+        return [self.http, self.metrics] if self.metrics else [self.http]
+
+
 def run_server(settings: ServerSettings) -> None:
     """Serves until a signal. All that can be refused quickly comes before the models load."""
     with ExitStack() as resources:
-        allow_many_connections()
-        http = claim(settings.http_address, settings, resources)
-        grpc = settings.grpc_address and claim(settings.grpc_address, settings, resources)
-        metrics = settings.metrics_address and claim(settings.metrics_address, settings, resources)
-        _open_state_directory(settings, resources)
+        listeners, directory = claim_all(settings, resources), None
+        if settings.state_dir is not None:
+            from ropeway.storage.directory import StateDirectory
+
+            directory = StateDirectory.open(settings.state_dir, settings.state_dir_size)
+            resources.enter_context(directory)
 
         from ropeway.server.asgi.http_server import HttpServer
-        from ropeway.server.asgi.origins import AllowedHosts
 
-        server = HttpServer(
-            keys=settings.keys,
-            tls=settings.tls,
-            allowed_origins=settings.allowed_origins,
-            allowed_hosts=AllowedHosts.of(settings),
+        HttpServer(settings).load_and_run(
+            listeners.for_http, lambda: _load(settings, listeners, directory, resources)
         )
-        server.load_and_run(
-            [http, metrics] if metrics else [http],
-            lambda: load_services(settings, resources, grpc, metrics),
-        )
+
+
+def claim_all(settings: ServerSettings, resources: ExitStack) -> Listeners:
+    allow_many_connections()
+    return Listeners(
+        claim(settings.http_address, settings, resources),
+        settings.grpc_address and claim(settings.grpc_address, settings, resources),
+        settings.metrics_address and claim(settings.metrics_address, settings, resources),
+    )
 
 
 def claim(address: Address, settings: ServerSettings, resources: ExitStack) -> socket.socket:
@@ -55,17 +69,16 @@ def require_guard(address: str, settings: ServerSettings) -> None:
         )
 
 
-def load_services(
+def _load(
     settings: ServerSettings,
+    listeners: Listeners,
+    directory: "StateDirectory | None",
     resources: ExitStack,
-    grpc_listener: socket.socket | None = None,
-    metrics_listener: socket.socket | None = None,
-) -> "list[Service]":
-    """Loads the models. Close `resources` once the services' lifespans have ended."""
+) -> "Service":
+    """Loads the models. Close `resources` once the service's lifespan has ended."""
     from ropeway.server.composition import compose
     from ropeway.server.service import Service
 
-    directory = _open_state_directory(settings, resources)
     registry, monitor = None, Service()
     if model := settings.language_model:
         from ropeway.server.monitoring.service import engine_monitor
@@ -76,14 +89,4 @@ def load_services(
         resources.callback(registry.unload)
         names = settings.model_names or [model.name]
         monitor = engine_monitor(registry.load(model, names, settings.template_arguments), names[0])
-    return [compose(settings, registry, monitor, directory, grpc_listener, metrics_listener)]
-
-
-def _open_state_directory(
-    settings: ServerSettings, resources: ExitStack
-) -> "StateDirectory | None":
-    if settings.state_dir is None:
-        return None
-    from ropeway.storage.directory import StateDirectory
-
-    return resources.enter_context(StateDirectory.open(settings.state_dir, settings.state_dir_size))
+    return compose(settings, registry, monitor, directory, listeners.grpc, listeners.metrics)

@@ -5,6 +5,7 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +14,6 @@ from hypothesis import strategies as st
 from tritonclient.utils import InferenceServerException
 
 from ropeway import InferenceEngine
-from ropeway.server.service import Service
 from ropeway.server.triton import language_model
 from ropeway.storage.directory import StateDirectory
 from tests.support.fake_executor import TOKENIZER, FakeExecutor, run_alone
@@ -260,12 +260,13 @@ def test_requests_get_503_for_as_long_as_another_service_drains():
 
     @asynccontextmanager
     async def slow_to_drain():
-        yield
+        async with service.lifespan():
+            yield
         await asyncio.to_thread(may_stop.wait, 30)
 
     with new_engine() as engine, ThreadPoolExecutor() as threads, ExitStack() as running:
         service = service_of(engine, ["m"])
-        url = running.enter_context(serving(service, Service(lifespan=slow_to_drain)))
+        url = running.enter_context(serving(replace(service, lifespan=slow_to_drain)))
         assert fetch(f"{url}/v2/models/m")[0] == 200
         threads.submit(running.pop_all().close)
         running.callback(may_stop.set)

@@ -1,6 +1,4 @@
-"""Joins the services of one process into one ASGI application."""
-
-from collections.abc import Sequence
+"""A server's service as an ASGI application, with metrics and the dashboard."""
 
 from prometheus_client import CONTENT_TYPE_LATEST, ProcessCollector, generate_latest
 from prometheus_client.registry import CollectorRegistry
@@ -20,22 +18,19 @@ from ropeway.server.monitoring.request_log import id_headers, log_refusal
 from ropeway.server.service import Service
 
 
-def create_app(services: Sequence[Service]) -> Starlette:
+def create_app(service: Service) -> Starlette:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    collectors = [collector for service in services for collector in service.collectors]
-    for collector in collectors:
+    for collector in service.collectors:
         registry.register(collector)
-
-    timeline = next((service.timeline for service in services if service.timeline), None)
 
     async def metrics(request: Request) -> Response:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
     return Starlette(
         routes=[
-            *(route for service in services for route in service.routes),
-            *dashboard_routes(collectors, timeline),
+            *service.routes,
+            *dashboard_routes(service.collectors, service.timeline),
             Route("/metrics", metrics),
         ],
         exception_handlers={

@@ -7,9 +7,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ropeway.core.errors import EngineClosedError
 from ropeway.server.access import ApiKeys, AuthenticationError
-from ropeway.server.asgi.app import error_response
+from ropeway.server.asgi.app import create_app, error_response
 from ropeway.server.dashboard.page import page_response
 from ropeway.server.http.json_io import json_response
+from ropeway.server.service import Service
 
 _STATES_THAT_PASS = {
     "/health": ("ok",),
@@ -32,8 +33,8 @@ class Gate:
         self._state = "loading"
         self._has_loaded = asyncio.Event()
 
-    def open(self, app: ASGIApp, is_healthy: Callable[[], bool]) -> None:
-        self._app, self._is_healthy, self._state = app, is_healthy, "ok"
+    def open(self, service: Service) -> None:
+        self._app, self._is_healthy, self._state = create_app(service), service.is_healthy, "ok"
         self._has_loaded.set()
 
     def close(self) -> None:

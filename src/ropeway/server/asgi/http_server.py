@@ -11,14 +11,12 @@ from types import FrameType
 
 import uvicorn
 
-from ropeway.server.access import ApiKeys
-from ropeway.server.asgi.app import create_app
 from ropeway.server.asgi.gate import Gate
-from ropeway.server.asgi.origins import AllowedHosts, guard_origins
+from ropeway.server.asgi.origins import guard_origins
 from ropeway.server.http.connection import MAX_SILENCE_S, LimitedConnection
 from ropeway.server.http.listener import address_of
-from ropeway.server.http.tls import Tls
 from ropeway.server.service import Service
+from ropeway.server.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
@@ -48,25 +46,14 @@ def interrupt_on_stop_signals() -> None:
 class HttpServer(uvicorn.Server):
     """`run(sockets)` serves until a stop signal or `should_exit = True`, drains, and returns.
 
-    Leave `services` out to use `load_and_run`.
+    Leave `service` out to use `load_and_run`.
     """
 
-    def __init__(
-        self,
-        services: Sequence[Service] | None = None,
-        *,
-        keys: ApiKeys | None = None,
-        tls: Tls | None = None,
-        allowed_origins: Sequence[str] = (),
-        allowed_hosts: AllowedHosts | None = None,
-    ) -> None:
-        self._gate = Gate(keys or ApiKeys())
-        hosts = allowed_hosts or AllowedHosts()
+    def __init__(self, settings: ServerSettings, service: Service | None = None) -> None:
+        self._gate = Gate(settings.keys)
         super().__init__(
             uvicorn.Config(
-                guard_origins(
-                    self._gate, allowed_origins, hosts, has_keys=bool(keys), has_tls=bool(tls)
-                ),
+                guard_origins(self._gate, settings),
                 interface="asgi3",
                 loop="uvloop",
                 http=LimitedConnection,
@@ -81,17 +68,17 @@ class HttpServer(uvicorn.Server):
             )
         )
         self.config.load()
-        self.config.ssl = tls.context("http/1.1") if tls else None
+        self.config.ssl = settings.tls.context("http/1.1") if settings.tls else None
         self.is_ready = False
-        self._services = Future[Sequence[Service] | None]()
-        if services is not None:
-            self._services.set_result(services)
-        self._lifespans: list[AsyncExitStack] = []
+        self.loop = Future[asyncio.AbstractEventLoop]()
+        """For the loading thread to reach."""
+        self._service = Future[Service | None]()
+        if service is not None:
+            self._service.set_result(service)
+        self._lifespan = AsyncExitStack()
         self._opening: asyncio.Task[None] | None = None
 
-    def load_and_run(
-        self, sockets: list[socket.socket], load: Callable[[], Sequence[Service]]
-    ) -> None:
+    def load_and_run(self, sockets: list[socket.socket], load: Callable[[], Service]) -> None:
         """Answers health checks while `load` runs. Call it on the main thread.
 
         The loop gets a thread of its own, because only the main one can be interrupted, and a
@@ -99,21 +86,22 @@ class HttpServer(uvicorn.Server):
         """
         with ThreadPoolExecutor(1, "ropeway-http") as thread:
             running = thread.submit(self.run, sockets)
-            services = None
+            service = None
             try:
                 with suppress(KeyboardInterrupt):
                     interrupt_on_stop_signals()
-                    services = load()
+                    service = load()
             finally:
                 for stop_signal in _stop_signals():
                     signal.signal(stop_signal, self.handle_exit)
-                self._services.set_result(services)
+                self._service.set_result(service)
             # Another thread may be the one that a signal wakes, and only this one runs handlers.
             while wait([running], _TICK_S).not_done:
                 pass
             running.result()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self.loop.set_result(asyncio.get_running_loop())
         await super().startup(sockets)
         self._opening = asyncio.create_task(self._open(sockets or []))
 
@@ -130,12 +118,11 @@ class HttpServer(uvicorn.Server):
             logger.info("Shutting down when running requests have ended. Signal again to end them")
         await self._unless_forced(self._opening)
         self._gate.close()
-        # Together, so that each stops admitting now, and their deadlines do not add up.
-        closing = [asyncio.create_task(lifespan.aclose()) for lifespan in self._lifespans]
-        await self._unless_forced(*closing)
+        closing = asyncio.create_task(self._lifespan.aclose())
+        await self._unless_forced(closing)
         asyncio.get_running_loop().call_later(_FLUSH_AT_SHUTDOWN_S, self._drop_connections)
         await super().shutdown(sockets)
-        for task in (self._opening, *closing):
+        for task in (self._opening, closing):
             if not task.cancelled():
                 task.result()
 
@@ -147,14 +134,11 @@ class HttpServer(uvicorn.Server):
 
     async def _open(self, sockets: Sequence[socket.socket]) -> None:
         try:
-            services = await asyncio.wrap_future(self._services)
-            if services is None:
+            service = await asyncio.wrap_future(self._service)
+            if service is None:
                 return
-            app = create_app(services)
-            for service in services:
-                self._lifespans.append(AsyncExitStack())
-                await self._lifespans[-1].enter_async_context(service.lifespan())
-            self._gate.open(app, lambda: all(service.is_healthy() for service in services))
+            await self._lifespan.enter_async_context(service.lifespan())
+            self._gate.open(service)
             self.is_ready = True
             scheme = "https" if self.config.ssl else "http"
             for listener in sockets[:1]:
@@ -167,12 +151,10 @@ class HttpServer(uvicorn.Server):
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 
-    async def _unless_forced(self, *tasks: asyncio.Task[None]) -> None:
-        """Waits for the tasks. A second signal cancels them, and they still finish saving."""
-        pending = set(tasks)
-        while pending and not self.force_exit:
-            _, pending = await asyncio.wait(pending, timeout=_TICK_S)
+    async def _unless_forced(self, task: asyncio.Task[None]) -> None:
+        """Waits for the task. A second signal cancels it, and it still finishes saving."""
+        while not (task.done() or self.force_exit):
+            await asyncio.wait([task], timeout=_TICK_S)
         await asyncio.sleep(0)  # One that has not begun would be cancelled before its `finally`.
-        for task in pending:
-            task.cancel()
-        await asyncio.gather(*pending, return_exceptions=True)
+        task.cancel()
+        await asyncio.wait([task])

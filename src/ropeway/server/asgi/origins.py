@@ -26,8 +26,8 @@ _PRIVATE_NETWORK_NAMES = ("*.local", "*.internal", "*.svc")
 class AllowedHosts:
     """The names by which a server without keys may be called. Any IP address may be used too."""
 
-    patterns: tuple[str, ...] = ()
-    on_network: bool = False
+    patterns: tuple[str, ...]
+    on_network: bool
     """Adds the names that only a private network resolves, such as a Kubernetes service's."""
 
     @classmethod
@@ -75,11 +75,9 @@ class OriginCheck:
         )
 
 
-def guard_origins(
-    app: ASGIApp, origins: Sequence[str], hosts: AllowedHosts, *, has_keys: bool, has_tls: bool
-) -> ASGIApp:
+def guard_origins(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
     """Goes outside the gate, since a preflight carries no key, and a page must see a 401."""
-    if origins:
+    if origins := settings.allowed_origins:
         from starlette.middleware.cors import CORSMiddleware
 
         app = CORSMiddleware(
@@ -89,10 +87,10 @@ def guard_origins(
             allow_headers=["*"],
             expose_headers=["request-id", "retry-after", "x-request-id"],
         )
-    if has_keys:
+    if settings.keys:
         return app  # A stranger's page has no key, and a browser never adds one by itself.
     # A browser does add a client certificate, but takes ours only for the names that are in it.
-    return OriginCheck(app, origins, None if has_tls else hosts)
+    return OriginCheck(app, origins, None if settings.tls else AllowedHosts.of(settings))
 
 
 def _is_address(name: str) -> bool:

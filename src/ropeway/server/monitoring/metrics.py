@@ -1,6 +1,7 @@
 """The engine's read-outs as Prometheus metrics. Nothing is computed until a scrape."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import accumulate
 
 from prometheus_client.core import (
@@ -19,13 +20,16 @@ _BUCKET_NAMES = (*map(str, BOUNDS_S), "+Inf")
 
 
 class EngineCollector(Collector):
+    """One engine's metrics, labelled with its model's name."""
+
     def __init__(self, engine: InferenceEngine, model_name: str) -> None:
         self._engine = engine
         self._model_name = model_name
 
     def collect(self) -> Iterator[Metric]:
-        engine, gauge, counter = self._engine, self._gauge, self._counter
-        stats = engine.stats
+        engine, stats = self._engine, self._engine.stats
+        gauge = partial(self._single, GaugeMetricFamily)
+        counter = partial(self._single, CounterMetricFamily)
         requests = CounterMetricFamily(
             "ropeway_requests", "Requests that have ended.", labels=["model", "outcome"]
         )
@@ -83,13 +87,14 @@ class EngineCollector(Collector):
             _add(metric, [self._model_name, priority.name.lower()], histogram)
         return metric
 
-    def _gauge(self, name: str, description: str, value: float) -> Metric:
-        metric = GaugeMetricFamily(f"ropeway_{name}", description, labels=["model"])
-        metric.add_metric([self._model_name], value)
-        return metric
-
-    def _counter(self, name: str, description: str, value: float) -> Metric:
-        metric = CounterMetricFamily(f"ropeway_{name}", description, labels=["model"])
+    def _single(
+        self,
+        kind: type[GaugeMetricFamily | CounterMetricFamily],
+        name: str,
+        text: str,
+        value: float,
+    ) -> Metric:
+        metric = kind(f"ropeway_{name}", text, labels=["model"])
         metric.add_metric([self._model_name], value)
         return metric
 
