@@ -19,7 +19,7 @@ from onnx import TensorProto, helper
 from ropeway.core.errors import EngineClosedError
 from ropeway.core.sequence import UnknownSequenceError
 from ropeway.server.access import ANYONE, ApiKeys
-from ropeway.server.triton.common.access import submit_as
+from ropeway.server.triton.common.calls import submit_as
 from ropeway.serving.response_store import ResponseStore
 from ropeway.storage import files
 from ropeway.storage.directory import StateDirectory

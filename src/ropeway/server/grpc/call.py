@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from google.protobuf.message import DecodeError
@@ -37,8 +37,8 @@ class Limits(NamedTuple):
     """Of responses that the client has yet to read, on one connection."""
 
 
-class Handler(Protocol):
-    """What serves one call."""
+class Handler:
+    """What serves one call. This one does nothing, as befits a call that was refused."""
 
     def decode(self, data: bytes) -> Any:
         """Makes the argument of `on_message`. It may be called on another thread."""
@@ -52,6 +52,8 @@ class Handler(Protocol):
 
 
 class Call:
+    """One call. It cuts the stream into messages for its handler, and frames the answers."""
+
     def __init__(
         self,
         stream: Stream,
@@ -69,11 +71,8 @@ class Call:
         """Runs while messages are too much for one turn of the loop. Later ones wait for it."""
         self._has_sent = False
         self._is_finished = False
-        self._max_message_bytes, self._max_unread_bytes = limits
+        self.max_message_bytes, self._max_unread_bytes = limits
         self._handler = make_handler(self)
-
-    def limit_messages(self, max_bytes: int) -> None:
-        self._max_message_bytes = max_bytes
 
     def send(self, message: bytes) -> None:
         if self._is_finished:
@@ -114,7 +113,7 @@ class Call:
             if buffer or self._lease.size_bytes:
                 self._count_received()
         except Exception as error:
-            self._fail(error)
+            self.fail(error)
 
     def on_last_data(self) -> None:
         if self._decoding:
@@ -138,8 +137,8 @@ class Call:
         if len(buffer) < _PREFIX_BYTES or self._is_finished:
             return 0
         end = _PREFIX_BYTES + int.from_bytes(buffer[1:_PREFIX_BYTES])
-        if end > _PREFIX_BYTES + self._max_message_bytes:
-            details = f"the request is larger than {_size(self._max_message_bytes)}"
+        if end > _PREFIX_BYTES + self.max_message_bytes:
+            details = f"the request is larger than {_size(self.max_message_bytes)}"
             self.abort(StatusCode.RESOURCE_EXHAUSTED, details)
             return 0
         return end if end <= len(buffer) else 0
@@ -157,7 +156,7 @@ class Call:
             self._decoding = None
             self._count_received()
         except Exception as error:
-            self._fail(error)
+            self.fail(error)
             return
         self._stream.is_paused = False
         self._stream.flush_soon()
@@ -170,7 +169,7 @@ class Call:
         with Lease(self._budget) as lease:
             lease.resize(len(data))
             if is_compressed:
-                data = await decompress(data, self._max_message_bytes, lease)
+                data = await decompress(data, self.max_message_bytes, lease)
             if len(data) > _MAX_INLINE_BYTES:
                 decoded = await self._offload.in_thread(len(data), self._handler.decode, data)
             else:
@@ -181,9 +180,9 @@ class Call:
     def _count_received(self) -> None:
         if self._is_finished:
             self._received.clear()
-        self._lease.resize(len(self._received), None if self._decoding else self._fail)
+        self._lease.resize(len(self._received), None if self._decoding else self.fail)
 
-    def _fail(self, error: Exception) -> None:
+    def fail(self, error: Exception) -> None:
         """Ends this call, and none of the connection's others."""
         if isinstance(error, BackpressureError):
             self.abort(StatusCode.UNAVAILABLE, str(error))

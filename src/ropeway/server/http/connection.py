@@ -1,8 +1,10 @@
 """Bounds what one HTTP connection can hold: uvicorn limits neither a head's size nor a wait."""
 
+import asyncio
 from itertools import chain
+from typing import Any, cast
 
-from ropeway.server.http.joined_writes import JoinedWritesProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 MAX_HEAD_BYTES = 64 << 10
 # Longer than clients and proxies keep an idle connection (5 to 60 s), so that they close it first
@@ -10,12 +12,15 @@ MAX_HEAD_BYTES = 64 << 10
 MAX_SILENCE_S = 75
 
 
-class LimitedConnection(JoinedWritesProtocol):
+class LimitedConnection(HttpToolsProtocol):
     """An HTTP/1.1 connection with limits. The server calls `pass_time`, to spare it a timer."""
 
     _head_bytes = 0
     _unsent_bytes = 0
     _silence_s = 0.0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(cast(asyncio.Transport, _JoiningTransport(transport)))
 
     def data_received(self, data: bytes) -> None:
         # The parser holds a header back until it ends, so one that never does is caught here.
@@ -46,10 +51,8 @@ class LimitedConnection(JoinedWritesProtocol):
 
     def pass_time(self, elapsed_s: float) -> None:
         """Drops a client that has neither sent what it owes nor read what it is owed."""
-        earlier_bytes, self._unsent_bytes = (
-            self._unsent_bytes,
-            self.transport.get_write_buffer_size(),
-        )
+        earlier_bytes = self._unsent_bytes
+        self._unsent_bytes = self.transport.get_write_buffer_size()
         if self._unsent_bytes:
             is_silent = self._unsent_bytes >= earlier_bytes
         else:
@@ -59,3 +62,37 @@ class LimitedConnection(JoinedWritesProtocol):
         self._silence_s = self._silence_s + elapsed_s if is_silent else 0
         if self._silence_s > MAX_SILENCE_S:
             (self.transport.abort if self._unsent_bytes else self.transport.close)()
+
+
+class _JoiningTransport:
+    """A transport that holds a response's head until the next write, or the end of this turn.
+
+    uvicorn writes head and body separately. For a small response the second system call, and the
+    second wake-up of the client, cost more than all the rest of the request.
+    """
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._call_soon = asyncio.get_running_loop().call_soon
+        self._head = b""
+        self.is_closing = transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            data, self._head = self._head + data, b""
+        elif data[:9] == b"HTTP/1.1 ":
+            self._head = data
+            self._call_soon(self._flush)
+            return
+        self._transport.write(data)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def _flush(self) -> None:
+        if self._head and not self.is_closing():
+            self.write(b"")

@@ -1,15 +1,17 @@
-"""What both transports do alike: await one response, control models, and report errors."""
+"""What both transports do alike: submit requests, control models, and report errors."""
 
 import asyncio
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from ropeway.core.errors import RopewayError
+from ropeway.core.sequence import SequenceId, UnknownSequenceError
 from ropeway.server.access import Caller
-from ropeway.server.triton.common.access import submit_as
 from ropeway.tensor_models.errors import UnsupportedRequestError, code_of
 from ropeway.tensor_models.model import Model
 from ropeway.tensor_models.repository import Repository
-from ropeway.tensor_models.request import Request, Response
+from ropeway.tensor_models.request import WIRE_PRIORITIES, Request, Response, class_of
 
 _MAX_ERROR_CHARACTERS = 10_000
 
@@ -32,6 +34,32 @@ def statuses_of(error: RopewayError) -> tuple[str, int]:
 def message_of(error: RopewayError | None) -> str:
     """An error may quote a name from the request, which can be as long as the request."""
     return str(error)[:_MAX_ERROR_CHARACTERS].encode(errors="replace").decode()
+
+
+def submit_as(caller: Caller, repository: Repository, model: Model, request: Request) -> None:
+    """Submit a request, held to what its key may do: its own sequences, and no higher priority."""
+    own_id = request.sequence_id
+    if caller.id is not None:
+        request.caller = caller.id
+        if class_of(request.priority) > caller.highest_priority:
+            request.priority = WIRE_PRIORITIES[caller.highest_priority]
+        if own_id and len(repository.private_ids) > 1:
+            # Changed here at the edge, and not merely filed under its key, because models keep
+            # state by the id that they are shown, and pass it on to other models.
+            request.sequence_id = repository.private_ids[caller.id].private(own_id)
+            request.respond = partial(_respond, request.respond, own_id)
+    try:
+        repository.submit(model, request)
+    except UnknownSequenceError as error:
+        if request.sequence_id == own_id:
+            raise
+        raise UnknownSequenceError(own_id, error.model_name) from None
+
+
+def _respond(respond: Callable[[Response], None], own_id: SequenceId, response: Response) -> None:
+    if isinstance(response.error, UnknownSequenceError):
+        response = replace(response, error=UnknownSequenceError(own_id, response.error.model_name))
+    respond(response)
 
 
 async def only_response(

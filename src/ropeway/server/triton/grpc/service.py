@@ -1,7 +1,6 @@
 """`inference.GRPCInferenceService`."""
 
 import asyncio
-import logging
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -28,8 +27,6 @@ from ropeway.tensor_models.config.messages import Message
 from ropeway.tensor_models.repository import Repository
 from ropeway.tensor_models.request import Request
 
-logger = logging.getLogger(__name__)
-
 _PATH_PREFIX = "/inference.GRPCInferenceService/"
 _STANDARD_HEALTH = "/grpc.health.v1.Health/Check"
 _SERVING, _NOT_SERVING = b"\x08\x01", b"\x08\x02"  # Its responses, encoded.
@@ -51,21 +48,21 @@ async def serve_grpc(
         method, caller = path.removeprefix(_PATH_PREFIX), ANYONE
         if b"origin" in headers and not keys:  # Over TLS, a browser can speak HTTP/2 to this port.
             call.finish(StatusCode.PERMISSION_DENIED, "a web page's call needs an --api-key")
-            return _RefusedCall()
+            return Handler()
         try:
             if method in _WITHOUT_KEY:
-                call.limit_messages(limits.MAX_HEALTH_CHECK_BYTES)
+                call.max_message_bytes = limits.MAX_HEALTH_CHECK_BYTES
             else:
                 caller = keys.identify(headers.get(b"authorization"), headers.get(b"x-api-key"))
         except AuthenticationError as error:
             call.finish(StatusCode.UNAUTHENTICATED, str(error))
-        else:
-            if method == "ModelStreamInfer":
-                return InferenceStream(caller, repository, call)
-            if method in answers:
-                return _UnaryCall(call, method, partial(answers[method], caller))
-            call.finish(StatusCode.UNIMPLEMENTED, f"{path} is not supported")
-        return _RefusedCall()
+            return Handler()
+        if method == "ModelStreamInfer":
+            return InferenceStream(caller, repository, call)
+        if method in answers:
+            return _UnaryCall(call, method, partial(answers[method], caller))
+        call.finish(StatusCode.UNIMPLEMENTED, f"{path} is not supported")
+        return Handler()
 
     def open_call(headers: dict[bytes, bytes], stream: Stream) -> Call:
         sizes = Limits(limits.MAX_REQUEST_BYTES, limits.MAX_UNREAD_BYTES)
@@ -90,19 +87,7 @@ async def serve_grpc(
             connection.close()
 
 
-class _RefusedCall:
-    """Its call is finished, so it has nothing to do."""
-
-    def decode(self, data: bytes) -> None: ...
-
-    def on_message(self, decoded: None) -> None: ...
-
-    def on_last_message(self) -> None: ...
-
-    def on_end(self) -> None: ...
-
-
-class _UnaryCall:
+class _UnaryCall(Handler):
     def __init__(
         self, call: Call, method: str, answer: Callable[[Message], Awaitable[bytes]]
     ) -> None:
@@ -135,9 +120,8 @@ class _UnaryCall:
             self._call.finish()
         except RopewayError as error:
             self._call.finish(StatusCode[statuses_of(error)[0]], message_of(error))
-        except Exception:
-            logger.exception("%s failed", self._method)
-            self._call.finish(StatusCode.INTERNAL, "the server failed; its log has the cause")
+        except Exception as error:
+            self._call.fail(error)
 
 
 def _unary_methods(repository: Repository) -> dict[str, _Answer]:

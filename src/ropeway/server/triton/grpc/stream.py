@@ -7,8 +7,8 @@ from grpc import StatusCode
 
 from ropeway.core.errors import RopewayError
 from ropeway.server.access import Caller
-from ropeway.server.grpc.call import Call
-from ropeway.server.triton.common.access import submit_as
+from ropeway.server.grpc.call import Call, Handler
+from ropeway.server.triton.common.calls import submit_as
 from ropeway.server.triton.common.parameters import EMPTY_FINAL_RESPONSE
 from ropeway.server.triton.grpc.codec import decode_inference, encode_response, encode_stream_error
 from ropeway.tensor_models.config.messages import Message
@@ -18,7 +18,7 @@ from ropeway.tensor_models.request import Request, Response
 from ropeway.tensor_models.scheduling.response_order import ResponseOrder
 
 
-class InferenceStream:
+class InferenceStream(Handler):
     """A call's handler. Responses keep their requests' order, which clients with no ids rely on.
 
     Two kinds stand outside that order: a decoupled model's, and a backlogged sequence's, which

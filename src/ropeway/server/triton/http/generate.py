@@ -9,8 +9,7 @@ import orjson
 
 from ropeway.core.errors import BackpressureError, InvalidRequestError, RopewayError
 from ropeway.server.triton.common import limits
-from ropeway.server.triton.common.access import submit_as
-from ropeway.server.triton.common.calls import only_response
+from ropeway.server.triton.common.calls import only_response, submit_as
 from ropeway.server.triton.common.parameters import apply_parameters
 from ropeway.server.triton.http.exchange import (
     Exchange,
