@@ -4,17 +4,31 @@ Their validation, a function's keywords and the command line's flags all follow 
 """
 
 import inspect
-import math
 import os
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import cache
+from math import inf
 from numbers import Integral, Real
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, get_args
 
 P = ParamSpec("P")
 ResultT = TypeVar("ResultT")
+
+
+class Range(NamedTuple):
+    """The numbers that a field takes."""
+
+    kind: type[int] | type[float]
+    least: float
+    greatest: float
+    words: str
+    """The same, for an error message."""
+
+    def holds(self, value: Any) -> bool:
+        is_number = isinstance(value, Integral if self.kind is int else Real)
+        return is_number and not isinstance(value, bool) and self.least <= value <= self.greatest
 
 
 @dataclass(frozen=True)
@@ -58,19 +72,17 @@ class Declaration(NamedTuple):
             is_valid = isinstance(value, (str, os.PathLike) if takes_path else str) and value != ""
             expected = self.option.metavar or ("a path" if takes_path else "a string")
         else:
-            is_valid, expected = self._check_number(value, is_integer=kind is int)
+            numbers = self._range(kind)
+            is_valid, expected = numbers.holds(value), numbers.words
         if not is_valid:
             raise ValueError(f"{self.name} must be {expected}, not {value!r}.")
 
-    def _check_number(self, value: Any, *, is_integer: bool) -> tuple[bool, str]:
+    def _range(self, kind: type[int] | type[float]) -> Range:
         least, most = self.option.least, self.option.most
-        expected = "an integer" if is_integer else "a number"
+        words = "an integer" if kind is int else "a number"
         if least is not None:
-            expected += f", {least} or more" if most is None else f" from {least} to {most}"
-        kind = Integral if is_integer else Real
-        is_number = not isinstance(value, bool) and isinstance(value, kind)
-        low, high = -math.inf if least is None else least, math.inf if most is None else most
-        return is_number and bool(low <= value <= high), expected
+            words += f", {least} or more" if most is None else f" from {least} to {most}"
+        return Range(kind, -inf if least is None else least, inf if most is None else most, words)
 
 
 @dataclass(frozen=True)

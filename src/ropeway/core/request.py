@@ -9,9 +9,10 @@ from typing import Any, Self
 
 from ropeway.core.constraint import Constraint
 from ropeway.core.errors import InvalidRequestError
+from ropeway.core.options import Range
 from ropeway.core.priority import Priority
 from ropeway.core.reply_format import ReplyFormat
-from ropeway.core.sampling import SAMPLING_FIELDS, Range, SamplingParams
+from ropeway.core.sampling import SAMPLING_FIELDS, SamplingParams
 
 MAX_TOP_LOGPROBS = 20
 MAX_CHOICES = 128
@@ -100,7 +101,19 @@ class GenerationRequest(SamplingParams):
 
     def validate(self) -> None:
         """Raise `InvalidRequestError`, naming the field, if no model could serve this."""
-        self._validate_input()
+        given = [field for field in _INPUT_FIELDS if getattr(self, field) is not None]
+        if len(given) != 1:
+            raise InvalidRequestError(
+                "A request needs exactly one of prompt, prompt_token_ids and messages.",
+                given[-1] if given else "prompt",
+            )
+        if self.prompt is not None and not _is_text(self.prompt):
+            raise _invalid("prompt", "a non-empty string of valid Unicode")
+        token_ids = self.prompt_token_ids
+        if token_ids is not None and not (_is_id_list(token_ids) and token_ids):
+            raise _invalid("prompt_token_ids", "a non-empty list of integers")
+        if self.messages is not None and not _is_object_list(self.messages):
+            raise _invalid("messages", "a non-empty list of objects with a role and content")
         self.validate_options()
 
     def validate_options(self) -> None:
@@ -131,21 +144,6 @@ class GenerationRequest(SamplingParams):
         for field in _NAMES:
             if getattr(self, field) is not None and not _is_text(getattr(self, field)):
                 raise _invalid(field, "a non-empty string")
-
-    def _validate_input(self) -> None:
-        given = [field for field in _INPUT_FIELDS if getattr(self, field) is not None]
-        if len(given) != 1:
-            raise InvalidRequestError(
-                "A request needs exactly one of prompt, prompt_token_ids and messages.",
-                given[-1] if given else "prompt",
-            )
-        if self.prompt is not None and not _is_text(self.prompt):
-            raise _invalid("prompt", "a non-empty string of valid Unicode")
-        token_ids = self.prompt_token_ids
-        if token_ids is not None and not (_is_id_list(token_ids) and token_ids):
-            raise _invalid("prompt_token_ids", "a non-empty list of integers")
-        if self.messages is not None and not _is_object_list(self.messages):
-            raise _invalid("messages", "a non-empty list of objects with a role and content")
 
     def _validate_chat_fields(self) -> None:
         for field in _CHAT_FIELDS:

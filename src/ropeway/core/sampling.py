@@ -5,24 +5,11 @@ field reaches the kernels under the same name, in `compute.batch.Sampling`.
 """
 
 from dataclasses import dataclass, field, fields
-from numbers import Integral, Real
 from typing import Any, NamedTuple
 
+from ropeway.core.options import Range
+
 _LARGEST_FLOAT32 = 3.4e38
-
-
-class Range(NamedTuple):
-    """The numbers that a field takes."""
-
-    kind: type[int] | type[float]
-    least: float
-    greatest: float
-    words: str
-    """The same, for an error message."""
-
-    def holds(self, value: Any) -> bool:
-        is_number = isinstance(value, Integral if self.kind is int else Real)
-        return is_number and not isinstance(value, bool) and self.least <= value <= self.greatest
 
 
 class SamplingField(NamedTuple):

@@ -20,73 +20,55 @@ _DELIVERY_TIMEOUT_S = 1.0
 def generate_in_bulk(
     requests: Iterable[GenerationRequest | str], submit: Submit, *, window: int, progress: bool
 ) -> list[Outcome]:
-    """An exception that ends it early is given `outcomes`: one for each request drawn so far."""
+    """Each request's outcome, with at most `window` open. A slow one holds up only its place.
+
+    An exception that ends it early is given `outcomes`: one for each request drawn so far.
+    """
     if isinstance(requests, str):
         raise TypeError("generate() takes a list of prompts or requests, not one string.")
+    outcomes: list[Outcome] = []
+    open_handles: dict[int, GenerationHandle] = {}
+    ended = SimpleQueue[int]()
+    unfinished = RequestAbortedError("generate() was interrupted before the request ended.")
+
+    def collect(index: int, timeout_s: float | None = None) -> None:
+        # Ctrl-C may strike between any two lines, so the handle is let go last.
+        try:
+            outcomes[index] = open_handles[index].result(timeout_s)
+        except RopewayError as error:
+            outcomes[index] = error
+        del open_handles[index]
+
     total = len(requests) if isinstance(requests, Sized) else None
-    run = _BulkRun(submit)
     try:
         with _progress_bar(total, enabled=progress) as advance:
-            for _ in run.completions(requests, window):
+            for index, given in enumerate(requests):
+                outcomes.append(unfinished)
+                request = GenerationRequest(given) if isinstance(given, str) else given
+                try:
+                    handle = submit(request, partial(open_handles.__setitem__, index))
+                except RopewayError as error:
+                    outcomes[index] = error
+                    open_handles.pop(index, None)
+                    advance()
+                else:
+                    handle.future.add_done_callback(partial(lambda i, _: ended.put(i), index))
+                while len(open_handles) >= window or not ended.empty():
+                    collect(ended.get())
+                    advance()
+            while open_handles:
+                collect(ended.get())
                 advance()
     except BaseException as error:  # interrupted, or the caller's iterator raised
-        vars(error)["outcomes"] = run.outcomes
+        vars(error)["outcomes"] = outcomes
         error.add_note("What generate() had finished is in this exception's `outcomes`.")
-        run.abort()
-        raise
-    return run.outcomes
-
-
-class _BulkRun:
-    """The state of one call. Ctrl-C may strike between any two lines, so a request's outcome is
-    recorded before its handle is let go."""
-
-    def __init__(self, submit: Submit) -> None:
-        self.outcomes: list[Outcome] = []
-        self._submit = submit
-        self._open_handles: dict[int, GenerationHandle] = {}
-        self._ended = SimpleQueue[int]()
-
-    def completions(
-        self, requests: Iterable[GenerationRequest | str], window: int
-    ) -> Iterator[None]:
-        """Yields as each ends, with at most `window` open. A slow one holds up only its place."""
-        unfinished = RequestAbortedError("generate() was interrupted before the request ended.")
-        for index, given in enumerate(requests):
-            self.outcomes.append(unfinished)
-            request = GenerationRequest(given) if isinstance(given, str) else given
-            try:
-                handle = self._submit(request, partial(self._open_handles.__setitem__, index))
-            except RopewayError as error:
-                self.outcomes[index] = error
-                self._open_handles.pop(index, None)
-                yield
-            else:
-                handle.future.add_done_callback(partial(self._on_ended, index))
-            while len(self._open_handles) >= window or not self._ended.empty():
-                self._collect(self._ended.get())
-                yield
-        while self._open_handles:
-            self._collect(self._ended.get())
-            yield
-
-    def abort(self) -> None:
-        """Ends the open requests. Those that had finished unseen keep their results."""
-        for handle in self._open_handles.values():
+        for handle in open_handles.values():
             handle.abort()
-        for index in list(self._open_handles):
+        for index in list(open_handles):  # Those that had finished unseen keep their results.
             with suppress(TimeoutError):
-                self._collect(index, _DELIVERY_TIMEOUT_S)
-
-    def _on_ended(self, index: int, _: object) -> None:
-        self._ended.put(index)
-
-    def _collect(self, index: int, timeout_s: float | None = None) -> None:
-        try:
-            self.outcomes[index] = self._open_handles[index].result(timeout_s)
-        except RopewayError as error:
-            self.outcomes[index] = error
-        del self._open_handles[index]
+                collect(index, _DELIVERY_TIMEOUT_S)
+        raise
+    return outcomes
 
 
 @contextmanager

@@ -44,7 +44,8 @@ class InferenceEngine:
         settings = EngineSettings(max_in_flight=max_in_flight, **options)
         self._settings = fitted(settings, executor, speculate)
         self._executor = executor
-        self._scheduler, self._worker, self._owned = start(executor, speculate, self._settings)
+        self._owned = owned = ExitStack()
+        self._scheduler, self._worker = start(executor, speculate, self._settings, owned.close)
         model = executor.model if isinstance(executor, StepExecutor) else None
         self._backend = LocalBackend(self._scheduler, self._worker, model)
 
@@ -57,7 +58,7 @@ class InferenceEngine:
         with ExitStack() as loaded:
             executor, drafter = load_executors(settings, loaded)
             engine = cls(executor, speculate=drafter, **EngineSettings.keywords_from(settings))
-            engine._owned.append(loaded.pop_all().close)
+            engine._owned.push(loaded.pop_all())
         return engine
 
     def prepare(self, request: GenerationRequest) -> GenerationRequest:

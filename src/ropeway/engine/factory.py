@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from ropeway.compute.executor import ModelExecutor
 from ropeway.compute.step_executor import StepExecutor
@@ -33,15 +33,6 @@ Speculation = str | os.PathLike[str] | LanguageExecutor
 # Guesses keep an executor from running ahead, which gains more once there are many streams.
 _MOST_GUESSING_WHEN_RUNNING_AHEAD = 8
 _NO_SPECULATION = "Speculation is off: this model's recurrent state can't take back a wrong guess."
-
-
-class Machinery(NamedTuple):
-    """None of it may refer to the engine, or an engine that is dropped would never be collected."""
-
-    scheduler: StepScheduler | SerialScheduler
-    worker: Worker[Any, Any]
-    owned: list[Callable[[], None]]
-    """The worker calls these in order, as the last thing that it does."""
 
 
 def load_executors(
@@ -81,82 +72,78 @@ def start(
     executor: ModelExecutor | LanguageExecutor,
     speculate: Speculation,
     settings: EngineSettings,
-) -> Machinery:
+    on_stopped: Callable[[], None],
+) -> tuple[StepScheduler | SerialScheduler, Worker[Any, Any]]:
+    """Neither result may refer to the engine, or one that is dropped would never be collected."""
     if not isinstance(speculate, StepExecutor) and speculate not in MODELLESS_SPECULATION:
         raise ValueError(
             f"speculate must be ngram or off, not {speculate!r}. Only from_pretrained loads a "
             "draft model."
         )
-    if isinstance(executor, StepExecutor):
-        return _start_batching(executor, speculate, settings)
-    return _start_serially(executor, settings)
+
+    def wake() -> None:  # only work that the worker has started calls this
+        worker.wake()
+
+    with ExitStack() as opened:
+        opened.callback(on_stopped)
+        scheduler, execute = (
+            _batching(executor, speculate, settings, opened, wake)
+            if isinstance(executor, StepExecutor)
+            else _serial(executor, settings, opened)
+        )
+        worker: Worker[Any, Any] = Worker(
+            scheduler,
+            execute,
+            name="ropeway",
+            clean_up=opened.pop_all().close,
+            stuck_after_s=settings.step_timeout_ms / 1000,
+        )
+    return scheduler, worker
 
 
-def _start_batching(
-    executor: LanguageExecutor, speculate: Speculation, settings: EngineSettings
-) -> Machinery:
+def _batching(
+    executor: LanguageExecutor,
+    speculate: Speculation,
+    settings: EngineSettings,
+    opened: ExitStack,
+    wake: Callable[[], None],
+) -> tuple[StepScheduler, Callable[[Any], object]]:
     draft = speculate if isinstance(speculate, StepExecutor) else None
     if executor.state_slot_count and speculate != "off":
         logger.log(logging.WARNING if draft else logging.INFO, _NO_SPECULATION)
+    disk = None
+    if settings.state_dir is not None and settings.prefix_cache:
+        if executor.model.fingerprint is None:
+            raise ValueError("state_dir needs a model that has a fingerprint.")
+        directory = opened.enter_context(_open_state_directory(settings))
+        disk = DiskTier(directory.pages, executor.model.fingerprint(), executor, wake)
+        opened.callback(disk.close)
+    cache = KVCache(
+        executor, reuse_prefixes=settings.prefix_cache, is_on_disk=disk.has if disk else None
+    )
+    masker = Masker(wake)
+    opened.callback(masker.close)
+    runner = TickRunner(executor, masker, draft, disk)
+    if disk:
+        opened.callback(lambda: runner.transfer(cache.transfers))
 
-    def wake() -> None:  # only work that the worker has started calls this
-        machinery.worker.wake()
+    def run_in_turn(tick: Tick) -> TickOutcome:
+        with executor.turn(max([req.priority for req in tick.reqs], default=Priority.NORMAL)):
+            return runner.run(tick)
 
-    with ExitStack() as opened:
-        disk = None
-        if settings.state_dir is not None and settings.prefix_cache:
-            if executor.model.fingerprint is None:
-                raise ValueError("state_dir needs a model that has a fingerprint.")
-            directory = opened.enter_context(_open_state_directory(settings))
-            disk = DiskTier(directory.pages, executor.model.fingerprint(), executor, wake)
-            opened.callback(disk.close)
-        cache = KVCache(
-            executor, reuse_prefixes=settings.prefix_cache, is_on_disk=disk.has if disk else None
-        )
-        masker = Masker(wake)
-        opened.callback(masker.close)
-        runner = TickRunner(executor, masker, draft, disk)
-        if disk:
-            opened.callback(lambda: runner.transfer(cache.transfers))
-        scheduler = StepScheduler(settings, cache, executor, speculates=speculate != "off")
-
-        def run_in_turn(tick: Tick) -> TickOutcome:
-            with executor.turn(max([req.priority for req in tick.reqs], default=Priority.NORMAL)):
-                return runner.run(tick)
-
-        machinery = _start_worker(scheduler, run_in_turn, opened.pop_all().close, settings)
-    return machinery
+    return StepScheduler(settings, cache, executor, speculates=speculate != "off"), run_in_turn
 
 
-def _start_serially(executor: ModelExecutor, settings: EngineSettings) -> Machinery:
+def _serial(
+    executor: ModelExecutor, settings: EngineSettings, opened: ExitStack
+) -> tuple[SerialScheduler, Callable[[Any], object]]:
     if not callable(getattr(getattr(executor, "model", None), "generate", None)):
         raise TypeError("An executor needs a `model` that has a `generate(request)` method.")
     if settings.state_dir is not None:
         raise ValueError("state_dir holds KV pages, and a model served serially has none.")
     runner = SerialRunner(executor.model)
-    return _start_worker(SerialScheduler(settings), runner.advance, runner.close, settings)
-
-
-def _start_worker(
-    scheduler: StepScheduler | SerialScheduler,
-    execute: Callable[[Any], object],
-    close_runner: Callable[[], None],
-    settings: EngineSettings,
-) -> Machinery:
-    owned = [close_runner]
-
-    def clean_up() -> None:
-        for close in owned:
-            close()
-
-    worker = Worker[Any, Any](
-        scheduler,
-        execute,
-        name="ropeway",
-        clean_up=clean_up,
-        stuck_after_s=settings.step_timeout_ms / 1000,
-    )
-    return Machinery(scheduler, worker, owned)
+    opened.callback(runner.close)
+    return SerialScheduler(settings), runner.advance
 
 
 def _open_state_directory(settings: EngineSettings) -> "StateDirectory":
