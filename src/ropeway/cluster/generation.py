@@ -6,13 +6,12 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import partial
 
-from ropeway.chat.reply_parser import parse_message
 from ropeway.cluster.fleet import MAX_ATTEMPTS, Fleet, Member
 from ropeway.cluster.messages import Generate, Progress
 from ropeway.core.constraint import Constraint
 from ropeway.core.errors import EngineClosedError
 from ropeway.core.request import PreparedRequest
-from ropeway.core.results import Choice, GenerationResult, TokenChunk, TokenLogprob, Usage
+from ropeway.core.results import Choice, GenerationResult, Message, TokenChunk, TokenLogprob, Usage
 
 logger = logging.getLogger(__name__)
 
@@ -101,7 +100,7 @@ class Generation:
                 Choice(
                     index=index,
                     text=text,
-                    message=parse_message(self._request.reply_format, text),
+                    message=Message(text),
                     token_ids=self._token_ids(index),
                     finish_reason=chunks[-1].finish_reason,
                     logprobs=None if self._request.logprobs is None else logprobs,

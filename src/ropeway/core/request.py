@@ -168,6 +168,8 @@ class PreparedRequest(GenerationRequest):
     """
 
     reply_format: ReplyFormat = dataclasses.field(default_factory=ReplyFormat)
+    parses_reply: bool = False
+    """Whether its result's `message` is parsed. A server has no need: it parses as it writes."""
     _seal: int | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
 
     def sealed_by(self, key: int) -> Self:

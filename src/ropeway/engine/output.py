@@ -156,6 +156,8 @@ class OutputProcessor(BaseOutputProcessor):
 
     def _message(self, text: str) -> Message:
         request, tokenizer = self.request, self._model.tokenizer
+        if not request.parses_reply:
+            return Message(text)
         if request.skip_special_tokens and hides_markers(request.reply_format, tokenizer):
             marked = self._new_text(keep_special_tokens=True)
             text = "".join(

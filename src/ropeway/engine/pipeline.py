@@ -109,6 +109,7 @@ class RequestPipeline:
             stop=_stops(request, defaults.stop_strings),
             logit_bias=_biases(request, defaults.banned_token_ids),
             constraint=request.constraint and self._compile(request.constraint),
+            parses_reply=bool(request.messages) or getattr(request, "parses_reply", False),
             seed=secrets.randbits(64) if request.seed in _RANDOM_SEEDS else request.seed,
         )
         return PreparedRequest(**resolved, reply_format=reply_format).sealed_by(self._key)
