@@ -7,12 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ropeway import GenerationRequest, InferenceEngine, Message, ToolCall
+from ropeway.chat.conversation import Conversation
 from ropeway.chat.formats import call_format_of
+from ropeway.chat.prompt import ChatEncoder
 from ropeway.chat.reply_grammar import reply_constraint
 from ropeway.chat.reply_parser import ReplyParser, hides_markers, parse_message
 from ropeway.core.constraint import Constraint
 from ropeway.core.reply_format import ReplyFormat, Thinking
 from ropeway.text.grammar.matcher import compile_constraint
+from ropeway.text.tokenizer import Tokenizer
 from tests.support.chat_models import (
     CALLS,
     MODELS,
@@ -178,3 +181,15 @@ def test_a_thought_may_have_other_markers_and_open_with_several_tokens():
     assert matcher.is_accepting()
     assert hides_markers(reply, tokenizer)
     assert parse_message(reply, text) == Message("blue", "red")
+
+
+@pytest.mark.parametrize("named", ["mistral", "no tools"])
+def test_the_template_named_for_tools_is_used_when_there_are_tools(named):
+    plain = chat_tokenizer("no tools")
+    tokenizer = Tokenizer(plain.backend, {}, plain.chat_template, f"named{MODELS[named][0]}")
+    chat = Conversation(messages=[{"role": "user", "content": "hi"}], functions=[WEATHER])
+    token_ids, reply = ChatEncoder(tokenizer).encode(chat)
+    expected = (True, "mistral") if named == "mistral" else (False, "hermes")
+    assert (tokenizer.decode(token_ids).startswith("namedtools: "), reply.call_format) == expected
+    token_ids, _ = ChatEncoder(tokenizer).encode(replace(chat, functions=[]))
+    assert "named" not in tokenizer.decode(token_ids)

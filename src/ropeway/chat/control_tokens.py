@@ -7,13 +7,15 @@ and only a stamped token becomes its id.
 
 import functools
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-from tokenizers import AddedToken, Tokenizer
+import tokenizers
+from tokenizers import AddedToken
 
 from ropeway.chat.formats import FORMATS, THOUGHT_MARKERS
 from ropeway.chat.stamp import STAMP
 from ropeway.text.long_text import token_starts
+from ropeway.text.tokenizer import Tokenizer
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _THOUGHT_MARKERS = {marker for pair in THOUGHT_MARKERS for marker in pair}
@@ -35,13 +37,11 @@ class ControlTokens:
     that the template writes, and the markers of thoughts, calls and results.
     """
 
-    def __init__(
-        self, backend: Tokenizer, named_tokens: Mapping[str, str], literals: Collection[str]
-    ) -> None:
-        self._backend = backend
+    def __init__(self, tokenizer: Tokenizer, literals: Collection[str]) -> None:
+        self._tokenizer = tokenizer
+        backend, named_tokens = tokenizer.backend, tokenizer.named_tokens
         self._added: dict[int, AddedToken] = backend.get_added_tokens_decoder()
-        special = {token.content for token in self._added.values() if token.special}
-        ids = {token.content: id_ for id_, token in self._added.items()}
+        special, ids = tokenizer.special_token_texts, tokenizer.added_token_ids
         candidates = special.union(filter(_BRACKETED.fullmatch, ids))
         source = "\0".join(literals)
         written = {text for text in candidates if text in source}
@@ -83,12 +83,15 @@ class ControlTokens:
         """A marker that is no token here must equal the template's, which has no stamp."""
         return self._idle_stamp.sub("", content)
 
-    def encode(self, prompt: str, encode: Callable[[Tokenizer, str], list[int]]) -> list[int]:
-        """The ids of a rendered prompt. `encode` runs a tokenizer over a text."""
+    def encode(self, prompt: str, max_model_len: int | None) -> list[int]:
+        """The ids of a rendered prompt. It has its own special tokens: more would double BOS."""
+        encode = functools.partial(
+            self._tokenizer.encode, field="messages", add_special_tokens=False
+        )
         pieces = self._in_prompt.split(prompt)
         tokens = pieces[1::2]
         if self._fickle.isdisjoint(tokens):
-            token_ids = encode(self._backend, unstamped("".join(pieces)))
+            token_ids = encode(unstamped("".join(pieces)), max_model_len)
             found = filter(self._control_ids.__contains__, token_ids)
             if list(found) == [self._ids[token] for token in tokens]:
                 return token_ids
@@ -96,20 +99,20 @@ class ControlTokens:
         pieces[1::2] = [STAMP + token for token in tokens]
         twin, meanings = self._twin
         stamped_ids = {_id_of(twin, token) for token in set(pieces[1::2])}
-        twin_ids = encode(twin, text := "".join(pieces))
+        twin_ids = encode(text := "".join(pieces), max_model_len, backend=twin)
         if sum(map(stamped_ids.__contains__, twin_ids)) < len(tokens):
-            twin_ids = encode(twin, _without_missed_stamps(twin, text, stamped_ids))
+            twin_ids = encode(_without_missed_stamps(twin, text, stamped_ids), backend=twin)
         return [id_ for twin_id in twin_ids for id_ in meanings.get(twin_id, (twin_id,))]
 
     @functools.cached_property
-    def _twin(self) -> tuple[Tokenizer, dict[int, Sequence[int]]]:
+    def _twin(self) -> tuple[tokenizers.Tokenizer, dict[int, Sequence[int]]]:
         """A tokenizer that knows control tokens only by their stamps, and what its ids stand for.
 
         It reads the whole prompt at once, so text is split, merged and given prefix spaces just as
         it would be by the original, whose vocabulary it shares.
         """
-        backend, model = self._backend, self._backend.model
-        twin = Tokenizer(model)
+        backend = self._tokenizer.backend
+        twin = tokenizers.Tokenizer(model := backend.model)
         twin.normalizer, twin.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
         # New ids start at the count of tokens, which is a taken id if the vocabulary has gaps.
         vocabulary = twin.get_vocab()
@@ -127,7 +130,7 @@ class ControlTokens:
         return twin, meanings | {_id_of(twin, t.content): [id_] for id_, t in kept.items()}
 
 
-def _id_of(tokenizer: Tokenizer, added_token: str) -> int:
+def _id_of(tokenizer: tokenizers.Tokenizer, added_token: str) -> int:
     token_id: int | None = tokenizer.token_to_id(added_token)
     assert token_id is not None
     return token_id
@@ -159,7 +162,7 @@ def _stamped(token: AddedToken) -> AddedToken:
     )
 
 
-def _without_missed_stamps(twin: Tokenizer, text: str, stamped_ids: Collection[int]) -> str:
+def _without_missed_stamps(twin: tokenizers.Tokenizer, text: str, ids: Collection[int]) -> str:
     """Where the tokenizer takes the template's token for text, it must not spell out the stamp."""
-    found = {text.find(STAMP, start) for start in token_starts(twin, text, stamped_ids)}
+    found = {text.find(STAMP, start) for start in token_starts(twin, text, ids)}
     return re.sub(STAMP, lambda stamp: stamp[0] if stamp.start() in found else "", text)

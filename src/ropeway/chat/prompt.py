@@ -1,6 +1,5 @@
 """Turns a conversation into token ids, and says what its reply may hold."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ropeway.chat.conversation import Conversation, plain_messages
@@ -20,8 +19,6 @@ class ChatEncoder:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._source = tokenizer.chat_template or ""
-        self._call_format = call_format_of(self._source)
         self._templates: dict[str, ChatTemplate] = {}
 
     def encode(
@@ -34,16 +31,18 @@ class ChatEncoder:
         """
         functions = chat.offered_functions()
         tools = chat.verbatim_tools or [{"type": "function", "function": f} for f in functions]
+        source = self._source(chat, has_tools=bool(tools))
+        template, own_format = self._template(source), call_format_of(source)
         plain = plain_messages(chat.messages)
-        messages = self._template(tools).stamp_replies(plain)
+        messages = template.stamp_replies(plain)
         # Calls must come in a format that replies are parsed for, even if the template has another.
-        if not chat.is_verbatim:
-            messages, tools = fit_tools(self._source, messages, tools)
-        token_ids = self._template(tools).encode(chat, messages, tools, max_model_len)
+        if not chat.is_verbatim or (tools and "tools" not in source):
+            messages, tools = fit_tools(source, messages, tools)
+        token_ids = template.encode(chat, messages, tools, max_model_len)
         is_continued = chat.continue_final_message
         opening = self._tokenizer.decode(token_ids[-_TURN_OPENING_TOKENS:])
         prompt_end = plain[-1]["content"] if is_continued else opening
-        thinking = thinking_after(self._source, prompt_end, is_continued=is_continued)
+        thinking = thinking_after(source, prompt_end, is_continued=is_continued)
         is_unwanted = chat.arguments().get("enable_thinking") is False and not is_continued
         if thinking and thinking.is_begun and is_unwanted and not chat.is_verbatim:
             # The template has no switch, so the model is shown a thought that is over.
@@ -51,8 +50,8 @@ class ChatEncoder:
             thinking = None
         choice = chat.tool_choice
         # Made to call in a format that it never learned, a model may not know when to stop.
-        can_stop = self._call_format is not None or choice.mode != "required"
-        call_format = self._call_format or FALLBACK
+        can_stop = own_format is not None or choice.mode != "required"
+        call_format = own_format or FALLBACK
         return token_ids, ReplyFormat(
             thinking,
             call_format.name if functions or call_format.frames_text else None,
@@ -60,16 +59,25 @@ class ChatEncoder:
             can_stop if choice.parallel is None else choice.parallel,
         )
 
-    def _template(self, tools: Sequence[object]) -> "ChatTemplate":
-        from ropeway.chat.template import ChatTemplate  # Jinja is slow to import.
-
-        tokenizer = self._tokenizer
-        source = tokenizer.tool_template if tools else tokenizer.chat_template
+    def _source(self, chat: Conversation, *, has_tools: bool) -> str:
+        """With tools, the checkpoint's template for those, if its calls can be read."""
+        source, for_tools = self._tokenizer.chat_template, self._tokenizer.tool_template
+        if (
+            has_tools
+            and for_tools
+            and (chat.is_verbatim or call_format_of(for_tools) or not source)
+        ):
+            return for_tools
         if source is None:
             raise InvalidRequestError(
                 "This model has no chat template, so it takes a plain prompt but not messages.",
                 "messages",
             )
+        return source
+
+    def _template(self, source: str) -> "ChatTemplate":
+        from ropeway.chat.template import ChatTemplate  # Jinja is slow to import.
+
         if source not in self._templates:
-            self._templates[source] = ChatTemplate(source, tokenizer)
+            self._templates[source] = ChatTemplate(source, self._tokenizer)
         return self._templates[source]

@@ -5,7 +5,6 @@ import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
-from functools import partial
 from typing import Any, NoReturn
 
 import jinja2.ext
@@ -15,7 +14,6 @@ import jinja2.sandbox
 
 from ropeway.chat.control_tokens import ControlTokens, unstamped
 from ropeway.chat.conversation import Conversation, Json
-from ropeway.chat.formats import fit_tools
 from ropeway.chat.formats.tool_prompt import Tools
 from ropeway.chat.stamp import STAMP
 from ropeway.core.errors import InvalidRequestError
@@ -30,18 +28,14 @@ class ChatTemplate:
     """A template, compiled for one tokenizer. Its methods raise `InvalidRequestError`."""
 
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
-        self._source = source
-        self._encode = partial(tokenizer.encode_with, field="messages", add_special_tokens=False)
-        """The template writes its own special tokens; adding more would double the BOS."""
-        environment = _environment()
         with _blaming_template():
-            tree = environment.parse(source)
+            tree = _ENVIRONMENT.parse(source)
             literals = list(_literals(tree))
             texts = {getattr(node, field) for node, field in literals}
-            self._control_tokens = ControlTokens(tokenizer.backend, tokenizer.named_tokens, texts)
+            self._control_tokens = ControlTokens(tokenizer, texts)
             for node, field in literals:
                 setattr(node, field, self._control_tokens.stamp_literal(getattr(node, field)))
-            self._template = environment.from_string(tree)
+            self._template = _ENVIRONMENT.from_string(tree)
         # Each render copies these, which is slow for the `ChainMap` that Jinja keeps them in.
         self._template.globals = dict(self._template.globals)
 
@@ -57,8 +51,6 @@ class ChatTemplate:
         self, chat: Conversation, messages: list[Json], tools: Tools, max_model_len: int | None
     ) -> list[int]:
         """The prompt's ids. `messages` and `tools` are the chat's, as fitted to this template."""
-        if tools and "tools" not in self._source:
-            messages, tools = fit_tools(self._source, messages, tools)
         tidy = self._control_tokens.without_idle_stamps
         messages = [
             {**m, "content": tidy(m["content"])} if STAMP in m["content"] else m for m in messages
@@ -73,7 +65,7 @@ class ChatTemplate:
         render = _render_open_ended if chat.continue_final_message else _render
         text = render(self._template, messages, variables)
         _check_none_dropped(self._template, messages, variables)
-        return self._control_tokens.encode(text, partial(self._encode, max_model_len=max_model_len))
+        return self._control_tokens.encode(text, max_model_len)
 
 
 def _render_open_ended(
@@ -167,11 +159,9 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return text.replace(_STAMP_IN_ASCII, STAMP) if ensure_ascii else text
 
 
-def _environment() -> jinja2.Environment:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment
+_ENVIRONMENT = jinja2.sandbox.ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+)
+_ENVIRONMENT.filters["tojson"] = _to_json
+_ENVIRONMENT.globals["raise_exception"] = _raise_exception
+_ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)

@@ -68,27 +68,20 @@ class Tokenizer:
         return cls(*read_tokenizer_files(path))
 
     def encode(
-        self, text: str, max_model_len: int | None = None, *, add_special_tokens: bool = True
+        self,
+        text: str,
+        max_model_len: int | None = None,
+        *,
+        add_special_tokens: bool = True,
+        field: str = "prompt",
+        backend: tokenizers.Tokenizer | None = None,
     ) -> list[int]:
         """The ids of a plain prompt, with the special tokens that the model expects around it.
 
         Megabytes of text take seconds to tokenize. Given `max_model_len`, text whose length alone
         rules it out raises `ContextLengthError` at once; the exact check is still the caller's.
+        Errors blame `field`. Another `backend` must have the same vocabulary.
         """
-        return self.encode_with(
-            self.backend, text, "prompt", max_model_len, add_special_tokens=add_special_tokens
-        )
-
-    def encode_with(
-        self,
-        backend: tokenizers.Tokenizer,
-        text: str,
-        field: str,
-        max_model_len: int | None,
-        *,
-        add_special_tokens: bool,
-    ) -> list[int]:
-        """`encode` by a backend of the same vocabulary. Errors blame `field`."""
         if max_model_len is not None and len(text) > _QUICKLY_TOKENIZED_LENGTH:
             fewest_tokens = len(text) // self._longest_token_length
             if fewest_tokens > max_model_len:
@@ -97,7 +90,7 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise InvalidRequestError(f"`{field}` is not valid Unicode: {error}", field) from None
-        return encode_ids(backend, text, add_special_tokens=add_special_tokens)
+        return encode_ids(backend or self.backend, text, add_special_tokens=add_special_tokens)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """The text of a whole sequence, special tokens included."""
