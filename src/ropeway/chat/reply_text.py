@@ -1,16 +1,21 @@
 """A reply's text as its tokens come, up to a stop string."""
 
 from collections.abc import Sequence
+from encodings.utf_8 import IncrementalDecoder
 
 from ropeway.chat.reply_parser import ReplyParser
 from ropeway.core.reply_format import ReplyFormat, Thinking
-from ropeway.text.detokenizer import Detokenizer
 from ropeway.text.stop_strings import StopStrings
 from ropeway.text.tokenizer import Tokenizer
 
+_MAX_UNFINISHED_BYTES = 3
+
 
 class ReplyText:
-    """One choice's text. It holds back whatever may begin a stop string.
+    """One choice's text. It holds back half a character, and whatever may begin a stop string.
+
+    It works on the tokens' bytes, so the reply continues its prompt exactly: a first space that
+    decoding the reply alone would strip is kept.
 
     Stop strings apply to the answer, and can name special tokens that the text leaves out. One
     that is a token, or holds the thought's closing marker, applies to the reasoning as well.
@@ -26,9 +31,10 @@ class ReplyText:
         thinking: Thinking | None = None,
     ) -> None:
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(
-            tokenizer, prompt_token_ids, keep_special_tokens=keep_special_tokens
-        )
+        self._bytes_of = tokenizer.token_bytes if keep_special_tokens else tokenizer.visible_bytes
+        self._utf8 = IncrementalDecoder("replace")
+        # A prompt given as ids may end inside a character, which the reply then completes.
+        self._utf8.decode(b"".join(map(self._bytes_of, prompt_token_ids[-_MAX_UNFINISHED_BYTES:])))
         self._sought = (*stops, thinking.start, thinking.end) if stops and thinking else stops
         self._parser = ReplyParser(ReplyFormat(thinking)) if stops and thinking else None
         special = tokenizer.special_token_texts
@@ -43,10 +49,10 @@ class ReplyText:
 
     def push(self, token_id: int, *, may_stop: bool = True) -> str:
         """Returns the text that is now safe to show. Once true, `may_stop` must stay so."""
-        text = self._detokenizer.push(token_id)
+        text = self._utf8.decode(data := self._bytes_of(token_id))
         if not self._sought:
             return text
-        if not self._detokenizer.bytes_of(token_id):
+        if not data:
             text = self._unseen(token_id)
         self._may_stop = may_stop
         self._pushed_length += len(text)
@@ -57,7 +63,7 @@ class ReplyText:
         text, self._undecided = self._release("", self._undecided), ""
         if self.stop_string:
             return text
-        return text + self._shown(self._matcher.finish()) + self._detokenizer.finish()
+        return text + self._shown(self._matcher.finish()) + self._utf8.decode(b"", final=True)
 
     def _unseen(self, token_id: int) -> str:
         """What stands for a token that is not shown: its spelling, if that is looked for."""

@@ -6,7 +6,7 @@ classes demand a newer protobuf than Triton's client allows.
 
 import struct
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
@@ -21,24 +21,15 @@ _MODEL_TYPE, _BPE = 3, 2  # Of the trainer, and its value.
 _CHARACTER_MAP, _ADDS_PREFIX_SPACE, _JOINS_SPACES = 2, 3, 4  # Of the normalizer.
 
 
-class Pieces(NamedTuple):
-    texts: list[str]
-    types: list[int]
-    scores: list[float]
-    add_prefix_space: bool
-
-
-def read_pieces(path: Path) -> Pieces:
+def read_pieces(path: Path) -> tuple[list[str], list[int], list[float], bool]:
+    """The pieces' texts, types and scores, and whether a space is put before a text."""
     try:
         fields = _fields(path.read_bytes())
         pieces = [dict(_fields(data)) for number, data in fields if number == _PIECES]
         trainer, normalizer = (dict(_fields(dict(fields)[n])) for n in (_TRAINER, _NORMALIZER))
-        found = Pieces(
-            [piece[_TEXT].decode() for piece in pieces],
-            [piece.get(_TYPE, PieceType.NORMAL) for piece in pieces],
-            [struct.unpack("f", struct.pack("I", piece.get(_SCORE, 0)))[0] for piece in pieces],
-            bool(normalizer.get(_ADDS_PREFIX_SPACE, True)),
-        )
+        texts = [piece[_TEXT].decode() for piece in pieces]
+        types = [piece.get(_TYPE, PieceType.NORMAL) for piece in pieces]
+        scores = [struct.unpack("f", struct.pack("I", piece.get(_SCORE, 0)))[0] for piece in pieces]
     except (OSError, DecodeError, KeyError, TypeError, ValueError) as error:
         raise ModelLoadError(f"Cannot read {path} as a SentencePiece model: {error}") from error
     rewrites_text = normalizer.get(_CHARACTER_MAP) or normalizer.get(_JOINS_SPACES, True)
@@ -47,7 +38,7 @@ def read_pieces(path: Path) -> Pieces:
             f"{path} is not a SentencePiece BPE model that leaves text as it is. Have transformers "
             "save it as tokenizer.json."
         )
-    return found
+    return texts, types, scores, bool(normalizer.get(_ADDS_PREFIX_SPACE, True))
 
 
 def _fields(message: bytes) -> list[tuple[int, Any]]:

@@ -62,17 +62,19 @@ def _read_parts(folder: Path) -> TokenizerParts:
     saved = _read_tokenizer_json(folder / "tokenizer.json")
     defaults = _DEFAULTS_OF_CLASS.get(class_name, {})
     if saved:
+        tokenizer = saved
         added = {token.content for token in saved.get_added_tokens_decoder().values()}
         defaults = {name: text for name, text in defaults.items() if text in added}
-    config = defaults | config
-    if saved:
-        tokenizer = saved
     elif (folder / "tokenizer.model").is_file():
         tokenizer = _from_sentencepiece(folder / "tokenizer.model", class_name, config)
-        if class_name not in _DEFAULTS_OF_CLASS:
-            config = _DEFAULTS_OF_CLASS["Llama"] | config
+        defaults = defaults or _DEFAULTS_OF_CLASS["Llama"]
     else:
-        tokenizer = _byte_level(_read_vocab_and_merges(folder), class_name, config)
+        tokenizer = pipelines.byte_level_pipeline(
+            _read_vocab_and_merges(folder),
+            _SPLITTINGS.get(class_name, pipelines.GPT2),
+            add_prefix_space=bool(config.get("add_prefix_space")),
+        )
+    config = defaults | config
     special_tokens = {
         name: _added_token(value).content
         for name, value in config.items()
@@ -133,7 +135,8 @@ def _from_sentencepiece(path: Path, class_name: str, config: _Config) -> Tokeniz
     texts, types, scores, add_prefix_space = read_pieces(path)
     model = pipelines.model_of_pieces(texts, types, scores)
     if class_name == "Llama":
-        tokenizer = _llama(model, config)
+        adds_space, legacy = config.get("add_prefix_space") is not False, bool(config.get("legacy"))
+        tokenizer = pipelines.llama_pipeline(model, add_prefix_space=adds_space, legacy=legacy)
     elif config.get("legacy", True):
         tokenizer = pipelines.sentencepiece_pipeline(model, add_prefix_space=add_prefix_space)
     else:
@@ -158,20 +161,6 @@ def _read_vocab_and_merges(folder: Path) -> models.Model:
         return models.BPE(token_ids, [(left, right) for left, right in pairs])
     except Exception as error:  # The library raises nothing narrower.
         raise ModelLoadError(f"Cannot read {vocab} with {merges.name}: {error}") from error
-
-
-def _byte_level(model: models.Model, class_name: str, config: _Config) -> Tokenizer:
-    splitting = _SPLITTINGS.get(class_name, pipelines.GPT2)
-    add_prefix_space = bool(config.get("add_prefix_space"))
-    return pipelines.byte_level_pipeline(model, splitting, add_prefix_space=add_prefix_space)
-
-
-def _llama(model: models.Model, config: _Config) -> Tokenizer:
-    return pipelines.llama_pipeline(
-        model,
-        add_prefix_space=config.get("add_prefix_space") is not False,
-        legacy=bool(config.get("legacy")),
-    )
 
 
 def _added_token(saved: str | _Config) -> AddedToken:

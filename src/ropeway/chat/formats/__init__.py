@@ -1,13 +1,13 @@
 """The formats in which models write thoughts and tool calls: a file for each, and their list."""
 
-from ropeway.chat.formats import hermes, llama3, mistral, mistral_named
+from ropeway.chat.formats import hermes, llama3, mistral
 from ropeway.chat.formats.base import CallFormat
 from ropeway.chat.formats.tool_prompt import Messages, Tools, with_tools_as_text
 from ropeway.core.reply_format import Thinking
 
 # A template gets the first that detects it.
 _REGISTERED = (
-    mistral_named.MistralNamed(),
+    mistral.MistralNamed(),
     mistral.Mistral(),
     hermes.Hermes(),
     llama3.Llama3(),

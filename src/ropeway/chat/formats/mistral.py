@@ -1,18 +1,25 @@
-"""Mistral's older format: `[TOOL_CALLS][{"name": ..., "arguments": {...}}, ...]`."""
+"""Mistral's two formats."""
 
 import hashlib
+import re
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from ropeway.chat.formats.grammar import Grammar, series
-from ropeway.chat.formats.json_calls import JsonCallFormat
+from ropeway.chat.formats.grammar import Grammar, literal, series
+from ropeway.chat.formats.json_calls import JsonCallFormat, read_arguments
+from ropeway.chat.formats.reader import Reader, Reading
 from ropeway.chat.formats.tool_prompt import Messages, Tools
 
 _ID_LENGTH = 9
+_START, _ARGUMENTS = "[TOOL_CALLS]", "[ARGS]"
+_HEAD = re.compile(r"([^\s\[\]]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*(?=\{)")
 
 
 class Mistral(JsonCallFormat):
+    """The older: `[TOOL_CALLS][{"name": ..., "arguments": {...}}, ...]`."""
+
     name = "mistral"
-    markers: ClassVar[tuple[str, ...]] = ("[TOOL_CALLS]",)
+    markers: ClassVar[tuple[str, ...]] = (_START,)
 
     def detect(self, template: str) -> bool:
         return all(marker in template for marker in self.markers)
@@ -25,6 +32,28 @@ class Mistral(JsonCallFormat):
     def calls_rule(self, grammar: Grammar, call: str, *, parallel: bool) -> str:
         calls = series(call, '", "', may_repeat=parallel)
         return f'" "? "[" {calls} "]"'
+
+
+class MistralNamed(Mistral):
+    """The newer: `[TOOL_CALLS]name[ARGS]{...}`, for each call."""
+
+    name = "mistral_named"
+    markers = (_START, _ARGUMENTS)
+
+    def read_first_call(self, reader: Reader, is_marked: bool) -> Reading[bool]:
+        while not (head := _HEAD.match(reader.unread)):
+            if reader.has_ended or _START in reader.unread:
+                return False
+            yield
+        yield from read_arguments(reader, head)
+        return True
+
+    def calls_rule(self, grammar: Grammar, call: str, *, parallel: bool) -> str:
+        return series(call, grammar.marker(_START), may_repeat=parallel)
+
+    def call_rule(self, grammar: Grammar, function: Mapping[str, Any]) -> str:
+        arguments = grammar.json_arguments(function)
+        return f"{literal(function['name'])} {grammar.marker(_ARGUMENTS)} {arguments}"
 
 
 def _with_short_ids(message: dict[str, Any]) -> dict[str, Any]:
