@@ -66,7 +66,7 @@ class Simulation:
             self.finish()
             self.plan()
             if not self.running and not self.down:
-                if (deadline := self.scheduler.next_deadline()) is None:
+                if (deadline := self.scheduler.next_deadline()) == float("inf"):
                     break
                 self.rig.now = max(self.rig.now, deadline)
         assert not self.open

@@ -111,4 +111,4 @@ def test_dynamic_batching_keeps_its_queue_policy():
     assert rig.step(0.001) == []
     assert isinstance(rig.failed[late], AdmissionTimeoutError)
     assert isinstance(rig.failed[cancelled], RequestAbortedError)
-    assert rig.scheduler.next_deadline() is None
+    assert rig.scheduler.next_deadline() == float("inf")

@@ -41,7 +41,7 @@ def test_a_python_models_libraries(tmp_path, monkeypatch, own, threads):
     )
 
     async def load():
-        process = await ModelProcess.start(tmp_path / "model.py")
+        process = await ModelProcess.start(tmp_path / "model.py", print)
         process.kill()
         await process.exited
 

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from copy import copy
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -212,7 +211,7 @@ def _run(model: SequenceModel, batch: list[Request]) -> list[Response]:
         )
         for request in batch
     ]
-    results = model.execute(copy(requests))
+    results = model.execute(requests[:])
     if len(results) != len(requests):
         raise ValueError(f"`execute` returned {len(results)} results for {len(requests)} requests")
     return [

@@ -1,7 +1,6 @@
 """From a configuration and a version's folder to a running model."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,13 +9,8 @@ import orjson
 from google.protobuf import json_format
 
 from ropeway.tensor_models.config.checks import check_config
-from ropeway.tensor_models.config.messages import (
-    ConfigError,
-    Message,
-    ModelInstanceGroup,
-    as_json,
-)
-from ropeway.tensor_models.config.reading import CONFIG_FILE, fill_defaults
+from ropeway.tensor_models.config.messages import ConfigError, Message, ModelInstanceGroup, as_json
+from ropeway.tensor_models.config.reading import fill_defaults
 from ropeway.tensor_models.ensembles.model import Ensemble
 from ropeway.tensor_models.model import Model
 from ropeway.tensor_models.persistence.store import SequenceStore
@@ -31,13 +25,13 @@ from ropeway.tensor_models.scheduling.scheduler import Scheduler
 from ropeway.tensor_models.scheduling.sequence_scheduler import SequenceScheduler
 from ropeway.tensor_models.scheduling.stateless_scheduler import StatelessScheduler
 
-logger = logging.getLogger(__name__)
-
 _Parts = tuple[Scheduler, Sequence[Instance]]
 
 
 @dataclass(frozen=True, slots=True)
 class Loader:
+    """Makes models. `find_model` is how an ensemble or a Python model reaches the others."""
+
     find_model: Callable[[str, str], Model]
     max_backlog: int
     aging_s: float
@@ -59,8 +53,6 @@ class Loader:
         return ScheduledModel(config, version, scheduler, instances, store)
 
     async def _load_onnx(self, config: Message, folder: Path, file: Path) -> _Parts:
-        for warning in onnx_session.unknown_parameters(config):
-            logger.warning("%s: %s", folder / CONFIG_FILE, warning)
         session = await asyncio.to_thread(onnx_session.open_session, file, config)
         onnx_session.complete_config(config, session)
         _settle(config)
@@ -71,7 +63,8 @@ class Loader:
         return self._scheduler(config, folder), [ThreadInstance(runner) for _ in _instances(config)]
 
     async def _load_python(self, config: Message, folder: Path, version: int, file: Path) -> _Parts:
-        first = await ModelProcess.start(file)
+        instances = [PythonInstance(file, self.find_model)]
+        first = await instances[0].spawn()
         try:
             await _complete_from_python(config, first)
             _settle(config)
@@ -86,12 +79,11 @@ class Loader:
             "model_repository": str(folder),
             "model_version": str(version),
         }
-        instances = [
-            PythonInstance(file, args | own, self.find_model) for own in _instances(config)
-        ]
+        first_args, *other_args = (args | own for own in _instances(config))
+        instances += [PythonInstance(file, self.find_model) for _ in other_args]
         outcomes = await asyncio.gather(
-            instances[0].start(first),
-            *(instance.start() for instance in instances[1:]),
+            instances[0].start(first_args, first),
+            *map(PythonInstance.start, instances[1:], other_args),
             return_exceptions=True,
         )
         for outcome in outcomes:

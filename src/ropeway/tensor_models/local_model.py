@@ -86,9 +86,9 @@ class LocalModel(Model):
         if not self.closed:
             self._dispatch(monotonic())
 
-    def _tick_at(self, deadline_s: float | None, now: float) -> None:
+    def _tick_at(self, deadline_s: float, now: float) -> None:
         # A timer that fires early costs one idle tick, so it is only ever moved earlier.
-        if deadline_s is not None and deadline_s < self._timer_s:
+        if deadline_s < self._timer_s:
             if self._timer:
                 self._timer.cancel()
             self._timer_s = deadline_s

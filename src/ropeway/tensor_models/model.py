@@ -65,7 +65,7 @@ class Model(ABC):
                     f"Exceeds maximum queue size: model '{self.name}' has "
                     f"{len(self.open_requests)} unanswered requests, of {self._open_bytes} bytes"
                 )
-            if self.store is None or not self._waits_for_store(sequence_id, request):
+            if not self._waits_for_store(sequence_id, request):
                 self._accept(request, now)
         except RopewayError as error:
             self.statistics.add_failure(error, 0.0)

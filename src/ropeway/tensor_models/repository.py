@@ -43,6 +43,8 @@ _STOPPING = "Server is stopping, and accepts no new request"
 
 
 class Repository:
+    """The models that Triton's protocol serves, by name and version."""
+
     def __init__(self, settings: RepositorySettings) -> None:
         self._settings = settings
         self._loader = Loader(self.find, settings.max_backlog, settings.aging_s)

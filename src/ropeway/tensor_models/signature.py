@@ -38,6 +38,8 @@ class TensorSpec:
 
 
 class Signature:
+    """What a configuration lets a request bring and ask for."""
+
     def __init__(self, config: Message) -> None:
         self.model_name: str = config.name
         self.max_batch_size: int = config.max_batch_size
@@ -132,20 +134,18 @@ class Signature:
                 f"input '{name}' is too large", f"{show(shape)} spans more than {most} elements"
             )
         if datatype == "BYTES":
-            self._check_strings(name, string_count or _count(data, prod(shape)), prod(shape))
+            count = string_count or _count(data, prod(shape))
+            if isinstance(count, str):
+                raise self._invalid(f"malformed BYTES input '{name}'", count)
+            if count != prod(shape):
+                raise self._invalid(
+                    f"expected {prod(shape)} string elements for inference input '{name}'",
+                    f"Got {count if count < prod(shape) else 'more'}",
+                )
         elif len(data) != (expected := prod(shape) * NUMPY_DTYPES[datatype].itemsize):
             raise self._invalid(
                 f"input byte size mismatch for input '{name}'",
                 f"Expected {expected}, got {len(data)}",
-            )
-
-    def _check_strings(self, name: str, count: int | str, expected: int) -> None:
-        if isinstance(count, str):
-            raise self._invalid(f"malformed BYTES input '{name}'", count)
-        if count != expected:
-            raise self._invalid(
-                f"expected {expected} string elements for inference input '{name}'",
-                f"Got {count if count < expected else 'more'}",
             )
 
     def _invalid(self, problem: str, detail: str = "") -> InvalidRequestError:

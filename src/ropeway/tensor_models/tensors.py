@@ -30,11 +30,6 @@ _DATATYPES = {dtype: datatype for datatype, dtype in NUMPY_DTYPES.items()}
 _LENGTH_BYTES = 4
 
 
-def wire_datatype(config_name: str) -> str:
-    """`TYPE_FP32` is `FP32` on the wire, and `TYPE_STRING` is `BYTES`."""
-    return "BYTES" if config_name == "TYPE_STRING" else config_name.removeprefix("TYPE_")
-
-
 def to_array(tensor: Tensor) -> Array:
     """Copy a tensor into an array that its receiver is free to change."""
     datatype, shape, data = tensor

@@ -5,7 +5,6 @@ from typing import Any, TypeAlias
 from tritonclient.grpc import model_config_pb2
 
 from ropeway.core.errors import ModelLoadError
-from ropeway.tensor_models.tensors import wire_datatype
 
 Message: TypeAlias = Any
 """A protobuf message. Their classes are built at run time, so they have no static types."""
@@ -24,7 +23,8 @@ class ConfigError(ModelLoadError):
 
 
 def datatype_of(message: Message) -> str:
-    return wire_datatype(DataType.Name(message.data_type))
+    """`TYPE_FP32` is `FP32` on the wire, and `TYPE_STRING` is `BYTES`."""
+    return str(DataType.Name(message.data_type)).removeprefix("TYPE_").replace("STRING", "BYTES")
 
 
 def config_datatype(datatype: str) -> int:

@@ -10,7 +10,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from hashlib import sha256
+from hashlib import file_digest, sha256
 from pathlib import Path
 
 import xxhash
@@ -19,7 +19,6 @@ from ropeway.tensor_models.config.checks import PARKING_PARAMETER
 from ropeway.tensor_models.config.messages import Message, datatype_of
 from ropeway.tensor_models.config.reading import CONFIG_FILE
 
-_READ_BYTES = 1 << 20
 # What editors, patches and people leave beside a model: backups, logs and papers.
 _LEFTOVER = re.compile(
     r".*(~|\.(bak|backup|old|orig|rej|save|swp|tmp|log|md|rst|ipynb))([._-]?\d+)*"
@@ -132,8 +131,5 @@ def _unless_forbidden(error: OSError) -> None:
 
 
 def _digest(path: Path) -> str:
-    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while piece := file.read(_READ_BYTES):
-            digest.update(piece)
-    return digest.hexdigest()
+        return file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]

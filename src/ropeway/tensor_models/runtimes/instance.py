@@ -26,6 +26,8 @@ class InstanceListener(Protocol):
 
 
 class Instance(ABC):
+    """One copy of a model. It is loaded before there is anything to `attach` it to."""
+
     _listener: InstanceListener
     _index: int
 
@@ -37,9 +39,8 @@ class Instance(ABC):
     def execute(self, requests: list[Request]) -> None:
         """Start on a batch and return. One batch runs at a time."""
 
-    @abstractmethod
-    def notice_cancelled(self, request: Request) -> None:
-        """Let the model know, if it has this request."""
+    def notice_cancelled(self, request: Request) -> None:  # noqa: B027
+        """Let the model know, if it has a copy of this request."""
 
     @abstractmethod
     def notice_sequence_end(self, sequence_id: SequenceId, reason: str) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import orjson
 
 from ropeway.core.errors import ExecutionError
-from ropeway.tensor_models.config.messages import ConfigError, Message
+from ropeway.tensor_models.config.messages import ConfigError, Message, datatype_of
 from ropeway.tensor_models.request import Request, Response
 from ropeway.tensor_models.runtimes.onnx_session import (
     BATCH_AXIS_PREFIX,
@@ -17,7 +17,6 @@ from ropeway.tensor_models.runtimes.onnx_session import (
     integer_parameter,
     keys_under,
 )
-from ropeway.tensor_models.runtimes.ragged import batch_input
 from ropeway.tensor_models.tensors import NUMPY_DTYPES, Array, Tensor, from_array, show, to_array
 
 
@@ -55,7 +54,7 @@ class OnnxRunner:
     def _run(self, requests: list[Request]) -> list[Response]:
         feeds = {name: self._gather(name, requests) for name in requests[0].model_inputs}
         for name, source, spec in self._batch_inputs:
-            feeds[name] = batch_input(spec, [r.model_inputs[source][1] for r in requests])
+            feeds[name] = _batch_input(spec, [r.model_inputs[source][1] for r in requests])
         names = list(self._state_outputs.union(*(request.output_names for request in requests)))
         arrays = self._session.run(names, feeds | self._constants)
         columns = [self._scatter(*output, requests) for output in zip(names, arrays, strict=True)]
@@ -93,6 +92,26 @@ class OnnxRunner:
                 f"output '{name}' has shape {show(array.shape)} for a batch of {ends[-1]} rows"
             )
         return [from_array(array[start:end]) for start, end in pairwise(ends)]
+
+
+def _batch_input(spec: Message, shapes: list[tuple[int, ...]]) -> Array:
+    """Where each request lies in a ragged input, given its `shapes` with their batch axes."""
+    dtype = NUMPY_DTYPES[datatype_of(spec)]
+    counts = [np.prod(shape) for shape in shapes]
+    row_shapes = [shape[1:] for shape in shapes for _ in range(shape[0])]
+    match spec.kind:
+        case spec.BATCH_ELEMENT_COUNT:
+            return np.array(counts, dtype)
+        case spec.BATCH_ACCUMULATED_ELEMENT_COUNT:
+            return np.cumsum(counts).astype(dtype)
+        case spec.BATCH_ACCUMULATED_ELEMENT_COUNT_WITH_ZERO:
+            return np.cumsum([0, *counts]).astype(dtype)
+        case spec.BATCH_MAX_ELEMENT_COUNT_AS_SHAPE:
+            return np.zeros(max(counts), dtype)
+        case spec.BATCH_ITEM_SHAPE:
+            return np.array(row_shapes, dtype)
+        case _:
+            return np.array(row_shapes, dtype).ravel()
 
 
 def _source_of(spec: Message, config: Message) -> str:

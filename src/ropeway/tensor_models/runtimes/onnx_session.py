@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -46,10 +45,12 @@ def open_session(path: Path, config: Message) -> Any:
         1: levels.ORT_ENABLE_EXTENDED,
         2: levels.ORT_DISABLE_ALL,
     }.get(config.optimization.graph.level, levels.ORT_ENABLE_ALL)
-    for key, option in _SESSION_PARAMETERS.items():
-        if key in config.parameters:
+    for key in config.parameters:
+        if option := _SESSION_PARAMETERS.get(key):
             kind = type(getattr(options, option))
             setattr(options, option, kind(integer_parameter(config, key)))
+        elif key != PARKING_PARAMETER and not key.startswith((BATCH_AXIS_PREFIX, CONSTANT_PREFIX)):
+            logger.warning("'%s': parameters '%s' has no effect", config.name, key)
     # Its own default, 0, is every core of the host, whatever the container's quota.
     options.intra_op_num_threads = options.intra_op_num_threads or default_thread_count()
     options.inter_op_num_threads = options.inter_op_num_threads or default_thread_count()
@@ -80,14 +81,6 @@ def integer_parameter(config: Message, key: str) -> int:
 def keys_under(config: Message, prefix: str) -> dict[str, str]:
     """The parameters whose keys begin with `prefix`, as {the rest of the key: the key}."""
     return {key.removeprefix(prefix): key for key in config.parameters if key.startswith(prefix)}
-
-
-def unknown_parameters(config: Message) -> Iterator[str]:
-    for key in config.parameters:
-        if key not in (*_SESSION_PARAMETERS, PARKING_PARAMETER) and not key.startswith(
-            (BATCH_AXIS_PREFIX, CONSTANT_PREFIX)
-        ):
-            yield f"parameters '{key}' is not supported and has no effect"
 
 
 def graph_datatype(node: Any) -> str:

@@ -33,9 +33,6 @@ class ThreadInstance(Instance):
     def execute(self, requests: list[Request]) -> None:
         self._jobs.put(partial(self._execute, requests))
 
-    def notice_cancelled(self, request: Request) -> None:
-        """The model shares the request itself, so there is nothing to pass on."""
-
     def notice_sequence_end(self, sequence_id: SequenceId, reason: str) -> None:
         if self._on_sequence_end:
             self._jobs.put(partial(self._on_sequence_end, sequence_id, reason))

@@ -27,6 +27,8 @@ _ID_BYTES = {"UINT64": 8, "INT64": 8, "UINT32": 4, "INT32": 4}
 
 
 class Controls:
+    """The control inputs that a configuration declares, and their values."""
+
     def __init__(self, config: Message) -> None:
         self._model_name: str = config.name
         self._shape: Shape = (1, 1) if config.max_batch_size else (1,)

@@ -34,7 +34,7 @@ class Scheduler(ABC):
     """A model's scheduler: `plan` gives each instance at most one batch; `commit` takes it back.
 
     `now` is seconds on the caller's clock. Call `plan` after anything else, and at
-    `next_deadline`.
+    `next_deadline`, which may be infinite.
     """
 
     def __init__(self, instance_count: int) -> None:
@@ -58,11 +58,11 @@ class Scheduler(ABC):
         """Free the batch's instance, after `record` has seen the responses sent so far."""
 
     @abstractmethod
-    def next_deadline(self) -> float | None: ...
+    def next_deadline(self) -> float: ...
 
     @abstractmethod
-    def fail_waiting(self, error: RopewayError, now: float, instance: int | None = None) -> None:
-        """Fail what only `instance` could run; or, once no batch is out, everything."""
+    def fail_waiting(self, error: RopewayError, now: float, instance: int) -> None:
+        """Fail what only `instance` could run."""
 
     def record(self, request: Request, response: Response) -> Response:
         """Take note of a model's response, and return what the client is to get for it."""

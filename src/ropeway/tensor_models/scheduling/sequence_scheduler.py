@@ -112,7 +112,7 @@ class SequenceScheduler(Scheduler):
         for instance, ready in enumerate(self._ready):
             strategy = self._strategies[instance]
             if not ready or self._busy[instance] or self._down[instance]:
-                strategy.gathering.reset()
+                strategy.deadline_s = inf
             elif requests := strategy.choose(ready, now):
                 self._start(instance, requests)
                 batches.append(Batch(instance, requests))
@@ -153,12 +153,9 @@ class SequenceScheduler(Scheduler):
                     continue
             self._advance(sequence, now)
 
-    def next_deadline(self) -> float | None:
-        deadline_s = min(self.backlog.next_timeout_s, self.sequences.next_due_s)
-        for strategy in self._strategies:
-            if strategy.gathering.deadline is not None:
-                deadline_s = min(deadline_s, strategy.gathering.deadline)
-        return None if deadline_s == inf else deadline_s
+    def next_deadline(self) -> float:
+        gathered_s = (strategy.deadline_s for strategy in self._strategies)
+        return min(self.backlog.next_timeout_s, self.sequences.next_due_s, *gathered_s)
 
     def instance_lost(self, instance: int, error: RopewayError, now: float) -> None:
         super().instance_lost(instance, error, now)
@@ -168,9 +165,9 @@ class SequenceScheduler(Scheduler):
         for sequence in [s for s in self.sequences.live if s.instance == instance and s.has_run]:
             self._end(sequence, now, error)
 
-    def fail_waiting(self, error: RopewayError, now: float, instance: int | None = None) -> None:
+    def fail_waiting(self, error: RopewayError, now: float, instance: int) -> None:
         for sequence in list(self.sequences.live):
-            if sequence.running is None and instance in (None, sequence.instance):
+            if sequence.running is None and sequence.instance == instance:
                 self._end(sequence, now, error)
 
     def _check(self, request: Request) -> None:

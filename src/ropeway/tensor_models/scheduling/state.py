@@ -1,6 +1,5 @@
 """Implicit state: outputs that the server hands back as the next request's inputs."""
 
-from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
@@ -19,49 +18,42 @@ from ropeway.tensor_models.tensors import (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class _State:
-    input_name: str
-    output_name: str
-    datatype: str
-    shape: Shape
-
-
 class ImplicitState:
+    """The states that a configuration declares, and their initial values."""
+
     def __init__(self, config: Message, initial_state_dir: Path) -> None:
         batch: Shape = (1,) if config.max_batch_size else ()
-        self._states: list[_State] = []
+        self._states: dict[str, tuple[str, str, Shape]] = {}
+        """The input name, datatype and shape of each, by output name."""
         self.initial: Tensors = {}
         """What a START request sees, by input name."""
         for entry in config.sequence_batching.state:
             field = f"sequence_batching.state '{entry.input_name}'"
             check_type_and_dims(field, entry)
             shape = (*batch, *entry.dims)
-            self._states.append(
-                _State(entry.input_name, entry.output_name, datatype_of(entry), shape)
-            )
+            self._states[entry.output_name] = entry.input_name, datatype_of(entry), shape
             self.initial[entry.input_name] = _initial_value(field, entry, batch, initial_state_dir)
 
     def carried_from(self, outputs: Tensors) -> Tensors:
         """The states among a response's outputs, by input name. Raises if one does not fit."""
         return {
-            state.input_name: _fitted(state, outputs[state.output_name])
-            for state in self._states
-            if state.output_name in outputs
+            input_name: _fitted(name, outputs[name], datatype, shape)
+            for name, (input_name, datatype, shape) in self._states.items()
+            if name in outputs
         }
 
 
-def _fitted(state: _State, tensor: Tensor) -> Tensor:
+def _fitted(name: str, tensor: Tensor, declared_datatype: str, declared_shape: Shape) -> Tensor:
     datatype, shape, data = tensor
-    if datatype == state.datatype:
-        if shape == state.shape or matches(shape, state.shape):
+    if datatype == declared_datatype:
+        if shape == declared_shape or matches(shape, declared_shape):
             return tensor
         # Python models often leave out the batch axis.
-        if matches((1, *shape), state.shape):
+        if matches((1, *shape), declared_shape):
             return datatype, (1, *shape), data
     raise ExecutionError(
-        f"state output '{state.output_name}' is {datatype} {show(shape)}, but the configuration "
-        f"declares {state.datatype} {show(state.shape)}"
+        f"state output '{name}' is {datatype} {show(shape)}, but the configuration "
+        f"declares {declared_datatype} {show(declared_shape)}"
     )
 
 

@@ -49,7 +49,7 @@ class StatelessScheduler(Scheduler):
         if self._next_timeout_s <= now:
             self._expire(now)
         if self._strategy:
-            self._strategy.gathering.reset()
+            self._strategy.deadline_s = inf
         batches = []
         for instance, busy in enumerate(self._busy):
             if busy or self._down[instance] or not self._levels:
@@ -67,13 +67,11 @@ class StatelessScheduler(Scheduler):
     def commit(self, batch: Batch, rescheduled: set[Request], now: float) -> None:
         self._busy[batch.instance] = False
 
-    def next_deadline(self) -> float | None:
-        gathered_s = self._strategy.gathering.deadline if self._strategy else None
-        deadline_s = min(self._next_timeout_s, inf if gathered_s is None else gathered_s)
-        return None if deadline_s == inf else deadline_s
+    def next_deadline(self) -> float:
+        return min(self._next_timeout_s, self._strategy.deadline_s if self._strategy else inf)
 
-    def fail_waiting(self, error: RopewayError, now: float, instance: int | None = None) -> None:
-        if instance is None or all(self._down):
+    def fail_waiting(self, error: RopewayError, now: float, instance: int) -> None:
+        if all(self._down):
             for request in self._deadlines_s():
                 self._fail(request, error)
 

@@ -1,9 +1,8 @@
 """The rules that choose a batch among the requests that are ready to run."""
 
 from collections.abc import Iterable
-from math import ceil
+from math import ceil, inf
 
-from ropeway.core.gathering import Gathering
 from ropeway.tensor_models.config.messages import Message
 from ropeway.tensor_models.request import Request
 from ropeway.tensor_models.tensors import Shape, Tensors, zeros
@@ -18,7 +17,9 @@ class Strategy:
     def __init__(self, config: Message, enough_rows: int, max_delay_us: int) -> None:
         self._max_rows: int = max(1, config.max_batch_size)
         self._max_delay_s = max_delay_us / 1e6
-        self.gathering = Gathering(enough_rows, self._max_delay_s)
+        self._enough_rows = enough_rows
+        self.deadline_s = inf
+        """When the batch that is gathering runs at the latest."""
         self._ragged = {tensor.name for tensor in config.input if tensor.allow_ragged_batch}
         self._shapes_vary = any(tensor.optional for tensor in config.input) or any(
             -1 in tensor.dims for tensor in (*config.input, *config.sequence_batching.state)
@@ -35,8 +36,10 @@ class Strategy:
 
     def _has_gathered(self, rows: int, oldest_s: float, now: float) -> bool:
         # The delay runs from when the request began to wait, even if the instance was busy then.
-        self.gathering.deadline = oldest_s + self._max_delay_s
-        return self.gathering.is_ready(rows, now)
+        due_s = oldest_s + self._max_delay_s
+        has_gathered = rows >= self._enough_rows or now >= due_s
+        self.deadline_s = inf if has_gathered else due_s
+        return has_gathered
 
 
 class Direct(Strategy):
@@ -113,5 +116,5 @@ class InOrder(Strategy):
             del batch[preferred_length:]
         elif can_grow and not self._has_gathered(rows, oldest_s, now):
             return []
-        self.gathering.reset()
+        self.deadline_s = inf
         return batch

@@ -27,9 +27,6 @@ TRITON_STRING_TO_NUMPY = {
     for datatype, dtype in tensors.NUMPY_DTYPES.items()
 }
 
-link = ServerLink()
-"""Connected before the model is imported. Triton's functions leave no way to pass it in."""
-
 
 class TritonModelException(Exception):  # noqa: N818
     def message(self) -> str:
@@ -226,7 +223,7 @@ class InferenceRequest:
             int(self._timeout_us),
             self._parameters,
         )
-        answers = link.ask("call", *self._model, bool(decoupled), row)
+        answers = ServerLink.current.ask("call", *self._model, bool(decoupled), row)
         responses = map(InferenceResponse._from_answer, answers)
         return responses if decoupled else next(responses)
 
@@ -257,7 +254,7 @@ class ReceivedRequest(InferenceRequest):
         self._inputs = {}
 
     def is_cancelled(self) -> bool:
-        return self.key in link.cancelled_keys
+        return self.key in ServerLink.current.cancelled_keys
 
     def set_release_flags(self, flags: int) -> None:
         self.rescheduled = flags == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE
@@ -272,13 +269,13 @@ class ReceivedRequest(InferenceRequest):
             raise TritonModelException("Unable to send response. Response sender has been closed.")
         if response is None and not final:
             raise TritonModelException("Either a response or the final flag must be sent.")
-        if not link.decoupled and (response is None or not final):
+        if not ServerLink.current.decoupled and (response is None or not final):
             raise TritonModelException(
                 "A model that is not decoupled sends exactly one response, with the final flag."
             )
         answer = response._as_answer(self.key, final) if response else None
         self.answered = final
-        link.send("answers", [answer or (self.key, None, None, True, None)])
+        ServerLink.current.send("answers", [answer or (self.key, None, None, True, None)])
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
@@ -314,8 +311,8 @@ def deserialize_bytes_tensor(encoded_tensor: bytes) -> tensors.Array:
 
 
 def get_model_dir() -> str:
-    return link.model_dir
+    return ServerLink.current.model_dir
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
-    return next(link.ask("is_ready", str(model_name), str(model_version)))[2] is None
+    return next(ServerLink.current.ask("is_ready", str(model_name), str(model_version)))[2] is None

@@ -11,11 +11,7 @@ from types import CoroutineType
 from typing import Any
 
 from ropeway.tensor_models.runtimes.python import backend_utils
-from ropeway.tensor_models.runtimes.python.backend_utils import (
-    InferenceResponse,
-    ModelConfig,
-    ReceivedRequest,
-)
+from ropeway.tensor_models.runtimes.python.backend_utils import InferenceResponse, ReceivedRequest
 from ropeway.tensor_models.runtimes.python.frames import Answer, Row
 from ropeway.tensor_models.runtimes.python.link import ServerLink
 
@@ -23,6 +19,8 @@ logger = logging.getLogger("ropeway.model")
 
 
 class Host:
+    """Runs the model as the server says. Each step of loading is the method of that name."""
+
     def __init__(self, link: ServerLink) -> None:
         self._link = link
         self._class: Any = None
@@ -31,7 +29,7 @@ class Host:
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def serve(self) -> None:
-        for kind, *details in self._link.work():
+        for kind, *details in self._link.work:
             if kind == "execute":
                 self._execute(*details)
             elif kind == "sequence_end":
@@ -51,7 +49,7 @@ class Host:
     def complete_config(self, config: dict[str, Any]) -> dict[str, Any] | None:
         if not hasattr(self._class, "auto_complete_config"):
             return None
-        completed = self._class.auto_complete_config(ModelConfig(config))
+        completed = self._class.auto_complete_config(backend_utils.ModelConfig(config))
         return dict(json.loads(json.dumps(completed.as_dict())))
 
     def initialize(self, args: dict[str, str]) -> None:
@@ -128,9 +126,9 @@ def main() -> None:
     del sys.argv[1:]
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logger.setLevel(log_level)
-    backend_utils.link.connect(*fds)
+    ServerLink.current = ServerLink(*fds)
     sys.modules["triton_python_backend_utils"] = backend_utils
-    Host(backend_utils.link).serve()
+    Host(ServerLink.current).serve()
 
 
 if __name__ == "__main__":

@@ -24,11 +24,9 @@ _LONGEST_RETRY_S = 5.0
 
 
 class PythonInstance(Instance):
-    def __init__(
-        self, file: Path, args: dict[str, str], find_model: Callable[[str, str], Model]
-    ) -> None:
+    def __init__(self, file: Path, find_model: Callable[[str, str], Model]) -> None:
         self._file = file
-        self._args = args
+        self._args: dict[str, str] = {}
         self._find_model = find_model
         self._process: ModelProcess | None = None
         self._supervisor: asyncio.Task[None] | None = None
@@ -36,16 +34,19 @@ class PythonInstance(Instance):
         self._cancelled_keys: set[int] = set()
         self._unheard_ends: list[tuple[SequenceId, str]] = []
 
-    async def start(self, process: ModelProcess | None = None) -> None:
+    async def spawn(self) -> ModelProcess:
+        """A new process, which has imported the model."""
+        return await ModelProcess.start(self._file, self._on_message)
+
+    async def start(self, args: dict[str, str], process: ModelProcess | None = None) -> None:
         """Initialize the model in `process`, or in a new one."""
-        process = process or await ModelProcess.start(self._file)
-        process.on_message = self._on_message
+        process = process or await self.spawn()
         try:
-            await process.run_step("initialize", self._args)
+            await process.run_step("initialize", args)
         except BaseException:
             process.kill()
             raise
-        self._process = process
+        self._process, self._args = process, args
 
     def attach(self, listener: InstanceListener, index: int) -> None:
         super().attach(listener, index)
@@ -102,7 +103,7 @@ class PythonInstance(Instance):
         delay_s = _FIRST_RETRY_S
         while self._process is None:
             try:
-                await self.start()
+                await self.start(self._args)
             except (ModelLoadError, OSError) as cause:
                 error = ExecutionError(f"Instance '{name}' could not be restarted: {cause}")
                 logger.error("%s", error)

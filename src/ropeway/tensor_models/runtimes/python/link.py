@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from itertools import count
 from queue import SimpleQueue
 from threading import Lock, Thread
-from typing import Any
+from typing import Any, ClassVar
 
 from ropeway.tensor_models.runtimes.python.frames import Answer, FrameReader, frame
 
 _READ_BYTES = 1 << 16
 
 
-def _messages(connection: socket.socket) -> Iterator[tuple[Any, ...]]:
-    reader = FrameReader()
+def _messages(fd: int) -> Iterator[tuple[Any, ...]]:
+    connection, reader = socket.socket(fileno=fd), FrameReader()
     while data := connection.recv(_READ_BYTES):
         yield from reader.feed(data)
 
@@ -22,26 +22,19 @@ def _messages(connection: socket.socket) -> Iterator[tuple[Any, ...]]:
 class ServerLink:
     """The connection to the server. Any of the model's threads may send and ask."""
 
-    _work: socket.socket
-    _side: socket.socket
-    _results: socket.socket
+    current: ClassVar["ServerLink"]
+    """Set before the model is imported. Triton's functions leave no way to pass it in."""
 
-    def __init__(self) -> None:
+    def __init__(self, work_fd: int, side_fd: int, results_fd: int) -> None:
+        self.work = _messages(work_fd)
+        self._results = socket.socket(fileno=results_fd)
         self._send_lock = Lock()
         self._question_numbers = count()
         self._replies: dict[int, SimpleQueue[Answer]] = {}
         self.cancelled_keys: set[int] = set()
         self.model_dir = ""
         self.decoupled = False
-
-    def connect(self, work_fd: int, side_fd: int, results_fd: int) -> None:
-        self._work = socket.socket(fileno=work_fd)
-        self._side = socket.socket(fileno=side_fd)
-        self._results = socket.socket(fileno=results_fd)
-        Thread(target=self._read_side, name="ropeway-link", daemon=True).start()
-
-    def work(self) -> Iterator[tuple[Any, ...]]:
-        return _messages(self._work)
+        Thread(target=self._read_side, args=(side_fd,), name="ropeway-link", daemon=True).start()
 
     def send(self, *message: object) -> None:
         data = frame(*message)
@@ -55,9 +48,9 @@ class ServerLink:
         self.send(kind, number, *details)
         return _until_final(replies)
 
-    def _read_side(self) -> None:
+    def _read_side(self, fd: int) -> None:
         try:
-            for kind, content in _messages(self._side):
+            for kind, content in _messages(fd):
                 if kind == "cancelled":
                     self.cancelled_keys = content
                 else:

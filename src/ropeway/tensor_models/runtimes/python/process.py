@@ -19,6 +19,7 @@ from ropeway.tensor_models.runtimes.python.frames import FrameReader, frame
 
 _HOST_MODULE = "ropeway.tensor_models.runtimes.python.host"
 _FINALIZE_TIMEOUT_S = 5.0
+_OnMessage = Callable[["ModelProcess", tuple[Any, ...]], None]
 
 
 class ModelProcess(asyncio.Protocol):
@@ -27,18 +28,18 @@ class ModelProcess(asyncio.Protocol):
     _work: asyncio.WriteTransport
     _side: asyncio.WriteTransport
 
-    def __init__(self, file: Path, child: subprocess.Popen[bytes]) -> None:
+    def __init__(self, file: Path, child: subprocess.Popen[bytes], on_message: _OnMessage) -> None:
         self._file = file
         self._child = child
         self._loop = asyncio.get_running_loop()
         self._reader = FrameReader()
         self._step: asyncio.Future[tuple[Any, ...]] = self._loop.create_future()
         self._exit_code: asyncio.Future[int] = self._loop.create_future()
-        self.on_message: Callable[[ModelProcess, tuple[Any, ...]], None] | None = None
+        self._on_message = on_message
         self.exited: asyncio.Future[str] = self._loop.create_future()
 
     @classmethod
-    async def start(cls, file: Path) -> "ModelProcess":
+    async def start(cls, file: Path, on_message: _OnMessage) -> "ModelProcess":
         """Start a process, and import the model's file in it."""
         loop = asyncio.get_running_loop()
         (work, side, results), theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
@@ -53,7 +54,7 @@ class ModelProcess(asyncio.Protocol):
                 pass_fds=fds,
                 process_group=0,  # Ctrl-C is for the server, which then calls `finalize`.
             )
-        process = cls(file, child)
+        process = cls(file, child, on_message)
         Thread(target=process._watch, args=(results.dup(),), daemon=True).start()
         try:
             await loop.create_unix_connection(lambda: process, sock=results)
@@ -96,8 +97,8 @@ class ModelProcess(asyncio.Protocol):
         for message in self._reader.feed(data):
             if message[0] == "done":
                 self._step.set_result(message[1:])
-            elif self.on_message:
-                self.on_message(self, message)
+            else:
+                self._on_message(self, message)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.kill()
