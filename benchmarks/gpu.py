@@ -30,6 +30,7 @@ from ropeway.compute.program import Attention, Linear
 from ropeway.models.families.registry import record_program
 from ropeway.models.loading.cuda_loader import load_on_gpu
 from ropeway.models.loading.loader import load_executor
+from ropeway.models.loading.options import LoadOptions
 from tests.support.random_families import VOCAB_SIZE, reference_logprobs, save_random_model
 
 TOY = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 64}
@@ -212,7 +213,8 @@ def measure(name: str, fields: dict, bandwidth: float, sizes: Sizes) -> bool:
     checkpoint = RandomCheckpoint(fields)
     program = record_program(checkpoint)
     peak = print_products(program, sizes)
-    executor = load_on_gpu(name, checkpoint, program, sizes.dtype, 32_768, None, 0.9)
+    options = LoadOptions(dtype=sizes.dtype, kv_cache_tokens=32_768)
+    executor = load_on_gpu(name, checkpoint, program, options)
     print_prefill(executor, program, peak, sizes)
     requests = serving_requests(sizes, program.vocab_size, sizes.streams)
     with InferenceEngine(executor, sizes.streams, speculate="off", prefix_cache=False) as engine:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import median
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ropeway.core.errors import RopewayError
 
@@ -18,8 +18,7 @@ class BenchError(RopewayError):
     """The server failed, or did other work than was asked, so there is no figure to give."""
 
 
-@dataclass(frozen=True)
-class Figure:
+class Figure(NamedTuple):
     """One thing that a workload measures. `key` names it in JSON."""
 
     key: str

@@ -1,15 +1,10 @@
 """`ropeway bench`: this machine's limits, and the speed of any OpenAI-compatible server."""
 
 import json
-import sys
 from dataclasses import asdict
-from statistics import median
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
-
-if TYPE_CHECKING:
-    from ropeway.bench.report import Report
 
 
 def bench(
@@ -34,9 +29,10 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
     """Measure a server's speed, and this machine's memory bandwidth and arithmetic peak."""
+    import rich
     import uvloop
 
-    from ropeway.bench.report import measure_server
+    from ropeway.bench.report import measure_server, to_json, to_table
     from ropeway.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
     from ropeway.compute.cpu.limits import measure_limits
 
@@ -46,39 +42,16 @@ def bench(
             message = f"{name!r} is not one of {', '.join(WORKLOADS)}."
             raise typer.BadParameter(message, param_hint="--workload")
 
-    report = None
-    if url is not None:
-        report = uvloop.run(measure_server(url, names, repeats, model, api_key, _announce))
+    report = url is not None and uvloop.run(measure_server(url, names, repeats, model, api_key))
     limits = measure_limits()
     if as_json:
-        measured = report.to_json() if report else {}
+        measured = to_json(*report) if report else {}
         print(json.dumps(measured | {"machine": asdict(limits)}, indent=2))
         return
     if report:
-        _print_table(report)
+        rich.print(to_table(*report))
     print(
         f"This machine, on {limits.threads} threads: {limits.read_gb_per_s:.1f} GB/s read, "
         f"{limits.float_gflop_per_s:,.0f} GFLOP/s, {limits.bits16_gop_per_s:,.0f} GOP/s at 16 "
         f"bits, {limits.int8_gop_per_s:,.0f} GOP/s in int8"
     )
-
-
-def _announce(step: str) -> None:
-    print(step, file=sys.stderr)
-
-
-def _print_table(report: "Report") -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
-
-    from ropeway.bench.workloads import rounded
-
-    figures = Column("Median", justify="right"), Column("Range", justify="right")
-    table = Table("Workload", "Figure", *figures, title=Text(report.model))
-    for name, samples in report.samples.items():
-        for figure, values in samples.items():
-            spread = f"{rounded(min(values))} to {rounded(max(values))}"
-            table.add_row(name, f"{figure.label} ({figure.unit})", rounded(median(values)), spread)
-        table.add_section()
-    Console().print(table)

@@ -38,10 +38,7 @@ TemplateArguments = Annotated[
 
 System = Annotated[str | None, Option(help="A system message.")]
 MaxTokens = Annotated[int | None, Option(min=1, help="Most tokens in an answer.")]
-Temperature = Annotated[
-    float | None,
-    Option(min=0, help="0 always takes the likeliest token."),
-]
+Temperature = Annotated[float | None, Option(min=0, help="0 always takes the likeliest token.")]
 TopP = Annotated[
     float | None,
     Option(min=0, max=1, help="Sample among the likeliest tokens that add up to this probability."),

@@ -32,15 +32,12 @@ class ControlMode(StrEnum):
     EXPLICIT = "explicit"
 
 
-class Switch(StrEnum):
-    TRUE = "true"
-    FALSE = "false"
-
-    @classmethod
-    def parse(cls, text: str) -> "Switch":
-        return cls(
-            {"1": "true", "on": "true", "0": "false", "off": "false"}.get(text, text.lower())
-        )
+def _parse_switch(text: object) -> str:
+    """A word, since Typer makes of a bool a flag that takes no value."""
+    words = {"1": "true", "on": "true", "0": "false", "off": "false"}
+    if (word := words.get(str(text).lower(), str(text).lower())) not in words.values():
+        raise ValueError
+    return word
 
 
 Folders = Annotated[
@@ -79,10 +76,10 @@ SequenceIdle = Annotated[
     Option(min=1, max=1e12, help="How long the language model holds a sequence that is idle."),
 ]
 ExitOnError = Annotated[
-    Switch, Option(parser=Switch.parse, metavar="true|false", help="Stop if a model fails to load.")
+    str, Option(parser=_parse_switch, metavar="true|false", help="Stop if a model fails to load.")
 ]
 AllowGrpc = Annotated[
-    Switch, Option(parser=Switch.parse, metavar="true|false", help="Whether to serve gRPC.")
+    str, Option(parser=_parse_switch, metavar="true|false", help="Whether to serve gRPC.")
 ]
 
 

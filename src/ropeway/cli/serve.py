@@ -1,13 +1,16 @@
 """`ropeway serve`."""
 
+from importlib.util import find_spec
 from typing import Annotated
 
 from typer import Argument, BadParameter, Context, Option
 
 from ropeway.cli import access, options, repository
-from ropeway.cli.replicas import MaxReplicas, RayAddress, Replicas, launch, read_scale
+from ropeway.cluster.scale import Scale
+from ropeway.core.errors import RopewayError
 from ropeway.engine.settings import ModelSettings
 from ropeway.server.settings import ServerSettings
+from ropeway.server.startup import run_server
 from ropeway.tensor_models.settings import RepositorySettings
 
 
@@ -42,16 +45,27 @@ def serve(
     model_repository: repository.Folders = None,
     grpc_port: repository.GrpcPort = None,
     grpc_address: repository.GrpcAddress = None,
-    allow_grpc: repository.AllowGrpc = repository.Switch.TRUE,
+    allow_grpc: repository.AllowGrpc = "true",
     metrics_port: repository.MetricsPort = None,
     metrics_address: repository.MetricsAddress = None,
     model_control_mode: repository.Control = repository.ControlMode.NONE,
     load_model: repository.StartupModels = None,
-    exit_on_error: repository.ExitOnError = repository.Switch.TRUE,
+    exit_on_error: repository.ExitOnError = "true",
     exit_timeout_secs: repository.ExitTimeout = 30,
-    replicas: Replicas = None,
-    max_replicas: MaxReplicas = None,
-    ray_address: RayAddress = None,
+    replicas: Annotated[
+        int | None, Option(min=1, help="Run this many copies on Ray Serve, behind this address.")
+    ] = None,
+    max_replicas: Annotated[
+        int | None, Option(min=1, help="Let Ray add replicas, up to so many, while requests wait.")
+    ] = None,
+    ray_address: Annotated[
+        str | None,
+        Option(
+            metavar="HOST:PORT|auto",
+            help="The Ray cluster, of which this machine is a node.",
+            show_default="start one on this machine",
+        ),
+    ] = None,
 ) -> None:
     """Serve a language model over OpenAI's API, a model repository over Triton's, or both."""
     if model is None and not model_repository:
@@ -66,7 +80,7 @@ def serve(
         raise BadParameter(str(error)) from None
     if grpc_port is None and model_repository:
         grpc_port = repository.GRPC_PORT
-    if allow_grpc is repository.Switch.FALSE:
+    if allow_grpc == "false":
         grpc_port = None
     settings = ServerSettings(
         language_model=None if model is None else model_settings,
@@ -77,7 +91,7 @@ def serve(
             model_repository or (),
             explicit_control=model_control_mode is repository.ControlMode.EXPLICIT,
             startup_models=load_model or (),
-            exit_on_error=exit_on_error is repository.Switch.TRUE,
+            exit_on_error=exit_on_error == "true",
             exit_timeout_s=exit_timeout_secs,
             max_backlog=model_settings.max_queue_size,
             aging_s=model_settings.priority_aging_ms / 1000,
@@ -93,5 +107,27 @@ def serve(
         allowed_hosts=access.read_hosts(allowed_host),
         no_api_key=no_api_key,
     )
-    start = context.obj or launch  # Ray Serve's application builder brings its own.
-    start(settings, read_scale(replicas, max_replicas, ray_address))
+    start = context.obj or _launch  # Ray Serve's application builder brings its own.
+    start(settings, _read_scale(replicas, max_replicas, ray_address))
+
+
+def _read_scale(replicas: int | None, most: int | None, ray_address: str | None) -> Scale | None:
+    if not (replicas or most or ray_address):
+        return None
+    replicas = replicas or 1
+    if most and most < replicas:
+        raise BadParameter("--max-replicas must be at least --replicas.")
+    if ray_address and "://" in ray_address:
+        raise BadParameter("--ray-address must be HOST:PORT or auto. Ray Client cannot stream.")
+    return Scale(replicas, most or replicas, ray_address)
+
+
+def _launch(settings: ServerSettings, scale: Scale | None) -> None:
+    if scale is None:
+        run_server(settings)
+        return
+    if not find_spec("ray"):
+        raise RopewayError("Replicas need Ray. Install it with: pip install 'ropeway[cluster]'")
+    from ropeway.cluster.driver import run_cluster
+
+    run_cluster(settings, scale)

@@ -16,6 +16,7 @@ from ropeway.core.errors import ModelLoadError
 from ropeway.models.checkpoint.folder import Checkpoint
 from ropeway.models.language_model import LanguageModel
 from ropeway.models.loading.description import describe
+from ropeway.models.loading.options import LoadOptions
 from ropeway.models.loading.sizing import Footprint, PoolDefault, gigabytes, require_room, size_pool
 
 _log = logging.getLogger(__name__)
@@ -24,14 +25,9 @@ _MAX_POOL_CONTEXTS = 1024  # A tiny model would otherwise get millions of pages.
 
 
 def load_on_gpu(
-    name: str,
-    checkpoint: Checkpoint,
-    program: Program,
-    dtype: str,
-    kv_cache_tokens: int | None,
-    max_model_len: int | None,
-    pool_share: float,
+    name: str, checkpoint: Checkpoint, program: Program, options: LoadOptions
 ) -> CudaExecutor[LanguageModel]:
+    dtype = options.dtype
     device, held_as = Gpu(), getattr(torch, dtype)
     footprint = Footprint(
         weight_bytes(program, held_as),
@@ -47,9 +43,9 @@ def load_on_gpu(
         page_count, max_model_len = size_pool(
             replace(footprint, weight_bytes=0),
             device.free_bytes(),
-            kv_cache_tokens,
-            max_model_len,
-            PoolDefault(pool_share, inf, _MAX_POOL_CONTEXTS),
+            options.kv_cache_tokens,
+            options.max_model_len,
+            PoolDefault(0.4 if options.draft_model else 0.9, inf, _MAX_POOL_CONTEXTS),
         )
         arithmetic = [dtype, device.kernel_version()]
         tokenizer = checkpoint.read_tokenizer()

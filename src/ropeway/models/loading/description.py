@@ -1,13 +1,25 @@
-"""What the engine is told of a model, on whichever device it is loaded."""
+"""What the engine is told of a model, with the digests under which its work can be saved."""
 
-from collections.abc import Sequence
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
 
+import numpy as np
+import xxhash
+
+from ropeway.compute.cpu.weight_cache import cache_folder
 from ropeway.compute.program import Program
-from ropeway.models.checkpoint.folder import Checkpoint
+from ropeway.core.errors import ModelLoadError
+from ropeway.models.checkpoint.folder import Checkpoint, FileStamp
+from ropeway.models.families.rope import rotations
 from ropeway.models.language_model import LanguageModel
-from ropeway.models.loading.fingerprint import deferred_fingerprint, deferred_identity
 from ropeway.models.loading.generation_config import read_generation_defaults
 from ropeway.text.tokenizer import Tokenizer
+
+_FILE_DIGEST_BYTES = 16
 
 
 def describe(
@@ -18,14 +30,58 @@ def describe(
     max_model_len: int,
     arithmetic: Sequence[object],
 ) -> LanguageModel:
-    """`arithmetic` has the formats and the kernels: all but the model that decides its bits."""
-    identity = deferred_identity(checkpoint)
+    """`arithmetic` has the formats and the kernels: all but the model that decides its bits.
+
+    The result keeps neither the checkpoint nor the weights alive. Its identity is worked out once,
+    so the files may go after that. Before, their loss is a `ModelLoadError`.
+    """
+    identity = cache(partial(_identity, checkpoint.paths, checkpoint.stamps))
+    decisive = [checkpoint.config.fields, rotations(program), arithmetic, np.__version__]
     return LanguageModel(
         name,
         tokenizer,
         program.vocab_size,
         max_model_len,
         read_generation_defaults(checkpoint, tokenizer.eos_token_id, program.vocab_size),
-        deferred_fingerprint(checkpoint, program, arithmetic, identity),
+        partial(_fingerprint, json.dumps(decisive, sort_keys=True), identity),
         identity,
     )
+
+
+def _fingerprint(settings: str, identity: Callable[[], bytes]) -> bytes:
+    from importlib.metadata import version
+
+    release = f"{version('ropeway')} {settings}"
+    return hashlib.sha256(release.encode() + identity()).digest()
+
+
+def _identity(paths: Sequence[Path], stamps: Sequence[FileStamp]) -> bytes:
+    """A digest of the weights' files. A stored format: later releases find sequences by it."""
+    try:
+        return hashlib.sha256(b"".join(map(_file_digest, paths, stamps))).digest()
+    except OSError as error:
+        raise ModelLoadError(
+            f"The state directory needs a digest of the weights, which cannot be made: {error}. "
+            "Load the model again once its files are readable and no longer changing."
+        ) from error
+
+
+def _file_digest(path: Path, stamp: FileStamp) -> bytes:
+    """A digest of the contents, so that a copy matches. They are read once for each stamp."""
+    note = cache_folder() / "digests" / xxhash.xxh3_128_hexdigest(json.dumps(stamp).encode())
+    _require_unchanged(path, stamp)
+    with suppress(OSError):
+        if len(noted := note.read_bytes()) == _FILE_DIGEST_BYTES:
+            return noted
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, xxhash.xxh3_128).digest()  # type: ignore[arg-type]
+    _require_unchanged(path, stamp)
+    with suppress(OSError):  # It costs the next start some time, and nothing else.
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_bytes(digest)
+    return digest
+
+
+def _require_unchanged(path: Path, stamp: FileStamp) -> None:
+    if FileStamp.of(path) != stamp:
+        raise OSError(f"{path} has changed since it was loaded")

@@ -41,8 +41,7 @@ def load_executor(
     model: str | os.PathLike[str], options: LoadOptions | None = None, **changes: Any
 ) -> StepExecutor[LanguageModel]:
     """Loads a model with `options`, of which `changes` replace some. Leaves room for its draft."""
-    options = replace(options or LoadOptions(), **changes)
-    return _load(model, options, is_pool_firm=options.kv_cache_tokens is not None)
+    return _load(model, replace(options or LoadOptions(), **changes))
 
 
 def load_draft(
@@ -57,11 +56,11 @@ def load_draft(
         threads=options.threads,
         kv_cache_tokens=target.page_count // len(target.cache_windows) * target.page_tokens,
     )
-    return _load(options.speculate, draft_options, is_pool_firm=options.kv_cache_tokens is not None)
+    return _load(options.speculate, draft_options, has_default_pool=not options.kv_cache_tokens)
 
 
 def _load(
-    model: str | os.PathLike[str], options: LoadOptions, *, is_pool_firm: bool
+    model: str | os.PathLike[str], options: LoadOptions, *, has_default_pool: bool = False
 ) -> StepExecutor[LanguageModel]:
     instruction_set = choose_instruction_set()
     checkpoint = open_checkpoint(model, options.quantize)
@@ -70,9 +69,8 @@ def _load(
     if choose_device(checkpoint, program, options) == "cuda":
         from ropeway.models.loading.cuda_loader import load_on_gpu
 
-        pool_share = 0.4 if options.draft_model else 0.9
-        sizes = options.kv_cache_tokens, options.max_model_len, pool_share
-        return load_on_gpu(name, checkpoint, program, options.dtype, *sizes)
+        return load_on_gpu(name, checkpoint, program, options)
+    is_pool_firm = options.kv_cache_tokens is not None and not has_default_pool
     pool = DEVICE.acquire_pool(instruction_set, options.threads or default_thread_count())
     try:
         return _load_on_cpu(name, checkpoint, program, options, pool, is_pool_firm)
