@@ -167,8 +167,8 @@ class Convolution:
     input: Value
     taps: Weight
     """[channels, 1, taps], the oldest token's first."""
-    bias: Weight | None
-    activation: Activation
+    bias: Weight | None = None
+    activation: Activation = "none"
 
 
 @dataclass(frozen=True)
@@ -280,15 +280,6 @@ class Program:
     def multiply(self, value: Value, factors: Value) -> Value:
         """Multiply `value` by `factors`, element by element and in place."""
         return self.record(Multiply(value, factors))
-
-    def convolve(
-        self,
-        value: Value,
-        taps: Weight,
-        bias: Weight | None = None,
-        activation: Activation = "none",
-    ) -> Value:
-        return self.record(Convolution(Value(value.width), value, taps, bias, activation))
 
     def attention_break_even_tokens(self) -> int:
         """The context length at which a token's attention has as many products as its layers."""

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ropeway.compute.batch import Batch, StepResult
 from ropeway.compute.cache_groups import group_caches
 from ropeway.compute.cpu import _native, calibration
-from ropeway.compute.cpu.device import DEVICE, Device, ThreadPool
+from ropeway.compute.cpu.device import DEVICE, ThreadPool
 from ropeway.compute.cpu.lowering import lower
 from ropeway.compute.cpu.machine import default_thread_count
 from ropeway.compute.cpu.memory import allocate
@@ -50,12 +50,12 @@ class CpuProgram:
             )
         self.program = program
         self.cpu = cpu
-        self._kv_format = _native.Format[kv_format]
+        self.kv_format = _native.Format[kv_format]
         self._weights = PackedWeights(cpu, matrix_shapes(program, _native.Format[weight_format]))
-        self._lowered = lower(program, self._weights)
+        self.lowered = lower(program, self._weights)
         self.weight_bytes = self._weights.memory.nbytes
-        self.page_bytes = self._lowered.page_bytes(self._kv_format)
-        self.state_slot_bytes = self._lowered.state_slot_bytes()
+        self.page_bytes = self.lowered.page_bytes(self.kv_format)
+        self.state_slot_bytes = self.lowered.state_slot_bytes()
         self.cache_windows = group_caches(program).windows
         self.is_grouped = any(shape.is_grouped for shape in self._weights.shapes.values())
         speed_ups = _AVX2_MATRIX_SPEED_UPS if cpu.instruction_set == "avx2" else _MATRIX_SPEED_UPS
@@ -74,20 +74,8 @@ class CpuProgram:
         if cached.restore(self._weights.memory, self.cpu.thread_count):
             return
         _log.info("Quantizing the weights. Later starts will read them from %s", cached.path)
-        calibration.quantize(self.program, self._lowered, self._weights, samples)
+        calibration.quantize(self.program, self.lowered, self._weights, samples)
         cached.save(self._weights.memory)
-
-    def runner_factory(
-        self, pages: NDArray[np.uint8], slots: NDArray[np.uint8]
-    ) -> Callable[[_native.Cpu], _native.Runner]:
-        """Makes a runner for any thread pool. It keeps the weights alive, and not their files."""
-        return partial(
-            _native.Runner,
-            program=self._lowered,
-            kv_format=self._kv_format,
-            kv_memory=pages.ravel(),
-            state_memory=slots.ravel(),
-        )
 
 
 def _allocate_rows(count: int, row_bytes: int) -> NDArray[np.uint8]:
@@ -115,9 +103,7 @@ class CpuExecutor(StepExecutor[ModelT]):
         state_slot_count: int = 0,
         reservation: Reservation | None = None,
         pool: ThreadPool | None = None,
-        lender: Device = DEVICE,
     ) -> None:
-        self._lender = lender
         self._core_share = program.cpu.thread_count / default_thread_count()
         self._reservation = reservation
         self.model = model
@@ -130,11 +116,17 @@ class CpuExecutor(StepExecutor[ModelT]):
         self.attention_break_even_tokens = program.attention_break_even_tokens
         self.short_context_tokens = program.program.short_context_tokens
         pool = pool or ThreadPool(program.cpu)
-        new_runner = program.runner_factory(self.page_memory, self.slot_memory)
+        new_runner = partial(  # It keeps the weights alive, and not their files.
+            _native.Runner,
+            program=program.lowered,
+            kv_format=program.kv_format,
+            kv_memory=self.page_memory.ravel(),
+            state_memory=self.slot_memory.ravel(),
+        )
         self._binding: _Binding | None = _Binding(pool, new_runner(pool.cpu), new_runner)
 
     def turn(self, priority: Priority) -> AbstractContextManager[None]:
-        return self._lender.turns.take(self._core_share, priority)
+        return DEVICE.turns.take(self._core_share, priority)
 
     def step(self, batch: Batch) -> StepResult:
         if self._binding is None:
@@ -148,7 +140,7 @@ class CpuExecutor(StepExecutor[ModelT]):
             self.slot_memory[destination] = self.slot_memory[source]
         is_taken = not pool.in_use.acquire(blocking=False)
         if is_taken:
-            pool = self._lender.acquire_pool(pool.cpu.instruction_set, pool.cpu.thread_count)
+            pool = DEVICE.acquire_pool(pool.cpu.instruction_set, pool.cpu.thread_count)
         try:
             if is_taken:
                 runner = new_runner(pool.cpu)

@@ -8,10 +8,10 @@ from dataclasses import replace
 from ropeway.compute.batch import SAMPLE, Batch, Segment, StepResult
 from ropeway.compute.step_executor import StepExecutor
 from ropeway.core.errors import ModelLoadError
+from ropeway.engine.cache.page_pool import PagePool
 from ropeway.engine.request_state import RequestState
 from ropeway.engine.speculation.acceptance import moved_toward
-from ropeway.engine.speculation.draft import TYPICAL_MODEL_CHANCE, Draft
-from ropeway.engine.speculation.draft_pages import DraftPages
+from ropeway.engine.speculation.draft import TYPICAL_MODEL_CHANCE, Draft, DraftHistory
 from ropeway.models.language_model import LanguageModel
 
 logger = logging.getLogger(__name__)
@@ -50,6 +50,49 @@ class Proposal:
         )
 
 
+class _DraftPages:
+    """The draft model's KV pool, in rows: a page of every cache group, whatever its window.
+
+    `hashes` are a request's own, so what the draft model read for one request serves the next.
+    Only the thread that runs ticks touches it.
+    """
+
+    def __init__(self, executor: StepExecutor[LanguageModel]) -> None:
+        self._page_tokens = executor.page_tokens
+        self._group_count = len(executor.cache_windows)
+        self._pool = PagePool(executor.page_count // self._group_count)
+        self._rows_of: dict[DraftHistory, list[int]] = {}
+
+    def release_stopped(self) -> None:
+        for history in [history for history in self._rows_of if history.is_over]:
+            self._pool.release(self._rows_of.pop(history))
+
+    def skip_read(self, history: DraftHistory, hashes: Sequence[bytes]) -> None:
+        rows = self._rows_of.setdefault(history, [])
+        for index in range(history.model_computed // self._page_tokens, len(hashes)):
+            if (row := self._pool.find(hashes[index])) is None:
+                return
+            self._pool.share(row)
+            self._pool.release(rows[index : index + 1])
+            rows[index : index + 1] = [row]
+            history.model_computed = (index + 1) * self._page_tokens
+
+    def page_table(self, history: DraftHistory, token_count: int) -> list[int] | None:
+        """With room for so many tokens, or None if the pool has not that much."""
+        rows, groups = self._rows_of[history], range(self._group_count)
+        missing = -(-token_count // self._page_tokens) - len(rows)
+        if missing > self._pool.free_count:
+            return None
+        rows += [self._pool.take() for _ in range(missing)]
+        return [row * len(groups) + group for row in rows for group in groups]
+
+    def advance(self, history: DraftHistory, hashes: Sequence[bytes], computed: int) -> None:
+        end = min(computed // self._page_tokens, len(hashes))
+        for index in range(history.model_computed // self._page_tokens, end):
+            self._pool.publish(self._rows_of[history][index], hashes[index])
+        history.model_computed = computed
+
+
 class DraftModel:
     """A drafter that samples with the request's own noise, and so agrees more than by chance."""
 
@@ -66,7 +109,7 @@ class DraftModel:
             raise ValueError("A draft model needs pages of the same size as its target's.")
         self._executor = executor
         self._vocab_size = min(executor.model.vocab_size, target.model.vocab_size)
-        self._pages = DraftPages(executor)
+        self._pages = _DraftPages(executor)
 
     def release_stopped(self) -> None:
         self._pages.release_stopped()

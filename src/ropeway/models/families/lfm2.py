@@ -1,6 +1,6 @@
 """LFM2: gated short convolutions, with attention in some layers."""
 
-from ropeway.compute.program import Matrix, Norm, Program
+from ropeway.compute.program import Convolution, Matrix, Norm, Program, Value
 from ropeway.models.checkpoint.config import Config
 from ropeway.models.checkpoint.folder import Checkpoint
 from ropeway.models.families.decoder import Decoder
@@ -70,10 +70,9 @@ def _short_convolution(decoder: Decoder, module: str, norm: Norm) -> None:
         )
         return Matrix(weights, biases, gated=len(indices) == 2)
 
-    mixed = decoder.program.convolve(
-        decoder.read(thirds(0, 2), norm),
-        decoder.weight(f"{module}.conv.weight", width, 1, decoder.config.size("conv_L_cache", 3)),
-        decoder.weight(f"{module}.conv.bias", width) if has_bias else None,
-    )
+    taps = decoder.weight(f"{module}.conv.weight", width, 1, decoder.config.size("conv_L_cache", 3))
+    bias = decoder.weight(f"{module}.conv.bias", width) if has_bias else None
+    gated = decoder.read(thirds(0, 2), norm)
+    mixed = decoder.program.record(Convolution(Value(width), gated, taps, bias))
     decoder.program.multiply(mixed, decoder.read(thirds(1), norm))
     decoder.write(mixed, f"{module}.out_proj", bias=has_bias)

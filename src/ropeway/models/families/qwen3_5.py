@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ropeway.compute.program import DeltaRule, Matrix, Norm, Program, Value, Weight
+from ropeway.compute.program import Convolution, DeltaRule, Matrix, Norm, Program, Value, Weight
 from ropeway.models.checkpoint.folder import Checkpoint
 from ropeway.models.families.decoder import Decoder
 
@@ -83,7 +83,7 @@ def _delta_net(decoder: Decoder, module: str, norm: Norm) -> None:
         f"{module}.conv1d.weight", qkv_width, 1, config.size("linear_conv_kernel_dim", 4)
     )
     heads = decoder.read(decoder.matrix(module, width, in_proj_qkv=qkv_width), norm)
-    heads = program.convolve(heads, taps, activation=decoder.activation)
+    heads = program.record(Convolution(Value(qkv_width), heads, taps, None, decoder.activation))
     steering = decoder.matrix(module, width, in_proj_b=head_count, in_proj_a=head_count)
     recalled = program.record(
         DeltaRule(
