@@ -14,6 +14,7 @@ from ropeway.core.errors import (
     RopewayError,
 )
 from ropeway.server.access import AuthenticationError
+from ropeway.server.http.request_body import BodyTooLargeError, UnknownEncodingError
 from ropeway.serving.errors import ModelNotFoundError
 from ropeway.storage.errors import StorageError
 
@@ -32,6 +33,8 @@ _STATUS_AND_CODE: list[tuple[type[Exception], int, str | None]] = [
     (ModelNotFoundError, 404, "model_not_found"),
     (ResponseNotFoundError, 404, None),
     (PreviousResponseNotFoundError, 400, "previous_response_not_found"),
+    (BodyTooLargeError, 413, None),
+    (UnknownEncodingError, 415, None),
     (InvalidRequestError, 400, None),
     (AuthenticationError, 401, "invalid_api_key"),
     (BackpressureError, 429, "queue_full"),

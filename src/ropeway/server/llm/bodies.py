@@ -4,7 +4,7 @@ Types are checked here. Ranges are the engine's to check, for the library and HT
 """
 
 import uuid
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, create_model
 
@@ -12,6 +12,8 @@ from ropeway.core.priority import Priority
 from ropeway.core.request import GenerationRequest
 from ropeway.core.sampling import SAMPLING_FIELDS
 from ropeway.server.access import Caller
+from ropeway.server.http.json_io import validate
+from ropeway.server.llm.unsupported import refuse_unsupported
 
 MAX_STOP_STRINGS = 64  # Each is looked for after every token, inside the tick.
 MAX_STOP_STRING_LENGTH = 1024
@@ -62,6 +64,8 @@ StopStrings = Annotated[
 
 
 class Strict(BaseModel):
+    """A JSON object whose fields are never coerced. Unknown ones are kept in `model_extra`."""
+
     model_config = ConfigDict(strict=True, extra="allow")
 
 
@@ -103,6 +107,13 @@ class SamplingBody(_SamplingParams):
     prompt_cache_key: _CacheName = None
     prompt_cache_retention: Literal["in_memory", "24h"] | None = None
     prompt_cache_options: _PromptCacheOptions = _PromptCacheOptions()
+
+    @classmethod
+    def read(cls, fields: dict[str, Any], **neutral_values: tuple[object, ...]) -> Self:
+        """The body, if it has no field that is invalid, or unsupported and not neutral."""
+        body = validate(cls, fields)
+        refuse_unsupported(body.model_extra, **neutral_values)
+        return body
 
     def sampling(self, caller: Caller, **fields: Any) -> GenerationRequest:
         """A request that lacks only its prompt. `fields` are those that dialects spell apart."""

@@ -3,7 +3,6 @@
 import asyncio
 from typing import Any
 
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -20,7 +19,7 @@ from ropeway.server.http.json_io import (
     parse_body,
 )
 from ropeway.server.http.offload import LARGE_BYTES, Offload
-from ropeway.server.http.request_body import BodyTooLargeError, UnknownEncodingError, read_body
+from ropeway.server.http.request_body import read_body
 from ropeway.server.http.request_budget import Lease, RequestBudget
 from ropeway.server.llm.answer import Answer, Exchange
 from ropeway.server.llm.dialect import import_handler
@@ -81,7 +80,8 @@ def model_routes(registry: ModelRegistry) -> list[Route]:
 
         async def endpoint(request: Request) -> Response:
             with Lease(RequestBudget.of_this_loop()) as lease:
-                body = await _read(request, lease)
+                headers = dict(request.scope["headers"])
+                body = await read_body(request.receive, headers, MAX_BODY_BYTES, lease)
                 if len(body) <= _QUICK_BODY_BYTES:
                     return await respond_to_short(request, parse_body(body))
                 if len(body) > LARGE_BYTES and await asyncio.to_thread(
@@ -105,17 +105,6 @@ def model_routes(registry: ModelRegistry) -> list[Route]:
 
     others = (route for dialect in DIALECTS for route in dialect.other_routes(registry))
     return [*map(post, _GENERATING | _READING), *others]
-
-
-async def _read(request: Request, lease: Lease) -> bytes:
-    try:
-        return await read_body(
-            request.receive, dict(request.scope["headers"]), MAX_BODY_BYTES, lease
-        )
-    except BodyTooLargeError as error:
-        raise HTTPException(413, str(error)) from None
-    except UnknownEncodingError as error:
-        raise HTTPException(415, str(error)) from None
 
 
 def _most_logprobs(request: GenerationRequest) -> int:

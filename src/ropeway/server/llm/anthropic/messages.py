@@ -11,17 +11,17 @@ from ropeway.core.constraint import Constraint
 from ropeway.core.errors import refusal
 from ropeway.server.access import Caller
 from ropeway.server.errors import fields_named
-from ropeway.server.http.json_io import validate
 from ropeway.server.llm.answer import Exchange
 from ropeway.server.llm.anthropic.writer import MessageWriter
 from ropeway.server.llm.bodies import Count, Items, SamplingBody, StopStrings, Strict
 from ropeway.server.llm.message_parts import function_definition, merged, tool_call
-from ropeway.server.llm.unsupported import refuse_unsupported, skip_tool
+from ropeway.server.llm.unsupported import skip_tool
 from ropeway.serving.served_model import ServedModel
 
 # Claude Code opens its system prompt with this line. A hash in it changes with every request, so
 # nothing after it would ever be found in the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+_UNSUPPORTED: Json = {"compaction": (), "container": (), "mcp_servers": ([],), "thread": ()}
 
 
 class _Message(Strict):
@@ -103,7 +103,7 @@ class MessagesBody(SamplingBody):
 
 
 def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
-    body = _read(fields)
+    body = MessagesBody.read(fields, **_UNSUPPORTED)
     constraint = body.constraint()
     sampling = body.sampling(
         caller,
@@ -118,15 +118,8 @@ def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
 
 
 def count_tokens(model: ServedModel, fields: Json, caller: Caller) -> Json:
-    body = _read(fields)
-    token_ids = model.encode_chat(body.conversation())
-    return {"input_tokens": len(token_ids)}
-
-
-def _read(fields: Json) -> MessagesBody:
-    body = validate(MessagesBody, fields)
-    refuse_unsupported(body.model_extra, compaction=(), container=(), mcp_servers=([],), thread=())
-    return body
+    conversation = MessagesBody.read(fields, **_UNSUPPORTED).conversation()
+    return {"input_tokens": len(model.encode_chat(conversation))}
 
 
 def _parts(message: _Message, field: str) -> Iterator[Json]:

@@ -119,7 +119,7 @@ def _usage(result: GenerationResult) -> Json:
 
 
 def _delta(block: Block, delta: Json) -> bytes:
-    return named_event({"type": "content_block_delta", "index": block.index, "delta": delta})
+    return _event("content_block_delta", index=block.index, delta=delta)
 
 
 def _event(kind: str, **fields: Any) -> bytes:

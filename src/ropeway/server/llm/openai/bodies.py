@@ -1,17 +1,17 @@
 """Request fields that several of OpenAI's routes share."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import orjson
+from pydantic import Field
 
-from ropeway.chat.conversation import Json, ToolChoice
+from ropeway.chat.conversation import Conversation, Json, ToolChoice
 from ropeway.core.constraint import Constraint
 from ropeway.core.errors import refusal
 from ropeway.core.request import GenerationRequest
 from ropeway.server.access import Caller
 from ropeway.server.http.json_io import check_nesting
-from ropeway.server.llm.bodies import Count, SamplingBody, Strict
+from ropeway.server.llm.bodies import Count, Items, SamplingBody, Strict
 from ropeway.server.llm.message_parts import function_definition
 from ropeway.server.llm.unsupported import skip_tool
 
@@ -20,24 +20,20 @@ ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "
 _ANY_OBJECT = Constraint(json_schema={"type": "object"})
 
 
-class StreamOptions(Strict):
+class _StreamOptions(Strict):
     include_usage: bool | None = None
 
 
 class ChoicesBody(SamplingBody):
     """What chat and text completions both take."""
 
-    stream_options: StreamOptions | None = None
+    stream_options: _StreamOptions = _StreamOptions()
     n: int = 1
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     prompt_logprobs: int | None = None
     response_format: Json | None = None
     structured_outputs: Json | None = None
-
-    @property
-    def include_usage(self) -> bool:
-        return bool(self.stream_options and self.stream_options.include_usage)
 
     def sampling(self, caller: Caller, **fields: Any) -> GenerationRequest:
         if self.stream and self.prompt_logprobs is not None:
@@ -61,6 +57,24 @@ class ChoicesBody(SamplingBody):
         if self.structured_outputs is not None:
             return "structured_outputs"
         return "response_format" if format_constraint(self.response_format, "") else "tools"
+
+
+class ToolsBody(Strict):
+    """What chat completions and Responses both take."""
+
+    tools: Items[Json] = Field(default_factory=list)
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: Json = Field(default_factory=dict)
+
+    def conversation_of(self, messages: list[Json], **fields: Any) -> Conversation:
+        return Conversation(
+            messages=messages,
+            functions=_function_definitions(self.tools),
+            tool_choice=_tool_choice(self.tool_choice, parallel=self.parallel_tool_calls),
+            template_arguments=self.chat_template_kwargs,
+            **fields,
+        )
 
 
 def format_constraint(answer_format: Json | None, field: str) -> Constraint | None:
@@ -102,7 +116,7 @@ def _structured_constraint(fields: Json) -> Constraint:
     )
 
 
-def function_definitions(tools: Sequence[Json]) -> list[Json]:
+def _function_definitions(tools: list[Json]) -> list[Json]:
     """Chat nests each definition under `function`, and Responses does not."""
     functions = []
     for index, tool in enumerate(tools):
@@ -119,12 +133,12 @@ def function_definitions(tools: Sequence[Json]) -> list[Json]:
     return functions
 
 
-def tool_choice(choice: object, *, parallel: bool | None) -> ToolChoice:
+def _tool_choice(choice: object, *, parallel: bool | None) -> ToolChoice:
     match choice:
         case "none" | "auto" | "required":
             return ToolChoice(choice, None, parallel)
         case {"type": "allowed_tools", "allowed_tools": dict(nested)}:
-            return tool_choice({**nested, "type": "allowed_tools"}, parallel=parallel)
+            return _tool_choice({**nested, "type": "allowed_tools"}, parallel=parallel)
         case {"type": "allowed_tools", "mode": "auto" | "required" as mode, "tools": list(tools)}:
             return ToolChoice(mode, list(filter(None, map(_function_name, tools))), parallel)
     if name := _function_name(choice):

@@ -13,21 +13,14 @@ from ropeway.core.request import MAX_TOP_LOGPROBS, PreparedRequest
 from ropeway.core.results import GenerationResult, TokenChunk
 from ropeway.server.access import Caller
 from ropeway.server.errors import fields_named
-from ropeway.server.http.json_io import validate
 from ropeway.server.llm.answer import Exchange
 from ropeway.server.llm.bodies import Items, Strict
 from ropeway.server.llm.message_parts import tool_call
-from ropeway.server.llm.openai.bodies import (
-    ChoicesBody,
-    ReasoningEffort,
-    function_definitions,
-    tool_choice,
-)
+from ropeway.server.llm.openai.bodies import ChoicesBody, ReasoningEffort, ToolsBody
 from ropeway.server.llm.openai.logprobs import chat_logprobs, prompt_logprobs
 from ropeway.server.llm.openai.writers import ChoicesWriter
-from ropeway.server.llm.unsupported import refuse_unsupported, skip_tool
+from ropeway.server.llm.unsupported import skip_tool
 from ropeway.serving.served_model import ServedModel
-from ropeway.text.tokenizer import Tokenizer
 
 _KEY_OF_KIND = {"text": "content", "reasoning": "reasoning_content"}
 
@@ -63,16 +56,12 @@ class _Message(Strict):
         return {**message, "role": role, "content": self.content}
 
 
-class ChatBody(ChoicesBody):
+class ChatBody(ChoicesBody, ToolsBody):
     messages: Items[_Message]
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
-    tools: Items[Json] = Field(default_factory=list)
-    tool_choice: Any = "auto"
-    parallel_tool_calls: bool | None = None
     web_search_options: Json | None = None
     reasoning_effort: ReasoningEffort | None = None
-    chat_template_kwargs: Json = Field(default_factory=dict)
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
 
@@ -81,43 +70,33 @@ class ChatBody(ChoicesBody):
             raise refusal("add_generation_prompt", "must be false with `continue_final_message`")
         if self.web_search_options is not None:
             skip_tool("web_search")
-        return Conversation(
-            messages=[m.for_template(f"messages[{i}]") for i, m in enumerate(self.messages)],
-            functions=function_definitions(self.tools),
-            tool_choice=tool_choice(self.tool_choice, parallel=self.parallel_tool_calls),
+        return self.conversation_of(
+            [m.for_template(f"messages[{i}]") for i, m in enumerate(self.messages)],
             reasoning_effort=self.reasoning_effort,
-            template_arguments=self.chat_template_kwargs,
             continue_final_message=self.continue_final_message,
             add_generation_prompt=self.add_generation_prompt is not False,
         )
 
 
 def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
-    body = validate(ChatBody, fields)
-    refuse_unsupported(body.model_extra, add_special_tokens=(False,))
+    body = ChatBody.read(fields, add_special_tokens=(False,))
     if body.top_logprobs and not body.logprobs:
         raise refusal("top_logprobs", "needs `logprobs` to be true")
     sampling = body.sampling(caller, logprobs=body.top_logprobs if body.logprobs else None)
     with fields_named(constraint=body.constraint_field()):
         request = model.prepare_chat(body.conversation(), sampling)
-    writer = ChatWriter(body, model.name, model.tokenizer, request)
-    return Exchange([request], writer, body.stream)
+    return Exchange([request], ChatWriter(body, model, [request]), body.stream)
 
 
-class ChatWriter(ChoicesWriter):
+class ChatWriter(ChoicesWriter[ChatBody]):
     _ID_PREFIX = "chatcmpl-"
     _OBJECT = "chat.completion"
     _CHUNK_OBJECT = "chat.completion.chunk"
 
-    def __init__(
-        self, body: ChatBody, model_name: str, tokenizer: Tokenizer, request: PreparedRequest
-    ) -> None:
-        reply_format = request.reply_format
-        is_plain_text = reply_format.is_plain_text and not body.logprobs
-        super().__init__(body, request, model_name, is_plain_text=is_plain_text)
-        self._body = body
-        self._tokenizer = tokenizer
-        self._reply_format = reply_format
+    def __init__(self, body: ChatBody, model: ServedModel, requests: list[PreparedRequest]) -> None:
+        super().__init__(body, model, requests)
+        self._reply_format = requests[0].reply_format
+        self._no_content = None if self._reply_format.functions else ""
         self._replies: dict[int, ReplyParser] = {}
 
     def whole(self, results: Sequence[GenerationResult]) -> Json:
@@ -134,8 +113,7 @@ class ChatWriter(ChoicesWriter):
         choices: list[Json] = []
         if (reply := self._replies.get(chunk.index)) is None:
             reply = self._replies[chunk.index] = ReplyParser(self._reply_format)
-            content = None if self._reply_format.functions else ""
-            choices.append({"delta": {"role": "assistant", "content": content}})
+            choices.append({"delta": {"role": "assistant", "content": self._no_content}})
         events = reply.push(chunk.text, chunk.finish_reason)
         deltas = [delta for block, text in events if (delta := _delta(reply, block, text))]
         choices += ({"delta": delta} for delta in deltas)
@@ -150,16 +128,14 @@ class ChatWriter(ChoicesWriter):
     def _whole_fields(self, chunk: TokenChunk) -> Json:
         reply = self._replies[chunk.index] = ReplyParser(self._reply_format)
         reply.push(chunk.text, chunk.finish_reason)
-        content = None if self._reply_format.functions else ""
-        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        message: Json = {"role": "assistant", "content": self._no_content, "refusal": None}
         for block in reply.blocks:
             if key := _KEY_OF_KIND.get(block.kind):
                 message[key] = (message.get(key) or "") + block.text
             else:
                 message.setdefault("tool_calls", []).append(_call(block, block.text))
-        logprobs = None
-        if self._body.logprobs:
-            logprobs = chat_logprobs(self._tokenizer, chunk.logprobs or ())
+        scores = chunk.logprobs
+        logprobs = None if scores is None else chat_logprobs(self._tokenizer, scores)
         return {"message": message, "logprobs": logprobs, "finish_reason": reply.ending}
 
     def _usage(self, results: Sequence[GenerationResult]) -> Json:

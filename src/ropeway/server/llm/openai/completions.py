@@ -1,6 +1,5 @@
 """`/v1/completions`."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated
 
@@ -8,19 +7,16 @@ from pydantic import PlainValidator
 
 from ropeway.chat.conversation import Json
 from ropeway.core.errors import refusal
-from ropeway.core.request import GenerationRequest
+from ropeway.core.request import PreparedRequest
 from ropeway.core.results import TokenChunk
 from ropeway.server.access import Caller
 from ropeway.server.errors import fields_named
-from ropeway.server.http.json_io import validate
 from ropeway.server.llm.answer import Exchange
 from ropeway.server.llm.bodies import Count
 from ropeway.server.llm.openai.bodies import ChoicesBody
 from ropeway.server.llm.openai.logprobs import CompletionLogprobs, prompt_logprobs
 from ropeway.server.llm.openai.writers import ChoicesWriter
-from ropeway.server.llm.unsupported import refuse_unsupported
 from ropeway.serving.served_model import ServedModel
-from ropeway.text.tokenizer import Tokenizer
 
 MAX_CHOICES_IN_ALL = 512  # Half of the default queue.
 
@@ -47,8 +43,7 @@ class CompletionBody(ChoicesBody):
 
 
 def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
-    body = validate(CompletionBody, fields)
-    refuse_unsupported(body.model_extra, add_special_tokens=(True,))
+    body = CompletionBody.read(fields, add_special_tokens=(True,))
     if len(body.prompt) > 1 and len(body.prompt) * body.n > MAX_CHOICES_IN_ALL:
         raise refusal("prompt", f"asks for more than {MAX_CHOICES_IN_ALL} choices in all")
     sampling = body.sampling(caller, logprobs=body.logprobs)
@@ -59,32 +54,20 @@ def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
     with fields_named(prompt_token_ids="prompt", constraint=body.constraint_field()):
         requests = []
         for prompt in body.prompt:
-            requests.append(model.pipeline.prepare(_with_prompt(sampling, prompt)))
+            given: Json = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+            requests.append(model.pipeline.prepare(replace(sampling, **given)))
             sampling = replace(sampling, constraint=requests[0].constraint)  # compiled once
-    return Exchange(requests, TextWriter(body, model.name, model.tokenizer, requests), body.stream)
+    return Exchange(requests, TextWriter(body, model, requests), body.stream)
 
 
-def _with_prompt(sampling: GenerationRequest, prompt: _Prompt) -> GenerationRequest:
-    if isinstance(prompt, str):
-        return replace(sampling, prompt=prompt)
-    return replace(sampling, prompt_token_ids=prompt)
-
-
-class TextWriter(ChoicesWriter):
+class TextWriter(ChoicesWriter[CompletionBody]):
     _ID_PREFIX = "cmpl-"
     _OBJECT = _CHUNK_OBJECT = "text_completion"
 
     def __init__(
-        self,
-        body: CompletionBody,
-        model_name: str,
-        tokenizer: Tokenizer,
-        requests: Sequence[GenerationRequest],
+        self, body: CompletionBody, model: ServedModel, requests: list[PreparedRequest]
     ) -> None:
-        super().__init__(body, requests[0], model_name, is_plain_text=body.logprobs is None)
-        self._body = body
-        self._tokenizer = tokenizer
-        self._requests = requests
+        super().__init__(body, model, requests)
         self._logprobs_of_choice: dict[int, CompletionLogprobs] = {}
 
     def _text_fields(self, text: str) -> Json:

@@ -10,19 +10,12 @@ from ropeway.chat.conversation import Conversation, Json, joined_text
 from ropeway.core.errors import refusal
 from ropeway.server.access import Caller
 from ropeway.server.errors import fields_named
-from ropeway.server.http.json_io import validate
 from ropeway.server.llm.answer import Exchange
 from ropeway.server.llm.bodies import Count, Items, SamplingBody, Strict, tier_of
 from ropeway.server.llm.message_parts import merged, tool_call
-from ropeway.server.llm.openai.bodies import (
-    ReasoningEffort,
-    format_constraint,
-    function_definitions,
-    tool_choice,
-)
+from ropeway.server.llm.openai.bodies import ReasoningEffort, ToolsBody, format_constraint
 from ropeway.server.llm.openai.response_writer import ResponseWriter
 from ropeway.server.llm.openai.stored_responses import dereferenced, history
-from ropeway.server.llm.unsupported import refuse_unsupported
 from ropeway.serving.response_store import StoredResponse
 from ropeway.serving.served_model import ServedModel
 
@@ -38,19 +31,15 @@ class _Text(Strict):
     verbosity: str | None = None
 
 
-class ResponsesBody(SamplingBody):
+class ResponsesBody(SamplingBody, ToolsBody):
     input: Any = None
     previous_response_id: str | None = None
     instructions: str | None = None
     max_output_tokens: Count | None = None
-    tools: Items[Json] = Field(default_factory=list)
-    tool_choice: Any = "auto"
-    parallel_tool_calls: bool | None = None
     reasoning: _Reasoning = _Reasoning()
     text: _Text = _Text()
     include: Items[str] = Field(default_factory=list)
     metadata: dict[str, str] = Field(default_factory=dict)
-    chat_template_kwargs: Json = Field(default_factory=dict)
 
     def items(self, model: ServedModel, caller: Caller) -> tuple[list[object], list[object]]:
         """Those of the earlier turns, and this request's own."""
@@ -65,13 +54,7 @@ class ResponsesBody(SamplingBody):
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
         messages += (_message(item, "previous_response_id") for item in earlier)
         messages += (_message(item, f"input[{i}]") for i, item in enumerate(items))
-        return Conversation(
-            messages=merged(messages),
-            functions=function_definitions(self.tools),
-            tool_choice=tool_choice(self.tool_choice, parallel=self.parallel_tool_calls),
-            reasoning_effort=self.reasoning.effort,
-            template_arguments=self.chat_template_kwargs,
-        )
+        return self.conversation_of(merged(messages), reasoning_effort=self.reasoning.effort)
 
     def echoed_fields(self, functions: list[Json]) -> Json:
         """The settings that a response repeats. Skipped tools are not among them."""
@@ -91,8 +74,7 @@ class ResponsesBody(SamplingBody):
 
 
 def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
-    body = validate(ResponsesBody, fields)
-    refuse_unsupported(body.model_extra, background=(False,), conversation=(), prompt=())
+    body = ResponsesBody.read(fields, background=(False,), conversation=(), prompt=())
     if body.text.verbosity not in (None, "medium"):
         raise refusal("text.verbosity", "is not supported, and ignoring it would change the answer")
     if "message.output_text.logprobs" in body.include:
@@ -133,8 +115,7 @@ def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
 
 
 def count_tokens(model: ServedModel, fields: Json, caller: Caller) -> Json:
-    body = validate(ResponsesBody, fields)
-    refuse_unsupported(body.model_extra, conversation=())
+    body = ResponsesBody.read(fields, conversation=())
     with fields_named(messages="input"):
         token_ids = model.encode_chat(body.conversation(*body.items(model, caller)))
     return {"object": "response.input_tokens", "input_tokens": len(token_ids)}

@@ -1,6 +1,5 @@
 """The routes of OpenAI's API, and vLLM's for tokens."""
 
-import asyncio
 from typing import TYPE_CHECKING, Any
 
 from starlette.requests import Request
@@ -19,15 +18,12 @@ if TYPE_CHECKING:
 
 
 def _other_routes(registry: "ModelRegistry") -> list[Route]:
-    def stored_response(request: Request) -> Response:
+    def stored_response(request: Request) -> Response:  # Starlette runs it in a thread.
         if request.query_params.get("stream", "false") != "false":
             raise refusal("stream", "is not supported for a stored response")
         action = "delete" if request.method == "DELETE" else "retrieve"
         handle = import_handler(f"openai.stored_responses:{action}")
         return json_response(handle(registry, request.path_params["id"], caller_of(request.scope)))
-
-    async def stored_response_in_thread(request: Request) -> Response:
-        return await asyncio.to_thread(stored_response, request)
 
     async def list_models(request: Request) -> Response:
         return json_response({"object": "list", "data": list(map(_describe, registry))})
@@ -36,7 +32,7 @@ def _other_routes(registry: "ModelRegistry") -> list[Route]:
         return json_response(_describe(registry.find(request.path_params["name"])))
 
     return [
-        Route("/v1/responses/{id}", stored_response_in_thread, methods=["GET", "DELETE"]),
+        Route("/v1/responses/{id}", stored_response, methods=["GET", "DELETE"]),
         Route("/v1/models", list_models),
         Route("/v1/models/{name:path}", retrieve_model),
     ]

@@ -7,7 +7,6 @@ from ropeway.server.http.json_io import validate
 from ropeway.server.llm.bodies import Items, Strict
 from ropeway.server.llm.openai.chat import ChatBody
 from ropeway.server.llm.openai.logprobs import token_text
-from ropeway.server.llm.unsupported import refuse_unsupported
 from ropeway.serving.served_model import ServedModel
 
 
@@ -30,11 +29,11 @@ class _TokensBody(Strict):
 def tokenize(model: ServedModel, fields: Json, caller: Caller) -> Json:
     """Unlike a completion, it takes text that is too long for the context."""
     body: _ChatBody | _TextBody
-    body = validate(_ChatBody, fields) if "messages" in fields else validate(_TextBody, fields)
-    if isinstance(body, _ChatBody):
-        refuse_unsupported(body.model_extra, add_special_tokens=(False,))
+    if "messages" in fields:
+        body = _ChatBody.read(fields, add_special_tokens=(False,))
         token_ids = model.encode_chat(body.conversation())
     else:
+        body = validate(_TextBody, fields)
         token_ids = model.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
     texts = [token_text(model.tokenizer, i) for i in token_ids] if body.return_token_strs else None
     return {

@@ -4,44 +4,47 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, Generic, TypeVar
 
 import orjson
 
 from ropeway.chat.conversation import Json
 from ropeway.core.errors import RopewayError
-from ropeway.core.request import GenerationRequest
+from ropeway.core.request import PreparedRequest
 from ropeway.core.results import GenerationResult, TokenChunk
 from ropeway.server.llm.bodies import tier_of
 from ropeway.server.llm.openai.bodies import ChoicesBody
 from ropeway.server.llm.openai.errors import error_body
+from ropeway.serving.served_model import ServedModel
 
 _DONE = b"data: [DONE]\n\n"
 _TEXT_PLACEHOLDER = "\0"
+_Body = TypeVar("_Body", bound=ChoicesBody)
 
 
-class ChoicesWriter(ABC):
-    """A whole choice is worded as one long chunk would be, so the two forms can't disagree."""
+class ChoicesWriter(ABC, Generic[_Body]):
+    """A writer of choices. It words a whole one as one long chunk, so both forms agree."""
 
     _ID_PREFIX: ClassVar[str]
     _OBJECT: ClassVar[str]
     _CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(
-        self, body: ChoicesBody, request: GenerationRequest, model_name: str, *, is_plain_text: bool
-    ) -> None:
-        """`is_plain_text`: between its first and last chunk, a choice only passes its text on."""
-        self._include_usage = body.include_usage
-        self._is_plain_text = is_plain_text
+    def __init__(self, body: _Body, model: ServedModel, requests: list[PreparedRequest]) -> None:
+        self._body = body
+        self._tokenizer = model.tokenizer
+        self._requests = requests
+        first = requests[0]
+        self._is_plain_text = first.reply_format.is_plain_text and first.logprobs is None
+        """Between its first and last chunk, a choice only passes its text on."""
         self._head: Json = {
             "id": self._ID_PREFIX + uuid.uuid4().hex,
             "object": self._CHUNK_OBJECT if body.stream else self._OBJECT,
             "created": int(time.time()),
-            "model": model_name,
+            "model": model.name,
         }
         if "service_tier" in body.model_fields_set:
-            self._head["service_tier"] = tier_of(request)
-        if body.include_usage:
+            self._head["service_tier"] = tier_of(first)
+        if body.stream_options.include_usage:
             self._head["usage"] = None
         self._text_frames: dict[int, tuple[bytes, bytes]] = {}
 
@@ -64,7 +67,7 @@ class ChoicesWriter(ABC):
         return b"".join(self._choice_event(chunk.index, f) for f in self._streamed_fields(chunk))
 
     def stream_end(self, results: Sequence[GenerationResult]) -> bytes:
-        if not self._include_usage:
+        if not self._body.stream_options.include_usage:
             return _DONE
         return _event(self._head | {"choices": [], "usage": self._usage(results)}) + _DONE
 
