@@ -88,13 +88,13 @@ def test_quantized_weights_are_kept_until_the_model_changes(copy_of, cache_folde
 
     def assert_made_again(**options):
         made = logprobs(**options)
-        assert list(cache_folder.iterdir()) == [file]
+        assert list(cache_folder.glob("*.weights")) == [file]
         file.unlink()
         assert logprobs(**options) == made != first
 
     folder = copy_of("phi3")
     first = logprobs()
-    [file] = cache_folder.iterdir()
+    [file] = cache_folder.glob("*.weights")
     inode = file.stat().st_ino
     assert logprobs() == first
     assert file.stat().st_ino == inode

@@ -51,16 +51,25 @@ async def connect(
     url: str, model: str | None = None, api_key: str | None = None
 ) -> AsyncIterator[OpenAITarget]:
     """Reach the server at `url`, with or without `/v1`. `model` defaults to its first."""
+    api_url = url.rstrip("/").removesuffix("/v1") + "/v1"
+    async with _session(url, api_key) as session:
+        yield OpenAITarget(session, api_url, model or await _first_model(session, api_url))
+
+
+async def get(url: str, api_key: str | None) -> bytes:
+    async with _session(url, api_key) as session, _call(session, "GET", url) as response:
+        return await response.read()
+
+
+def _session(url: str, api_key: str | None) -> aiohttp.ClientSession:
     if not url.startswith(("http://", "https://")):
         raise BenchError(f"The URL must start with http:// or https://, but is {url!r}.")
-    api_url = url.rstrip("/").removesuffix("/v1") + "/v1"
-    async with aiohttp.ClientSession(
+    return aiohttp.ClientSession(
         # Servers drop kept connections at times of their own choosing, which would fail a run.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
         timeout=_TIMEOUT,
-    ) as session:
-        yield OpenAITarget(session, api_url, model or await _first_model(session, api_url))
+    )
 
 
 async def _first_model(session: aiohttp.ClientSession, api_url: str) -> str:

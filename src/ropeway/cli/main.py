@@ -8,6 +8,7 @@ import typer
 
 from ropeway.cli.batch import batch
 from ropeway.cli.bench import bench
+from ropeway.cli.library import list_models, ps, pull, rm, show
 from ropeway.cli.repository import ServeCommand
 from ropeway.cli.serve import serve
 from ropeway.cli.terminal import chat, generate
@@ -26,6 +27,11 @@ app.command(context_settings=_FROM_ENVIRONMENT)(generate)
 app.command(context_settings=_FROM_ENVIRONMENT)(chat)
 app.command(context_settings=_FROM_ENVIRONMENT)(batch)
 app.command()(bench)  # It would send the server's own ROPEWAY_API_KEY to any URL.
+app.command()(pull)
+app.command("list")(list_models)
+app.command()(show)
+app.command()(rm)
+app.command()(ps)
 
 
 def _print_version(wanted: bool) -> None:

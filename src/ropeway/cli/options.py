@@ -23,6 +23,9 @@ Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
 # For `expand_flags`: each stands for a flag for every option that it lists.
 LoadFlags = Annotated[dict[str, Any], LoadOptions.declarations()]
 ModelFlags = Annotated[dict[str, Any], ModelSettings.declarations()]
+QuantizeFlag = Annotated[
+    dict[str, Any], tuple(d for d in LoadOptions.declarations() if d.name == "quantize")
+]
 BatchFlags = Annotated[
     dict[str, Any],
     (

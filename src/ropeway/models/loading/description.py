@@ -17,6 +17,7 @@ from ropeway.models.checkpoint.folder import Checkpoint, FileStamp
 from ropeway.models.families.rope import rotations
 from ropeway.models.language_model import LanguageModel
 from ropeway.models.loading.generation_config import read_generation_defaults
+from ropeway.models.loading.quantized_copy import CopyCheckpoint
 from ropeway.text.tokenizer import Tokenizer
 
 _FILE_DIGEST_BYTES = 16
@@ -35,7 +36,9 @@ def describe(
     The result keeps neither the checkpoint nor the weights alive. Its identity is worked out once,
     so the files may go after that. Before, their loss is a `ModelLoadError`.
     """
-    identity = cache(partial(_identity, checkpoint.paths, checkpoint.stamps))
+    identity: Callable[[], bytes] = cache(partial(_identity, checkpoint.paths, checkpoint.stamps))
+    if isinstance(checkpoint, CopyCheckpoint):
+        identity = partial(bytes.fromhex, checkpoint.copy.identity)
     decisive = [checkpoint.config.fields, rotations(program), arithmetic, np.__version__]
     return LanguageModel(
         name,

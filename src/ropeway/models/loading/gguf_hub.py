@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -15,7 +16,25 @@ REPO_AND_QUANT = re.compile(r"(\w[\w.-]*/\w[\w.-]*):(\w[\w./-]*)")
 
 
 def find_gguf_file(hub_id: str, quant: str) -> Path:
-    return _cached_file(hub_id, quant) or _download(hub_id, quant)
+    return cached_file(hub_id, quant) or _download(hub_id, quant)
+
+
+def cached_quants(hub_id: str) -> dict[str, list[Path]]:
+    """The GGUF files of every snapshot, under the shortest quant that names each model."""
+    files_by_model = defaultdict(list)
+    for folder in cached_repository(hub_id).glob("snapshots/*"):
+        for path in folder.rglob("*.gguf"):
+            for model in _models([str(path.relative_to(folder))]) if path.exists() else ():
+                files_by_model[model].append(path)
+    return {
+        _quant_of(model, list(files_by_model)): paths for model, paths in files_by_model.items()
+    }
+
+
+def _quant_of(model: str, models: list[str]) -> str:
+    stem = re.sub(r"(-00001-of-\d+)?\.gguf$", "", model)
+    endings = [stem[found.end() :] for found in re.finditer(r"(?<!-UD)[-./]", stem)][::-1]
+    return next((quant for quant in endings if _matches(models, quant) == [model]), model)
 
 
 def _models(names: Iterable[str]) -> list[str]:
@@ -32,7 +51,7 @@ def _matches(models: list[str], quant: str) -> list[str]:
     return [name for name in found if f"-ud-{quant.lower()}" not in name.lower()] or found
 
 
-def _cached_file(hub_id: str, quant: str) -> Path | None:
+def cached_file(hub_id: str, quant: str) -> Path | None:
     """Any snapshot will do, since fetching a second quant may have moved `main` on."""
     snapshots = (cached_repository(hub_id) / "snapshots").glob("*")
     for folder in sorted(snapshots, key=lambda path: -path.stat().st_mtime_ns):

@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _VOCABULARY_FILES = ("tokenizer.json", "merges.txt", "tokenizer.model")
-_SMALL_FILES = [
+SMALL_FILES = [
     "generation_config.json",
     ADAPTER_FILE,
     INDEX_FILE,
@@ -43,17 +43,21 @@ def find_model_folder(model: str | os.PathLike[str]) -> Path:
         return path
     if not isinstance(model, str) or not _HUB_ID.fullmatch(model):
         raise ModelLoadError(f"There is no model folder at {os.fspath(model)!r}.")
-    return _cached_snapshot(model) or _download(model)
+    return cached_snapshot(model) or _download(model)
+
+
+def hub_cache() -> Path:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(HF_HUB_CACHE)
 
 
 def cached_repository(hub_id: str) -> Path:
     """Reads the cache's documented layout, as importing the Hub client would slow every start."""
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    return Path(HF_HUB_CACHE) / f"models--{hub_id.replace('/', '--')}"
+    return hub_cache() / f"models--{hub_id.replace('/', '--')}"
 
 
-def _cached_snapshot(hub_id: str) -> Path | None:
+def cached_snapshot(hub_id: str) -> Path | None:
     repository = cached_repository(hub_id)
     main = repository / "refs/main"
     if not main.is_file():
@@ -71,7 +75,7 @@ def _download(hub_id: str) -> Path:
     with explaining_hub_errors(hub_id):
         # The rest comes from the config's commit, even if `main` moves or a mirror lists another.
         folder = _download_checked_config(hub_id).parent
-        snapshot_download(hub_id, revision=folder.name, allow_patterns=_SMALL_FILES)
+        snapshot_download(hub_id, revision=folder.name, allow_patterns=SMALL_FILES)
         refuse_adapter(folder)
         # Weights come last, so that a snapshot which has them has everything.
         weights = [str(path.relative_to(folder)) for path in weight_files(folder)]
@@ -94,11 +98,16 @@ def _download_checked_config(hub_id: str) -> Path:
         with suppress(errors.RemoteEntryNotFoundError):
             refuse_adapter(Path(hf_hub_download(hub_id, ADAPTER_FILE)).parent)
         raise ModelLoadError(f"{hub_id} has no config.json.") from None
+    require_supported(path)
+    return path
+
+
+def require_supported(path: Path) -> None:
+    """Raises `ModelLoadError` for a config.json that shows a model which cannot run."""
     config = Config.read(path)
     require_family(config)
     refuse_quantized(config)
     refuse_unsupported_fields(config)
-    return path
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from ropeway.models.loading.devices import choose_device
 from ropeway.models.loading.opening import open_checkpoint
 from ropeway.models.loading.options import QUANTIZATIONS, LoadOptions
 from ropeway.models.loading.quantization import calibration_samples, load_quantized
+from ropeway.models.loading.quantized_copy import split_copy_name
 from ropeway.models.loading.sizing import (
     Footprint,
     MemoryShortageError,
@@ -63,6 +64,7 @@ def _load(
     model: str | os.PathLike[str], options: LoadOptions, *, has_default_pool: bool = False
 ) -> StepExecutor[LanguageModel]:
     instruction_set = choose_instruction_set()
+    options = replace(options, quantize=split_copy_name(model, options.quantize)[1])
     checkpoint = open_checkpoint(model, options.quantize)
     program = record_program(checkpoint)
     name = os.fspath(model)
@@ -118,7 +120,7 @@ def _load_on_cpu(
         arithmetic = [dtype, quantize, samples, cpu.instruction_set, _native.KERNEL_VERSION]
         language_model = describe(name, checkpoint, program, tokenizer, max_model_len, arithmetic)
         if quantize:
-            load_quantized(laid_out, checkpoint, samples, quantize)
+            load_quantized(laid_out, language_model, checkpoint, samples, quantize)
         else:
             laid_out.load_weights()
     except BaseException:

@@ -4,14 +4,28 @@ import os
 from pathlib import Path
 
 from ropeway.core.errors import ModelLoadError
-from ropeway.models.checkpoint.folder import Checkpoint
+from ropeway.models.checkpoint.folder import Checkpoint, weight_files
 from ropeway.models.checkpoint.gguf.checkpoint import GgufCheckpoint
-from ropeway.models.loading.gguf_hub import REPO_AND_QUANT, find_gguf_file
-from ropeway.models.loading.hub import find_model_folder
+from ropeway.models.loading.gguf_hub import REPO_AND_QUANT, cached_file, find_gguf_file
+from ropeway.models.loading.hub import cached_snapshot, find_model_folder
+from ropeway.models.loading.quantized_copy import (
+    CopyCheckpoint,
+    QuantizedCopy,
+    copies_of,
+    split_copy_name,
+)
 
 
-def open_checkpoint(model: str | os.PathLike[str], quantize: str | None) -> Checkpoint:
-    """`model` is a folder or a GGUF file, or else a Hub id, with `:quant` for a GGUF file."""
+def open_checkpoint(
+    model: str | os.PathLike[str], quantize: str | None, *, may_be_copy: bool = True
+) -> Checkpoint:
+    """`model` is a folder or a GGUF file, or else a Hub id, with `:quant` for a GGUF file.
+
+    Where the originals are gone, a quantized copy of them stands in.
+    """
+    model, quantize = split_copy_name(model, quantize)
+    if may_be_copy and quantize and not local_path(model) and (copy := _copy(model, quantize)):
+        return CopyCheckpoint(copy)
     checkpoint = _open(model)
     if quantize and checkpoint.block_types:
         raise ModelLoadError(
@@ -19,6 +33,29 @@ def open_checkpoint(model: str | os.PathLike[str], quantize: str | None) -> Chec
             "runs on integers as it is. Leave out --quantize."
         )
     return checkpoint
+
+
+def local_path(model: str | os.PathLike[str]) -> Path | None:
+    """The originals' folder or GGUF file, if their weights are on this machine."""
+    path = Path(model).expanduser()
+    if path.exists():
+        return path if path.is_file() or all(map(Path.exists, weight_files(path))) else None
+    if match := REPO_AND_QUANT.fullmatch(os.fspath(model)):
+        return cached_file(*match.groups())
+    return cached_snapshot(os.fspath(model))
+
+
+def require_local(model: str | os.PathLike[str], quantize: str | None) -> None:
+    """Raises `ModelLoadError` if opening the model might start a download."""
+    model, quantize = split_copy_name(model, quantize)
+    is_here = Path(model).expanduser().exists() or local_path(model)
+    if not (is_here or (quantize and _copy(model, quantize))):
+        command = f"ropeway pull {model}{f' --quantize {quantize}' if quantize else ''}"
+        raise ModelLoadError(f"{model} is not on this machine. Get it with: {command}")
+
+
+def _copy(model: str | os.PathLike[str], quantize: str) -> QuantizedCopy | None:
+    return next((copy for copy in copies_of(model, quantize) if copy.runs_alone), None)
 
 
 def _open(model: str | os.PathLike[str]) -> Checkpoint:

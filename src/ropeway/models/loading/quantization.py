@@ -11,10 +11,19 @@ from ropeway.compute.cpu.weight_cache import CachedWeights, cache_folder
 from ropeway.compute.program import Program
 from ropeway.models.checkpoint.folder import Checkpoint
 from ropeway.models.families.rope import rotations
+from ropeway.models.language_model import LanguageModel
+from ropeway.models.loading.quantized_copy import (
+    PACKING_VERSION,
+    CopyCheckpoint,
+    QuantizedCopy,
+    current_packing,
+    list_packed_shapes,
+    read_copy,
+    save_copy,
+    source_name,
+    split_copy_name,
+)
 from ropeway.text.tokenizer import Tokenizer
-
-# Raise this with any change, outside the kernels, to how weights are quantized or laid out.
-_PACKING_VERSION = 3
 
 
 def calibration_samples(program: Program, tokenizer: Tokenizer) -> list[list[int]]:
@@ -26,13 +35,33 @@ def calibration_samples(program: Program, tokenizer: Tokenizer) -> list[list[int
 
 
 def load_quantized(
-    program: CpuProgram, checkpoint: Checkpoint, samples: list[list[int]], weight_format: str
+    program: CpuProgram,
+    model: LanguageModel,
+    checkpoint: Checkpoint,
+    samples: list[list[int]],
+    quantize: str,
 ) -> None:
     # One file for each checkpoint and format, so that a changed model replaces its old one.
     path_digest = xxhash.xxh3_64_hexdigest(bytes(checkpoint.path.resolve()))
-    name = f"{path_digest}-{weight_format}-{program.cpu.instruction_set}.weights"
+    name = f"{path_digest}-{quantize}-{program.cpu.instruction_set}.weights"
+    if isinstance(checkpoint, CopyCheckpoint):
+        name = checkpoint.copy.file_name
     source = [checkpoint.config.fields, checkpoint.stamps, rotations(program.program)]
     key = json.dumps(
-        [_PACKING_VERSION, _native.KERNEL_VERSION, name, source, samples], sort_keys=True
+        [PACKING_VERSION, _native.KERNEL_VERSION, name, source, samples], sort_keys=True
     )
-    program.load_quantized_weights(samples, CachedWeights(cache_folder() / name, key))
+    path, key_digest = cache_folder() / name, xxhash.xxh3_128_hexdigest(key.encode())
+    program.load_quantized_weights(samples, CachedWeights(path, key))
+    saved = read_copy(path)
+    if path.exists() and model.identity and not (saved and saved.key_digest == key_digest):
+        copy = QuantizedCopy(
+            model=source_name(split_copy_name(model.name, quantize)[0]),
+            quantize=quantize,
+            file_name=name,
+            packing=current_packing(),
+            key_digest=key_digest,
+            stamps=checkpoint.stamps,
+            identity=model.identity().hex(),
+            packed_shapes=list_packed_shapes(checkpoint, program.program),
+        )
+        save_copy(copy, checkpoint)

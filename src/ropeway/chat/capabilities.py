@@ -1,0 +1,17 @@
+"""What a model can be asked for, going by its chat template."""
+
+from contextlib import suppress
+
+from ropeway.chat.conversation import Conversation
+from ropeway.chat.prompt import ChatEncoder
+from ropeway.core.errors import InvalidRequestError
+from ropeway.text.tokenizer import Tokenizer
+
+
+def capabilities(tokenizer: Tokenizer) -> list[str]:
+    """In Ollama's words. Any model with a template can be offered tools."""
+    chat = Conversation(messages=[{"role": "user", "content": "Hi"}], reasoning_effort="medium")
+    with suppress(InvalidRequestError):
+        _, reply_format = ChatEncoder(tokenizer).encode(chat)
+        return ["completion", "tools", *(["thinking"] if reply_format.thinking else [])]
+    return ["completion"]

@@ -1,0 +1,52 @@
+"""A quantized copy whose originals are gone."""
+
+import shutil
+
+import pytest
+
+from ropeway.core.errors import ModelLoadError
+from ropeway.models.loading.loader import load_executor
+from ropeway.models.loading.opening import require_local
+from tests.support.executor_driver import open_driver
+from tests.support.gguf_files import model_config, random_tensors, write_folder
+
+
+def logprobs(model, **options):
+    return open_driver(model, **options).logprobs([list(range(5, 25))], [20])[0].tolist()
+
+
+def identities(model, **options):
+    described = load_executor(model, kv_cache_tokens=16, **options).model
+    return described.identity(), described.fingerprint()
+
+
+@pytest.mark.parametrize("case", ["gpt2", "qwen3_moe", "qwen3_5"])
+def test_it_gives_the_same_bits_and_finds_the_same_state(copy_of, case):
+    folder = copy_of(case, dtype="bfloat16", shard_size="200KB")
+    expected = logprobs(folder, quantize="int4")
+    expected_identities = identities(folder, quantize="int4")
+    shutil.rmtree(folder)
+    assert logprobs(folder, quantize="int4") == expected
+    assert identities(f"{folder}:int4") == expected_identities
+    for quantize in (None, "int8"):
+        with pytest.raises(ModelLoadError, match="ropeway pull"):
+            require_local(folder, quantize)
+
+
+def test_a_tied_head_that_was_saved_twice(llama):
+    config = model_config("llama", tie_word_embeddings=True)
+    tensors = random_tensors(config)
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].copy()
+    expected = logprobs(write_folder(llama, config, tensors), quantize="int8")
+    for file in llama.glob("*.safetensors"):
+        file.unlink()
+    assert logprobs(f"{llama}:int8") == expected
+
+
+def test_a_damaged_one_is_never_run(llama, cache_folder):
+    load_executor(llama, quantize="int8", kv_cache_tokens=16)
+    shutil.rmtree(llama)
+    [file] = cache_folder.glob("*.weights")
+    file.write_bytes(b"?" + file.read_bytes()[1:])
+    with pytest.raises(ModelLoadError, match=r"damaged .* ropeway pull .* --quantize int8"):
+        load_executor(llama, quantize="int8", kv_cache_tokens=16)
