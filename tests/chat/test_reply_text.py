@@ -100,7 +100,8 @@ def test_stops_in_a_thought_whose_markers_are_not_shown(stop, text):
     backend.add_special_tokens(["<think>", "</think>"])
     tokenizer = Tokenizer(backend)
     token_ids = tokenizer.encode("<think><|im_start|>red</think>one red")
-    assert "".join(deltas(tokenizer, token_ids, stop=[stop], thinking=MAY_THINK)) == text
+    reply = ReplyFormat(MAY_THINK)
+    assert "".join(deltas(tokenizer, token_ids, stop=[stop], reply_format=reply)) == text
 
 
 @settings(derandomize=True, max_examples=300)
@@ -115,7 +116,9 @@ def test_stops_cut_just_what_the_parser_calls_the_answer(reply, stop, thinking):
         return [message.reasoning, message.content]
 
     reasoning, answer = parsed(reply)
-    shown = deltas(BYTE_LEVEL, BYTE_LEVEL.encode(reply), stop=[stop], thinking=thinking)
+    shown = deltas(
+        BYTE_LEVEL, BYTE_LEVEL.encode(reply), stop=[stop], reply_format=ReplyFormat(thinking)
+    )
     assert parsed("".join(shown)) == [reasoning, answer.partition(stop)[0]]
 
 

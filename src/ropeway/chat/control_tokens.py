@@ -13,14 +13,15 @@ import tokenizers
 from tokenizers import AddedToken
 
 from ropeway.chat.formats import FORMATS, THOUGHT_MARKERS
+from ropeway.chat.formats.grammar import marker_parts
 from ropeway.chat.stamp import STAMP
 from ropeway.text.long_text import token_starts
 from ropeway.text.tokenizer import Tokenizer
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_THOUGHT_MARKERS = {marker for pair in THOUGHT_MARKERS for marker in pair}
-_CALL_MARKERS = {marker for form in FORMATS.values() for marker in form.markers}
-_RESULT_MARKERS = {marker for form in FORMATS.values() for marker in form.result_markers}
+_THOUGHT_MARKERS = {part for pair in THOUGHT_MARKERS for m in pair for part in marker_parts(m)}
+_CALL_MARKERS = {m for form in FORMATS.values() if not form.frames_text for m in form.markers}
+_MARKERS = {m for form in FORMATS.values() for m in form.markers + form.result_markers}
 _BRACKETED = re.compile(r"[<\[].+[>\]]")
 _OF_ROLE = "\ua48c"
 _ROLE_STAMP = STAMP + _OF_ROLE
@@ -45,7 +46,7 @@ class ControlTokens:
         candidates = special.union(filter(_BRACKETED.fullmatch, ids))
         source = "\0".join(literals)
         written = {text for text in candidates if text in source}
-        written.update(named_tokens.values(), _THOUGHT_MARKERS, _CALL_MARKERS, _RESULT_MARKERS)
+        written.update(named_tokens.values(), _THOUGHT_MARKERS, _MARKERS)
         written.intersection_update(ids)
         whole = _any_of(written)
         role_openings = _role_openings(candidates, literals, re.sub(whole, "\0", source))

@@ -24,6 +24,8 @@ class ReplyParser:
         self.blocks = self._reader.blocks
         self.has_thought = False
         """Whether a thought has begun, even an empty one."""
+        self.is_thinking = bool(reply_format.thinking and reply_format.thinking.is_begun)
+        """From the thought's start until its end, or until a call opens in it."""
         self.ending: Literal[FinishReason, "tool_calls"] | None = None
 
     def push(self, text: str, finish_reason: FinishReason | None = None) -> list[Event]:
@@ -31,11 +33,17 @@ class ReplyParser:
         reader = self._reader
         reader.unread += text
         reader.has_ended = finish_reason is not None
+        reader.is_cut_off = finish_reason == "length"
         next(self._reading, None)
         has_called = finish_reason == "stop" and reader.call_count and not reader.is_in_call
         self.ending = "tool_calls" if has_called else finish_reason
         events, reader.events = reader.events, []
         return events
+
+    @property
+    def held_text(self) -> str:
+        """What has been pushed, and is in no block yet."""
+        return self._reader.unread
 
     def message(self) -> Message:
         calls = [ToolCall(b.tool_name, b.text) for b in self.blocks if b.kind == "call"]
@@ -55,25 +63,40 @@ class ReplyParser:
     def _read_reply(self) -> Reading[None]:
         reader, thinking = self._reader, self._format.thinking
         if thinking and (thinking.is_begun or (yield from reader.accept(thinking.start))):
-            self.has_thought = True
+            self.has_thought = self.is_thinking = True
             yield from reader.skip_space()
-            yield from reader.emit_until("reasoning", thinking.end)
-            yield from reader.skip_space()
+            yield from self._read_thought(thinking.end)
         if self._format.call_format:
             yield from FORMATS[self._format.call_format].read_answer(reader)
         else:
-            yield from reader.emit_until("text", None)
+            yield from reader.emit_until("text")
+
+    def _read_thought(self, end: str) -> Reading[None]:
+        """A call in it is a draft if the thought goes on to its end, and meant if it does not."""
+        reader, name = self._reader, self._format.call_format
+        openings = FORMATS[name].openings if name and reader.functions else ()
+        marker = yield from reader.emit_until("reasoning", end, *openings)
+        self.is_thinking = False
+        if marker and not marker.endswith(end):
+            reader.unread = marker + reader.unread
+            if (yield from reader.find(end)) < 0 and not reader.is_cut_off:
+                reader.is_in_thought = True
+                return
+            yield from reader.emit_until("reasoning", end)
+        yield from reader.skip_space()
 
     def _joined(self, kind: BlockKind) -> str:
         return "".join(block.text for block in self.blocks if block.kind == kind)
 
 
-def parse_message(reply_format: ReplyFormat, text: str) -> Message:
+def parse_message(
+    reply_format: ReplyFormat, text: str, finish_reason: FinishReason = "stop"
+) -> Message:
     """The message in a whole reply."""
     if reply_format.is_plain_text:
         return Message(text)
     parser = ReplyParser(reply_format)
-    parser.push(text, "stop")
+    parser.push(text, finish_reason)
     return parser.message()
 
 
@@ -83,3 +106,9 @@ def hides_markers(reply_format: ReplyFormat, tokenizer: Tokenizer) -> bool:
     markers = FORMATS[name].markers if name else ()
     markers += (thinking.start, thinking.end) if thinking else ()
     return any(part in tokenizer.special_token_texts for m in markers for part in marker_parts(m))
+
+
+def end_token_ids(reply_format: ReplyFormat, tokenizer: Tokenizer) -> list[int]:
+    """The tokens that end a reply in this format, whether or not the checkpoint lists them."""
+    name, ids = reply_format.call_format, tokenizer.added_token_ids
+    return [ids[marker] for marker in FORMATS[name].end_markers if marker in ids] if name else []

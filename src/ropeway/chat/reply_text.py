@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from encodings.utf_8 import IncrementalDecoder
 
+from ropeway.chat.formats import FORMATS
 from ropeway.chat.reply_parser import ReplyParser
-from ropeway.core.reply_format import ReplyFormat, Thinking
+from ropeway.core.reply_format import ReplyFormat
 from ropeway.text.stop_strings import StopStrings
 from ropeway.text.tokenizer import Tokenizer
 
 _MAX_UNFINISHED_BYTES = 3
+_PLAIN_TEXT = ReplyFormat()
 
 
 class ReplyText:
@@ -28,15 +30,21 @@ class ReplyText:
         stops: Sequence[str] = (),
         *,
         keep_special_tokens: bool = False,
-        thinking: Thinking | None = None,
+        reply_format: ReplyFormat = _PLAIN_TEXT,
     ) -> None:
         self._tokenizer = tokenizer
         self._bytes_of = tokenizer.token_bytes if keep_special_tokens else tokenizer.visible_bytes
         self._utf8 = IncrementalDecoder("replace")
         # A prompt given as ids may end inside a character, which the reply then completes.
         self._utf8.decode(b"".join(map(self._bytes_of, prompt_token_ids[-_MAX_UNFINISHED_BYTES:])))
-        self._sought = (*stops, thinking.start, thinking.end) if stops and thinking else stops
-        self._parser = ReplyParser(ReplyFormat(thinking)) if stops and thinking else None
+        thinking, name = reply_format.thinking, reply_format.call_format
+        markers = (thinking.start, thinking.end) if thinking else ()
+        if name and FORMATS[name].frames_text:  # A message's header is no part of the answer.
+            markers += FORMATS[name].markers
+        else:
+            reply_format = ReplyFormat(thinking)
+        self._sought = (*stops, *markers) if stops else ()
+        self._parser = ReplyParser(reply_format) if stops and markers else None
         special = tokenizer.special_token_texts
         in_thought = {s for s in stops if s in special or (thinking and thinking.end in s)}
         self._matcher = StopStrings(stops, in_thought)
@@ -78,10 +86,11 @@ class ReplyText:
         if self._parser is None:
             return "", text
         answer = "".join(
-            new or "" for block, new in self._parser.push(text) if block.kind == "text"
+            new or "" for block, new in self._parser.push(text) if block.kind != "reasoning"
         )
         self._undecided += text
         if answer:
+            answer += self._parser.held_text
             self._parser = None
         elif not self._parser.has_thought:
             return "", ""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ropeway.chat.reply_parser import hides_markers, parse_message
+from ropeway.chat.reply_parser import end_token_ids, hides_markers, parse_message
 from ropeway.chat.reply_text import ReplyText
 from ropeway.compute.batch import Sampling
 from ropeway.core.request import GenerationRequest, PreparedRequest
@@ -86,7 +86,8 @@ class OutputProcessor(BaseOutputProcessor):
         self._model = model
         self._index = index
         ignores_eos = request.ignore_eos and not request.constraint
-        eos_ids = () if ignores_eos else model.generation_defaults.eos_token_ids
+        format_ends = end_token_ids(request.reply_format, model.tokenizer)
+        eos_ids = () if ignores_eos else (*model.generation_defaults.eos_token_ids, *format_ends)
         self.stop_ids = frozenset((*eos_ids, *request.stop_token_ids))
         self.sampling = _sampling_of(request, model.vocab_size, index, self.stop_ids)
         self.grammar = _grammar_cursor(request) if request.constraint else None
@@ -151,7 +152,7 @@ class OutputProcessor(BaseOutputProcessor):
             self.request.prompt_token_ids or (),
             self.request.stop_strings,
             keep_special_tokens=keep_special_tokens,
-            thinking=self.request.reply_format.thinking,
+            reply_format=self.request.reply_format,
         )
 
     def _message(self, text: str) -> Message:
@@ -166,7 +167,7 @@ class OutputProcessor(BaseOutputProcessor):
                 if token_id not in self.stop_ids
             )
             text += marked.finish()
-        return parse_message(request.reply_format, text)
+        return parse_message(request.reply_format, text, self._finish_reason or "stop")
 
 
 class SerialOutputProcessor(BaseOutputProcessor):

@@ -20,11 +20,18 @@ class CallFormat(ABC):
     markers: ClassVar[tuple[str, ...]]
     """Those of calls, the opening one first. In a client's text, no marker becomes a token."""
     result_markers: ClassVar[tuple[str, ...]] = ()
+    end_markers: ClassVar[tuple[str, ...]] = ()
+    """Tokens that end a reply, even if the checkpoint does not list them."""
     thought: ClassVar[tuple[str, str]] = ("<think>", "</think>")
-    """The markers around reasoning. They apply to any template that writes them."""
+    """The markers around reasoning. Unless it `frames_text`, any template may use them."""
 
     frames_text: ClassVar[bool] = False
     """Plain answers have markers too, so it reads the replies to a chat without tools as well."""
+
+    @property
+    def openings(self) -> tuple[str, ...]:
+        """What a call may begin with."""
+        return self.markers[:1]
 
     @abstractmethod
     def detect(self, template: str) -> bool:
@@ -36,7 +43,7 @@ class CallFormat(ABC):
 
     def read_answer(self, reader: Reader) -> Reading[None]:
         """Reads all that follows the thought."""
-        while (opening := (yield from reader.emit_until("text", self.markers[0]))) is not None:
+        while (opening := (yield from reader.emit_until("text", *self.openings))) is not None:
             yield from self.read_calls(reader, opening)
 
     @abstractmethod

@@ -1,8 +1,9 @@
 """The pieces from which a format builds its Lark grammar."""
 
+import itertools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 
@@ -12,12 +13,19 @@ class Grammar:
     def __init__(self, added_token_ids: Mapping[str, int]) -> None:
         self._added_token_ids = added_token_ids
         self.rules: list[str] = []
+        self._names: dict[tuple[str, str, str], str] = {}
+        self._numbers = itertools.count()
 
     def define(self, stem: str, expression: str, options: str = "") -> str:
         """Adds a rule, or a terminal if `stem` is in capitals, and returns its name."""
-        name = f"{stem}_{len(self.rules)}"
-        self.rules.append(f"{name}{options}: {expression}")
-        return name
+        if (key := (stem, expression, options)) not in self._names:
+            self._names[key] = self.declare(stem)
+            self.rules.append(f"{self._names[key]}{options}: {expression}")
+        return self._names[key]
+
+    def declare(self, stem: str) -> str:
+        """A name for a rule that the caller adds, and that may refer to itself."""
+        return f"{stem}_{next(self._numbers)}"
 
     def marker(self, text: str) -> str:
         ids = self._added_token_ids
@@ -28,8 +36,16 @@ class Grammar:
             return f"{self.text_without(marker)}? {self.marker(marker)}"
         return self.define("through", f"/(?s:.*){_escape(marker)}/", "[lazy]")
 
-    def text_without(self, marker: str) -> str:
-        return self.define("TEXT", f"/(?s:.+)/ & ~/(?s:.*){_escape(marker)}(?s:.*)/")
+    def shaped_text_through(self, shape: str, marker: str, barred: Sequence[str]) -> str:
+        """Text that matches the terminal `shape` and holds none of `barred`, then the marker."""
+        text = f"{shape} & ~{_holding(barred)}"
+        if marker in self._added_token_ids:
+            return f"{self.define('TEXT', text)} {self.marker(marker)}"
+        # One terminal, or the lexer would take the start of the marker for more of the text.
+        return self.define("TEXT", f"({text}) {literal(marker)}")
+
+    def text_without(self, *markers: str) -> str:
+        return self.define("TEXT", f"/(?s:.+)/ & ~{_holding(markers)}")
 
     def json(self, schema: Mapping[str, Any]) -> str:
         from ropeway.text.grammar.json_schema import JSON_STYLE
@@ -61,5 +77,9 @@ def series(item: str, separator: str, *, may_repeat: bool) -> str:
     return f"{item} ({separator} {item})*" if may_repeat else item
 
 
+def _holding(markers: Sequence[str]) -> str:
+    return f"/(?s:.*)({'|'.join(map(_escape, markers))})(?s:.*)/"
+
+
 def _escape(marker: str) -> str:
-    return re.escape(marker).replace("/", r"\/")
+    return re.escape(marker).replace("/", r"\/").replace("\\\n", r"\n")

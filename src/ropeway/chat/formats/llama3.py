@@ -9,6 +9,7 @@ from ropeway.chat.formats.tool_prompt import Messages, Tools
 class Llama3(JsonCallFormat):
     name = "llama3"
     markers = ("<|python_tag|>",)
+    end_markers = ("<|eom_id|>",)
     arguments_key = "parameters"
 
     def detect(self, template: str) -> bool:

@@ -9,6 +9,7 @@ from ropeway.chat.formats.grammar import Grammar, literal, series
 from ropeway.chat.formats.json_calls import JsonCallFormat, read_arguments
 from ropeway.chat.formats.reader import Reader, Reading
 from ropeway.chat.formats.tool_prompt import Messages, Tools
+from ropeway.chat.stamp import STAMP
 
 _ID_LENGTH = 9
 _START, _ARGUMENTS = "[TOOL_CALLS]", "[ARGS]"
@@ -20,18 +21,28 @@ class Mistral(JsonCallFormat):
 
     name = "mistral"
     markers: ClassVar[tuple[str, ...]] = (_START,)
+    thought = ("[THINK]", "[/THINK]")
 
     def detect(self, template: str) -> bool:
         return all(marker in template for marker in self.markers)
 
     def fit(self, template: str, messages: Messages, tools: Tools) -> tuple[Messages, Tools]:
-        """Its templates take only ids of nine letters and digits."""
+        """Its templates take only ids of nine letters and digits, and a thought as content."""
+        if self.thought[0] in template and "reasoning_content" not in template:
+            messages = list(map(self._with_thought_in_content, messages))
         messages, tools = super().fit(template, messages, tools)
         return list(map(_with_short_ids, messages)), tools
 
     def calls_rule(self, grammar: Grammar, call: str, *, parallel: bool) -> str:
         calls = series(call, '", "', may_repeat=parallel)
         return f'" "? "[" {calls} "]"'
+
+    def _with_thought_in_content(self, message: dict[str, Any]) -> dict[str, Any]:
+        start, end = self.thought
+        if not message.get("reasoning_content") or start in message["content"]:
+            return message
+        thought = f"{STAMP}{start}{message['reasoning_content']}{STAMP}{end}"
+        return {**message, "content": thought + message["content"]}
 
 
 class MistralNamed(Mistral):
@@ -45,7 +56,8 @@ class MistralNamed(Mistral):
             if reader.has_ended or _START in reader.unread:
                 return False
             yield
-        yield from read_arguments(reader, head)
+        reader.take(head.end())
+        yield from read_arguments(reader, head[1], [_START])
         return True
 
     def calls_rule(self, grammar: Grammar, call: str, *, parallel: bool) -> str:

@@ -1,10 +1,10 @@
 """Writes tools, calls and results into messages' text, for a template that can't show them.
 
-It uses Hermes' format, and stamps the markers as control tokens.
+It uses Hermes' format unless given another, and stamps the markers as control tokens.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -52,7 +52,7 @@ def with_calls_as_text(messages: Messages, *after_results: str) -> Messages:
             if following.get("role") not in ("tool", "user"):
                 content = "\n".join([content, *after_results])
         if calls := message.get("tool_calls"):
-            plain.append({"role": role})
+            plain.append({key: message[key] for key in message if key != "tool_calls"})
             texts.append(list(filter(None, [content, *map(_call_text, calls)])))
         elif follows_result and role in ("tool", "user"):
             texts[-1].append(content)
@@ -63,10 +63,37 @@ def with_calls_as_text(messages: Messages, *after_results: str) -> Messages:
     return [{**m, "content": "\n".join(lines)} for m, lines in zip(plain, texts, strict=True)]
 
 
+def with_calls_in_content(
+    messages: Messages, write: Callable[[Sequence[Mapping[str, Any]]], str]
+) -> Messages:
+    """For a template that shows results but no calls. `write` gets names and arguments."""
+    fitted = [dict(message) for message in messages]
+    for message in fitted:
+        if calls := message.pop("tool_calls", None):
+            message["content"] += write(list(map(_fields, calls)))
+    return fitted
+
+
+def mended(
+    tools: Tools, mend: Callable[[dict[str, Any]], dict[str, Any]], **defaults: object
+) -> Tools:
+    """The tools with `mend` applied to each object in them, and optional fields filled in."""
+    try:
+        copies = json.loads(json.dumps(tools), object_hook=mend)
+    except (TypeError, ValueError, RecursionError):
+        return tools  # They are not JSON, which the template will report.
+    functions = (tool.get("function", tool) for tool in copies)
+    filled = ({**f, **{key: f.get(key) or defaults[key] for key in defaults}} for f in functions)
+    return [{"type": "function", "function": function} for function in filled]
+
+
 def _call_text(call: Mapping[str, Any]) -> str:
+    return f"{STAMP}<tool_call>\n{_json(_fields(call))}\n{STAMP}</tool_call>"
+
+
+def _fields(call: Mapping[str, Any]) -> dict[str, Any]:
     function = call.get("function", call)
-    fields = {"name": function.get("name"), "arguments": function.get("arguments")}
-    return f"{STAMP}<tool_call>\n{_json(fields)}\n{STAMP}</tool_call>"
+    return {"name": function.get("name"), "arguments": function.get("arguments")}
 
 
 def _json(value: object) -> str:

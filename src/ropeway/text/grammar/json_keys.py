@@ -4,12 +4,25 @@ A rule's parameter holds what has been written: a bit for each key, as far as it
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 MAX_KEYS = 4096
 
 _BITS = 64
 _COUNTER_BITS = 13
 _MAX_COUNT = 2**_COUNTER_BITS - 1
+
+
+class Punctuation(NamedTuple):
+    """An object's fixed text, as Lark. A call's arguments may have other than JSON's."""
+
+    opening: str = '"{"'
+    colon: str = '": "'
+    comma: str = '", "'
+    closing: str = '"}"'
+
+
+_JSON = Punctuation()
 
 
 def members_rules(
@@ -19,6 +32,7 @@ def members_rules(
     other: str | None,
     least: int,
     most: int | None,
+    punctuation: Punctuation = _JSON,
 ) -> list[str]:
     """Rules that define `name`, an object of `least` to `most` keys.
 
@@ -26,6 +40,7 @@ def members_rules(
     that is not listed. If the required keys outnumber the bits, they keep their order, which loses
     none of them. An optional key that gets no bit is never masked, so it can come twice.
     """
+    opening, colon, comma, closing = punctuation
     required, optional = members[:required_count], members[required_count:]
     member, after, count = f"{name}_member", f"{name}_after", f"{name}_count"
     if least - required_count > _MAX_COUNT:
@@ -46,17 +61,18 @@ def members_rules(
         steps = [f"set_bit({bit}) %if bit_clear({bit})" for bit in range(required_count)]
         has_required = f"is_ones([0:{required_count}])" if required else "true"
     options = [
-        f'{key} ": " {value} {after}::{step}'
+        f"{key} {colon} {value} {after}::{step}"
         for (key, value), step in zip(required, steps, strict=True)
     ]
     tracked = optional[: bit_count - first_bit]
     options += [
-        f'{key} ": " {value} {after_optional}::set_bit({bit}) %if and(bit_clear({bit}), {has_room})'
+        f"{key} {colon} {value} {after_optional}::set_bit({bit})"
+        f" %if and(bit_clear({bit}), {has_room})"
         for bit, (key, value) in enumerate(tracked, first_bit)
     ]
 
     rules = []
-    untracked = [f'{key} ": " {value}' for key, value in optional[len(tracked) :]]
+    untracked = [f"{key} {colon} {value}" for key, value in optional[len(tracked) :]]
     if free := untracked + ([other] if other else []):
         rules.append(f"{name}_free: {' | '.join(free)}")
         options.append(f"{name}_free {after_optional}::_ %if {has_room}")
@@ -71,11 +87,11 @@ def members_rules(
         # Without a condition, llguidance would inline this rule and lose the bit that was set.
         rules.append(f"{count}::_: {after}::incr({counter}) %if ge(_, 0)")
         is_whole = f"and({has_required}, ge({counter}, {max(least - required_count, 0)}))"
-    empty = "" if required or least else ' | "}"'
+    empty = "" if required or least else f" | {closing}"
     return [
-        f'{name}: "{{" ({member}::0{empty})',
+        f"{name}: {opening} ({member}::0{empty})",
         f"{member}::_: {' | '.join(options)}",
-        f'{after}::_: ", " {member}::_ %if or(not({has_required}), {can_go_on})'
-        f' | "}}" %if {is_whole}',
+        f"{after}::_: {comma} {member}::_ %if or(not({has_required}), {can_go_on})"
+        f" | {closing} %if {is_whole}",
         *rules,
     ]
