@@ -80,6 +80,15 @@ Segment read_segment(nb::handle from, std::vector<Vector<const int32_t>>& borrow
   return to;
 }
 
+Runner::Observer read_observer(nb::handle from) {
+  if (from.is_none()) return {};
+  return [from](int step_index, const std::vector<float>& rows, size_t width) {
+    nb::gil_scoped_acquire acquired;
+    nb::ndarray<nb::numpy, const float> array(rows.data(), {rows.size() / width, width});
+    from(step_index, array.cast(nb::rv_policy::copy));
+  };
+}
+
 // A runner, with the processor that it runs on.
 struct BoundRunner {
   Cpu& cpu;
@@ -91,14 +100,7 @@ struct BoundRunner {
     for (nb::handle segment : python_segments) {
       segments.push_back(read_segment(segment, borrowed_masks));
     }
-    Runner::Observer observer;
-    if (!python_observer.is_none()) {
-      observer = [&](int step_index, const std::vector<float>& rows, size_t width) {
-        nb::gil_scoped_acquire acquired;
-        nb::ndarray<nb::numpy, const float> array(rows.data(), {rows.size() / width, width});
-        python_observer(step_index, array.cast(nb::rv_policy::copy));
-      };
-    }
+    const Runner::Observer observer = read_observer(python_observer);
     nb::list token_ids, logprobs, top_logprobs;
     for (const Outcome& outcome :
          without_gil(cpu, [&] { return runner.run(segments, observer); })) {
@@ -107,6 +109,17 @@ struct BoundRunner {
       top_logprobs.append(outcome.top_logprobs);
     }
     return nb::make_tuple(token_ids, logprobs, top_logprobs);
+  }
+
+  nb::bytes run_pooled(const nb::list& python_segments, const nb::object& python_observer) {
+    std::vector<Segment> segments;
+    std::vector<Vector<const int32_t>> borrowed_masks;
+    for (nb::handle segment : python_segments) {
+      read(segment[9], segments.emplace_back(read_segment(segment, borrowed_masks)).type_ids);
+    }
+    const Runner::Observer observer = read_observer(python_observer);
+    const auto vectors = without_gil(cpu, [&] { return runner.run_pooled(segments, observer); });
+    return nb::bytes(vectors.data(), vectors.size() * sizeof(float));
   }
 };
 
@@ -236,10 +249,17 @@ void bind_steps(nb::module_& module) {
       .value("gelu", Activation::kGelu)
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("relu", Activation::kRelu)
-      .value("sigmoid", Activation::kSigmoid);
+      .value("sigmoid", Activation::kSigmoid)
+      .value("tanh", Activation::kTanh);
+  nb::enum_<Pooling>(module, "Pooling")
+      .value("first", Pooling::kFirst)
+      .value("mean", Pooling::kMean)
+      .value("max", Pooling::kMax);
+  nb::class_<Pool>(module, "Pool")
+      .def(nb::init<int, int, Pooling>(), "input"_a, "output"_a, "mode"_a);
   nb::class_<Embed>(module, "Embed")
-      .def(nb::init<std::shared_ptr<Matrix>, int, bool, bool, float>(), "table"_a, "output"_a,
-           "by_position"_a, "accumulate"_a, "scale"_a);
+      .def(nb::init<std::shared_ptr<Matrix>, int, bool, bool, float, bool>(), "table"_a, "output"_a,
+           "by_position"_a, "accumulate"_a, "scale"_a, "by_type"_a = false);
   nb::class_<Angles>(module, "Angles")
       .def(nb::init<Floats, float, int, std::optional<Floats>>(), "frequencies"_a, "scale"_a,
            "output"_a, "long_frequencies"_a = nb::none());
@@ -251,9 +271,10 @@ void bind_steps(nb::module_& module) {
            "matrix"_a, "input"_a, "output"_a, "norm"_a.none(), "activation"_a, "accumulate"_a);
   nb::class_<Attention>(module, "Attention")
       .def(nb::init<int, int, std::optional<int>, int, int, int, float, int, std::optional<Norm>,
-                    std::optional<Norm>>(),
+                    std::optional<Norm>, bool, Floats, int>(),
            "input"_a, "output"_a, "angles"_a.none(), "head_count"_a, "kv_head_count"_a,
-           "head_dim"_a, "scale"_a, "cache_group"_a, "query_norm"_a.none(), "key_norm"_a.none());
+           "head_dim"_a, "scale"_a, "cache_group"_a, "query_norm"_a.none(), "key_norm"_a.none(),
+           "is_causal"_a = true, "distance_biases"_a = Floats{}, "reach"_a = 0);
   nb::class_<Normalize>(module, "Normalize")
       .def(nb::init<int, int, Norm, bool>(), "input"_a, "output"_a, "norm"_a, "accumulate"_a);
   nb::class_<Multiply>(module, "Multiply").def(nb::init<int, int>(), "input"_a, "output"_a);
@@ -293,7 +314,8 @@ void bind_program(nb::module_& module) {
           "cpu"_a, "program"_a, "kv_format"_a, "kv_memory"_a.noconvert(),
           "state_memory"_a.noconvert() = nb::none(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(),
           nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>())
-      .def("run", &BoundRunner::run, "segments"_a, "observer"_a = nb::none());
+      .def("run", &BoundRunner::run, "segments"_a, "observer"_a = nb::none())
+      .def("run_pooled", &BoundRunner::run_pooled, "segments"_a, "observer"_a = nb::none());
 }
 
 }  // namespace

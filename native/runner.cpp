@@ -31,7 +31,7 @@ Runner::Runner(Cpu& cpu, const Program& program, Format kv_format, std::span<uin
     const Step& step = program.steps[index];
     if (std::holds_alternative<Attention>(step) || is_recurrent(step)) last_keeping_index_ = index;
   }
-  for (int thread = 0; thread < cpu.pool.thread_count(); ++thread) {
+  for (int thread = 0; !program.pooling && thread < cpu.pool.thread_count(); ++thread) {
     samplers_.emplace_back(cpu.kernels, program.vocab_size);
   }
 }
@@ -42,6 +42,10 @@ void Runner::check(const Segment& segment) const {
   const int64_t end = int64_t{segment.start_position} + std::ssize(segment.token_ids);
   require(segment.start_position >= 0 && end <= program_.max_positions, "position out of range");
   attention_.check(segment);
+  require(!program_.takes_whole_texts || segment.start_position == 0, "a text must run whole");
+  require(segment.type_ids.empty() || (segment.type_ids.size() == segment.token_ids.size() &&
+                                       all_within(segment.type_ids, 0, program_.type_count)),
+          "type ids do not fit");
   require(segment.targets.size() <= segment.token_ids.size(), "more targets than tokens");
   require(segment.masks.empty() || segment.masks.size() == segment.targets.size(),
           "masks do not match the targets");
@@ -60,30 +64,59 @@ void Runner::check(const Segment& segment) const {
 }
 
 std::vector<Outcome> Runner::run(std::span<const Segment> segments, const Observer& observer) {
-  std::vector<TokenRow> tokens;
+  require(!program_.pooling, "the program gives vectors, not logits");
   std::vector<Outcome> outcomes;
   for (const Segment& segment : segments) {
     check(segment);
-    for (int index = 0; index < std::ssize(segment.token_ids); ++index) {
-      tokens.push_back({&segment, index});
-    }
     const int top_count = segment.sampling.top_logprob_count.value_or(0);
     for (size_t i = 0; i < segment.targets.size(); ++i) {
       outcomes.emplace_back().top_logprobs.reserve(std::min(top_count, program_.vocab_size));
     }
   }
+  Outcome* next_outcome = outcomes.data();
+  run_passes(segments, observer, [&] {
+    keep_target_rows();
+    decide_targets(next_outcome);
+    next_outcome += tokens_.size();
+  });
+  return outcomes;
+}
+
+std::vector<float> Runner::run_pooled(std::span<const Segment> segments, const Observer& observer) {
+  require(program_.pooling.has_value(), "the program gives logits, not vectors");
+  for (const Segment& segment : segments) check(segment);
+  // An observer is shown every row.
+  keeps_first_target_only_ = program_.pooling == Pooling::kFirst && !observer;
+  const int output = program_.output_buffer(), width = program_.buffer_widths[output];
+  std::vector<float> vectors;
+  run_passes(segments, observer, [&] {
+    const Rows rows = buffer(output);
+    for (int row = 0; row < rows.count; ++row) {
+      vectors.insert(vectors.end(), rows[row], rows[row] + width);
+    }
+  });
+  return vectors;
+}
+
+void Runner::run_passes(std::span<const Segment> segments, const Observer& observer,
+                        const std::function<void()>& finish_pass) {
+  std::vector<TokenRow> tokens;
+  for (const Segment& segment : segments) {
+    for (int index = 0; index < std::ssize(segment.token_ids); ++index) {
+      tokens.push_back({&segment, index});
+    }
+  }
   recurrent_.check(segments);
   recurrent_.begin(segments);
   const size_t pass_count = observer ? 1 : (tokens.size() + kMaxPassRows - 1) / kMaxPassRows;
-  Outcome* next_outcome = outcomes.data();
-  for (size_t pass = 0; pass < pass_count; ++pass) {
-    tokens_.assign(tokens.begin() + tokens.size() * pass / pass_count,
-                   tokens.begin() + tokens.size() * (pass + 1) / pass_count);
-    run_pass(observer, next_outcome);
-    next_outcome += tokens_.size();
+  for (size_t pass = 1, start = 0; pass <= pass_count; ++pass) {
+    size_t end = tokens.size() * pass / pass_count;
+    while (program_.takes_whole_texts && end < tokens.size() && tokens[end].index > 0) ++end;
+    tokens_.assign(tokens.begin() + std::exchange(start, end), tokens.begin() + end);
+    run_pass(observer);
+    finish_pass();
   }
   recurrent_.finish(segments);
-  return outcomes;
 }
 
 Rows Runner::buffer(int index) const {
@@ -91,20 +124,18 @@ Rows Runner::buffer(int index) const {
           static_cast<int>(tokens_.size())};
 }
 
-// Leaves in `tokens_` those that have a target.
-void Runner::run_pass(const Observer& observer, Outcome* outcomes) {
+// Runs every step but the one that gives the logits.
+void Runner::run_pass(const Observer& observer) {
   for (size_t index = 0; index < buffers_.size(); ++index) {
     buffers_[index].reserve(tokens_.size() * row_stride(program_.buffer_widths[index]));
   }
-  const int head_index = program_.steps.size() - 1;
-  for (int index = 0; index <= head_index && !tokens_.empty(); ++index) {
+  const int last_index = program_.steps.size() - 1;
+  for (int index = 0; index <= last_index && !tokens_.empty(); ++index) {
     if (observer) observe(index, observer);
-    if (index == head_index) break;
+    if (index == last_index && !program_.pooling) break;
     std::visit([&](const auto& step) { run_step(index, step); }, program_.steps[index]);
     if (index == last_keeping_index_) keep_target_rows();
   }
-  keep_target_rows();
-  decide_targets(outcomes);
 }
 
 void Runner::run_step(int, const Embed& step) {
@@ -115,9 +146,10 @@ void Runner::run_step(int, const Embed& step) {
   for_each_row(cpu_.pool, output.count, [&](int row, int thread) {
     const TokenRow& token = tokens_[row];
     float* values = step.accumulate ? thread_rows + thread * width : output[row];
-    table.kernels().read_row(
-        table.view(), step.by_position ? token.position() : token.segment->token_ids[token.index],
-        values);
+    const int key = step.by_position ? token.position()
+                    : step.by_type   ? token.type_id()
+                                     : token.segment->token_ids[token.index];
+    table.kernels().read_row(table.view(), key, values);
     for (size_t i = 0; step.scale != 1 && i < width; ++i) values[i] *= step.scale;
     for (size_t i = 0; step.accumulate && i < width; ++i) output[row][i] += values[i];
   });
@@ -140,8 +172,10 @@ void Runner::run_step(int, const Angles& step) {
 
 void Runner::run_step(int index, const Linear& step) {
   const Linear* next = nullptr;
-  while (!next) next = std::get_if<Linear>(&program_.steps[++index]);  // The head ends the search.
-  linear_.run(step, buffer(step.input), buffer(step.output), next->matrix.get());
+  while (!next && ++index < std::ssize(program_.steps)) {
+    next = std::get_if<Linear>(&program_.steps[index]);
+  }
+  linear_.run(step, buffer(step.input), buffer(step.output), next ? next->matrix.get() : nullptr);
 }
 
 void Runner::run_step(int index, const Attention& step) {
@@ -152,6 +186,14 @@ void Runner::run_step(int index, const Attention& step) {
 
 void Runner::run_step(int, const Normalize& step) {
   const Rows input = buffer(step.input), output = buffer(step.output);
+  if (const Norm& norm = step.norm; norm.subtract_mean) {
+    const NormView view = {norm.gains.data(), norm.biases.data(), norm.epsilon, true};
+    const int width = program_.buffer_widths[step.input];
+    return for_each_row(cpu_.pool, input.count, [&](int row, int) {
+      const float* upcoming = input[std::min(row + 1, input.count - 1)];
+      cpu_.kernels.normalize_row({input[row], upcoming, width, view}, output[row]);
+    });
+  }
   const int head_dim = step.norm.gains.size();
   const int head_count = program_.buffer_widths[step.input] / head_dim;
   for_each_row(cpu_.pool, input.count, [&](int row, int) {
@@ -180,6 +222,29 @@ void Runner::run_step(int index, const DeltaRule& step) {
                               buffer(step.output));
 }
 
+void Runner::run_step(int, const Pool& step) {
+  keep_target_rows();
+  const Rows input = buffer(step.input), output = buffer(step.output);
+  const int width = program_.buffer_widths[step.input];
+  const std::vector<RowRun> runs = runs_by_segment(tokens_);
+  cpu_.pool.run(runs.size(), [&](int index, int) {
+    const int first = runs[index].first, count = runs[index].count;
+    float* pooled = output[index];
+    std::copy_n(input[first], width, pooled);
+    if (step.mode == Pooling::kMean) {
+      for (int row = 1; row < count; ++row) {
+        cpu_.kernels.add_scaled(pooled, input[first + row], 1, width);
+      }
+      for (int i = 0; i < width; ++i) pooled[i] /= count;
+    } else if (step.mode == Pooling::kMax) {
+      for (int row = 1; row < count; ++row) {
+        for (int i = 0; i < width; ++i) pooled[i] = std::max(pooled[i], input[first + row][i]);
+      }
+    }
+  });
+  tokens_.resize(runs.size());  // From here on only their number matters.
+}
+
 void Runner::observe(int index, const Observer& observer) {
   const auto show = [&](const Linear& linear, int input) {
     observer(index, linear_.read_inputs(linear, buffer(input)), linear.matrix->view().input_width);
@@ -193,7 +258,8 @@ void Runner::observe(int index, const Observer& observer) {
 void Runner::keep_target_rows() {
   int kept = 0;
   for (int row = 0; row < std::ssize(tokens_); ++row) {
-    if (tokens_[row].target_index() < 0) continue;
+    const int target_index = tokens_[row].target_index();
+    if (target_index < 0 || (target_index > 0 && keeps_first_target_only_)) continue;
     for (size_t index = 0; kept != row && index < buffers_.size(); ++index) {
       const Rows rows = buffer(index);
       std::copy_n(rows[row], rows.stride, rows[kept]);

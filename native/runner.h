@@ -1,4 +1,4 @@
-// Runs a program over a batch, from token ids to sampled tokens.
+// Runs a program over a batch, from token ids to sampled tokens or pooled vectors.
 #pragma once
 
 #include <functional>
@@ -22,9 +22,14 @@ class Runner {
   // One outcome per target. An observed batch runs as one pass, however long it is.
   std::vector<Outcome> run(std::span<const Segment> segments, const Observer& observer = {});
 
+  // For a program that pools: a vector for each segment that has targets, one after another.
+  std::vector<float> run_pooled(std::span<const Segment> segments, const Observer& observer = {});
+
  private:
   void check(const Segment& segment) const;
-  void run_pass(const Observer& observer, Outcome* outcomes);
+  void run_passes(std::span<const Segment> segments, const Observer& observer,
+                  const std::function<void()>& finish_pass);
+  void run_pass(const Observer& observer);
   void run_step(int index, const Embed& step);
   void run_step(int index, const Angles& step);
   void run_step(int index, const Linear& step);
@@ -34,6 +39,7 @@ class Runner {
   void run_step(int index, const Experts& step);
   void run_step(int index, const Convolution& step);
   void run_step(int index, const DeltaRule& step);
+  void run_step(int index, const Pool& step);
   void observe(int index, const Observer& observer);
   void keep_target_rows();
   void decide_targets(Outcome* outcomes);
@@ -47,6 +53,7 @@ class Runner {
   ExpertRunner experts_;
   // Past the last step that keeps anything for later tokens, only those with a target matter.
   int last_keeping_index_ = -1;
+  bool keeps_first_target_only_ = false;
   std::vector<Scratch<float>> buffers_;
   Scratch<float> thread_rows_;
   Scratch<float> logits_;

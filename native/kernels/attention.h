@@ -1,4 +1,4 @@
-// Causal attention over paged keys and values.
+// Attention, causal or bidirectional, over paged keys and values.
 //
 // Keys are taken in blocks fixed by absolute position. A key that a query may not see weighs
 // exactly zero, so the query gets the same bits whichever others share its tile.
@@ -57,6 +57,7 @@ void store_token(const HeadCache& cache, int page_id, int slot, const float* key
 }
 
 ROPEWAY_INLINE int visible_keys(const QueryTile& tile, int row) {
+  if (tile.text_tokens) return tile.text_tokens;
   return tile.first_position + (tile.first_query + row) / tile.group_size + 1;
 }
 
@@ -181,17 +182,29 @@ ROPEWAY_INLINE float mask_scores(float* scores, int expired_count, int visible_c
   return lane_max(peaks);
 }
 
+void add_distance_biases(const QueryTile& tile, const BlockPages& pages, float* scores) {
+  const float* biases =
+      tile.distance_biases + pages.first_key - tile.first_position - tile.first_query;
+  for (int row = 0; row < tile.query_count; ++row, --biases, scores += kScoreStride) {
+    for (int i = 0; i < pages.key_count; i += kLanes) {
+      store(scores + i,
+            multiply_add(load<Floats>(biases + i), splat(kLog2OfE), load<Floats>(scores + i)));
+    }
+  }
+}
+
 // Turns each query's scores into weights, in place, and notes their peak and sum.
 template <class F>
 void weigh_scores(const QueryTile& tile, const BlockPages& pages, float* scores, float* partials) {
   const int key_count = pages.key_count, dim = tile.cache.padded_dim, row_count = tile.query_count;
+  if (tile.distance_biases) add_distance_biases(tile, pages, scores);
   // All the peaks come first, so that no row waits for its own.
   float peaks[kTileRows];
   int visible_count = visible_keys(tile, 0) - pages.first_key;
   for (int row = 0, head = tile.first_query % tile.group_size; row < row_count; ++row) {
     peaks[row] = mask_scores(scores + row * kScoreStride, visible_count - tile.window,
                              larger(0, visible_count), key_count);
-    if (++head == tile.group_size) head = 0, ++visible_count;
+    if (++head == tile.group_size) head = 0, visible_count += !tile.text_tokens;
   }
   for (int row = 0; row < row_count; ++row, scores += kScoreStride) {
     const float peak = peaks[row];

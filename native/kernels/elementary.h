@@ -77,6 +77,8 @@ ROPEWAY_INLINE Floats activate(Activation activation, Floats x) {
       return larger(Floats{}, x);
     case Activation::kSigmoid:
       return times_sigmoid(splat(1), x);
+    case Activation::kTanh:
+      return times_sigmoid(splat(2), x + x) - 1.0f;
   }
   return x;
 }

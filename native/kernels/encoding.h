@@ -43,6 +43,11 @@ class RowReader {
   float scale_ = 1;
 };
 
+void normalize_row(const InputRow& input, float* output) {
+  const RowReader read(input);
+  for (int i = 0; i < input.width; i += kLanes) store(output + i, read(i));
+}
+
 // The sum of each even word of a row times the odd word after it: see winograd.h.
 ROPEWAY_INLINE int32_t winograd_term(const Word* chunk, int chunk_count, int chunk_stride) {
   Ints sums = {};

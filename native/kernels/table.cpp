@@ -54,6 +54,7 @@ extern const Kernels kKernels = {
     .apply_delta_rule = apply_delta_rule,
     .rotate_heads = rotate_heads,
     .normalize_heads = normalize_heads,
+    .normalize_row = normalize_row,
     .multiply = multiply,
     .add_scaled = add_scaled,
     .find_peak = find_peak,

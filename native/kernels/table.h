@@ -15,7 +15,7 @@ namespace ropeway {
 using Word = uint32_t;
 
 enum class Format { kFloat32, kBFloat16, kInt8, kInt4, kGrouped };
-enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kSigmoid };
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kSigmoid, kTanh };
 
 // Widths are padded to this, so that no kernel has a tail. It is also the size of the rotation.
 inline constexpr int kWidthStep = 64;
@@ -142,6 +142,10 @@ struct QueryTile {
   int query_count;
   float scale;
   const QueryTile* upcoming;  // The one that its thread expects next, to draw into the cache.
+  int text_tokens;            // If not 0, every query sees this many keys, later ones included.
+  // Null, or what is added to a score, at the key's position less the query's. A line of padding
+  // follows the last. It needs a `group_size` of 1.
+  const float* distance_biases;
 };
 
 // A query's attention over some keys: `padded_dim` weighted sums, then the top score and the sum
@@ -223,6 +227,7 @@ struct Kernels {
   // RMSNorm of each head. `output` may be `heads`.
   void (*normalize_heads)(const float* heads, int head_count, int head_dim, const float* gains,
                           float epsilon, bool accumulate, float* output);
+  void (*normalize_row)(const InputRow&, float* output);  // `output` is a padded row.
   void (*multiply)(float* values, const float* factors, int count);
   void (*add_scaled)(float* sums, const float* values, float scale, int count);
   LogitPeak (*find_peak)(const float* logits, int padded_count);

@@ -44,6 +44,7 @@ struct Segment {
   std::vector<std::span<const int32_t>> masks;  // An empty one allows every token.
   int state_slot = -1;
   bool is_long = false;
+  std::vector<int32_t> type_ids = {};
 };
 
 // One token of a segment.
@@ -52,6 +53,7 @@ struct TokenRow {
   int index;
 
   int position() const { return segment->start_position + index; }
+  int type_id() const { return segment->type_ids.empty() ? 0 : segment->type_ids[index]; }
   // Negative for a token that has no target.
   int target_index() const {
     return index - static_cast<int>(segment->token_ids.size() - segment->targets.size());

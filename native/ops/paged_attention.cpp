@@ -37,6 +37,7 @@ std::vector<size_t> lay_out_page(const Program& program, Format format) {
     size_t& used = group_words[attention->cache_group];
     used += attention->kv_head_count * head_words(program.kernels, kernels, *attention);
     words = std::max(words, used);
+    if (program.takes_whole_texts) used = 0;  // Layers take turns in one place, which stays cached.
   }
   // An odd multiple of 4 KiB, or one head's pages would all fall in the same few cache sets.
   offsets.push_back(words ? ((words + kWordsPer4KiB - 1) / kWordsPer4KiB | 1) * kWordsPer4KiB : 0);
@@ -132,14 +133,20 @@ void PagedAttention::cut_tiles(int step_index, std::span<const TokenRow> tokens,
   for (int head = 0; head < step.kv_head_count; ++head) {
     const HeadCache cache = head_cache(step_index, head);
     const int offset = head * group_size * step.head_dim;
+    const float* biases =
+        step.distance_biases.empty()
+            ? nullptr
+            : &step.distance_biases[head * (2 * size_t(step.reach) + 1) + step.reach];
     for (const auto [segment, first, count] : runs) {
+      const int text_tokens = step.is_causal ? 0 : segment->token_ids.size();
       const int query_count = count * group_size;
       for (int query = 0; query < query_count; query += cpu_.kernels.tile_rows) {
-        tiles_.push_back(
-            {cache, &segment->page_ids[step.cache_group], group_count(),
-             program_.cache_windows[step.cache_group], heads[first] + offset, heads.stride,
-             output[first] + offset, output.stride, group_size, tokens[first].position(), query,
-             std::min(cpu_.kernels.tile_rows, query_count - query), step.scale, nullptr});
+        tiles_.push_back({cache, &segment->page_ids[step.cache_group], group_count(),
+                          program_.cache_windows[step.cache_group], heads[first] + offset,
+                          heads.stride, output[first] + offset, output.stride, group_size,
+                          tokens[first].position(), query,
+                          std::min(cpu_.kernels.tile_rows, query_count - query), step.scale,
+                          nullptr, text_tokens, biases});
       }
     }
   }

@@ -1,6 +1,7 @@
 #include "ops/program.h"
 
 #include <algorithm>
+#include <climits>
 
 namespace ropeway {
 namespace {
@@ -25,7 +26,9 @@ struct Checker {
   void operator()(const Embed& step) const {
     const MatrixShape& table = shape(step.table);
     require(!table.gated && table.input_width == width(step.output), "a table does not fit");
-    int& limit = step.by_position ? program.max_positions : program.vocab_size;
+    int& limit = step.by_position ? program.max_positions
+                 : step.by_type   ? program.type_count
+                                  : program.vocab_size;
     limit = std::min(limit, table.output_width);
   }
 
@@ -38,7 +41,8 @@ struct Checker {
   void operator()(const Linear& step) const {
     const MatrixShape& matrix = shape(step.matrix);
     require(matrix.input_width == width(step.input), "a matrix does not fit its input");
-    require(&step == &program.head() ? !step.accumulate : matrix.output_width == width(step.output),
+    const bool is_head = !program.pooling && &step == &program.head();
+    require(is_head ? !step.accumulate : matrix.output_width == width(step.output),
             "a matrix does not fit its output");
     if (!step.norm) return;
     require(std::ssize(step.norm->gains) == matrix.input_width &&
@@ -60,9 +64,25 @@ struct Checker {
     for (const auto& norm : {step.query_norm, step.key_norm}) {
       require(!norm || head_dim(*norm) == step.head_dim, "a norm does not fit its heads");
     }
+    require(step.is_causal ||
+                (program.pooling && program.cache_windows[step.cache_group] == kMaxPositions),
+            "bidirectional attention needs pooling, and has no window");
+    program.takes_whole_texts |= !step.is_causal;
+    if (step.distance_biases.empty()) return;
+    require(step.head_count == step.kv_head_count && step.reach >= 0 &&
+                step.reach < kMaxPositions &&
+                std::ssize(step.distance_biases) == step.head_count * (2 * int64_t{step.reach} + 1),
+            "distance biases do not fit");
+    program.max_positions = std::min(program.max_positions, step.reach + 1);
   }
 
   void operator()(const Normalize& step) const {
+    if (step.norm.subtract_mean) {
+      return require(!step.accumulate && width(step.input) == width(step.output) &&
+                         std::ssize(step.norm.gains) == width(step.input) &&
+                         std::ssize(step.norm.biases) == width(step.input),
+                     "a LayerNorm does not fit its buffers");
+    }
     require(width(step.input) == width(step.output) && width(step.input) % head_dim(step.norm) == 0,
             "a norm does not fit its buffers");
   }
@@ -109,12 +129,34 @@ struct Checker {
             "a delta rule does not fit its buffers");
   }
 
+  void operator()(const Pool& step) const {
+    require(step.input != step.output && width(step.input) == width(step.output),
+            "pooling does not fit its buffers");
+    program.takes_whole_texts |= step.mode != Pooling::kFirst;
+  }
+
   static int64_t head_dim(const Norm& norm) {
     require(!norm.gains.empty() && norm.biases.empty() && !norm.subtract_mean,
-            "only a Linear step's norm may have a mean or biases");
+            "a head's norm may have no mean or biases");
     return norm.gains.size();
   }
 };
+
+std::optional<Pooling> find_pooling(const std::vector<Step>& steps) {
+  std::optional<Pooling> pooling;
+  for (const Step& step : steps) {
+    require(
+        !pooling || std::holds_alternative<Linear>(step) || std::holds_alternative<Normalize>(step),
+        "only products and norms may follow pooling");
+    if (const auto* pool = std::get_if<Pool>(&step)) pooling = pool->mode;
+  }
+  return pooling;
+}
+
+void pad(Norm& norm, size_t width) {
+  norm.gains.resize(width);
+  norm.biases.resize(width);
+}
 
 void pad_channels(Convolution& step) {
   const size_t width = step.biases.size(), padded_width = round_up(width, kWidthStep);
@@ -133,26 +175,39 @@ Program::Program(const Kernels& kernels, std::vector<int> widths, std::vector<St
     : kernels(kernels),
       buffer_widths(std::move(widths)),
       steps(std::move(all_steps)),
-      max_positions(kMaxPositions) {
+      vocab_size(INT_MAX),
+      max_positions(kMaxPositions),
+      type_count(INT_MAX),
+      pooling(find_pooling(steps)) {
   for (int width : buffer_widths) require(width > 0 && width <= 1 << 24, "bad buffer width");
   require(windows.size() <= kMaxCacheGroups, "too many cache groups");
   for (const std::optional<int>& window : windows) {
     cache_windows.push_back(window.value_or(kMaxPositions));
     require(cache_windows.back() > 0, "a window must hold a key");
   }
-  require(!steps.empty() && std::holds_alternative<Linear>(steps.back()),
-          "a program must end in its logits");
+  require(pooling || (!steps.empty() && std::holds_alternative<Linear>(steps.back())),
+          "a program must end in its logits, or pool");
   const Checker checker{*this};
-  const int logit_count = vocab_size = checker.shape(head().matrix).output_width;
+  if (!pooling) vocab_size = checker.shape(head().matrix).output_width;
+  const int logit_count = vocab_size;
   for (const Step& step : steps) std::visit(checker, step);
-  require(vocab_size == logit_count, "the logits outnumber the embeddings");
+  require(pooling || vocab_size == logit_count, "the logits outnumber the embeddings");
   for (Step& step : steps) {
     if (auto* convolution = std::get_if<Convolution>(&step)) pad_channels(*convolution);
     if (auto* linear = std::get_if<Linear>(&step); linear && linear->norm) {
-      linear->norm->gains.resize(linear->matrix->view().input_width);
-      linear->norm->biases.resize(linear->matrix->view().input_width);
+      pad(*linear->norm, linear->matrix->view().input_width);
+    }
+    if (auto* layer = std::get_if<Normalize>(&step); layer && layer->norm.subtract_mean) {
+      pad(layer->norm, round_up(layer->norm.gains.size(), kWidthStep));
+    }
+    if (auto* layer = std::get_if<Attention>(&step); layer && !layer->distance_biases.empty()) {
+      layer->distance_biases.resize(layer->distance_biases.size() + kChunkWords);
     }
   }
+}
+
+int Program::output_buffer() const {
+  return std::visit([](const auto& step) { return step.output; }, steps.back());
 }
 
 }  // namespace ropeway

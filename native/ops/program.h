@@ -10,13 +10,14 @@
 
 namespace ropeway {
 
-// Looks up each token's id, or its position, in a table.
+// Looks up each token's id, its position or its type in a table.
 struct Embed {
   std::shared_ptr<Matrix> table;
   int output;
   bool by_position;
   bool accumulate;
   float scale = 1;
+  bool by_type = false;
 };
 
 // The cosines, and then the sines, of each token's position times the frequencies.
@@ -37,7 +38,7 @@ struct Norm {
 struct Linear {
   std::shared_ptr<Matrix> matrix;
   int input;
-  int output;  // Unused in the last step of a program, which gives the logits.
+  int output;  // Unused in the step that gives the logits.
   std::optional<Norm> norm;
   Activation activation;
   bool accumulate;
@@ -55,9 +56,13 @@ struct Attention {
   int cache_group = 0;
   std::optional<Norm> query_norm = {};
   std::optional<Norm> key_norm = {};
+  bool is_causal = true;
+  // Empty, or [head][key's position less the query's], from `-reach` to `reach`. A Program pads it.
+  std::vector<float> distance_biases = {};
+  int reach = 0;
 };
 
-// RMSNorm of each run of `norm.gains.size()` values in a row.
+// RMSNorm of each run of `norm.gains.size()` values in a row, or LayerNorm of the whole row.
 struct Normalize {
   int input;
   int output;
@@ -104,26 +109,41 @@ struct DeltaRule {
   std::vector<float> step_biases;  // as here.
 };
 
+enum class Pooling { kFirst, kMean, kMax };
+
+// Reduces the rows of each segment's targets to one row. Later steps run on those alone.
+struct Pool {
+  int input;
+  int output;
+  Pooling mode;
+};
+
 using Step = std::variant<Embed, Angles, Linear, Attention, Normalize, Multiply, Experts,
-                          Convolution, DeltaRule>;
+                          Convolution, DeltaRule, Pool>;
 
 inline bool is_recurrent(const Step& step) {
   return std::holds_alternative<Convolution>(step) || std::holds_alternative<DeltaRule>(step);
 }
 
-// Checked on construction, so that running it stays within its buffers.
+// Checked on construction, so that running it stays within its buffers. It ends in logits or, if it
+// pools, in a vector for each segment.
 struct Program {
   Program(const Kernels& kernels, std::vector<int> buffer_widths, std::vector<Step> steps,
           std::vector<std::optional<int>> cache_windows = {std::nullopt});
 
-  const Linear& head() const { return std::get<Linear>(steps.back()); }
+  const Linear& head() const { return std::get<Linear>(steps.back()); }  // Unless it pools.
+  int output_buffer() const;
 
   const Kernels& kernels;
   std::vector<int> buffer_widths;
   std::vector<Step> steps;
   std::vector<int> cache_windows;  // By cache group. With no window, more than any position.
   int vocab_size;                  // Token ids and
-  int max_positions;               // positions are below these.
+  int max_positions;               // positions are below these,
+  int type_count;                  // as types are below this.
+  std::optional<Pooling> pooling;
+  // Each segment is a whole text, and runs in one pass. No layer's keys are then needed again.
+  bool takes_whole_texts = false;
 };
 
 // One line more than the padded width: kernels may read a little past a row, and rows that are a
