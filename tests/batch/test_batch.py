@@ -52,7 +52,7 @@ def run(tmp_path, output, monkeypatch):
 
 def test_a_bad_line_gets_an_error_and_the_rest_go_on(run, output):
     chat = request("chat", "/v1/chat/completions", messages=[{"role": "user", "content": "red"}])
-    bad = ["{", "[]", '{"url": 1}', request(1, "/v1/embeddings"), request(2, prompt=[5] * 2000)]
+    bad = ["{", "[]", '{"url": 1}', request(1, "/v1/moderations"), request(2, prompt=[5] * 2000)]
     bad += [request(3, prompt=[RAISES]), request(4, prompt="x" * MAX_BODY_BYTES), "\udcff"]
     content = "\n".join(["", *bad, chat, request("last", "/v1/responses", input="red")])
     assert "10 results, 8 failed" in run(content.encode(errors="surrogateescape")).output

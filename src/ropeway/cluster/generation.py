@@ -10,6 +10,7 @@ from ropeway.cluster.fleet import MAX_ATTEMPTS, Fleet, Member
 from ropeway.cluster.messages import Generate, Progress
 from ropeway.core.constraint import Constraint
 from ropeway.core.errors import EngineClosedError
+from ropeway.core.pooling import PoolingRequest
 from ropeway.core.request import PreparedRequest
 from ropeway.core.results import Choice, GenerationResult, Message, TokenChunk, TokenLogprob, Usage
 
@@ -76,7 +77,7 @@ class Generation:
                 return
 
     def _take(self, member: Member, choice: int | None, progress: Progress) -> None:
-        self._has_started = True
+        self._has_started = not isinstance(self._request, PoolingRequest)  # That one starts over.
         for chunk in progress.chunks:
             self._chunks[chunk.index].append(chunk)
             if chunk.prompt_logprobs is not None:

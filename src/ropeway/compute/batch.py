@@ -65,7 +65,8 @@ class Segment(NamedTuple):
     no window, to the one with the last of `token_ids`. No other is read, and any may be `NO_PAGE`.
     """
     targets: Sequence[int]
-    """One for each of the last `len(targets)` tokens: `SAMPLE`, or the next token to score."""
+    """One for each of the last `len(targets)` tokens: `SAMPLE`, or the next token to score.
+    To a program that pools only their number matters: those tokens are pooled."""
     sampling: Sampling
     history: Sequence[int] = ()
     """Tokens from position 0 through `token_ids`, if `sampling.needs_history`."""
@@ -79,6 +80,8 @@ class Segment(NamedTuple):
     """
     is_long: bool = False
     """It takes the long rotary frequencies, if the model has them. Its pages must have too."""
+    type_ids: Sequence[int] = ()
+    """Each token's type, for an encoder that has several. Empty is all 0."""
 
 
 @dataclass(slots=True)

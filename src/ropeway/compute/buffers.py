@@ -20,7 +20,7 @@ def assign_buffers(
     buffers: dict[Value, int] = {}
     kinds: list[KindT] = []
     free_by_kind: defaultdict[KindT, list[int]] = defaultdict(list)
-    for index, op in enumerate(program.ops[:-1]):
+    for index, op in enumerate(program.ops if program.pools else program.ops[:-1]):
         if op.output not in buffers:
             free = free_by_kind[kind_of(op.output)]
             if not free:

@@ -8,7 +8,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
+Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh"]
+Pooling = Literal["first", "mean", "max"]
 
 
 @dataclass(frozen=True)
@@ -84,11 +85,14 @@ class Value:
 
 @dataclass(frozen=True)
 class Embed:
+    """Looks up each token's id, its position or its type in a table."""
+
     output: Value
     table: Matrix
     by_position: bool
     accumulate: bool
     scale: float = 1.0
+    by_type: bool = False
 
 
 @dataclass(frozen=True)
@@ -112,7 +116,7 @@ class Linear:
 
 @dataclass(frozen=True)
 class Attention:
-    """Causal attention, over a paged cache of its own.
+    """Attention over a paged cache of its own. Unless it is causal, a token sees its whole text.
 
     Query and key heads are normalized, then their first `angles.width` dimensions are rotated. A
     token sees the last `window` keys, its own included.
@@ -128,6 +132,9 @@ class Attention:
     window: int | None
     query_norm: Norm | None
     key_norm: Norm | None
+    is_causal: bool = True
+    distance_biases: Weight | None = None
+    """Added to scores: [head, key's position less the query's], with 0 in the middle."""
 
 
 @dataclass(frozen=True)
@@ -192,7 +199,27 @@ class DeltaRule:
     step_biases: Weight
 
 
-Op = Embed | Angles | Linear | Attention | Normalize | Multiply | Experts | Convolution | DeltaRule
+@dataclass(frozen=True)
+class Pool:
+    """Reduces the rows of each segment's targets to one row. Later ops run on those alone."""
+
+    output: Value
+    input: Value
+    mode: Pooling
+
+
+Op = (
+    Embed
+    | Angles
+    | Linear
+    | Attention
+    | Normalize
+    | Multiply
+    | Experts
+    | Convolution
+    | DeltaRule
+    | Pool
+)
 
 
 def multiplied_matrices(op: Op) -> tuple[Matrix, ...]:
@@ -207,7 +234,7 @@ def _products_per_token(op: Op) -> int:
 
 
 class Program:
-    """Records ops in the order they run. The last must be the `linear` that gives the logits."""
+    """Records ops in the order they run. The last gives the logits, unless one of them pools."""
 
     def __init__(self, max_positions: int) -> None:
         self.max_positions = max_positions
@@ -215,17 +242,30 @@ class Program:
         self.ops: list[Op] = []
 
     @property
-    def vocab_size(self) -> int:
-        return self.ops[-1].output.width
+    def pools(self) -> bool:
+        """Whether it ends in a vector for each text, in place of logits."""
+        return any(isinstance(op, Pool) for op in self.ops)
 
-    def embed(self, table: Weight, positions: Weight | None = None, scale: float = 1.0) -> Value:
-        """Each token's row of `table` times `scale`, plus its position's row of `positions`."""
+    @property
+    def vocab_size(self) -> int:
+        return next(op.table.output_width for op in self.ops if isinstance(op, Embed))
+
+    def embed(
+        self,
+        table: Weight,
+        positions: Weight | None = None,
+        scale: float = 1.0,
+        types: Weight | None = None,
+    ) -> Value:
+        """Each token's row of `table` times `scale`, plus its rows of `positions` and `types`."""
         hidden = Value(table.shape[1])
         self.ops.append(
             Embed(hidden, Matrix((table,)), by_position=False, accumulate=False, scale=scale)
         )
         if positions:
             self.ops.append(Embed(hidden, Matrix((positions,)), by_position=True, accumulate=True))
+        if types:
+            self.ops.append(Embed(hidden, Matrix((types,)), False, accumulate=True, by_type=True))
         return hidden
 
     def angles(
@@ -274,12 +314,15 @@ class Program:
         )
 
     def normalize(self, value: Value, norm: Norm, *, add_to: Value | None = None) -> Value:
-        """RMSNorm of each stretch of `value` that is as wide as the norm's gain."""
+        """LayerNorm of `value`, or RMSNorm of each stretch that is as wide as the gain."""
         return self.record(Normalize(add_to or Value(value.width), value, norm, add_to is not None))
 
     def multiply(self, value: Value, factors: Value) -> Value:
         """Multiply `value` by `factors`, element by element and in place."""
         return self.record(Multiply(value, factors))
+
+    def pool(self, value: Value, mode: Pooling) -> Value:
+        return self.record(Pool(Value(value.width), value, mode))
 
     def attention_break_even_tokens(self) -> int:
         """The context length at which a token's attention has as many products as its layers."""

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ropeway.compute.batch import Batch, StepResult
+from ropeway.compute.batch import Batch, Segment, StepResult
 from ropeway.core.priority import Priority
 
 ModelT = TypeVar("ModelT")
@@ -50,6 +50,10 @@ class StepExecutor(ABC, Generic[ModelT]):
         A batch refused with `ValueError` has changed nothing but the destinations of its copies.
         After any other error its segments' slots must be cleared or copied over before they go on.
         """
+
+    def pool(self, segments: list[Segment]) -> NDArray[np.float32]:
+        """`step` for a model that pools: a row for each segment that has targets."""
+        raise NotImplementedError
 
     def turn(self, priority: Priority) -> AbstractContextManager[None]:
         """Entered for each tick. It waits while other engines have the device."""

@@ -1,16 +1,21 @@
 """The library's front door: submit requests to a model, and read how the engine is doing."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ropeway.compute.executor import ModelExecutor
 from ropeway.compute.step_executor import StepExecutor
-from ropeway.core.errors import RopewayError
+from ropeway.core.errors import InvalidRequestError, RopewayError
 from ropeway.core.options import documents_keywords, typed_as
+from ropeway.core.pooling import PoolingRequest, PoolingResult
+from ropeway.core.priority import Priority
 from ropeway.core.request import GenerationRequest
 from ropeway.core.results import GenerationResult
 from ropeway.engine.backend import GenerationHandle
@@ -18,11 +23,21 @@ from ropeway.engine.bulk import generate_in_bulk
 from ropeway.engine.factory import LanguageExecutor, fitted, load_executors, start
 from ropeway.engine.local_backend import LocalBackend
 from ropeway.engine.pipeline import RequestPipeline
+from ropeway.engine.pooling.inputs import prepare_embedding, prepare_reranking
 from ropeway.engine.scheduling.scheduler import StepScheduler
 from ropeway.engine.sequence import GenerationSequence
 from ropeway.engine.settings import EngineSettings, ModelSettings
 from ropeway.engine.telemetry.activity import Activity
 from ropeway.engine.telemetry.stats import EngineStats, KVCacheStats
+from ropeway.models.language_model import LanguageModel
+
+_Item = TypeVar("_Item")
+
+
+def _listed(texts: Iterable[_Item], method: str) -> list[_Item]:
+    if isinstance(texts, str):
+        raise TypeError(f"{method}() takes a list of texts, not one string.")
+    return list(texts)
 
 
 class InferenceEngine:
@@ -92,6 +107,63 @@ class InferenceEngine:
         self._backend.require_open()
         submit = partial(self._backend.submit, exempt=True)
         return generate_in_bulk(requests, submit, window=2 * self.max_in_flight, progress=progress)
+
+    def embed(
+        self,
+        texts: Iterable[str | Sequence[int]],
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+        priority: Priority = Priority.NORMAL,
+    ) -> NDArray[np.float32]:
+        """An embedder's vector for each text or list of token ids, as the rows of an array.
+
+        A text past the model's limit raises `InvalidRequestError`, unless `truncate` cuts it.
+        """
+        model = self._pooling_model()
+        request = prepare_embedding(
+            model,
+            _listed(texts, "embed"),
+            prompt_name=prompt_name,
+            dimensions=dimensions,
+            truncate_to=model.max_model_len if truncate else None,
+            priority=priority,
+        )
+        return self._pool(request)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        truncate: bool = False,
+        priority: Priority = Priority.NORMAL,
+    ) -> NDArray[np.float32]:
+        """A cross-encoder's score for each document, in their order. Higher is more relevant."""
+        model = self._pooling_model()
+        request = prepare_reranking(
+            model,
+            query,
+            _listed(documents, "rerank"),
+            truncate_to=model.max_model_len if truncate else None,
+            priority=priority,
+        )
+        return self._pool(request)[:, 0]
+
+    def _pooling_model(self) -> LanguageModel:
+        if not isinstance(self._executor, StepExecutor):
+            raise InvalidRequestError("A model that is served serially gives no vectors.")
+        return self._executor.model
+
+    def _pool(self, request: PoolingRequest) -> NDArray[np.float32]:
+        with ExitStack() as open_handles:  # Ctrl-C aborts it.
+            handle = self._backend.submit(
+                request, lambda created: open_handles.callback(created.abort), exempt=True
+            )
+            result = handle.result()
+        assert isinstance(result, PoolingResult)
+        return result.vectors
 
     def open_sequence(self, token_ids: Iterable[int] = ()) -> GenerationSequence:
         """A context, empty or of these tokens, that each request submitted to it continues."""

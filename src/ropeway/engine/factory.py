@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ropeway.compute.executor import ModelExecutor
@@ -13,7 +14,9 @@ from ropeway.core.priority import Priority
 from ropeway.core.worker import Worker
 from ropeway.engine.cache.disk_tier import DiskTier
 from ropeway.engine.cache.kv_cache import KVCache
+from ropeway.engine.pooling.scheduler import PoolingScheduler, run_tick
 from ropeway.engine.runner import TickRunner
+from ropeway.engine.scheduling.base import BaseScheduler
 from ropeway.engine.scheduling.masking import Masker
 from ropeway.engine.scheduling.scheduler import StepScheduler
 from ropeway.engine.scheduling.serial import SerialRunner, SerialScheduler
@@ -49,6 +52,8 @@ def load_executors(
         executor.model.identity()  # now, while the files are those that were loaded
     if not settings.draft_model:
         return executor, settings.speculate
+    if executor.model.pooler:  # It generates nothing, though another model of its server may.
+        return executor, "off"
     if executor.state_slot_count:
         logger.warning("The draft model %s is not loaded. %s", settings.speculate, _NO_SPECULATION)
         return executor, "off"
@@ -73,7 +78,7 @@ def start(
     speculate: Speculation,
     settings: EngineSettings,
     on_stopped: Callable[[], None],
-) -> tuple[StepScheduler | SerialScheduler, Worker[Any, Any]]:
+) -> tuple[BaseScheduler[Any, Any], Worker[Any, Any]]:
     """Neither result may refer to the engine, or one that is dropped would never be collected."""
     if not isinstance(speculate, StepExecutor) and speculate not in MODELLESS_SPECULATION:
         raise ValueError(
@@ -107,7 +112,9 @@ def _batching(
     settings: EngineSettings,
     opened: ExitStack,
     wake: Callable[[], None],
-) -> tuple[StepScheduler, Callable[[Any], object]]:
+) -> tuple[StepScheduler | PoolingScheduler, Callable[[Any], object]]:
+    if executor.model.pooler:
+        return PoolingScheduler(settings, executor), partial(run_tick, executor)
     draft = speculate if isinstance(speculate, StepExecutor) else None
     if executor.state_slot_count and speculate != "off":
         logger.log(logging.WARNING if draft else logging.INFO, _NO_SPECULATION)

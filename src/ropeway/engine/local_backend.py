@@ -19,11 +19,13 @@ from ropeway.core.errors import (
     RopewayError,
 )
 from ropeway.core.handle import RequestHandle
+from ropeway.core.pooling import PoolingRequest
 from ropeway.core.request import GenerationRequest, PreparedRequest
 from ropeway.core.worker import Worker
 from ropeway.engine.backend import GenerationHandle
-from ropeway.engine.output import OutputProcessor, SerialOutputProcessor
+from ropeway.engine.output import BaseOutputProcessor, OutputProcessor, SerialOutputProcessor
 from ropeway.engine.pipeline import RequestPipeline
+from ropeway.engine.pooling.scheduler import PoolingOutput
 from ropeway.engine.scheduling.base import BaseScheduler, GenerationChannel
 from ropeway.engine.scheduling.scheduler import StepScheduler
 from ropeway.models.language_model import LanguageModel
@@ -103,7 +105,6 @@ class LocalBackend:
         queue's bound and timeout spare it.
         """
         self.require_open()
-        output: OutputProcessor | SerialOutputProcessor
         if choice is None:
             output = self._new_output(request_id, request)
         else:
@@ -163,10 +164,10 @@ class LocalBackend:
         if self._is_draining:
             raise EngineClosedError("The engine is shutting down, and takes no new requests.")
 
-    def _new_output(
-        self, request_id: str, request: GenerationRequest
-    ) -> OutputProcessor | SerialOutputProcessor:
+    def _new_output(self, request_id: str, request: GenerationRequest) -> BaseOutputProcessor:
         request = self.prepare(request)
+        if isinstance(request, PoolingRequest) and self.pipeline and self.pipeline.model.pooler:
+            return PoolingOutput(request_id, request, self.pipeline.model.pooler)
         if self.pipeline and isinstance(request, PreparedRequest):
             return OutputProcessor(request_id, request, self.pipeline.model)
         return SerialOutputProcessor(request_id, request)

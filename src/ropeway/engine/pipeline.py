@@ -10,6 +10,7 @@ from ropeway.chat.reply_grammar import reply_constraint
 from ropeway.chat.reply_parser import hides_markers
 from ropeway.core.constraint import Constraint
 from ropeway.core.errors import ContextLengthError, InvalidRequestError
+from ropeway.core.pooling import PoolingRequest
 from ropeway.core.reply_format import ReplyFormat
 from ropeway.core.request import PROMPT_FIELDS, GenerationRequest, PreparedRequest
 from ropeway.core.sampling import SAMPLING_FIELDS
@@ -38,6 +39,9 @@ class RequestPipeline:
 
         What this pipeline has prepared comes back at once, unless it has been edited since.
         """
+        if isinstance(request, PoolingRequest) and self.model.pooler:
+            return request
+        self.model.require_task("generation")
         if conversation is not None:
             request.validate_options()
             return self._prepare_chat(request, conversation)

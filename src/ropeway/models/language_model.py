@@ -2,8 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
+from ropeway.core.errors import InvalidRequestError
 from ropeway.text.tokenizer import Tokenizer
+
+Task = Literal["generation", "embedding", "reranking"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +23,24 @@ class GenerationDefaults:
     banned_token_ids: tuple[int, ...] = ()
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pooler:
+    """What an embedder or a reranker takes, and what it gives."""
+
+    task: Task
+    width: int
+    """Of a vector. A reranker's is its score alone."""
+    normalizes: bool
+    prompts: Mapping[str, str]
+    """By name. One goes before each text."""
+    default_prompt_name: str | None
+    pools_prompt: bool
+    pools_last_token: bool
+    lowercases: bool
+    is_causal: bool
+    has_token_types: bool
+
+
 @dataclass(frozen=True, slots=True)
 class LanguageModel:
     name: str
@@ -32,3 +54,13 @@ class LanguageModel:
     call for a checkpoint reads all the weights."""
     identity: Callable[[], bytes] | None = None
     """Of the weights' files alone, so it outlasts an upgrade. Token ids are saved under it."""
+    pooler: Pooler | None = None
+    """Set if it gives vectors, and generates nothing."""
+
+    @property
+    def task(self) -> Task:
+        return self.pooler.task if self.pooler else "generation"
+
+    def require_task(self, task: Task) -> None:
+        if task != self.task:
+            raise InvalidRequestError(f"This model is for {self.task}, not {task}.", "model")

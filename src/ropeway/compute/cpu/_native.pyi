@@ -37,6 +37,12 @@ class Activation(enum.Enum):
     gelu_tanh = 3
     relu = 4
     sigmoid = 5
+    tanh = 6
+
+class Pooling(enum.Enum):
+    first = 0
+    mean = 1
+    max = 2
 
 class BlockType(enum.Enum):
     Q4_0 = 0
@@ -86,7 +92,13 @@ class Matrix:
 
 class Embed:
     def __init__(
-        self, table: Matrix, output: int, by_position: bool, accumulate: bool, scale: float
+        self,
+        table: Matrix,
+        output: int,
+        by_position: bool,
+        accumulate: bool,
+        scale: float,
+        by_type: bool = False,
     ) -> None: ...
 
 class Angles:
@@ -127,6 +139,9 @@ class Attention:
         cache_group: int,
         query_norm: Norm | None,
         key_norm: Norm | None,
+        is_causal: bool = True,
+        distance_biases: Sequence[float] = (),
+        reach: int = 0,
     ) -> None: ...
 
 class Normalize:
@@ -171,9 +186,21 @@ class DeltaRule:
         step_biases: Sequence[float],
     ) -> None: ...
 
+class Pool:
+    def __init__(self, input: int, output: int, mode: Pooling) -> None: ...
+
 # For annotations only: the module has no such name.
 Step: TypeAlias = (
-    Embed | Angles | Linear | Attention | Normalize | Multiply | Experts | Convolution | DeltaRule
+    Embed
+    | Angles
+    | Linear
+    | Attention
+    | Normalize
+    | Multiply
+    | Experts
+    | Convolution
+    | DeltaRule
+    | Pool
 )
 
 class Program:
@@ -201,3 +228,8 @@ class Runner:
         segments: list[Segment],
         observer: Callable[[int, NDArray[np.float32]], None] | None = None,
     ) -> tuple[list[int], list[float], list[list[tuple[int, float]]]]: ...
+    def run_pooled(
+        self,
+        segments: list[Segment],
+        observer: Callable[[int, NDArray[np.float32]], None] | None = None,
+    ) -> bytes: ...

@@ -42,6 +42,9 @@ def quantize(
     def pack_for_inputs(op_index: int, padded_rows: NDArray[np.float32]) -> None:
         op = program.ops[op_index]
         assert isinstance(op, Linear | Experts)
+        if isinstance(op, Linear) and not op.matrix.quantizable:  # It may see only pooled rows.
+            weights.pack(op.matrix)
+            return
         means, scales = _even_out(padded_rows[:, : op.input.width], is_first)
         if isinstance(op, Linear):
             weights.pack(op.matrix, means, scales)
@@ -59,7 +62,7 @@ def quantize(
     kv_memory = allocate(page_count * lowered.page_bytes(kv_format))
     state_memory = allocate(len(samples) * lowered.state_slot_bytes())
     runner = _native.Runner(weights.cpu, lowered, kv_format, kv_memory, state_memory)
-    runner.run(segments, pack_for_inputs)
+    (runner.run_pooled if program.pools else runner.run)(segments, pack_for_inputs)
 
 
 def _even_out(

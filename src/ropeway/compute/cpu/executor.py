@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ropeway.compute.batch import Batch, StepResult
+from ropeway.compute.batch import Batch, Segment, StepResult
 from ropeway.compute.cache_groups import group_caches
 from ropeway.compute.cpu import _native, calibration
 from ropeway.compute.cpu.device import DEVICE, ThreadPool
@@ -28,6 +28,7 @@ from ropeway.core.priority import Priority
 _log = logging.getLogger(__name__)
 
 ModelT = TypeVar("ModelT")
+ResultT = TypeVar("ResultT")
 
 # How much faster a multiplication is in a matrix than in attention, which is always in floats.
 _MATRIX_SPEED_UPS = {"int8": 2.2, "int4": 3.0, "grouped": 1.4}
@@ -106,6 +107,7 @@ class CpuExecutor(StepExecutor[ModelT]):
     ) -> None:
         self._core_share = program.cpu.thread_count / default_thread_count()
         self._reservation = reservation
+        self._output_width = program.program.ops[-1].output.width
         self.model = model
         self.page_count = page_count
         self.cache_windows = program.cache_windows
@@ -129,15 +131,24 @@ class CpuExecutor(StepExecutor[ModelT]):
         return DEVICE.turns.take(self._core_share, priority)
 
     def step(self, batch: Batch) -> StepResult:
+        def run(runner: _native.Runner) -> StepResult:
+            copies = batch.slot_copies
+            if not all(0 <= slot < self.state_slot_count for pair in copies for slot in pair):
+                raise ValueError("state slot out of range")
+            for source, destination in copies:
+                self.slot_memory[destination] = self.slot_memory[source]
+            return StepResult(*runner.run(batch.segments))
+
+        return self._on_idle_threads(run)
+
+    def pool(self, segments: list[Segment]) -> NDArray[np.float32]:
+        vectors = self._on_idle_threads(lambda runner: runner.run_pooled(segments))
+        return np.frombuffer(vectors, np.float32).reshape(-1, self._output_width)
+
+    def _on_idle_threads(self, run: Callable[[_native.Runner], ResultT]) -> ResultT:
         if self._binding is None:
             raise EngineClosedError("The executor is closed.")
         pool, runner, new_runner = self._binding
-        if not all(
-            0 <= slot < self.state_slot_count for pair in batch.slot_copies for slot in pair
-        ):
-            raise ValueError("state slot out of range")
-        for source, destination in batch.slot_copies:
-            self.slot_memory[destination] = self.slot_memory[source]
         is_taken = not pool.in_use.acquire(blocking=False)
         if is_taken:
             pool = DEVICE.acquire_pool(pool.cpu.instruction_set, pool.cpu.thread_count)
@@ -145,7 +156,7 @@ class CpuExecutor(StepExecutor[ModelT]):
             if is_taken:
                 runner = new_runner(pool.cpu)
                 self._binding = _Binding(pool, runner, new_runner)
-            return StepResult(*runner.run(batch.segments))
+            return run(runner)
         finally:
             pool.in_use.release()
 

@@ -20,6 +20,7 @@ from ropeway.compute.program import (
     Norm,
     Normalize,
     Op,
+    Pool,
     Program,
     Value,
 )
@@ -29,7 +30,7 @@ _NO_BUFFER = -1
 
 def lower(program: Program, weights: PackedWeights) -> _native.Program:
     buffers, buffer_widths = assign_buffers(program, lambda value: value.width)
-    buffers[program.ops[-1].output] = _NO_BUFFER  # The runner has its own place for logits.
+    buffers.setdefault(program.ops[-1].output, _NO_BUFFER)  # Logits have a place of their own.
     groups = group_caches(program)
     steps = [_lower_op(op, buffers, weights, groups) for op in program.ops]
     return _native.Program(weights.cpu, buffer_widths, steps, groups.windows)
@@ -42,7 +43,12 @@ def _lower_op(
     match op:
         case Embed():
             return _native.Embed(
-                weights.matrices[op.table], output, op.by_position, op.accumulate, op.scale
+                weights.matrices[op.table],
+                output,
+                op.by_position,
+                op.accumulate,
+                op.scale,
+                op.by_type,
             )
         case Angles():
             long = None if op.long_frequencies is None else op.long_frequencies.tolist()
@@ -56,7 +62,7 @@ def _lower_op(
                 _native.Activation[op.activation],
                 op.accumulate,
             )
-        case Attention():
+        case Attention(distance_biases=biases):
             return _native.Attention(
                 buffers[op.input],
                 output,
@@ -68,6 +74,9 @@ def _lower_op(
                 groups.group_by_op[op],
                 _lower_norm(op.query_norm) if op.query_norm else None,
                 _lower_norm(op.key_norm) if op.key_norm else None,
+                op.is_causal,
+                read_floats(biases).ravel().tolist() if biases else [],
+                biases.shape[1] // 2 if biases else 0,
             )
         case Normalize():
             return _native.Normalize(buffers[op.input], output, _lower_norm(op.norm), op.accumulate)
@@ -79,6 +88,8 @@ def _lower_op(
             return _lower_convolution(op, buffers)
         case DeltaRule():
             return _lower_delta_rule(op, buffers)
+        case Pool():
+            return _native.Pool(buffers[op.input], output, _native.Pooling[op.mode])
 
 
 def _lower_experts(

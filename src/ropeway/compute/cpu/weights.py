@@ -18,7 +18,7 @@ def matrix_shapes(
     """Each distinct matrix, with the format that it is held in."""
     fine_format = _native.Format.int8 if weight_format == _native.Format.int4 else weight_format
     formats: dict[Matrix, _native.Format] = {
-        op.table: _native.Format.float32 if op.by_position else fine_format
+        op.table: _native.Format.float32 if op.by_position or op.by_type else fine_format
         for op in program.ops
         if isinstance(op, Embed)
     }

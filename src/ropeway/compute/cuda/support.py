@@ -7,6 +7,8 @@ _MAX_HEAD_DIM = 256
 
 
 def lacking_for(program: Program) -> str | None:
+    if program.pools:
+        return "pooling for embeddings or reranking"
     for op in program.ops:
         if isinstance(op, Experts):
             return "a mixture of experts"

@@ -1,4 +1,4 @@
-"""What both schedulers share: queueing, timeouts, coalescing, and how a request ends."""
+"""What the schedulers share: queueing, timeouts, coalescing, and how a request ends."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -117,6 +117,12 @@ class BaseScheduler(ABC, Generic[EntryT, OutputT]):
     def _stop_running(self, entry: EntryT) -> None:
         del self.running[entry.arrival]
         _count_down(self._running_counts, entry.work.request.caller)
+
+    def _requeue(self, entry: EntryT, now: float) -> None:
+        self._stop_running(entry)
+        self.queue.requeue([entry], now, entry.work.request.caller)
+        self.stats.preemptions += 1
+        self.activity.preempted(entry, now)
 
     def _may_admit(self, now: float) -> bool:
         """Expire those who have waited too long, and say whether the rest may start."""

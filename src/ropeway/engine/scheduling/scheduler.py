@@ -163,12 +163,9 @@ class StepScheduler(BaseScheduler[RequestState, OutputProcessor]):
         self.cache.keep_for_return(req)
         self._requeue(req, now)
 
-    def _requeue(self, req: RequestState, now: float) -> None:
-        req.ever_computed = max(req.ever_computed, req.computed)
-        self._stop_running(req)
-        self.queue.requeue([req], now, req.work.request.caller)
-        self.stats.preemptions += 1
-        self.activity.preempted(req, now)
+    def _requeue(self, entry: RequestState, now: float) -> None:
+        entry.ever_computed = max(entry.ever_computed, entry.computed)
+        super()._requeue(entry, now)
 
     def _start_over_as_long(self, req: RequestState, now: float) -> None:
         """Its pages, and any guesses checked past this token, were made with the short factors."""

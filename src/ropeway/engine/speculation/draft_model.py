@@ -99,6 +99,8 @@ class DraftModel:
     def __init__(
         self, executor: StepExecutor[LanguageModel], target: StepExecutor[LanguageModel]
     ) -> None:
+        if pooler := executor.model.pooler:
+            raise ModelLoadError(f"{executor.model.name} is for {pooler.task}, and can't draft.")
         _require_same_vocabulary(executor.model, target.model)
         if executor.state_slot_count:
             raise ModelLoadError(

@@ -16,6 +16,7 @@ from ropeway.compute.program import Weight
 from ropeway.core.errors import ModelLoadError
 from ropeway.models.checkpoint.config import Config
 from ropeway.models.checkpoint.refusals import refuse_adapter, refuse_quantized
+from ropeway.models.checkpoint.sentence_transformers import MODULES_FILE
 from ropeway.text.tokenizer import Tokenizer
 
 SINGLE_FILE = "model.safetensors"
@@ -81,10 +82,13 @@ class _StoredTensor:
 class Checkpoint:
     block_types: tuple[str, ...] = ()
     """The quantized types that its tensors are stored in."""
+    has_modules = False
+    """Whether sentence-transformers saved it, which makes a decoder an embedder."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder
         refuse_adapter(folder)
+        self.has_modules = (folder / MODULES_FILE).exists()
         self.config = Config.read(folder / "config.json")
         refuse_quantized(self.config)
         self.paths = weight_files(folder)

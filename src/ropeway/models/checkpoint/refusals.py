@@ -23,6 +23,10 @@ _NOT_FOR_TEXT = re.compile(
     r"|(v_head|value_head|multiple_choice_head)\..*"  # Left from training, beside the head.
     r"|.*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias|_extra_state)"  # Not learned.
 )
+_NOT_FOR_EMBEDDING = re.compile(
+    r"(\w+\.)?(pooler\..*|embeddings\.(position|token_type)_ids)"
+    r"|(cls|lm_head|language_model\.lm_head)\..*"  # The heads that it was pretrained with.
+)
 
 
 def refuse_quantized(config: Config) -> None:
@@ -49,11 +53,12 @@ def refuse_unsupported_fields(config: Config) -> None:
     config = config.text_half()
     for name, causal in {"use_bidirectional_attention": False, "is_causal": True}.items():
         if config.flag(name, causal) != causal:
-            raise config.refusal(name, "only causal models can generate text")
+            raise config.refusal(name, "only causal models of this family are supported")
     config.refuse_unless_neutral(_NEUTRAL_FIELDS)
 
 
-def refuse_unused_tensors(path: Path, names: Iterable[str]) -> None:
+def refuse_unused_tensors(path: Path, names: Iterable[str], *, pools: bool) -> None:
+    names = (name for name in names if not (pools and _NOT_FOR_EMBEDDING.fullmatch(name)))
     if unused := sorted(name for name in names if not _NOT_FOR_TEXT.fullmatch(name)):
         others = f" and {len(unused) - 1} more" if unused[1:] else ""
         raise ModelLoadError(

@@ -24,8 +24,10 @@ def embedding_and_head(
 ) -> tuple[Weight, Weight]:
     """Both tables. A tied pair is saved under either name or both; two that differ are untied."""
     head_name = next((name for name in _HEADS if name in checkpoint), _HEADS[0])
-    if not is_tied:
+    if not (is_tied or checkpoint.has_modules):  # An embedder has no use for a head.
         return checkpoint.weight(embedding_name, *shape), checkpoint.weight(head_name, *shape)
+    if checkpoint.has_modules and embedding_name in checkpoint:
+        head_name = embedding_name
     names = [name for name in (embedding_name, head_name) if name in checkpoint] or [embedding_name]
     embedding, head = checkpoint.weight(names[0], *shape), checkpoint.weight(names[-1], *shape)
     if embedding == head or np.array_equal(_bytes(embedding), _bytes(head)):

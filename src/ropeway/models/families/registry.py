@@ -6,6 +6,8 @@ from ropeway.compute.program import Program
 from ropeway.models.checkpoint.config import Config
 from ropeway.models.checkpoint.folder import Checkpoint
 from ropeway.models.checkpoint.refusals import refuse_unsupported_fields, refuse_unused_tensors
+from ropeway.models.checkpoint.sentence_transformers import read_length_limit
+from ropeway.models.families import pooling
 
 # Each names a module of this package, which has a `build(checkpoint)`.
 _FAMILIES = {
@@ -23,6 +25,12 @@ _FAMILIES = {
     "qwen3_moe": "qwen3_moe",
     "smollm3": "smollm3",
 }
+_ENCODERS = {"bert": "bert", "mpnet": "mpnet", "roberta": "roberta", "xlm-roberta": "roberta"}
+_FAMILIES |= _ENCODERS
+
+
+def is_encoder(config: Config) -> bool:
+    return str(config.fields.get("model_type")) in _ENCODERS
 
 
 def require_family(config: Config) -> None:
@@ -32,6 +40,10 @@ def require_family(config: Config) -> None:
 def record_program(checkpoint: Checkpoint) -> Program:
     family = checkpoint.config.choice("model_type", _FAMILIES)
     program: Program = import_module(f"ropeway.models.families.{family}").build(checkpoint)
+    if not program.pools and (checkpoint.has_modules or is_encoder(checkpoint.config)):
+        pooling.embed(checkpoint, program)
+    if program.pools:
+        program.max_positions = read_length_limit(checkpoint.path, program.max_positions)
     refuse_unsupported_fields(checkpoint.config)
-    refuse_unused_tensors(checkpoint.path, checkpoint.unused_tensors())
+    refuse_unused_tensors(checkpoint.path, checkpoint.unused_tensors(), pools=program.pools)
     return program

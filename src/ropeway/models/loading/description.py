@@ -17,6 +17,7 @@ from ropeway.models.checkpoint.folder import Checkpoint, FileStamp
 from ropeway.models.families.rope import rotations
 from ropeway.models.language_model import LanguageModel
 from ropeway.models.loading.generation_config import read_generation_defaults
+from ropeway.models.loading.pooler import read_pooler
 from ropeway.models.loading.quantized_copy import CopyCheckpoint
 from ropeway.text.tokenizer import Tokenizer
 
@@ -48,6 +49,7 @@ def describe(
         read_generation_defaults(checkpoint, tokenizer.eos_token_id, program.vocab_size),
         partial(_fingerprint, json.dumps(decisive, sort_keys=True), identity),
         identity,
+        read_pooler(checkpoint, program) if program.pools else None,
     )
 
 

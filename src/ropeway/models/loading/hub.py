@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ropeway.core.errors import ModelLoadError
+from ropeway.models.checkpoint import sentence_transformers
 from ropeway.models.checkpoint.config import Config
 from ropeway.models.checkpoint.folder import INDEX_FILE, weight_files
 from ropeway.models.checkpoint.refusals import (
@@ -16,7 +17,7 @@ from ropeway.models.checkpoint.refusals import (
     refuse_quantized,
     refuse_unsupported_fields,
 )
-from ropeway.models.families.registry import require_family
+from ropeway.models.families.registry import is_encoder, require_family
 
 _log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ SMALL_FILES = [
     "vocab.json",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
+    *sentence_transformers.FILE_PATTERNS,
 ]
 
 
@@ -65,7 +67,20 @@ def cached_snapshot(hub_id: str) -> Path | None:
     folder = repository / "snapshots" / main.read_text().strip()
     has_tokenizer = any((folder / name).exists() for name in _VOCABULARY_FILES)
     needed = [folder / "config.json", *weight_files(folder)]
-    return folder if has_tokenizer and all(path.exists() for path in needed) else None
+    is_whole = has_tokenizer and all(path.exists() for path in needed)
+    return folder if is_whole and _has_its_modules(folder) else None
+
+
+def _has_its_modules(snapshot: Path) -> bool:
+    """transformers fetches an embedder without the files that say how to pool."""
+    name = sentence_transformers.MODULES_FILE
+    if (snapshot / name).exists():
+        modules = sentence_transformers.module_folders(snapshot)
+        needed = [path / "config.json" for kind, path in modules if kind != "Normalize"]
+        needed += [path / "model.safetensors" for kind, path in modules if kind == "Dense"]
+        return all(path.exists() for path in needed)
+    config = Config.read(snapshot / "config.json")
+    return not is_encoder(config) or sentence_transformers.is_classifier(config)
 
 
 def _download(hub_id: str) -> Path:

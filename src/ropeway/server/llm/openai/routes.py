@@ -54,6 +54,8 @@ OPENAI = Dialect(
     generating={
         "/v1/chat/completions": "openai.chat:prepare",
         "/v1/completions": "openai.completions:prepare",
+        "/v1/embeddings": "openai.embeddings:embed",
+        "/v1/rerank": "openai.embeddings:rerank",
         "/v1/responses": "openai.responses:prepare",
     },
     reading={

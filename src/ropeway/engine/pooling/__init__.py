@@ -1,0 +1,1 @@
+"""Embedding and reranking: requests that end in a vector for each text."""
