@@ -1,7 +1,6 @@
 """The dashboard in a real browser."""
 
 import re
-import shutil
 from pathlib import Path
 
 import pytest
@@ -9,16 +8,11 @@ from playwright.sync_api import expect, sync_playwright
 
 from ropeway import GenerationRequest, Priority
 from ropeway.text.tokenizer import Tokenizer
+from tests.support.browser import CHROMIUM, OFF_THE_NETWORK
 from tests.support.http_server import wait_until
 from tests.support.requirements import require
 from tests.support.tokenizers import byte_level_backend
 
-CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
-OFF_THE_NETWORK = [
-    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-    *("--disable-background-networking", "--disable-component-update"),
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
 MARKUP = "<img src=x onerror=alert(1)></script><b>&amp;"
 
 expect.set_options(timeout=20_000)
