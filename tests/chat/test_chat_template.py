@@ -34,6 +34,7 @@ def test_text_parts_equal_a_string(role):
         ([user("hi"), user(None)], "messages[1].content"),
         ([user([{"type": "image_url", "image_url": {"url": ""}}])], "messages[0].content[0]"),
         ([user([{"type": "text"}])], "messages[0].content[0]"),
+        ([{"role": "assistant", "tool_calls": ["look"]}], "messages[0].tool_calls"),
         ([user("\ud800")], "messages"),
     ],
 )
@@ -62,8 +63,8 @@ def test_template_failures_are_request_errors(template, words):
 
 
 def test_a_dropped_message_is_refused_even_if_its_words_occur_elsewhere():
-    with pytest.raises(InvalidRequestError, match="'system' message") as caught:
-        render(USER_ONLY, [user("hi"), {"role": "system", "content": "hi"}])
+    with pytest.raises(InvalidRequestError, match="'narrator' message") as caught:
+        render(USER_ONLY, [user("hi"), {"role": "narrator", "content": "hi"}])
     assert caught.value.field == "messages[1]"
 
 

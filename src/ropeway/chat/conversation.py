@@ -1,6 +1,7 @@
 """The one form that a chat takes, whichever dialect it came in."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -9,7 +10,10 @@ from ropeway.core.request import GenerationRequest
 
 Json = dict[str, Any]
 
-_THINKING_SWITCHES = ("enable_thinking", "thinking")  # Templates spell it in both ways.
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # Templates spell it in both ways.
+# Anthropic's blocks for the work of tools that it runs itself, and for changes to the tools.
+_RECORDS = ("_tool_use", "_tool_result", "tool_addition", "tool_removal", "mcp_tool_listing")
+_BOOKKEEPING = {"type", "id", "status", "cache_control"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +35,8 @@ class Conversation:
     """As chat templates take them."""
     functions: list[Json] = field(default_factory=list)
     """Each has a `name`, and may have `description`, `parameters` and `strict`."""
+    described_in_messages: Collection[str] = ()
+    """The names of functions that came later. Listing them at the top would defeat the cache."""
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     reasoning_effort: str | None = None
     """`none` switches reasoning off, and any other value on."""
@@ -70,10 +76,10 @@ class Conversation:
 
     def arguments(self) -> Json:
         """The template's variables, besides messages and tools."""
-        arguments: Json = {} if self.reasons_unasked else dict.fromkeys(_THINKING_SWITCHES, False)
+        arguments: Json = {} if self.reasons_unasked else dict.fromkeys(THINKING_SWITCHES, False)
         arguments |= self.default_arguments
         if (effort := self.reasoning_effort) is not None:
-            arguments |= dict.fromkeys(_THINKING_SWITCHES, effort != "none")
+            arguments |= dict.fromkeys(THINKING_SWITCHES, effort != "none")
             arguments["reasoning_effort"] = effort
         return {**arguments, **self.template_arguments}
 
@@ -107,10 +113,40 @@ def plain_messages(messages: Sequence[Mapping[str, Any]]) -> list[Json]:
 def _plain_message(message: object, field: str) -> Json:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise refusal(field, "must be an object with a `role`")
+    calls = message.get("tool_calls") or ()
+    if not (isinstance(calls, list | tuple) and all(map(_is_call, calls))):
+        raise refusal(f"{field}.tool_calls", "must be a list of objects, each with a `function`")
     content = message.get("content")
     if content is None and message["role"] == "assistant":
         content = ""
     return {**message, "content": joined_text(content, f"{field}.content")}
+
+
+def _is_call(call: object) -> bool:
+    return isinstance(call, Mapping) and isinstance(call.get("function", call), Mapping)
+
+
+def joined_messages(messages: Sequence[Json]) -> Json:
+    """One message, in the first one's role, with the texts and calls of all."""
+    joined = {key: value for message in reversed(messages) for key, value in message.items()}
+    for key in ("content", "reasoning_content", "reasoning", "thinking"):
+        if texts := [text for m in messages if (text := m.get(key)) and isinstance(text, str)]:
+            joined[key] = "\n\n".join(texts)
+    if calls := [call for message in messages for call in message.get("tool_calls") or ()]:
+        joined["tool_calls"] = calls
+    return joined
+
+
+def as_text(record: Mapping[str, Any]) -> str:
+    """A block or an item that templates have no form for: its type, and what it says as JSON."""
+
+    def said(value: object) -> object:
+        if isinstance(value, dict):
+            return {k: said(v) for k, v in value.items() if not k.startswith("encrypted_")}
+        return list(map(said, value)) if isinstance(value, list) else value
+
+    fields = {k: v for k, v in record.items() if k not in _BOOKKEEPING and v is not None}
+    return f"[{record['type']}] {json.dumps(said(fields), ensure_ascii=False)}"
 
 
 def joined_text(content: object, field: str, text_types: Sequence[str] = ("text",)) -> str:
@@ -129,9 +165,24 @@ def part_text(part: object, field: str, text_types: Sequence[str] = ("text",)) -
             return text
         case {"type": "refusal", "refusal": str(text)}:
             return text
-        case {"type": "document", "source": {"type": "text", "data": str(text)}, **rest}:
-            lines = (rest.get("title"), rest.get("context"), text)
-            return "\n".join(line for line in lines if isinstance(line, str))
+        case {"type": "document", "source": {"type": "text", "data": str(text)}}:
+            return _lines(part.get("title"), part.get("context"), text)
+        case {"type": "document", "source": {"type": "content", "content": parts}}:
+            text = joined_text(parts, f"{field}.source.content")
+            return _lines(part.get("title"), part.get("context"), text)
+        case {"type": "search_result", "content": parts}:
+            text = joined_text(parts, f"{field}.content")
+            return _lines(part.get("title"), part.get("source"), text)
+        case {"type": "tool_reference", "tool_name": str(name)}:
+            return f"The tool {name} can be called."
+        case {"type": "compaction", "content": str(summary)}:
+            return summary
+        case {"type": str(kind)} if kind.endswith(_RECORDS):
+            return as_text(part)
         case {"type": str(kind)} if kind not in text_types:
             raise refusal(field, f"has the type {kind[:80]!r}, but this model reads only text")
     raise refusal(field, "is not a well-formed part of a message")
+
+
+def _lines(*texts: object) -> str:
+    return "\n".join(text for text in texts if isinstance(text, str))

@@ -1,9 +1,13 @@
 """Turns a conversation into token ids, and says what its reply may hold."""
 
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
-from ropeway.chat.conversation import Conversation, plain_messages
+from ropeway.chat.conversation import Conversation, Json, plain_messages
+from ropeway.chat.fitting import fit_messages
 from ropeway.chat.formats import FALLBACK, call_format_of, fit_tools, thinking_after
+from ropeway.chat.formats.tool_prompt import Tools
+from ropeway.chat.template_probe import PROBE_TOOL, TemplateProbe
 from ropeway.core.errors import InvalidRequestError
 from ropeway.core.reply_format import ReplyFormat
 from ropeway.text.tokenizer import Tokenizer
@@ -12,6 +16,7 @@ if TYPE_CHECKING:
     from ropeway.chat.template import ChatTemplate
 
 _TURN_OPENING_TOKENS = 16  # Enough to hold a marker that is spelled out a byte at a time.
+_TWO_CALLS = ("user", "call", "tool", "tool")
 
 
 class ChatEncoder:
@@ -20,6 +25,7 @@ class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._templates: dict[str, ChatTemplate] = {}
+        self._probe = cache(self._new_probe)
 
     def encode(
         self, chat: Conversation, max_model_len: int | None = None
@@ -30,14 +36,12 @@ class ChatEncoder:
         `max_model_len` is as in `Tokenizer.encode`.
         """
         functions = chat.offered_functions()
-        tools = chat.verbatim_tools or [{"type": "function", "function": f} for f in functions]
+        listed = [f for f in functions if f["name"] not in chat.described_in_messages] or functions
+        tools = chat.verbatim_tools or [{"type": "function", "function": f} for f in listed]
         source = self._source(chat, has_tools=bool(tools))
         template, own_format = self._template(source), call_format_of(source)
         plain = plain_messages(chat.messages)
-        messages = template.stamp_replies(plain)
-        # Calls must come in a format that replies are parsed for, even if the template has another.
-        if not chat.is_verbatim or (tools and "tools" not in source):
-            messages, tools = fit_tools(source, messages, tools)
+        messages, tools = self._fit(chat, source, template.stamp_replies(plain), tools)
         token_ids = template.encode(chat, messages, tools, max_model_len)
         is_continued = chat.continue_final_message
         opening = self._tokenizer.decode(token_ids[-_TURN_OPENING_TOKENS:])
@@ -58,6 +62,39 @@ class ChatEncoder:
             {function["name"]: function for function in functions},
             can_stop if choice.parallel is None else choice.parallel,
         )
+
+    def _fit(
+        self, chat: Conversation, source: str, messages: list[Json], tools: Tools
+    ) -> tuple[list[Json], Tools]:
+        """The messages and tools as the template takes them."""
+        # Calls must come in a format that replies are parsed for, even if the template has another.
+        fits_tools = not chat.is_verbatim or bool(tools and "tools" not in source)
+        if not fits_tools and any(message.get("tool_calls") for message in messages):
+            as_given, fitted = (self._probe(source, bool(tools), fits) for fits in (False, True))
+            fits_tools = not as_given.takes(_TWO_CALLS) and fitted.takes(_TWO_CALLS)
+        fit = partial(
+            fit_messages,
+            thinking=thinking_after(source, "", is_continued=False),
+            is_continued=chat.continue_final_message,
+        )
+        has_own_tools = bool(tools) and (not fits_tools or call_format_of(source) is not None)
+        probe = self._probe(source, has_own_tools, fits_tools)
+        messages = fit(messages, probe)
+        if not fits_tools:
+            return messages, tools
+        messages, fitted_tools = fit_tools(source, messages, tools)
+        if tools and not (has_own_tools or probe.takes(("opening",))):
+            messages = fit(messages, probe)  # The tools have become a system message.
+        return messages, fitted_tools
+
+    def _new_probe(self, source: str, has_tools: bool, fits_tools: bool) -> TemplateProbe:
+        template, tools = self._template(source), [PROBE_TOOL] * has_tools
+
+        def render(messages: list[Json]) -> str:
+            fitted = fit_tools(source, messages, tools) if fits_tools else (messages, tools)
+            return template.render_sample(*fitted)
+
+        return TemplateProbe(render, has_tools=has_tools)
 
     def _source(self, chat: Conversation, *, has_tools: bool) -> str:
         """With tools, the checkpoint's template for those, if its calls can be read."""

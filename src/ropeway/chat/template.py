@@ -13,7 +13,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from ropeway.chat.control_tokens import ControlTokens, unstamped
-from ropeway.chat.conversation import Conversation, Json
+from ropeway.chat.conversation import THINKING_SWITCHES, Conversation, Json
 from ropeway.chat.formats.tool_prompt import Tools
 from ropeway.chat.stamp import STAMP
 from ropeway.core.errors import InvalidRequestError
@@ -46,6 +46,12 @@ class ChatTemplate:
             {**m, "content": stamp(m["content"])} if m["role"] == "assistant" else m
             for m in messages
         ]
+
+    def render_sample(self, messages: list[Json], tools: Tools) -> str:
+        """The text for a probe. Reasoning is on, since some templates show it only then."""
+        switches = dict.fromkeys((*THINKING_SWITCHES, "add_generation_prompt"), True)
+        variables = {"documents": None, "tools": tools or None, **self._control_tokens.variables}
+        return _render(self._template, messages, variables | switches)
 
     def encode(
         self, chat: Conversation, messages: list[Json], tools: Tools, max_model_len: int | None
