@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from ropeway.chat.conversation import Json
+from ropeway.chat.conversation import Json, joined_messages
 from ropeway.core.errors import refusal
 from ropeway.server.http.json_io import check_nesting
 
@@ -36,17 +36,8 @@ def tool_call(call_id: object, name: str, arguments: object, field: str) -> Json
 
 def merged(messages: Iterable[Json]) -> list[Json]:
     """Joins neighbouring messages of one role, since templates expect turns."""
-    turns = []
+    turns: list[Json] = []
     for role, group in groupby(messages, itemgetter("role")):
         run = list(group)
-        if role == "tool":
-            turns += run
-            continue
-        turn = {"role": role, "content": ""}
-        for key in ("content", "reasoning_content"):
-            if text := "\n\n".join(filter(None, (message.get(key) for message in run))):
-                turn[key] = text
-        if calls := [call for message in run for call in message.get("tool_calls", ())]:
-            turn["tool_calls"] = calls
-        turns.append(turn)
+        turns += run if role == "tool" else [joined_messages(run)]
     return turns

@@ -100,7 +100,7 @@ def refuse_unsupported(fields: Mapping[str, Any] | None, **of_route: tuple[objec
 
 def skip_tool(kind: str) -> None:
     """Agents offer hosted tools with every request, and work without them."""
-    _warn_once(f"Skipping a tool of the type {kind[:80]!r}: only functions can be called.")
+    _warn_once(f"Skipping a tool of the type {kind[:80]!r}: it has no schema to call it by.")
 
 
 @functools.lru_cache(maxsize=256)

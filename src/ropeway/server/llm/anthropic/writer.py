@@ -60,6 +60,8 @@ class MessageWriter(BlockWriter):
         if block.kind == "call":
             arguments = orjson.dumps(_tool_input(block.text)).decode()
             events = _delta(block, {"type": "input_json_delta", "partial_json": arguments})
+        elif block.kind == "reasoning":
+            events = _delta(block, {"type": "signature_delta", "signature": block.id})
         return events + _event("content_block_stop", index=block.index)
 
     def _finished(self, result: GenerationResult) -> Json:
@@ -86,7 +88,8 @@ def _content(block: Block, text: str) -> Json:
     if block.kind == "text":
         return {"type": "text", "text": text}
     if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": text, "signature": ""}
+        # Clients send back only a thought that is signed. Nothing here checks the signature.
+        return {"type": "thinking", "thinking": text, "signature": block.id if text else ""}
     call = {"id": f"toolu_{block.id}", "name": block.tool_name, "input": _tool_input(text)}
     return {"type": "tool_use", **call}
 

@@ -1,23 +1,36 @@
 """Request fields that several of OpenAI's routes share."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import orjson
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
-from ropeway.chat.conversation import Conversation, Json, ToolChoice
+from ropeway.chat.conversation import Conversation, Json, joined_text
 from ropeway.core.constraint import Constraint
 from ropeway.core.errors import refusal
 from ropeway.core.request import GenerationRequest
 from ropeway.server.access import Caller
 from ropeway.server.http.json_io import check_nesting
-from ropeway.server.llm.bodies import Count, Items, SamplingBody, Strict
-from ropeway.server.llm.message_parts import function_definition
-from ropeway.server.llm.unsupported import skip_tool
+from ropeway.server.llm.bodies import Items, SamplingBody, Strict
+from ropeway.server.llm.openai.tools import ToolSet
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
+TokenLimit = Annotated[int, Field(ge=-1)]
+"""As at llama.cpp, -1 is no limit."""
 
 _ANY_OBJECT = Constraint(json_schema={"type": "object"})
+_KIND_OF_CONSTRAINT = {
+    "guided_json": "json",  # vLLM's older names
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "json_schema": "json",  # llama.cpp
+    "grammar": "grammar",
+    "regex": "regex",  # SGLang
+    "ebnf": "grammar",
+}
+_VERBOSITY_HINTS = {"low": "Keep your answers short.", "high": "Give full, detailed answers."}
 
 
 class _StreamOptions(Strict):
@@ -29,34 +42,62 @@ class ChoicesBody(SamplingBody):
 
     stream_options: _StreamOptions = _StreamOptions()
     n: int = 1
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
+    max_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
+    n_predict: Annotated[int, Field(ge=-2)] | None = Field(
+        None, validation_alias=AliasChoices("n_predict", "num_predict", "max_new_tokens")
+    )
+    repeat_penalty: float | None = None
     prompt_logprobs: int | None = None
+    return_token_ids: bool = False
     response_format: Json | None = None
     structured_outputs: Json | None = None
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Items[str] | None = None
+    guided_grammar: str | None = None
+    json_schema: Json | str | None = None
+    grammar: str | None = None
+    regex: str | None = None
+    ebnf: str | None = None
 
     def sampling(self, caller: Caller, **fields: Any) -> GenerationRequest:
         if self.stream and self.prompt_logprobs is not None:
             raise refusal("prompt_logprobs", "is not available in a stream")
-        constraint = format_constraint(self.response_format, "response_format")
-        if self.structured_outputs is not None:
-            if constraint:
-                raise refusal("structured_outputs", "can't be combined with `response_format`")
-            constraint = _structured_constraint(self.structured_outputs)
-        limit = self.max_completion_tokens
         shared = {
             "n": self.n,
-            "max_tokens": self.max_tokens if limit is None else limit,
+            "max_tokens": self._token_limit(),
             "prompt_logprobs": self.prompt_logprobs,
-            "constraint": constraint,
+            "constraint": self._constraint(),
         }
+        if self.repeat_penalty is not None and "repetition_penalty" not in self.model_fields_set:
+            shared["repetition_penalty"] = self.repeat_penalty
         return super().sampling(caller, **shared | fields)
 
     def constraint_field(self) -> str:
         """The field to blame for a grammar that does not compile."""
-        if self.structured_outputs is not None:
-            return "structured_outputs"
-        return "response_format" if format_constraint(self.response_format, "") else "tools"
+        return next(iter(self._constraining_fields()), "tools")
+
+    def _token_limit(self) -> int | None:
+        """The first limit that is given. Even -1 takes the place of a route's default."""
+        names = ("n_predict", "max_completion_tokens", "max_tokens")
+        limits = [getattr(self, name) for name in names if name in self.model_fields_set]
+        return next((limit for limit in limits if limit >= 0), None) if limits else self.max_tokens
+
+    def _constraining_fields(self) -> list[str]:
+        is_text = self.response_format is None or self.response_format.get("type") == "text"
+        names = [] if is_text else ["response_format"]
+        others = ("structured_outputs", *_KIND_OF_CONSTRAINT)
+        return names + [name for name in others if getattr(self, name) not in (None, "")]
+
+    def _constraint(self) -> Constraint | None:
+        match self._constraining_fields():
+            case [first, second, *_]:
+                raise refusal(second, f"can't be combined with `{first}`")
+            case [name] if name != "response_format":
+                value, kind = getattr(self, name), _KIND_OF_CONSTRAINT.get(name)
+                return _structured_constraint({kind: value} if kind else value, name)
+        return format_constraint(self.response_format, "response_format")
 
 
 class ToolsBody(Strict):
@@ -67,11 +108,22 @@ class ToolsBody(Strict):
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: Json = Field(default_factory=dict)
 
-    def conversation_of(self, messages: list[Json], **fields: Any) -> Conversation:
+    def conversation_of(
+        self, messages: list[Json], tools: ToolSet, verbosity: Verbosity | None, **fields: Any
+    ) -> Conversation:
+        if messages and (hint := _VERBOSITY_HINTS.get(verbosity or "")):
+            first, *others = messages
+            if first["role"] == "system":
+                text = joined_text(first["content"], "messages[0].content")
+                messages = [{**first, "content": f"{text}\n\n{hint}"}, *others]
+            else:
+                messages = [{"role": "system", "content": hint}, *messages]
+        loaded = tools.loaded_functions
         return Conversation(
             messages=messages,
-            functions=_function_definitions(self.tools),
-            tool_choice=_tool_choice(self.tool_choice, parallel=self.parallel_tool_calls),
+            functions=tools.functions + loaded,
+            described_in_messages={function["name"] for function in loaded},
+            tool_choice=tools.choice(self.tool_choice, parallel=self.parallel_tool_calls),
             template_arguments=self.chat_template_kwargs,
             **fields,
         )
@@ -93,7 +145,7 @@ def format_constraint(answer_format: Json | None, field: str) -> Constraint | No
     raise refusal(field, "must have the type text, json_object, or json_schema with a `schema`")
 
 
-def _structured_constraint(fields: Json) -> Constraint:
+def _structured_constraint(fields: Json, field: str) -> Constraint:
     given = [(key, value) for key, value in fields.items() if value not in (None, False)]
     match given:
         case [("json", dict(schema))]:
@@ -102,54 +154,11 @@ def _structured_constraint(fields: Json) -> Constraint:
             try:
                 parsed = orjson.loads(text)
             except orjson.JSONDecodeError as error:
-                raise refusal(
-                    "structured_outputs", f"has a schema that is no JSON: {error}"
-                ) from None
-            check_nesting(parsed, "structured_outputs")
-            return _structured_constraint({"json": parsed})
+                raise refusal(field, f"has a schema that is no JSON: {error}") from None
+            check_nesting(parsed, field)
+            return _structured_constraint({"json": parsed}, field)
         case [("json_object", True)]:
             return _ANY_OBJECT
         case [("regex" | "choice" | "grammar" as kind, value)]:
             return Constraint(**{str(kind): value})
-    raise refusal(
-        "structured_outputs", "must have one of json, json_object, regex, choice and grammar, alone"
-    )
-
-
-def _function_definitions(tools: list[Json]) -> list[Json]:
-    """Chat nests each definition under `function`, and Responses does not."""
-    functions = []
-    for index, tool in enumerate(tools):
-        field = f"tools[{index}]"
-        match tool:
-            case {"type": "function", "function": dict(fields)}:
-                functions.append(function_definition(fields, f"{field}.function", "parameters"))
-            case {"type": "function"}:
-                functions.append(function_definition(tool, field, "parameters"))
-            case {"type": str(kind)}:
-                skip_tool(kind)
-            case _:
-                raise refusal(field, "must have a `type`")
-    return functions
-
-
-def _tool_choice(choice: object, *, parallel: bool | None) -> ToolChoice:
-    match choice:
-        case "none" | "auto" | "required":
-            return ToolChoice(choice, None, parallel)
-        case {"type": "allowed_tools", "allowed_tools": dict(nested)}:
-            return _tool_choice({**nested, "type": "allowed_tools"}, parallel=parallel)
-        case {"type": "allowed_tools", "mode": "auto" | "required" as mode, "tools": list(tools)}:
-            return ToolChoice(mode, list(filter(None, map(_function_name, tools))), parallel)
-    if name := _function_name(choice):
-        return ToolChoice("required", [name], parallel=False)
-    raise refusal("tool_choice", "must be none, auto, required, a function, or allowed_tools")
-
-
-def _function_name(reference: object) -> str | None:
-    match reference:
-        case {"type": "function", "function": {"name": str(name)}}:
-            return name
-        case {"type": "function", "name": str(name)}:
-            return name
-    return None
+    raise refusal(field, "must have one of json, json_object, regex, choice and grammar, alone")

@@ -1,9 +1,10 @@
 """`/v1/chat/completions`."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from ropeway.chat.conversation import Conversation, Json
 from ropeway.chat.formats.reader import Block
@@ -16,44 +17,73 @@ from ropeway.server.errors import fields_named
 from ropeway.server.llm.answer import Exchange
 from ropeway.server.llm.bodies import Items, Strict
 from ropeway.server.llm.message_parts import tool_call
-from ropeway.server.llm.openai.bodies import ChoicesBody, ReasoningEffort, ToolsBody
+from ropeway.server.llm.openai.bodies import ChoicesBody, ReasoningEffort, ToolsBody, Verbosity
 from ropeway.server.llm.openai.logprobs import chat_logprobs, prompt_logprobs
+from ropeway.server.llm.openai.tools import ToolSet, custom_input
 from ropeway.server.llm.openai.writers import ChoicesWriter
 from ropeway.server.llm.unsupported import skip_tool
 from ropeway.serving.served_model import ServedModel
 
 _KEY_OF_KIND = {"text": "content", "reasoning": "reasoning_content"}
+_TEMPLATE_ROLES = {"developer": "system", "function": "tool"}
 
 
 class _CalledFunction(Strict):
     name: str
-    arguments: str | Json = ""
+    arguments: str | Json | None = None
+
+
+class _CustomCall(Strict):
+    name: str
+    input: str = ""
 
 
 class _ToolCall(Strict):
     id: str | None = None
-    function: _CalledFunction
+    function: _CalledFunction | None = None
+    custom: _CustomCall | None = None
+
+    def for_template(self, field: str) -> Json:
+        if self.custom:
+            return tool_call(self.id, self.custom.name, {"input": self.custom.input}, field)
+        if not self.function:
+            raise refusal(f"{field}.function", "is required")
+        return tool_call(self.id, self.function.name, self.function.arguments or "", field)
 
 
 class _Message(Strict):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Any = None  # Checked where the template is applied.
     tool_calls: Items[_ToolCall] | None = None
+    function_call: _CalledFunction | None = None
 
     def for_template(self, field: str) -> Json:
         message = {key: v for key, v in (self.model_extra or {}).items() if v is not None}
-        for key in ("function_call", "audio"):
-            if message.pop(key, None):
-                raise refusal(f"{field}.{key}", "is not supported")
-        if "reasoning" in message:  # vLLM's newer name
-            message.setdefault("reasoning_content", message["reasoning"])
-        if self.tool_calls:
+        if message.pop("audio", None):
+            raise refusal(f"{field}.audio", "is not supported")
+        for key in ("reasoning", "thinking"):  # vLLM's newer name, and Ollama's
+            if key in message:
+                message.setdefault("reasoning_content", message[key])
+        calls = [_ToolCall(function=self.function_call)] if self.function_call else self.tool_calls
+        if calls:
             message["tool_calls"] = [
-                tool_call(call.id, call.function.name, call.function.arguments, field)
-                for call in self.tool_calls
+                call.for_template(f"{field}.tool_calls[{i}]") for i, call in enumerate(calls)
             ]
-        role = "system" if self.role == "developer" else self.role  # OpenAI's newer name for it
-        return {**message, "role": role, "content": self.content}
+        role = _TEMPLATE_ROLES.get(self.role, self.role)
+        content = "" if self.content is None and role == "tool" else self.content
+        return {**message, "role": role, "content": content}
+
+
+class _Reasoning(Strict):
+    """OpenRouter's `reasoning`, and DeepSeek's `thinking`."""
+
+    effort: ReasoningEffort | None = None
+    enabled: bool | None = None
+    type: str | None = None
+
+    @property
+    def is_on(self) -> bool | None:
+        return self.enabled if self.type is None else self.type != "disabled"
 
 
 class ChatBody(ChoicesBody, ToolsBody):
@@ -62,8 +92,19 @@ class ChatBody(ChoicesBody, ToolsBody):
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     web_search_options: Json | None = None
     reasoning_effort: ReasoningEffort | None = None
+    think: bool | ReasoningEffort | None = Field(  # Ollama's, and that of Qwen's own service
+        None, validation_alias=AliasChoices("think", "enable_thinking")
+    )
+    reasoning: _Reasoning = Field(
+        _Reasoning(), validation_alias=AliasChoices("reasoning", "thinking")
+    )
+    verbosity: Verbosity | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
+
+    @cached_property
+    def tool_set(self) -> ToolSet:
+        return ToolSet(self.tools)
 
     def conversation(self) -> Conversation:
         if self.continue_final_message and self.add_generation_prompt:
@@ -72,10 +113,17 @@ class ChatBody(ChoicesBody, ToolsBody):
             skip_tool("web_search")
         return self.conversation_of(
             [m.for_template(f"messages[{i}]") for i, m in enumerate(self.messages)],
-            reasoning_effort=self.reasoning_effort,
+            self.tool_set,
+            self.verbosity,
+            reasoning_effort=self._effort(),
             continue_final_message=self.continue_final_message,
             add_generation_prompt=self.add_generation_prompt is not False,
         )
+
+    def _effort(self) -> str | None:
+        asked = self.reasoning_effort, self.think, self.reasoning.effort, self.reasoning.is_on
+        effort = next((each for each in asked if each is not None), None)
+        return ("medium" if effort else "none") if isinstance(effort, bool) else effort
 
 
 def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
@@ -101,10 +149,17 @@ class ChatWriter(ChoicesWriter[ChatBody]):
 
     def whole(self, results: Sequence[GenerationResult]) -> Json:
         answer = super().whole(results)
+        if self._body.return_token_ids:
+            answer["prompt_token_ids"] = self._requests[0].prompt_token_ids
         if (top_count := self._body.prompt_logprobs) is not None:
             entries = results[0].prompt_logprobs or ()
             answer["prompt_logprobs"] = prompt_logprobs(self._tokenizer, entries, top_count)
         return answer
+
+    def _choice_event(self, index: int, fields: Json, **outer: object) -> bytes:
+        if self._body.return_token_ids and "role" in fields["delta"]:
+            outer["prompt_token_ids"] = self._requests[0].prompt_token_ids
+        return super()._choice_event(index, fields, **outer)
 
     def _text_fields(self, text: str) -> Json:
         return {"delta": {"content": text}}
@@ -115,12 +170,19 @@ class ChatWriter(ChoicesWriter[ChatBody]):
             reply = self._replies[chunk.index] = ReplyParser(self._reply_format)
             choices.append({"delta": {"role": "assistant", "content": self._no_content}})
         events = reply.push(chunk.text, chunk.finish_reason)
-        deltas = [delta for block, text in events if (delta := _delta(reply, block, text))]
+        deltas = [delta for block, text in events if (delta := self._delta(reply, block, text))]
+        if reply.ending:  # A custom tool's input is known only once its JSON has been read.
+            deltas += (
+                {"tool_calls": [{"index": index, "custom": {"input": custom_input(call.text)}}]}
+                for index, call in enumerate(b for b in reply.blocks if b.kind == "call")
+                if self._is_custom(call)
+            )
         choices += ({"delta": delta} for delta in deltas)
+        extras: Json = {"token_ids": chunk.token_ids} if self._body.return_token_ids else {}
         if chunk.logprobs:
-            if not deltas:
-                choices.append({"delta": {}})
-            choices[-1]["logprobs"] = chat_logprobs(self._tokenizer, chunk.logprobs)
+            extras["logprobs"] = chat_logprobs(self._tokenizer, chunk.logprobs)
+        if extras:
+            choices.append((choices.pop() if deltas else {"delta": {}}) | extras)
         if reply.ending:
             choices.append({"delta": {}, "finish_reason": reply.ending})
         return choices
@@ -133,10 +195,11 @@ class ChatWriter(ChoicesWriter[ChatBody]):
             if key := _KEY_OF_KIND.get(block.kind):
                 message[key] = (message.get(key) or "") + block.text
             else:
-                message.setdefault("tool_calls", []).append(_call(block, block.text))
+                message.setdefault("tool_calls", []).append(self._call(block, block.text))
         scores = chunk.logprobs
         logprobs = None if scores is None else chat_logprobs(self._tokenizer, scores)
-        return {"message": message, "logprobs": logprobs, "finish_reason": reply.ending}
+        fields = {"message": message, "logprobs": logprobs, "finish_reason": reply.ending}
+        return fields | {"token_ids": chunk.token_ids} if self._body.return_token_ids else fields
 
     def _usage(self, results: Sequence[GenerationResult]) -> Json:
         usage = super()._usage(results)
@@ -148,15 +211,20 @@ class ChatWriter(ChoicesWriter[ChatBody]):
             usage["completion_tokens_details"] = {"reasoning_tokens": count}
         return usage
 
+    def _delta(self, reply: ReplyParser, block: Block, text: str | None) -> Json | None:
+        if key := _KEY_OF_KIND.get(block.kind):
+            return {key: text} if text else None
+        if text is not None and self._is_custom(block):
+            return None
+        index = sum(earlier.kind == "call" for earlier in reply.blocks[: block.index])
+        call = self._call(block, "") if text is None else {"function": {"arguments": text}}
+        return {"tool_calls": [{"index": index, **call}]}
 
-def _delta(reply: ReplyParser, block: Block, text: str | None) -> Json | None:
-    if key := _KEY_OF_KIND.get(block.kind):
-        return {key: text} if text else None
-    index = sum(earlier.kind == "call" for earlier in reply.blocks[: block.index])
-    call = _call(block, "") if text is None else {"function": {"arguments": text}}
-    return {"tool_calls": [{"index": index, **call}]}
+    def _call(self, block: Block, arguments: str) -> Json:
+        kind, call = "function", {"arguments": arguments}
+        if self._is_custom(block):
+            kind, call = "custom", {"input": custom_input(arguments)}
+        return {"id": f"call_{block.id}", "type": kind, kind: {"name": block.tool_name, **call}}
 
-
-def _call(block: Block, arguments: str) -> Json:
-    function = {"name": block.tool_name, "arguments": arguments}
-    return {"id": f"call_{block.id}", "type": "function", "function": function}
+    def _is_custom(self, call: Block) -> bool:
+        return self._body.tool_set.declared(call.tool_name).is_custom

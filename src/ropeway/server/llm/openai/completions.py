@@ -12,8 +12,7 @@ from ropeway.core.results import TokenChunk
 from ropeway.server.access import Caller
 from ropeway.server.errors import fields_named
 from ropeway.server.llm.answer import Exchange
-from ropeway.server.llm.bodies import Count
-from ropeway.server.llm.openai.bodies import ChoicesBody
+from ropeway.server.llm.openai.bodies import ChoicesBody, TokenLimit
 from ropeway.server.llm.openai.logprobs import CompletionLogprobs, prompt_logprobs
 from ropeway.server.llm.openai.writers import ChoicesWriter
 from ropeway.serving.served_model import ServedModel
@@ -37,7 +36,7 @@ def _parse_prompts(value: object) -> object:
 
 class CompletionBody(ChoicesBody):
     prompt: Annotated[list[_Prompt], PlainValidator(_parse_prompts)]
-    max_tokens: Count | None = 16
+    max_tokens: TokenLimit | None = 16
     echo: bool = False
     logprobs: int | None = None
 
@@ -78,7 +77,9 @@ class TextWriter(ChoicesWriter[CompletionBody]):
 
     def _whole_fields(self, chunk: TokenChunk) -> Json:
         body, prompt_index = self._body, chunk.index // self._body.n
-        echoes = body.echo and chunk.index not in self._logprobs_of_choice
+        is_first = chunk.index not in self._logprobs_of_choice
+        echoes = body.echo and is_first
+        token_ids = self._requests[prompt_index].prompt_token_ids or ()
         scores = self._logprobs_of_choice.setdefault(
             chunk.index, CompletionLogprobs(self._tokenizer, body.logprobs or 0)
         )
@@ -86,7 +87,6 @@ class TextWriter(ChoicesWriter[CompletionBody]):
         prompt = prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
         logprobs = None
         if body.logprobs is not None:
-            token_ids = self._requests[prompt_index].prompt_token_ids or ()
             head = (
                 scores.of_prompt(prompt, token_ids, chunk.prompt_logprobs or ()) if echoes else {}
             )
@@ -97,6 +97,9 @@ class TextWriter(ChoicesWriter[CompletionBody]):
             "logprobs": logprobs,
             "finish_reason": chunk.finish_reason,
         }
+        if body.return_token_ids:
+            fields["prompt_token_ids"] = token_ids if is_first else None
+            fields["token_ids"] = chunk.token_ids
         if body.prompt_logprobs is not None:
             fields["prompt_logprobs"] = prompt_logprobs(
                 self._tokenizer, chunk.prompt_logprobs or (), body.prompt_logprobs

@@ -11,13 +11,16 @@ from ropeway.core.errors import BackpressureError, RopewayError
 from ropeway.core.reply_format import ReplyFormat
 from ropeway.core.results import GenerationResult
 from ropeway.server.llm.block_writer import BlockWriter, named_event
+from ropeway.server.llm.openai.response_items import packed_reasoning
+from ropeway.server.llm.openai.tools import ToolSet, custom_input
 from ropeway.text.tokenizer import Tokenizer
 
-_ID_PREFIX = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
+_ID_PREFIX = {"text": "msg_", "reasoning": "rs_", "call": "fc_", "custom": "ctc_"}
 _EVENT_STEM = {
     "text": "output_text",
     "reasoning": "reasoning_text",
     "call": "function_call_arguments",
+    "custom": "custom_tool_call_input",
 }
 _PLACE_IN_ITEM: dict[str, Json] = {
     "text": {"content_index": 0, "logprobs": []},
@@ -32,12 +35,17 @@ class ResponseWriter(BlockWriter):
         settings: Json,
         tokenizer: Tokenizer,
         reply_format: ReplyFormat,
+        tools: ToolSet,
+        *,
         on_finished: Callable[[Json], None],
+        packs_reasoning: bool,
     ) -> None:
         """`on_finished` gets the response before the client does, and fails it by raising."""
         super().__init__(reply_format)
         self._on_finished = on_finished
         self._tokenizer = tokenizer
+        self._tools = tools
+        self._packs_reasoning = packs_reasoning
         self._sequence_numbers = itertools.count()
         self._in_progress = {
             "id": settings["id"],
@@ -71,24 +79,27 @@ class ResponseWriter(BlockWriter):
         return self._event("failed", response=self._in_progress | failure)
 
     def _block_opened(self, block: Block) -> bytes:
-        item = self._item(block) | {"status": "in_progress"}
-        if block.kind == "call":
-            item["arguments"] = ""
-        else:
+        item = self._item(block, "") | {"status": "in_progress"}
+        if block.kind != "call":
             item["content"] = []
         events = self._event("output_item.added", output_index=block.index, item=item)
         return events + self._part_event("added", block, "")
 
     def _block_grew(self, block: Block, text: str) -> bytes:
+        if self._kind(block) == "custom":
+            return b""  # Its input is known only once its JSON has been read.
         return self._text_event("delta", block, delta=text)
 
     def _block_closed(self, block: Block) -> bytes:
-        if block.kind == "call":
-            events = self._text_event("done", block, name=block.tool_name, arguments=block.text)
+        item = self._item(block, block.text)
+        if self._kind(block) == "custom":
+            events = self._text_event("delta", block, delta=item["input"])
+            events += self._text_event("done", block, input=item["input"])
+        elif block.kind == "call":
+            events = self._text_event("done", block, name=item["name"], arguments=block.text)
         else:
             events = self._text_event("done", block, text=block.text)
         events += self._part_event("done", block, block.text)
-        item = self._item(block)
         return events + self._event("output_item.done", output_index=block.index, item=item)
 
     def _finished(self, result: GenerationResult) -> Json:
@@ -97,7 +108,7 @@ class ResponseWriter(BlockWriter):
         response = self._in_progress | {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "output": [self._item(block) for block in self._reply.blocks],
+            "output": [self._item(block, block.text) for block in self._reply.blocks],
             "usage": {
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {
@@ -112,19 +123,30 @@ class ResponseWriter(BlockWriter):
         self._on_finished(response)
         return response
 
+    def _kind(self, block: Block) -> str:
+        is_custom = block.kind == "call" and self._tools.declared(block.tool_name).is_custom
+        return "custom" if is_custom else block.kind
+
     def _item_id(self, block: Block) -> str:
         """It holds the response's id, so that a reference to it needs no index."""
         stem = self._in_progress["id"].removeprefix("resp_")
-        return f"{_ID_PREFIX[block.kind]}{stem}_{block.index}"
+        return f"{_ID_PREFIX[self._kind(block)]}{stem}_{block.index}"
 
-    def _item(self, block: Block) -> Json:
+    def _item(self, block: Block, text: str) -> Json:
         is_cut = self._reply.ending == "length" and block is self._reply.blocks[-1]
         item = {"id": self._item_id(block), "status": "incomplete" if is_cut else "completed"}
         if block.kind == "call":
-            call = {"call_id": f"call_{block.id}", "name": block.tool_name, "arguments": block.text}
-            return {"type": "function_call", **item, **call}
-        content = [_part(block, block.text)]
+            tool = self._tools.declared(block.tool_name)
+            item |= {"call_id": f"call_{block.id}", "name": tool.name}
+            if tool.namespace:
+                item["namespace"] = tool.namespace
+            if tool.is_custom:
+                return {"type": "custom_tool_call", **item, "input": custom_input(text)}
+            return {"type": "function_call", **item, "arguments": text}
+        content = [_part(block, text)]
         if block.kind == "reasoning":
+            if self._packs_reasoning:
+                item["encrypted_content"] = packed_reasoning(text)
             return {"type": "reasoning", **item, "summary": [], "content": content}
         return {"type": "message", **item, "role": "assistant", "content": content}
 
@@ -136,7 +158,7 @@ class ResponseWriter(BlockWriter):
 
     def _text_event(self, step: str, block: Block, **fields: str) -> bytes:
         return self._event(
-            f"{_EVENT_STEM[block.kind]}.{step}",
+            f"{_EVENT_STEM[self._kind(block)]}.{step}",
             item_id=self._item_id(block),
             output_index=block.index,
             **_PLACE_IN_ITEM[block.kind],

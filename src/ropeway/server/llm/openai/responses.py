@@ -6,29 +6,39 @@ from typing import Any
 
 from pydantic import Field
 
-from ropeway.chat.conversation import Conversation, Json, joined_text
+from ropeway.chat.conversation import Conversation, Json
 from ropeway.core.errors import refusal
 from ropeway.server.access import Caller
 from ropeway.server.errors import fields_named
+from ropeway.server.http.json_io import validate
 from ropeway.server.llm.answer import Exchange
 from ropeway.server.llm.bodies import Count, Items, SamplingBody, Strict, tier_of
-from ropeway.server.llm.message_parts import merged, tool_call
-from ropeway.server.llm.openai.bodies import ReasoningEffort, ToolsBody, format_constraint
+from ropeway.server.llm.message_parts import merged
+from ropeway.server.llm.openai.bodies import (
+    ReasoningEffort,
+    ToolsBody,
+    Verbosity,
+    format_constraint,
+)
+from ropeway.server.llm.openai.response_items import message_of
 from ropeway.server.llm.openai.response_writer import ResponseWriter
 from ropeway.server.llm.openai.stored_responses import dereferenced, history
+from ropeway.server.llm.openai.tools import ToolSet
 from ropeway.serving.response_store import StoredResponse
 from ropeway.serving.served_model import ServedModel
-
-_TEXT_TYPES = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 
 
 class _Reasoning(Strict):
     effort: ReasoningEffort | None = None
 
 
+class _Update(Strict):
+    reasoning: _Reasoning = _Reasoning()
+
+
 class _Text(Strict):
     format: Json | None = None
-    verbosity: str | None = None
+    verbosity: Verbosity | None = None
 
 
 class ResponsesBody(SamplingBody, ToolsBody):
@@ -50,13 +60,24 @@ class ResponsesBody(SamplingBody, ToolsBody):
             raise refusal("input", "must be a string or a list of at least one item")
         return earlier, dereferenced(model, self.input or [], caller)
 
-    def conversation(self, earlier: list[object], items: list[object]) -> Conversation:
+    def conversation(
+        self, earlier: list[object], items: list[object], tools: ToolSet
+    ) -> Conversation:
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        messages += (_message(item, "previous_response_id") for item in earlier)
-        messages += (_message(item, f"input[{i}]") for i, item in enumerate(items))
-        return self.conversation_of(merged(messages), reasoning_effort=self.reasoning.effort)
+        effort = self.reasoning.effort
+        fields = ["previous_response_id"] * len(earlier)
+        fields += (f"input[{index}]" for index in range(len(items)))
+        for item, field in zip(earlier + items, fields, strict=True):
+            match item:
+                case {"type": "configuration_update", **update}:
+                    effort = validate(_Update, update).reasoning.effort or effort
+                case _:
+                    messages.append(message_of(item, field, tools))
+        return self.conversation_of(
+            merged(messages), tools, self.text.verbosity, reasoning_effort=effort
+        )
 
-    def echoed_fields(self, functions: list[Json]) -> Json:
+    def echoed_fields(self, tools: ToolSet) -> Json:
         """The settings that a response repeats. Skipped tools are not among them."""
         return {
             "instructions": self.instructions,
@@ -66,17 +87,18 @@ class ResponsesBody(SamplingBody, ToolsBody):
             "prompt_cache_key": self.prompt_cache_key,
             "prompt_cache_retention": self.prompt_cache_retention,
             "reasoning": {"effort": self.reasoning.effort, "summary": None},
-            "text": {"format": self.text.format or {"type": "text"}},
+            "text": {
+                "format": self.text.format or {"type": "text"},
+                "verbosity": self.text.verbosity or "medium",
+            },
             "tool_choice": self.tool_choice,
-            "tools": [{"type": "function", **function} for function in functions],
+            "tools": tools.callable,
             "truncation": "disabled",
         }
 
 
 def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
     body = ResponsesBody.read(fields, background=(False,), conversation=(), prompt=())
-    if body.text.verbosity not in (None, "medium"):
-        raise refusal("text.verbosity", "is not supported, and ignoring it would change the answer")
     if "message.output_text.logprobs" in body.include:
         raise refusal("include", "asks for logprobs, which only the completion routes give")
     constraint = format_constraint(body.text.format, "text.format")
@@ -91,11 +113,12 @@ def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
         if body.previous_response_id:
             model.backend.link_prompt_cache(response_id, body.previous_response_id)
     earlier, items = body.items(model, caller)
-    conversation = body.conversation(earlier, items)
+    tools = ToolSet(body.tools)
+    conversation = body.conversation(earlier, items, tools)
     blamed = "text.format" if constraint else "tools"
     with fields_named(messages="input", constraint=blamed):
         request = model.prepare_chat(conversation, sampling)
-    settings = body.echoed_fields(conversation.functions) | {
+    settings = body.echoed_fields(tools) | {
         "id": response_id,
         "model": model.name,
         "service_tier": tier_of(request),
@@ -110,32 +133,20 @@ def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
             stored = StoredResponse(response=response, input=items, cache_salt=body.cache_salt)
             store.put(caller.id, stored, earlier)
 
-    writer = ResponseWriter(settings, model.tokenizer, request.reply_format, on_finished=save)
+    writer = ResponseWriter(
+        settings,
+        model.tokenizer,
+        request.reply_format,
+        tools,
+        on_finished=save,
+        packs_reasoning="reasoning.encrypted_content" in body.include,
+    )
     return Exchange([request], writer, body.stream, ending_blocks=store is not None)
 
 
 def count_tokens(model: ServedModel, fields: Json, caller: Caller) -> Json:
     body = ResponsesBody.read(fields, conversation=())
     with fields_named(messages="input"):
-        token_ids = model.encode_chat(body.conversation(*body.items(model, caller)))
+        conversation = body.conversation(*body.items(model, caller), ToolSet(body.tools))
+        token_ids = model.encode_chat(conversation)
     return {"object": "response.input_tokens", "input_tokens": len(token_ids)}
-
-
-def _message(item: object, field: str) -> Json:
-    match item:
-        case {"type": "function_call", "name": str(name), "arguments": str(arguments), **rest}:
-            call = tool_call(rest.get("call_id"), name, arguments, field)
-            return {"role": "assistant", "content": "", "tool_calls": [call]}
-        case {"type": "function_call_output", "call_id": str(call_id), "output": output}:
-            content = joined_text(output, f"{field}.output", _TEXT_TYPES)
-            return {"role": "tool", "tool_call_id": call_id, "content": content}
-        case {"type": "reasoning", **rest}:
-            parts = rest.get("content") or rest.get("summary") or ""
-            reasoning = joined_text(parts, f"{field}.content", _TEXT_TYPES)
-            return {"role": "assistant", "content": "", "reasoning_content": reasoning}
-        case {"role": "system" | "developer" | "user" | "assistant" as role, "content": parts}:
-            content = joined_text(parts, f"{field}.content", _TEXT_TYPES)
-            return {"role": "system" if role == "developer" else role, "content": content}
-    raise refusal(
-        field, "must be a whole message, function_call, function_call_output or reasoning item"
-    )

@@ -1,18 +1,29 @@
 """Reads and deletes stored responses, and puts them in the place of references to them."""
 
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
 import orjson
+from pydantic import BaseModel, Field
 
 from ropeway.chat.conversation import Json
 from ropeway.core.errors import refusal
 from ropeway.server.access import Caller
 from ropeway.server.errors import PreviousResponseNotFoundError, ResponseNotFoundError
-from ropeway.server.http.json_io import MAX_BODY_BYTES
+from ropeway.server.http.json_io import MAX_BODY_BYTES, validate
+from ropeway.server.llm.openai.response_items import listed
 from ropeway.server.llm.openai.response_writer import response_id_of_item
 from ropeway.serving.registry import ModelRegistry
 from ropeway.serving.response_store import MAX_AGE_DAYS, ResponseStore, StoredResponse
 from ropeway.serving.served_model import ServedModel
 
 MAX_ITEM_REFERENCES = 4096  # Each may be a read from the disk.
+
+
+class _Page(BaseModel):
+    after: str | None = None
+    limit: Annotated[int, Field(ge=1, le=100)] = 20
+    order: Literal["asc", "desc"] = "desc"
 
 
 def retrieve(registry: ModelRegistry, response_id: str, caller: Caller) -> Json:
@@ -29,6 +40,34 @@ def delete(registry: ModelRegistry, response_id: str, caller: Caller) -> Json:
         for backend in registry.backends:
             backend.release_prompt_cache(response_id, caller.salted(stored["cache_salt"]))
     return {"id": response_id, "object": "response", "deleted": True}
+
+
+def input_items(
+    registry: ModelRegistry, response_id: str, caller: Caller, query: Mapping[str, str]
+) -> Json:
+    """A page of the items that a response answers, those of earlier turns included."""
+    page = validate(_Page, dict(query))
+    output = retrieve(registry, response_id, caller)["output"]
+    if (items := registry.responses.history(caller.id, response_id)) is None:
+        raise ResponseNotFoundError("An earlier turn's record is damaged.")
+    by_id: dict[str, Json] = {}
+    for index, item in enumerate(items[: len(items) - len(output)]):
+        own_id = item.get("id")
+        is_usable = isinstance(own_id, str) and own_id not in by_id
+        by_id[own_id if is_usable else f"in_{response_id.removeprefix('resp_')}_{index}"] = item
+    ids = list(by_id if page.order == "asc" else reversed(by_id))
+    if page.after is not None:
+        if page.after not in by_id:
+            raise refusal("after", "is not the id of one of this response's input items")
+        ids = ids[ids.index(page.after) + 1 :]
+    shown = ids[: page.limit]
+    return {
+        "object": "list",
+        "data": [listed(by_id[item_id], item_id) for item_id in shown],
+        "first_id": shown[0] if shown else None,
+        "last_id": shown[-1] if shown else None,
+        "has_more": len(ids) > len(shown),
+    }
 
 
 def history(model: ServedModel, response_id: str | None, caller: Caller) -> list[object]:

@@ -34,7 +34,11 @@ class ChoicesWriter(ABC, Generic[_Body]):
         self._tokenizer = model.tokenizer
         self._requests = requests
         first = requests[0]
-        self._is_plain_text = first.reply_format.is_plain_text and first.logprobs is None
+        self._is_plain_text = (
+            first.reply_format.is_plain_text
+            and first.logprobs is None
+            and not body.return_token_ids
+        )
         """Between its first and last chunk, a choice only passes its text on."""
         self._head: Json = {
             "id": self._ID_PREFIX + uuid.uuid4().hex,
@@ -80,6 +84,7 @@ class ChoicesWriter(ABC, Generic[_Body]):
             for choice in result.choices:
                 chunk = TokenChunk(
                     choice.text,
+                    choice.token_ids,
                     index=len(choices),
                     logprobs=choice.logprobs,
                     prompt_logprobs=result.prompt_logprobs,
@@ -88,9 +93,9 @@ class ChoicesWriter(ABC, Generic[_Body]):
                 choices.append({"index": chunk.index, **self._whole_fields(chunk)})
         return self._head | {"choices": choices, "usage": self._usage(results)}
 
-    def _choice_event(self, index: int, fields: Json) -> bytes:
+    def _choice_event(self, index: int, fields: Json, **outer: object) -> bytes:
         choice = {"index": index, "logprobs": None, "finish_reason": None, **fields}
-        return _event(self._head | {"choices": [choice]})
+        return _event(self._head | {"choices": [choice], **outer})
 
     def _usage(self, results: Sequence[GenerationResult]) -> Json:
         usages = [result.usage for result in results]
