@@ -53,6 +53,10 @@ TEMPLATES = {
         " or (before == 'tool' and m.role in ('system', 'user'))"
         " or (before == m.role != 'tool') or not (m.content or m.tool_calls)"
     ),
+    "looks up each result's call": with_tools(
+        refuses="m.role == 'tool' and m.tool_call_id not in messages[:loop.index0]"
+        " | selectattr('tool_calls') | sum('tool_calls', []) | map(attribute='id') | list"
+    ),
     "no text beside calls": with_tools(body="{{ '' if m.tool_calls else m.content }}"),
     "short ids": MODELS["mistral"][0],
     "one call": MODELS["llama"][0],

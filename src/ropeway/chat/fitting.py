@@ -43,6 +43,8 @@ class _Fitter:
         self._path: Turns = ()
         self._has_begun = False
         """Whether anything but system messages has come."""
+        self._call_ids: set[str] = set()
+        """Those of the latest calls."""
         self._unanswered_ids = deque[object]()
 
     def add(self, message: Json) -> None:
@@ -100,7 +102,9 @@ class _Fitter:
         call_id = self._unanswered_ids.popleft() if self._unanswered_ids else None
         if not message.get("tool_call_id") and self._probe.needs_call_ids:
             message = {**message, "tool_call_id": call_id}
-        if not self._try_append("tool", message):
+        has_call = str(message.get("tool_call_id")) in self._call_ids
+        may_stay = has_call or self._probe.takes_stray_results
+        if not (may_stay and self._try_append("tool", message)):
             text = f"<tool_result>\n{message['content']}\n</tool_result>"
             self._add_user({"role": "user", "content": text})
 
@@ -115,8 +119,10 @@ class _Fitter:
             message["content"] = ""
         calls = [self._fitted_call(call, index) for index, call in enumerate(calls)]
         if self._last != "call":
+            self._call_ids.clear()
             self._unanswered_ids.clear()
         self._add_reply("call", {**message, "tool_calls": calls})
+        self._call_ids.update(str(call.get("id")) for call in calls)
         self._unanswered_ids += (call.get("id") for call in calls)
 
     def _add_reply(self, turn: Turn, message: Json) -> None:

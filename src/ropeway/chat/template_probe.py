@@ -61,6 +61,13 @@ class TemplateProbe:
         return self._try(messages) is None
 
     @cached_property
+    def takes_stray_results(self) -> bool:
+        """Whether it shows a result whose id is that of no call."""
+        messages = _sample(_TOOL_LOOP)
+        messages[2]["tool_call_id"] = _call_id(0)
+        return _mark(2) in self._text(messages)
+
+    @cached_property
     def reasoning_key(self) -> str | None:
         """Where it looks for the reasoning that led to a call."""
         return next((key for key in _REASONING_KEYS if self._shows_in_call(**{key: _MARK})), None)
