@@ -1,6 +1,7 @@
 """The dashboard in a real browser."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
