@@ -1,5 +1,7 @@
 """Embedders and cross-encoders beside transformers, and the files that describe them."""
 
+import shutil
+
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -104,8 +106,27 @@ def test_prompts_dense_layers_normalization_and_the_limit(tmp_path):
                 InvalidRequestError, match=rf"is 64 tokens.*input\[1\]` has {size}\."
             ):
                 engine.embed(["a", text_of(count)])
+        assert engine.embed([]).shape == (0, 20)
         ids = [0, *[5] * 99, 2]
         assert np.array_equal(engine.embed([ids], truncate=True), engine.embed([[*ids[:63], 2]]))
+
+
+def test_a_quantized_copy_follows_its_dense_layer_and_runs_alone(tmp_path):
+    save_random_embedder(folder := tmp_path / "m", "mpnet", num_attention_heads=18)
+    write_modules(folder, {}, "Dense")
+    dense = {"out_features": 72, "bias": False, "activation_function": "torch.nn.Identity"}
+    write_json(folder / "2_Dense/config.json", dense)
+
+    def embed(sign=None):
+        if sign:
+            weights = {"linear.weight": sign * np.eye(72, dtype="f4")}
+            save_file(weights, folder / "2_Dense/model.safetensors")
+        with load(folder, quantize="int8") as engine:
+            return engine.embed(TEXTS[:2])
+
+    assert np.array_equal(-embed(sign=1), last := embed(sign=-1))
+    shutil.rmtree(folder)
+    assert np.array_equal(embed(), last)
 
 
 def test_what_would_change_the_vectors_is_refused_by_name(tmp_path):

@@ -42,7 +42,7 @@ def prepare_embedding(
         else encoder.check_ids(index, given)
         for index, given in enumerate(inputs)
     ]
-    return _request(texts, "input", priority, dimensions)
+    return _request(texts, priority, dimensions)
 
 
 def prepare_reranking(
@@ -62,7 +62,7 @@ def prepare_reranking(
     encoder = _TextEncoder(model, pooler, "documents", truncate_to, is_pair=True)
     first = encoder.tokenize(pooler.prompts.get(pooler.default_prompt_name or "", "") + query)
     texts = [encoder.join(i, first, encoder.tokenize(text)) for i, text in enumerate(documents)]
-    return _request(texts, "documents", priority)
+    return _request(texts, priority)
 
 
 def _require_pooler(model: LanguageModel, task: Task) -> Pooler:
@@ -72,10 +72,8 @@ def _require_pooler(model: LanguageModel, task: Task) -> Pooler:
 
 
 def _request(
-    texts: list[EncodedText], field: str, priority: Priority, dimensions: int | None = None
+    texts: list[EncodedText], priority: Priority, dimensions: int | None = None
 ) -> PoolingRequest:
-    if not texts:
-        raise refusal(field, "must have at least one text")
     request = PoolingRequest(texts=texts, dimensions=dimensions, priority=priority, max_tokens=0)
     request.validate_options()
     return request

@@ -146,6 +146,7 @@ class PoolingScheduler(BaseScheduler[PoolingState, PoolingOutput]):
             self._start_running(req, now)
             req.aged_class = self.queue.aged_class(req.priority, req.waited_s)
             req.last_turn = next(self._turns)
+            self._end_if_done(req, now)  # It may have no texts.
 
     def _fund(self, req: PoolingState, budget: PrefillBudget, *, is_first: bool) -> list[Segment]:
         """The segments of as many of a request's next texts as the budget and the pool allow."""
@@ -184,6 +185,9 @@ class PoolingScheduler(BaseScheduler[PoolingState, PoolingOutput]):
         req.work.add_vectors(vectors)
         self._release_pages(req, len(vectors))
         req.computed = 0 if last.targets else last.start_position + len(last.token_ids)
+        self._end_if_done(req, now)
+
+    def _end_if_done(self, req: PoolingState, now: float) -> None:
         if req.work.done_count == len(req.work.request.texts):
             self._emit(req, TokenChunk(finish_reason="stop"), now)
 

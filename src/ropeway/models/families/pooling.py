@@ -48,8 +48,6 @@ def embed(checkpoint: Checkpoint, program: Program) -> None:
     vector = program.pool(program.ops[-1].output, _POOLINGS[modules.pooling])
     for folder in modules.dense_folders:
         dense = Checkpoint(folder)
-        checkpoint.paths += dense.paths
-        checkpoint.stamps += dense.stamps
         config = dense.config
         matrix = _matrix(dense, "linear", vector, config.size("out_features"))
         activation = _activation(config, "activation_function", "tanh")

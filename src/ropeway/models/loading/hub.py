@@ -75,7 +75,10 @@ def _has_its_modules(snapshot: Path) -> bool:
     """transformers fetches an embedder without the files that say how to pool."""
     name = sentence_transformers.MODULES_FILE
     if (snapshot / name).exists():
-        modules = sentence_transformers.module_folders(snapshot)
+        try:
+            modules = sentence_transformers.module_folders(snapshot)
+        except ModelLoadError:  # No download would help, and loading it says why.
+            return True
         needed = [path / "config.json" for kind, path in modules if kind != "Normalize"]
         needed += [path / "model.safetensors" for kind, path in modules if kind == "Dense"]
         return all(path.exists() for path in needed)
@@ -92,6 +95,7 @@ def _download(hub_id: str) -> Path:
         folder = _download_checked_config(hub_id).parent
         snapshot_download(hub_id, revision=folder.name, allow_patterns=SMALL_FILES)
         refuse_adapter(folder)
+        sentence_transformers.module_folders(folder)  # It refuses those of unknown kinds.
         # Weights come last, so that a snapshot which has them has everything.
         weights = [str(path.relative_to(folder)) for path in weight_files(folder)]
         snapshot_download(hub_id, revision=folder.name, allow_patterns=weights)

@@ -10,6 +10,7 @@ from ropeway.compute.cpu.executor import CpuProgram
 from ropeway.compute.cpu.weight_cache import CachedWeights, cache_folder
 from ropeway.compute.program import Program
 from ropeway.models.checkpoint.folder import Checkpoint
+from ropeway.models.checkpoint.sentence_transformers import module_folders
 from ropeway.models.families.rope import rotations
 from ropeway.models.language_model import LanguageModel
 from ropeway.models.loading.quantized_copy import (
@@ -34,6 +35,15 @@ def calibration_samples(program: Program, tokenizer: Tokenizer) -> list[list[int
     ]
 
 
+def _dense_digests(checkpoint: Checkpoint) -> list[str]:
+    """Of an embedder's dense layers, which are packed too. A copy has its own files of them."""
+    folders = [folder for kind, folder in module_folders(checkpoint.path) if kind == "Dense"]
+    files = [
+        path for dense in map(Checkpoint, folders) for path in (dense.config.path, *dense.paths)
+    ]
+    return [xxhash.xxh3_128_hexdigest(path.read_bytes()) for path in files]
+
+
 def load_quantized(
     program: CpuProgram,
     model: LanguageModel,
@@ -47,6 +57,7 @@ def load_quantized(
     if isinstance(checkpoint, CopyCheckpoint):
         name = checkpoint.copy.file_name
     source = [checkpoint.config.fields, checkpoint.stamps, rotations(program.program)]
+    source += _dense_digests(checkpoint)
     key = json.dumps(
         [PACKING_VERSION, _native.KERNEL_VERSION, name, source, samples], sort_keys=True
     )

@@ -137,7 +137,7 @@ def list_packed_shapes(checkpoint: Checkpoint, program: Program) -> dict[str, li
     return {
         name: shape
         for name, shape in _used_shapes(checkpoint).items()
-        if _is_matrix(shape) and (name in heads or not name.endswith("lm_head.weight"))
+        if _is_matrix(name, shape) and (name in heads or not name.endswith("lm_head.weight"))
     }
 
 
@@ -169,13 +169,14 @@ def _save_unpacked(checkpoint: Checkpoint, folder: Path) -> None:
     tensors = {
         name: checkpoint.weight(name, *shape).read()
         for name, shape in _used_shapes(checkpoint).items()
-        if not _is_matrix(shape)
+        if not _is_matrix(name, shape)
     }
     save_file(tensors, folder / SINGLE_FILE)
 
 
-def _is_matrix(shape: list[int]) -> bool:
-    return len(shape) > 1 and min(shape[-2:]) >= _LEAST_MATRIX_SIDE
+def _is_matrix(name: str, shape: list[int]) -> bool:
+    """MPNet has a table of biases, which is never packed."""
+    return "attention_bias" not in name and len(shape) > 1 and min(shape[-2:]) >= _LEAST_MATRIX_SIDE
 
 
 def _used_shapes(checkpoint: Checkpoint) -> dict[str, list[int]]:

@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from ropeway.chat.conversation import Json
+from ropeway.core.errors import refusal
 from ropeway.core.pooling import PoolingResult
 from ropeway.engine.pooling.inputs import prepare_embedding, prepare_reranking
 from ropeway.server.access import Caller
@@ -50,6 +51,9 @@ class _RerankBody(PoolingBody):
 
 def embed(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
     body = _EmbeddingBody.read(fields, **_NEUTRAL_VALUES)
+
+    if not body.input:
+        raise refusal("input", "must have at least one text")
 
     def write(result: PoolingResult) -> Json:
         as_text = body.encoding_format == "base64"
