@@ -8,8 +8,10 @@ from ropeway.core.errors import InvalidRequestError
 from ropeway.text.tokenizer import Tokenizer
 
 
-def capabilities(tokenizer: Tokenizer) -> list[str]:
+def capabilities(tokenizer: Tokenizer, task: str) -> list[str]:
     """In Ollama's words. Any model with a template can be offered tools."""
+    if task != "generation":
+        return [task]
     chat = Conversation(messages=[{"role": "user", "content": "Hi"}], reasoning_effort="medium")
     with suppress(InvalidRequestError):
         _, reply_format = ChatEncoder(tokenizer).encode(chat)

@@ -60,7 +60,7 @@ def show(model: options.Model, *, flags: options.QuantizeFlag) -> None:
         "context": f"{summary.context_tokens} tokens",
         "hidden size": str(summary.hidden_size),
         "quantization": summary.quantization or "none",
-        "capabilities": ", ".join(capabilities(summary.checkpoint.read_tokenizer())),
+        "capabilities": ", ".join(capabilities(summary.checkpoint.read_tokenizer(), summary.task)),
         "size": _size(summary.size_bytes),
         "weights": str(summary.weight_files[0]),
     }

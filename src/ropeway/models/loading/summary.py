@@ -9,7 +9,9 @@ import xxhash
 from ropeway.compute.program import Embed, multiplied_matrices
 from ropeway.models.checkpoint.folder import Checkpoint
 from ropeway.models.families.registry import record_program
+from ropeway.models.language_model import Task
 from ropeway.models.loading.opening import open_checkpoint, require_local
+from ropeway.models.loading.pooler import read_pooler
 from ropeway.models.loading.quantized_copy import CopyCheckpoint, copies_of, split_copy_name
 
 
@@ -19,6 +21,7 @@ class ModelSummary:
 
     checkpoint: Checkpoint
     family: str
+    task: Task
     parameter_count: int
     """Those in its matrices, which are all but a sliver."""
     context_tokens: int
@@ -57,6 +60,7 @@ def summarize(model: str | os.PathLike[str], quantize: str | None = None) -> Mod
     return ModelSummary(
         checkpoint,
         checkpoint.config.fields["model_type"],
+        read_pooler(checkpoint, program).task if program.pools else "generation",
         sum(weight.shape[0] * weight.shape[1] for weight in weights),
         program.max_positions,
         tables[0].input_width,
