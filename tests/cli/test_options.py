@@ -60,7 +60,7 @@ def test_flags_and_variables_reach_the_servers_settings():
         seen = []
         arguments = ["serve", "m", *flags]
         CliRunner().invoke(app, arguments, env=variables, obj=lambda got, _: seen.append(got))
-        return pickle.loads(pickle.dumps(seen[0].language_model))  # As a replica gets them.
+        return pickle.loads(pickle.dumps(seen[0].models[0].settings))  # As a replica gets them.
 
     assert settings([], {}) == ModelSettings("m")
     assert settings(as_flags(DECLARED), {}) == ModelSettings("m", **expected(DECLARED))

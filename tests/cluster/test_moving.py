@@ -40,7 +40,7 @@ class DyingFleet:
 
 def run(engine, request, *lifetimes):
     seen = []
-    generation = Generation(DyingFleet(engine, *lifetimes), request, "id", seen.append)
+    generation = Generation(DyingFleet(engine, *lifetimes), "m", request, "id", seen.append)
     result = asyncio.run(generation.run())
     chunks = sorted((c for progress in seen for c in progress.chunks), key=lambda c: c.index)
     return chunks, result.choices, result.usage.completion_tokens, result.prompt_logprobs

@@ -77,7 +77,7 @@ class Cluster:
         self.fleet = Fleet(self.handle, EngineSettings())
         for node in nodes:
             await self.add(node)
-        catalogue = (await self.fleet.ask(self.fleet.serving[0], Describe())).catalogue
+        catalogue = await self.fleet.ask(self.fleet.serving[0], Describe())
         try:
             with StateDirectory.open(self.root / "router") as directory:
                 settings = replace(self.settings, state_directory=directory)

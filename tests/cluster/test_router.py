@@ -12,6 +12,7 @@ from ropeway.engine.settings import ModelSettings
 from ropeway.server.access import ApiKeys
 from ropeway.server.asgi.gate import Gate
 from ropeway.server.settings import ServerSettings
+from ropeway.serving.spec import ModelSpec
 from ropeway.tensor_models.settings import RepositorySettings
 from tests.support.fake_executor import TOKENIZER, ScriptedExecutor
 
@@ -22,7 +23,7 @@ from ropeway.cluster.router import router_service
 from tests.cluster.test_restart import Handle, Replica
 
 SETTINGS = ServerSettings(
-    language_model=ModelSettings("fake"),
+    models=[ModelSpec(ModelSettings("fake"), ["fake"])],
     repository=RepositorySettings((), exit_timeout_s=0),
     keys=ApiKeys(["mine", "theirs"]),
 )

@@ -36,7 +36,7 @@ def bits(handle):
 
 
 def pool_count():
-    return sum(pool.cpu.thread_count == THREADS for pool in DEVICE._pools)
+    return sum(pool.cpu.thread_count == THREADS for pool in DEVICE._pools.values())
 
 
 def test_engines_and_drafts_share_one_pool_and_keep_their_bits(load, saved_model, monkeypatch):

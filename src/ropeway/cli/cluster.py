@@ -32,7 +32,8 @@ def application(args: dict[str, Any]) -> Application:
     if unknown := values.keys() - {parameter.name for parameter in command.params}:
         raise RopewayError(f"`ropeway serve` has no flag for {', '.join(sorted(unknown))}.")
     for parameter in command.params:
-        if parameter.multiple and isinstance(value := values.get(parameter.name or ""), str):
+        is_list = parameter.multiple or parameter.nargs == -1
+        if is_list and isinstance(value := values.get(parameter.name or ""), str):
             values[parameter.name or ""] = [value]
     built: list[Application] = []
     command.main(

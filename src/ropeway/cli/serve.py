@@ -1,14 +1,14 @@
 """`ropeway serve`."""
 
+import os
 from importlib.util import find_spec
 from typing import Annotated
 
 from typer import Argument, BadParameter, Context, Option
 
-from ropeway.cli import access, options, repository
+from ropeway.cli import access, config_file, models, options, repository
 from ropeway.cluster.scale import Scale
 from ropeway.core.errors import RopewayError
-from ropeway.engine.settings import ModelSettings
 from ropeway.server.settings import ServerSettings
 from ropeway.server.startup import run_server
 from ropeway.tensor_models.settings import RepositorySettings
@@ -18,8 +18,10 @@ from ropeway.tensor_models.settings import RepositorySettings
 def serve(
     context: Context,
     model: Annotated[
-        str | None, Argument(metavar="[MODEL]", envvar="ROPEWAY_MODEL", help=options.MODEL_HELP)
+        list[str] | None,
+        Argument(metavar="MODEL", help=f"{options.MODEL_HELP} With none, all that are pulled."),
     ] = None,
+    config: config_file.ConfigFile = None,
     host: Annotated[
         str, Option("--host", "--http-address", help="The address to listen on.")
     ] = "127.0.0.1",
@@ -34,11 +36,11 @@ def serve(
     ssl_ca_certs: access.ClientAuthorities = None,
     allowed_origin: access.Origins = None,
     allowed_host: access.Hosts = None,
-    served_model_name: Annotated[
-        list[str] | None,
-        Option(help="The name that clients ask for. Repeat for several.", show_default="MODEL"),
-    ] = None,
+    served_model_name: models.Names = None,
     default_chat_template_kwargs: options.TemplateArguments = None,
+    override_generation_config: models.SamplingDefaults = None,
+    keep_alive_secs: models.KeepAlive = None,
+    max_loaded_models: models.MaxLoaded = None,
     *,
     flags: options.ModelFlags,
     max_sequence_idle_ms: repository.SequenceIdle = 600_000,
@@ -67,25 +69,32 @@ def serve(
         ),
     ] = None,
 ) -> None:
-    """Serve a language model over OpenAI's API, a model repository over Triton's, or both."""
-    if model is None and not model_repository:
-        raise BadParameter("Give a MODEL, a --model-repository, or both.")
+    """Serve language models, a model repository over Triton's protocol, or both."""
     if load_model and model_control_mode is not repository.ControlMode.EXPLICIT:
         raise BadParameter("--load-model needs --model-control-mode explicit.")
     if flags["state_dir_size"] is not None and flags["state_dir"] is None:
         raise BadParameter("--state-dir-size needs a --state-dir.")
-    try:
-        model_settings = ModelSettings(model or "", **flags)
-    except ValueError as error:
-        raise BadParameter(str(error)) from None
+    shared = flags | {
+        "served_model_name": served_model_name,
+        "default_chat_template_kwargs": default_chat_template_kwargs,
+        "override_generation_config": override_generation_config,
+        "keep_alive_secs": keep_alive_secs,
+    }
+    # Not through Typer, which would split a path at its spaces.
+    named = model or list(filter(None, [os.environ.get("ROPEWAY_MODEL")]))
+    tables = config_file.model_tables(context, models.KEYS_OF_A_MODEL)
+    specs, pattern = models.read_models(named, tables, shared), models.read_pattern(shared)
+    serves_pulled = not (specs or model_repository)
+    if serves_pulled and not (specs := models.pulled(pattern)):
+        raise BadParameter("Give a MODEL or a --model-repository, or run `ropeway pull` first.")
     if grpc_port is None and model_repository:
         grpc_port = repository.GRPC_PORT
     if allow_grpc == "false":
         grpc_port = None
     settings = ServerSettings(
-        language_model=None if model is None else model_settings,
-        model_names=served_model_name or (),
-        template_arguments=options.parse_template_arguments(default_chat_template_kwargs),
+        models=specs,
+        pulled_like=pattern if serves_pulled else None,
+        max_loaded_models=max_loaded_models,
         max_sequence_idle_s=max_sequence_idle_ms / 1000,
         repository=RepositorySettings(
             model_repository or (),
@@ -93,8 +102,8 @@ def serve(
             startup_models=load_model or (),
             exit_on_error=exit_on_error == "true",
             exit_timeout_s=exit_timeout_secs,
-            max_backlog=model_settings.max_queue_size,
-            aging_s=model_settings.priority_aging_ms / 1000,
+            max_backlog=pattern.settings.max_queue_size,
+            aging_s=pattern.settings.priority_aging_ms / 1000,
         ),
         state_dir=flags["state_dir"],
         state_dir_size=flags["state_dir_size"],

@@ -16,6 +16,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ropeway.cluster.environment import DIRECT_CALLS
+from ropeway.cluster.node_share import needs_gpu, thread_count_of
 from ropeway.cluster.replica import Replica, log_to_stderr
 from ropeway.cluster.request_router import AddressedRouter
 from ropeway.cluster.router import limits_of, open_state_directory, router_service
@@ -25,6 +26,7 @@ from ropeway.server.asgi.origins import guard_origins
 from ropeway.server.http.listener import is_loopback_host
 from ropeway.server.settings import ServerSettings
 from ropeway.server.startup import claim, require_guard
+from ropeway.serving.spec import ModelSpec
 
 QUIET_LOG = {"log_level": "WARNING", "enable_access_log": False}
 # Serve's own queue is first come, first served. Requests wait in ours, which knows priorities.
@@ -34,8 +36,8 @@ _HEAD_NODE = {"node:__internal_head__": 0.001}
 
 def replicas(settings: ServerSettings, scale: Scale) -> serve.Application:
     """With no count of threads, a replica takes all of a node's cores, so a node gets only one."""
-    model, options = settings.language_model, dict[str, Any]()
-    if model and not model.threads and model.device != "cuda":
+    threads, options = thread_count_of(settings), dict[str, Any]()
+    if threads is None and not needs_gpu(settings):
         options["max_replicas_per_node"] = 1
     if scale.max_replicas == scale.replicas:
         options["num_replicas"] = scale.replicas
@@ -50,8 +52,8 @@ def replicas(settings: ServerSettings, scale: Scale) -> serve.Application:
     deployment = serve.deployment(
         Replica,
         ray_actor_options={
-            "num_cpus": (model and model.threads) or 1,
-            "num_gpus": int(bool(model and model.device == "cuda")),
+            "num_cpus": threads or 1,
+            "num_gpus": int(needs_gpu(settings)),
             "runtime_env": {"env_vars": DIRECT_CALLS},
         },
         request_router_config=RequestRouterConfig(**routing),
@@ -133,16 +135,17 @@ def _with_absolute_paths(settings: ServerSettings) -> ServerSettings:
     def located(name: str) -> str:
         return str(Path(name).absolute()) if Path(name).exists() else name
 
-    folders = [folder.absolute() for folder in settings.repository.folders]
-    if model := settings.language_model:
+    def placed(spec: ModelSpec) -> ModelSpec:
+        model = spec.settings
         speculate = located(os.fspath(model.draft_model)) if model.draft_model else model.speculate
-        settings = replace(
-            settings,
-            model_names=settings.model_names or [model.name],
-            language_model=replace(model, model=located(model.name), speculate=speculate),
+        return replace(
+            spec, settings=replace(model, model=located(model.name), speculate=speculate)
         )
+
+    folders = [folder.absolute() for folder in settings.repository.folders]
     return replace(
         settings,
+        models=list(map(placed, settings.models)),
         repository=replace(settings.repository, folders=folders),
         state_dir=settings.state_dir and settings.state_dir.absolute(),
     )

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ropeway.cluster import environment
+from ropeway.cluster.node_share import needs_gpu, thread_count_of
 from ropeway.cluster.scale import Scale
 from ropeway.compute.cpu.machine import default_thread_count
 from ropeway.core.errors import ModelLoadError, RopewayError
@@ -19,6 +20,7 @@ from ropeway.server.asgi.http_server import HttpServer, interrupt_on_stop_signal
 from ropeway.server.service import Service
 from ropeway.server.settings import ServerSettings
 from ropeway.server.startup import claim_all
+from ropeway.serving.engine_loader import download
 
 if TYPE_CHECKING:
     from ray.serve.handle import DeploymentHandle
@@ -54,14 +56,18 @@ def run_cluster(settings: ServerSettings, scale: Scale) -> None:
 def _connected(settings: ServerSettings, scale: Scale) -> Iterator[ServerSettings]:
     """Yields the settings for a replica: on one machine, they share its cores."""
     if scale.ray_address is None:
-        threads, gpu_count = 1, 0
-        if model := settings.language_model:
+        share, models = max(1, default_thread_count() // scale.max_replicas), []
+        for spec in settings.models:
+            model = spec.settings
             # One download for all, and a wrong name is found before Ray has tried it many times.
-            open_checkpoint(model.model, model.quantize)
-            gpu_count = scale.replicas if model.device == "cuda" else 0
-            threads = model.threads or max(1, default_thread_count() // scale.max_replicas)
-            settings = replace(settings, language_model=replace(model, threads=threads))
-        with environment.private_ray(threads * scale.max_replicas, gpu_count):
+            if spec.is_pinned:
+                open_checkpoint(model.model, model.quantize)
+            else:
+                download(spec)
+            models.append(replace(spec, settings=replace(model, threads=model.threads or share)))
+        settings = replace(settings, models=models)
+        cpu_count = (thread_count_of(settings) or share) * scale.max_replicas
+        with environment.private_ray(cpu_count, scale.replicas if needs_gpu(settings) else 0):
             yield settings
         return
     import ray

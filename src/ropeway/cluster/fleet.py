@@ -80,6 +80,8 @@ class Fleet:
         """The last for each model, which a new replica must catch up on."""
         self.reports = asyncio.Queue[Report]()
         """Every member's, for the repository to take."""
+        self.moved_count = 0
+        """Generations that lost their replica after they had started."""
         self._limits = limits
         self._listed: set[str] = set()
         self._joined = asyncio.Event()
@@ -210,6 +212,7 @@ class Fleet:
             self.placement.add_replica(member.id, report.cache_tokens)
             self._joined.set()
         member.report = report
+        self.placement.resize_cache(member.id, report.cache_tokens)
         member.sequence_count = sum(
             model.sequence_counts.get("open", 0) for model in report.models.values()
         )

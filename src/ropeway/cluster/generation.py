@@ -25,11 +25,13 @@ class Generation:
     def __init__(
         self,
         fleet: Fleet,
+        model: str,
         request: PreparedRequest,
         request_id: str,
         on_progress: Callable[[Progress], None],
     ) -> None:
         self._fleet = fleet
+        self._model = model
         self._request = _portable(request)
         self._id = request_id
         self._on_progress = on_progress
@@ -59,9 +61,9 @@ class Generation:
         fleet, request = self._fleet, self._request
         for attempt in range(1, MAX_ATTEMPTS + 1):
             loads = {m.id: len(m.calls) for m in await fleet.candidates(self._failed)}
-            member = fleet.members[fleet.placement.choose(request, loads)]
+            member = fleet.members[fleet.placement.choose(request, loads, self._model)]
             token_ids = () if choice is None else self._token_ids(choice)
-            order = Generate(request, self._id, choice, token_ids)
+            order = Generate(self._model, request, self._id, choice, token_ids)
             try:
                 await fleet.call(member, order, partial(self._take, member, choice))
             except EngineClosedError:
@@ -84,7 +86,9 @@ class Generation:
                 self._prompt_logprobs = list(chunk.prompt_logprobs)
         if progress.result:
             self._results[choice] = progress.result
-            self._fleet.placement.note_answer(member.id, self._request, progress.result.token_ids)
+            self._fleet.placement.note_answer(
+                member.id, self._request, progress.result.token_ids, self._model
+            )
         self._on_progress(progress)
 
     def _token_ids(self, choice: int) -> list[int]:

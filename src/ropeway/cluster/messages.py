@@ -11,6 +11,7 @@ from ropeway.core.request import PreparedRequest
 from ropeway.core.results import GenerationResult, TokenChunk
 from ropeway.core.sequence import SequenceId
 from ropeway.models.language_model import LanguageModel
+from ropeway.server.dashboard.routes import Poll
 from ropeway.tensor_models.request import Response
 from ropeway.tensor_models.statistics import Timing
 
@@ -40,6 +41,7 @@ class Failure:
 class Generate:
     """Answered with `Progress`. With a `choice`, only that one goes on, after its `token_ids`."""
 
+    model: str
     request: PreparedRequest
     request_id: str
     choice: int | None = None
@@ -52,6 +54,32 @@ class Progress:
 
     chunks: Sequence[TokenChunk] = ()
     result: GenerationResult | None = None
+
+
+@dataclass(slots=True)
+class LoadModel:
+    """Answered with a `LoadedModel`. Without a slot it only fails, or raises `NoRoomError`."""
+
+    name: str
+    has_slot: bool = True
+
+
+@dataclass(slots=True)
+class LoadedModel:
+    model: LanguageModel
+    memory_bytes: int
+
+
+@dataclass(slots=True)
+class UnloadModel:
+    name: str
+
+
+@dataclass(slots=True)
+class Identify:
+    """Answered with a language model's identity, if it has one and sequences are saved."""
+
+    name: str
 
 
 @dataclass(slots=True)
@@ -112,7 +140,7 @@ class Control:
 
 @dataclass(slots=True)
 class Describe:
-    """Answered with a `Description`."""
+    """Answered with a `Catalogue`."""
 
 
 @dataclass(slots=True)
@@ -126,12 +154,6 @@ class Listing:
 class Catalogue:
     listings: dict[ModelKey, Listing]
     index: list[dict[str, str]]
-
-
-@dataclass(slots=True)
-class Description:
-    language_model: LanguageModel | None
-    catalogue: Catalogue
 
 
 @dataclass(slots=True)
@@ -169,12 +191,14 @@ class Report:
 class ShowDashboard:
     """Answered with the content of `/dashboard/state`."""
 
-    after: int
-    caller_id: str | None
+    poll: Poll
 
 
 Order = (
     Generate
+    | LoadModel
+    | UnloadModel
+    | Identify
     | ReleaseCache
     | Infer
     | Abandon

@@ -1,6 +1,18 @@
-"""Divides a node's memory among the replicas that Ray may place on it."""
+"""Divides a node's cores and memory among the replicas that Ray may place on it."""
 
 import sys
+
+from ropeway.server.settings import ServerSettings
+
+
+def thread_count_of(settings: ServerSettings) -> int | None:
+    """The cores that a replica needs, since its models take turns. None is all of a node's."""
+    counts = [spec.settings.threads for spec in settings.models]
+    return None if None in counts else max(filter(None, counts), default=1)
+
+
+def needs_gpu(settings: ServerSettings) -> bool:
+    return any(spec.settings.device == "cuda" for spec in settings.models)
 
 
 def memory_share_bytes(threads: int | None, max_replicas: int) -> int:

@@ -37,6 +37,10 @@ class Placement:
         self._block_limits[replica] = cache_tokens // BLOCK_TOKENS
         self._last_turns[replica] = 0
 
+    def resize_cache(self, replica: str, cache_tokens: int) -> None:
+        """It changes as the replica loads and unloads models."""
+        self._block_limits[replica] = cache_tokens // BLOCK_TOKENS
+
     def remove_replica(self, replica: str) -> None:
         for block in self._blocks.pop(replica):
             self._forget(block, replica)
@@ -49,10 +53,10 @@ class Placement:
     def owner(self, key: str | None, salt: str | None) -> str | None:
         return None if key is None else self._owners.get(_digest(key, salt))
 
-    def choose(self, request: GenerationRequest, loads: Mapping[str, int]) -> str:
+    def choose(self, request: GenerationRequest, loads: Mapping[str, int], model: str = "") -> str:
         """One of the replicas in `loads`, which counts the open requests of each."""
         key, salt = request.prompt_cache_key, request.cache_salt
-        blocks = _blocks_of(request.prompt_token_ids or (), salt)
+        blocks = _blocks_of(request.prompt_token_ids or (), salt, model)
         replica = self.owner(key, salt) or self.owner(self._earlier_keys.pop(key or "", None), salt)
         if replica is None or replica not in loads:
             replica = self._best_cached(blocks, loads)
@@ -64,11 +68,11 @@ class Placement:
         return replica
 
     def note_answer(
-        self, replica: str, request: GenerationRequest, token_ids: Sequence[int]
+        self, replica: str, request: GenerationRequest, token_ids: Sequence[int], model: str = ""
     ) -> None:
         if replica in self._blocks:
             context = [*(request.prompt_token_ids or ()), *token_ids]
-            self._note(replica, _blocks_of(context, request.cache_salt))
+            self._note(replica, _blocks_of(context, request.cache_salt, model))
 
     def _best_cached(self, blocks: Sequence[int], loads: Mapping[str, int]) -> str:
         """Of the replicas that are not overloaded, the least busy with the longest prefix."""
@@ -110,10 +114,10 @@ def _digest(key: str, salt: str | None) -> int:
     return xxh3_128_intdigest(repr((key, salt)).encode())
 
 
-def _blocks_of(token_ids: Sequence[int], salt: str | None) -> list[int]:
+def _blocks_of(token_ids: Sequence[int], salt: str | None, model: str) -> list[int]:
     """A hash for each whole block, of its tokens and all before them."""
     tokens = memoryview(array("i", token_ids))
-    blocks, block = [], xxh3_64_intdigest(repr(salt).encode())
+    blocks, block = [], xxh3_64_intdigest(repr((salt, model)).encode())
     for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
         block = xxh3_64_intdigest(tokens[end - BLOCK_TOKENS : end], seed=block)
         blocks.append(block)

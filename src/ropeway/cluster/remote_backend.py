@@ -23,12 +23,11 @@ _Channel = Channel[TokenChunk, GenerationResult]
 
 
 class RemoteBackend:
-    """The replicas' client. `submit` runs on the fleet's loop, and `drain` and `close` off it."""
+    """The replicas' client for one model. Call `submit` on the fleet's loop, and `close` off it."""
 
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, model: str) -> None:
         self.is_alive = self.is_accepting = True
-        self.moved_count = 0
-        """Requests that lost their replica after they had started."""
+        self._model = model
         self._fleet = fleet
         self._outbox = Outbox()
         self._open: dict[_Channel, asyncio.Task[None]] = {}
@@ -37,7 +36,9 @@ class RemoteBackend:
         if not self.is_accepting:
             raise EngineClosedError("The engine is shutting down, and takes no new requests.")
         request_id, channel = uuid.uuid4().hex, _Channel(self._outbox)
-        generation = Generation(self._fleet, request, request_id, partial(self._pass_on, channel))
+        generation = Generation(
+            self._fleet, self._model, request, request_id, partial(self._pass_on, channel)
+        )
         self._open[channel] = self._fleet.spawn(self._run(generation, channel))
         return RequestHandle(
             request_id,
@@ -82,7 +83,7 @@ class RemoteBackend:
             logger.exception("A request failed in the router")
             self._end(channel, ExecutionError.caused_by(cause, "The router failed"))
         finally:
-            self.moved_count += generation.has_moved
+            self._fleet.moved_count += generation.has_moved
 
     def _pass_on(self, channel: _Channel, progress: Progress) -> None:
         if not channel.admitted:

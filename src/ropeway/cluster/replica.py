@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import ExitStack, aclosing, suppress
@@ -14,19 +15,20 @@ from weakref import WeakKeyDictionary
 from prometheus_client.core import Metric
 
 from ropeway.cluster import messages
-from ropeway.cluster.node_share import memory_share_bytes
+from ropeway.cluster.node_share import memory_share_bytes, thread_count_of
 from ropeway.compute.cpu.device import DEVICE
 from ropeway.core.errors import EngineClosedError, RopewayError
 from ropeway.core.request import GenerationRequest
-from ropeway.engine.engine import InferenceEngine
-from ropeway.engine.settings import ModelSettings
-from ropeway.models.language_model import LanguageModel
 from ropeway.server.dashboard.routes import dashboard_state
-from ropeway.server.monitoring.metrics import EngineCollector
-from ropeway.server.monitoring.request_log import request_log
-from ropeway.server.monitoring.timeline import timeline
+from ropeway.server.monitoring.engines import LocalEngines
+from ropeway.server.monitoring.service import engine_monitor
 from ropeway.server.settings import ServerSettings
 from ropeway.server.triton.metrics import RepositoryCollector
+from ropeway.serving.engine_loader import download
+from ropeway.serving.registry import ModelRegistry
+from ropeway.serving.residency import Load
+from ropeway.serving.response_store import ResponseStore
+from ropeway.serving.spec import ModelSpec
 from ropeway.storage.directory import StateDirectory
 from ropeway.storage.errors import DirectoryInUseError, StorageError
 from ropeway.tensor_models.model import Model
@@ -40,13 +42,19 @@ REPORT_INTERVAL_S = 1.0
 
 
 class Replica:
-    """The deployment's class. It runs the router's orders on its own engine and repository."""
+    """The deployment's class. It runs the router's orders on its own engines and repository."""
 
     async def __init__(self, settings: ServerSettings, max_replicas: int) -> None:  # type: ignore[misc]
         log_to_stderr()
         self._resources = ExitStack()
-        self._engine: InferenceEngine | None = None
-        self._collectors: list[EngineCollector] = []
+        self._engines = LocalEngines()
+        self._registry = ModelRegistry(
+            self._engines,
+            ResponseStore(),  # Responses are the router's to keep.
+            max_loaded=settings.max_loaded_models,
+            aging_s=settings.repository.aging_s,
+        )
+        self._monitor = engine_monitor(self._registry, self._engines)
         self._controls_done: set[str] = set()
         directory = _claim_state_directory(settings)
         if directory:
@@ -60,10 +68,11 @@ class Replica:
                 state_directory=directory,
             )
         )
-        if model := settings.language_model:
-            name = (settings.model_names or [model.name])[0]
-            DEVICE.memory.limit_bytes = memory_share_bytes(model.threads, max_replicas)
-            await asyncio.to_thread(self._load, model, name, directory)
+        if settings.models:
+            threads = thread_count_of(settings)
+            DEVICE.memory.limit_bytes = memory_share_bytes(threads, max_replicas)
+        for spec in settings.models:
+            await asyncio.to_thread(self._add, spec, directory)
         await self._repository.start()
 
     async def __call__(self, replica_id: str, order: messages.Order) -> AsyncIterator[object]:
@@ -76,7 +85,7 @@ class Replica:
             yield messages.Failure.of(error)
 
     async def check_health(self) -> None:
-        if not self._repository.is_alive or (self._engine and not self._engine.is_alive):
+        if not all(part.is_alive for part in (self._repository, *self._registry.backends)):
             raise EngineClosedError("A model has stopped for good.")
 
     async def __del__(self) -> None:
@@ -84,14 +93,17 @@ class Replica:
         try:
             await self._repository.close()
         finally:
+            await self._registry.aclose()
             await asyncio.to_thread(self._resources.close)
 
-    def _load(self, model: ModelSettings, name: str, directory: StateDirectory | None) -> None:
-        model = replace(model, state_dir=directory.path if directory else None, state_dir_size=None)
-        engine = InferenceEngine.from_pretrained(**vars(model))
-        self._engine = self._resources.enter_context(engine)
-        self._resources.enter_context(request_log(engine.activity, name))
-        self._collectors.append(EngineCollector(engine, name))
+    def _add(self, spec: ModelSpec, directory: StateDirectory | None) -> None:
+        path = directory.path if directory else None
+        spec = replace(spec, settings=replace(spec.settings, state_dir=path, state_dir_size=None))
+        if spec.is_pinned:
+            self._registry.add(spec, self._engines.load_pinned(spec))
+        else:
+            download(spec)
+            self._registry.add(replace(spec, keep_alive_s=math.inf))  # The router keeps the time.
 
     def _answers(self, order: messages.Order) -> AsyncGenerator[object]:
         match order:
@@ -106,15 +118,21 @@ class Replica:
     async def _answer_once(self, order: messages.Order) -> AsyncGenerator[object]:
         match order:
             case messages.Describe():
-                model = await asyncio.to_thread(self._portable_model)
-                yield messages.Description(model, self._catalogue())
+                yield self._catalogue()
+            case messages.LoadModel():
+                yield await self._load(order)
+            case messages.UnloadModel(name):
+                self._registry.unload_when_idle(name)
+            case messages.Identify(name) if self._saves_state:
+                yield await self._registry.identify(self._registry.find(name))
             case messages.Control():
                 await asyncio.shield(self._control(order))
                 yield self._catalogue()
             case messages.ShowDashboard():
                 yield self._dashboard_state(order)
-            case messages.ReleaseCache() if self._engine:
-                self._engine.release_prompt_cache(order.key, order.salt)
+            case messages.ReleaseCache(key, salt):
+                for backend in self._registry.backends:
+                    backend.release_prompt_cache(key, salt)
             case messages.Abandon():
                 self._repository.find(*order.model).abandon_sequence(order.sequence_id)
             case messages.FindEnded(ids):
@@ -123,27 +141,37 @@ class Replica:
             case messages.Stop():
                 await self._repository.close()
 
+    async def _load(self, order: messages.LoadModel) -> messages.LoadedModel:
+        """With the model's identity worked out, if it will be used: the router has no weights."""
+        entry = self._registry.find(order.name)
+        if not order.has_slot:
+            await self._engines.load(entry.spec, Load(order.name, has_slot=False, is_alone=False))
+        with await self._registry.lease(order.name) as served:
+            identity = await self._registry.identify(entry) if self._saves_state else None
+            identify = partial(bytes, identity) if identity else None
+            model = replace(served.pipeline.model, fingerprint=None, identity=identify)
+            return messages.LoadedModel(model, self._engines.by_name[order.name].memory_bytes)
+
     async def _generate(self, order: messages.Generate) -> AsyncGenerator[messages.Progress]:
-        assert self._engine
         request: GenerationRequest = order.request
-        if request.constraint:
-            request = await asyncio.to_thread(self._engine.prepare, request)
-        handle = self._engine.backend.adopt(
-            request, order.request_id, order.choice, order.token_ids
-        )
-        try:
-            await handle.wait_admitted()
-            yield messages.Progress()
-            unfinished_count = request.n if order.choice is None else 1
-            while unfinished_count:
-                chunks = [await anext(handle)]
-                while handle.unread_chunk_count:
-                    chunks.append(await anext(handle))
-                unfinished_count -= sum(chunk.finish_reason is not None for chunk in chunks)
-                result = None if unfinished_count else await asyncio.wrap_future(handle.future)
-                yield messages.Progress(chunks, result)
-        finally:
-            handle.abort()
+        with await self._registry.lease(order.model, request.priority):
+            engine = self._engines.by_name[order.model]
+            if request.constraint:
+                request = await asyncio.to_thread(engine.prepare, request)
+            handle = engine.backend.adopt(request, order.request_id, order.choice, order.token_ids)
+            try:
+                await handle.wait_admitted()
+                yield messages.Progress()
+                unfinished_count = request.n if order.choice is None else 1
+                while unfinished_count:
+                    chunks = [await anext(handle)]
+                    while handle.unread_chunk_count:
+                        chunks.append(await anext(handle))
+                    unfinished_count -= sum(chunk.finish_reason is not None for chunk in chunks)
+                    result = None if unfinished_count else await asyncio.wrap_future(handle.future)
+                    yield messages.Progress(chunks, result)
+            finally:
+                handle.abort()
 
     async def _infer(self, order: messages.Infer) -> AsyncGenerator[messages.Inferred]:
         model, request = self._repository.find(*order.model), Request(**order.fields)
@@ -187,11 +215,11 @@ class Replica:
             except RopewayError as error:
                 logger.error("%s", error)
         reported = WeakKeyDictionary[Model, dict[int, Timing]]()
-        pool = self._engine and self._engine.kv_cache_pool
         while True:
+            pools = [engine.kv_cache_pool for engine in list(self._engines.by_name.values())]
             models = list(self._repository.models())
             yield messages.Report(
-                cache_tokens=pool.total_pages * pool.page_tokens if pool else 0,
+                cache_tokens=sum(pool.total_pages * pool.page_tokens for pool in pools if pool),
                 is_ready=self._repository.is_ready,
                 has_live_sequences=any(model.has_live_sequences for model in models),
                 index=self._index(),
@@ -205,7 +233,7 @@ class Replica:
             await asyncio.sleep(REPORT_INTERVAL_S)
 
     def _metrics(self) -> list[Metric]:
-        return [metric for collector in self._collectors for metric in collector.collect()]
+        return [metric for collector in self._monitor.collectors for metric in collector.collect()]
 
     def _index(self) -> list[dict[str, str]]:
         with suppress(RopewayError):  # Its folder has gone, which does not stop what is loaded.
@@ -226,21 +254,9 @@ class Replica:
         }
         return messages.Catalogue(listings, self._index())
 
-    def _portable_model(self) -> LanguageModel | None:
-        """With its hashes worked out, if they will be used: the router has no weights."""
-        if self._engine is None:
-            return None
-        model: LanguageModel = self._engine.model
-        hashes = {
-            name: partial(bytes, compute()) if compute and self._saves_state else None
-            for name, compute in (("fingerprint", model.fingerprint), ("identity", model.identity))
-        }
-        return replace(model, fingerprint=hashes["fingerprint"], identity=hashes["identity"])
-
     def _dashboard_state(self, order: messages.ShowDashboard) -> dict[str, object]:
-        collectors = [*self._collectors, RepositoryCollector(self._repository)]
-        lanes = partial(timeline, self._engine) if self._engine else None
-        return dashboard_state(collectors, lanes, order.after, order.caller_id)
+        collectors = [*self._monitor.collectors, RepositoryCollector(self._repository)]
+        return dashboard_state(collectors, self._monitor.timeline, order.poll)
 
 
 def log_to_stderr() -> None:

@@ -19,6 +19,8 @@ class StepExecutor(ABC, Generic[ModelT]):
 
     model: ModelT
     device: str = "cpu"
+    memory_bytes: int = 0
+    """The weights, and a pool whose size was given. Only on the CPU."""
     page_tokens: int
     page_count: int
     """Pages are all of one size, and any cache group may use any of them."""

@@ -220,6 +220,11 @@ class InferenceEngine:
         return self._backend
 
     @property
+    def memory_bytes(self) -> int:
+        """The executor's, for the server. Not public API."""
+        return self._executor.memory_bytes if isinstance(self._executor, StepExecutor) else 0
+
+    @property
     def max_in_flight(self) -> int:
         return self._settings.max_in_flight
 

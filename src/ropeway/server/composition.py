@@ -39,7 +39,7 @@ def compose(
         metrics_listener,
         keys=settings.keys,
         tls=settings.tls,
-        language_models=registry or (),
+        registry=registry,
         max_idle_s=settings.max_sequence_idle_s,
         make_repository=make_repository,
     )

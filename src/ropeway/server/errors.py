@@ -11,6 +11,7 @@ from ropeway.core.errors import (
     ContextLengthError,
     EngineClosedError,
     InvalidRequestError,
+    ModelLoadError,
     RopewayError,
 )
 from ropeway.server.access import AuthenticationError
@@ -41,6 +42,7 @@ _STATUS_AND_CODE: list[tuple[type[Exception], int, str | None]] = [
     (AdmissionTimeoutError, 503, "admission_timeout"),
     (EngineClosedError, 503, "shutting_down"),
     (StorageError, 503, "storage_unavailable"),
+    (ModelLoadError, 500, "model_load_failed"),
     (Exception, 500, None),
 ]
 

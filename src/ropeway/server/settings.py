@@ -1,13 +1,12 @@
 """All that decides how a server runs, as plain values that can be sent to another process."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from ropeway.engine.settings import ModelSettings
 from ropeway.server.access import ApiKeys
 from ropeway.server.http.tls import Tls
+from ropeway.serving.spec import ModelSpec
 from ropeway.tensor_models.settings import RepositorySettings
 
 Address = tuple[str, int]
@@ -17,13 +16,13 @@ Address = tuple[str, int]
 class ServerSettings:
     """What `ropeway serve` was asked to run, and where it listens."""
 
-    language_model: ModelSettings | None = None
-    model_names: Sequence[str] = ()
-    """What clients call the language model. By default, what it was loaded as."""
-    template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    models: Sequence[ModelSpec] = ()
+    pulled_like: ModelSpec | None = None
+    """If it serves whatever has been pulled, the pattern for a model that is pulled later."""
+    max_loaded_models: int | None = None
     max_sequence_idle_s: float = 600
     repository: RepositorySettings = field(default_factory=lambda: RepositorySettings(()))
-    """Its `exit_timeout_s` holds for the language model too."""
+    """Its `exit_timeout_s` holds for the language models too."""
     state_dir: Path | None = None
     state_dir_size: int | None = None
     http_address: Address = ("127.0.0.1", 8000)

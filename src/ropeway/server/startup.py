@@ -2,6 +2,7 @@
 
 import socket
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from ropeway.core.errors import RopewayError
@@ -38,7 +39,7 @@ def run_server(settings: ServerSettings) -> None:
         from ropeway.server.asgi.http_server import HttpServer
 
         HttpServer(settings).load_and_run(
-            listeners.for_http, lambda: _load(settings, listeners, directory, resources)
+            listeners.for_http, lambda: load_service(settings, listeners, directory, resources)
         )
 
 
@@ -69,7 +70,7 @@ def require_guard(address: str, settings: ServerSettings) -> None:
         )
 
 
-def _load(
+def load_service(
     settings: ServerSettings,
     listeners: Listeners,
     directory: "StateDirectory | None",
@@ -80,13 +81,26 @@ def _load(
     from ropeway.server.service import Service
 
     registry, monitor = None, Service()
-    if model := settings.language_model:
+    if settings.models:
+        from ropeway.server.monitoring.engines import LocalEngines
         from ropeway.server.monitoring.service import engine_monitor
+        from ropeway.serving.engine_loader import download, pulled_specs
         from ropeway.serving.registry import ModelRegistry
         from ropeway.serving.response_store import ResponseStore
 
-        registry = ModelRegistry(ResponseStore(directory))
-        resources.callback(registry.unload)
-        names = settings.model_names or [model.name]
-        monitor = engine_monitor(registry.load(model, names, settings.template_arguments), names[0])
+        engines, pattern = LocalEngines(), settings.pulled_like
+        registry = ModelRegistry(
+            engines,
+            ResponseStore(directory),
+            max_loaded=settings.max_loaded_models,
+            aging_s=settings.repository.aging_s,
+            discover=partial(pulled_specs, pattern) if pattern else None,
+        )
+        for spec in settings.models:
+            if running := engines.load_pinned(spec) if spec.is_pinned else None:
+                resources.callback(running.close)
+            elif not pattern:
+                download(spec)
+            registry.add(spec, running)
+        monitor = engine_monitor(registry, engines)
     return compose(settings, registry, monitor, directory, listeners.grpc, listeners.metrics)

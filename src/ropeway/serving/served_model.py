@@ -1,6 +1,5 @@
-"""One entry of the registry: all that a dialect knows of a language model."""
+"""A loaded model: all that a dialect knows of a language model."""
 
-import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -27,7 +26,6 @@ class ServedModel:
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
     responses: ResponseStore | None = None
     """None where nothing is stored, as in a batch."""
-    created_s: int = field(default_factory=lambda: int(time.time()))
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -3,7 +3,8 @@
 import os
 import threading
 from dataclasses import dataclass, field
-from weakref import WeakSet
+from itertools import count
+from weakref import WeakValueDictionary
 
 from ropeway.compute.cpu import _native
 from ropeway.compute.cpu.memory_budget import MemoryBudget
@@ -32,17 +33,24 @@ class Device:
     def reset_threads(self) -> None:
         """Start with no pool and no turn, as a forked child must: it has none of the threads."""
         self.turns = Turns()
-        self._pools = WeakSet[ThreadPool]()
+        self._pools = WeakValueDictionary[int, ThreadPool]()
+        """The oldest first."""
+        self._pool_numbers = count()
         self._lock = threading.Lock()
 
+    @property
+    def has_several_pools(self) -> bool:
+        return len(self._pools) > 1
+
     def acquire_pool(self, instruction_set: str, thread_count: int) -> ThreadPool:
-        """A pool that is idle, or else a new one. The caller is to release its `in_use`."""
+        """The oldest idle pool, or else a new one. The caller is to release its `in_use`."""
         with self._lock:
-            for pool in self._pools:
+            for pool in self._pools.values():
                 kind = pool.cpu.instruction_set, pool.cpu.thread_count
                 if kind == (instruction_set, thread_count) and pool.in_use.acquire(blocking=False):
                     return pool
-            self._pools.add(pool := ThreadPool(_native.Cpu(instruction_set, thread_count)))
+            pool = ThreadPool(_native.Cpu(instruction_set, thread_count))
+            self._pools[next(self._pool_numbers)] = pool
             pool.in_use.acquire()
             return pool
 

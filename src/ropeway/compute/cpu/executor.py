@@ -107,6 +107,7 @@ class CpuExecutor(StepExecutor[ModelT]):
     ) -> None:
         self._core_share = program.cpu.thread_count / default_thread_count()
         self._reservation = reservation
+        self.memory_bytes = reservation.firm_bytes if reservation else 0
         self._output_width = program.program.ops[-1].output.width
         self.model = model
         self.page_count = page_count
@@ -149,11 +150,13 @@ class CpuExecutor(StepExecutor[ModelT]):
         if self._binding is None:
             raise EngineClosedError("The executor is closed.")
         pool, runner, new_runner = self._binding
-        is_taken = not pool.in_use.acquire(blocking=False)
-        if is_taken:
+        # Models that take turns gather in one pool again after a load has split them, or one pool's
+        # threads would still be spinning while the other's work.
+        may_rejoin = self._core_share > 0.5 and DEVICE.has_several_pools
+        if may_rejoin or not pool.in_use.acquire(blocking=False):
             pool = DEVICE.acquire_pool(pool.cpu.instruction_set, pool.cpu.thread_count)
         try:
-            if is_taken:
+            if pool is not self._binding.pool:
                 runner = new_runner(pool.cpu)
                 self._binding = _Binding(pool, runner, new_runner)
             return run(runner)

@@ -41,6 +41,11 @@ class MemoryBudget:
     def firm_bytes(self) -> int:
         return sum(reservation.firm_bytes for reservation in self._reservations)
 
+    @property
+    def capacity_bytes(self) -> int:
+        """What one model could have alone, as of the latest `reserving`."""
+        return min(self._capacity_bytes, self.limit_bytes)
+
     @contextmanager
     def reserving(self) -> Iterator[tuple[Reservation, int, int]]:
         """Yields an empty reservation, to be filled in within the block, and two counts of bytes:
@@ -51,7 +56,7 @@ class MemoryBudget:
             # What is available has shrunk by an unknown part of what is reserved.
             if not firm_bytes or available_bytes > self._capacity_bytes:
                 self._capacity_bytes = available_bytes
-            left_bytes = min(self._capacity_bytes, self.limit_bytes) - firm_bytes
+            left_bytes = self.capacity_bytes - firm_bytes
             self._reservations.add(reservation := Reservation())
             yield (
                 reservation,

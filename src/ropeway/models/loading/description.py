@@ -37,9 +37,7 @@ def describe(
     The result keeps neither the checkpoint nor the weights alive. Its identity is worked out once,
     so the files may go after that. Before, their loss is a `ModelLoadError`.
     """
-    identity: Callable[[], bytes] = cache(partial(_identity, checkpoint.paths, checkpoint.stamps))
-    if isinstance(checkpoint, CopyCheckpoint):
-        identity = partial(bytes.fromhex, checkpoint.copy.identity)
+    identity = identity_of(checkpoint)
     decisive = [checkpoint.config.fields, rotations(program), arithmetic, np.__version__]
     return LanguageModel(
         name,
@@ -51,6 +49,12 @@ def describe(
         identity,
         read_pooler(checkpoint, program) if program.pools else None,
     )
+
+
+def identity_of(checkpoint: Checkpoint) -> Callable[[], bytes]:
+    if isinstance(checkpoint, CopyCheckpoint):
+        return partial(bytes.fromhex, checkpoint.copy.identity)
+    return cache(partial(_identity, checkpoint.paths, checkpoint.stamps))
 
 
 def _fingerprint(settings: str, identity: Callable[[], bytes]) -> bytes:

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ropeway.compute.cpu import _native
 from ropeway.compute.cpu.device import DEVICE, ThreadPool
@@ -14,7 +14,6 @@ from ropeway.compute.cpu.machine import choose_instruction_set, default_thread_c
 from ropeway.compute.cpu.memory_budget import MemoryBudget
 from ropeway.compute.program import Program
 from ropeway.compute.step_executor import StepExecutor
-from ropeway.core.errors import ModelLoadError
 from ropeway.models.checkpoint.folder import Checkpoint
 from ropeway.models.families.registry import record_program
 from ropeway.models.language_model import LanguageModel
@@ -32,6 +31,7 @@ from ropeway.models.loading.sizing import (
     require_room,
     size_pool,
 )
+from ropeway.models.loading.tokenizer_cache import read_tokenizer
 
 _log = logging.getLogger(__name__)
 
@@ -58,6 +58,46 @@ def load_draft(
         kv_cache_tokens=target.page_count // len(target.cache_windows) * target.page_tokens,
     )
     return _load(options.speculate, draft_options, has_default_pool=not options.kv_cache_tokens)
+
+
+def needed_checkpoints(
+    model: str | os.PathLike[str], options: LoadOptions
+) -> list[tuple[str | os.PathLike[str], str | None]]:
+    """The model and its draft, if it has one, each with its `quantize`."""
+    draft_format = None if options.device == "cuda" else _CPU_DRAFT_QUANTIZATION
+    drafts = [(options.draft_model, draft_format)] if options.draft_model else []
+    return [(model, options.quantize), *drafts]
+
+
+class Fit(NamedTuple):
+    """How a model would fit into this process."""
+
+    max_model_len: int | None
+    """The context that it would have with no other model loaded."""
+    has_room: bool
+    """For that context, beside the models that are loaded and with all their pools full."""
+
+
+def measure_fit(model: str | os.PathLike[str], options: LoadOptions) -> Fit:
+    """Reads no weights. Raises `ModelLoadError` if the model could not be loaded even alone."""
+    options = replace(options, quantize=split_copy_name(model, options.quantize)[1])
+    checkpoint = open_checkpoint(model, options.quantize)
+    program = record_program(checkpoint)
+    if choose_device(checkpoint, program, options) == "cuda":
+        return Fit(options.max_model_len, has_room=True)  # Only a load finds out.
+    cpu = _native.Cpu(choose_instruction_set(), 1)
+    laid_out = CpuProgram(program, cpu, options.quantize or options.dtype, options.dtype)
+    _, joint = _footprints(laid_out, options)
+    with DEVICE.memory.reserving() as (_, _, unclaimed_bytes):
+        capacity_bytes = DEVICE.memory.capacity_bytes
+    require_room(joint, capacity_bytes, _smaller_formats(checkpoint, laid_out))
+    _, context = size_pool(joint, capacity_bytes, options.kv_cache_tokens, options.max_model_len)
+    try:
+        require_room(joint, unclaimed_bytes, ())
+        size_pool(joint, unclaimed_bytes, options.kv_cache_tokens, context)
+    except MemoryShortageError:
+        return Fit(context, has_room=False)
+    return Fit(context, has_room=True)
 
 
 def _load(
@@ -90,9 +130,7 @@ def _load_on_cpu(
 ) -> CpuExecutor[LanguageModel]:
     cpu, dtype, quantize = pool.cpu, options.dtype, options.quantize
     laid_out = CpuProgram(program, cpu, quantize or dtype, dtype)
-    footprint = joint = _footprint(laid_out)
-    if options.draft_model and not footprint.state_slot_bytes:  # A recurrent one takes no guesses.
-        joint = footprint.with_draft(_draft_footprint(options.draft_model, cpu))
+    footprint, joint = _footprints(laid_out, options)
     with DEVICE.memory.reserving() as (reservation, free_bytes, unclaimed_bytes):
         claimed_bytes = free_bytes - unclaimed_bytes
         try:
@@ -103,7 +141,7 @@ def _load_on_cpu(
                 joint, free_bytes, *sizes, claimed_bytes=claimed_bytes
             )
         except MemoryShortageError as error:
-            raise ModelLoadError(f"{error}{_other_claims(DEVICE.memory)}") from None
+            raise MemoryShortageError(f"{error}{_other_claims(DEVICE.memory)}") from None
         slot_count = count_state_slots(joint, free_bytes, claimed_bytes)
         total_bytes = footprint.total_bytes(page_count, slot_count)
         reservation.firm_bytes = footprint.total_bytes(page_count if is_pool_firm else 0, 0)
@@ -115,7 +153,7 @@ def _load_on_cpu(
         )
 
     try:
-        tokenizer = checkpoint.read_tokenizer()
+        tokenizer = read_tokenizer(checkpoint)
         samples = calibration_samples(program, tokenizer) if quantize else []
         arithmetic = [dtype, quantize, samples, cpu.instruction_set, _native.KERNEL_VERSION]
         language_model = describe(name, checkpoint, program, tokenizer, max_model_len, arithmetic)
@@ -138,6 +176,14 @@ def _load_on_cpu(
         max_model_len,
     )
     return CpuExecutor(language_model, laid_out, page_count, slot_count, reservation, pool)
+
+
+def _footprints(laid_out: CpuProgram, options: LoadOptions) -> tuple[Footprint, Footprint]:
+    """Of the model, and of the model together with its draft."""
+    footprint = _footprint(laid_out)
+    if options.draft_model and not footprint.state_slot_bytes:  # A recurrent one takes no guesses.
+        return footprint, footprint.with_draft(_draft_footprint(options.draft_model, laid_out.cpu))
+    return footprint, footprint
 
 
 def _footprint(laid_out: CpuProgram) -> Footprint:

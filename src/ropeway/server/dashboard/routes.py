@@ -4,6 +4,7 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from prometheus_client.registry import Collector
 from starlette.requests import Request
@@ -15,8 +16,16 @@ from ropeway.server.access import caller_of
 from ropeway.server.dashboard.page import page_response
 from ropeway.server.http.json_io import json_response
 
-Timeline = Callable[[int, str | None], object]
-"""The requests that are open or ended after so many others, as a caller with this id sees them."""
+
+class Poll(NamedTuple):
+    """What the page asks for: a model's requests that are open, or ended after so many others."""
+
+    after: int
+    model: str | None
+    caller_id: str | None
+
+
+Timeline = Callable[[Poll], object]
 
 
 def dashboard_routes(collectors: Sequence[Collector], timeline: Timeline | None) -> list[Route]:
@@ -24,24 +33,23 @@ def dashboard_routes(collectors: Sequence[Collector], timeline: Timeline | None)
         return page_response()
 
     async def state(request: Request) -> Response:
-        return state_response(dashboard_state(collectors, timeline, *read_poll(request)))
+        return state_response(dashboard_state(collectors, timeline, read_poll(request)))
 
     return [Route("/dashboard", page), Route("/dashboard/state", state)]
 
 
-def read_poll(request: Request) -> tuple[int, str | None]:
-    """The page's cursor, and its caller's id."""
+def read_poll(request: Request) -> Poll:
     after = request.query_params.get("after", "0")
     if not re.fullmatch(r"[0-9]{1,18}", after):
         raise InvalidRequestError("`after` must be an integer, 0 or more.", "after")
-    return int(after), caller_of(request.scope).id
+    return Poll(int(after), request.query_params.get("model"), caller_of(request.scope).id)
 
 
 def dashboard_state(
-    collectors: Sequence[Collector], timeline: Timeline | None, after: int, caller_id: str | None
+    collectors: Sequence[Collector], timeline: Timeline | None, poll: Poll
 ) -> dict[str, object]:
     return {
-        "timeline": timeline(after, caller_id) if timeline else None,
+        "timeline": timeline(poll) if timeline else None,
         "metrics": _samples(collectors),
         "now_s": time.monotonic(),
     }

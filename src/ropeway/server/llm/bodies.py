@@ -4,6 +4,7 @@ Types are checked here. Ranges are the engine's to check, for the library and HT
 """
 
 import uuid
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, create_model
@@ -34,6 +35,14 @@ def _parse_priority(value: object) -> Priority:
     if isinstance(value, str) and value in _PRIORITY_OF_NAME:
         return _PRIORITY_OF_NAME[value]
     raise ValueError(f"Input should be an integer or one of {', '.join(_PRIORITY_OF_NAME)}")
+
+
+def requested_priority(fields: dict[str, Any]) -> Priority:
+    """Of a body that has not been validated yet."""
+    with suppress(ValueError):
+        return _parse_priority(fields.get("priority"))
+    tier = fields.get("service_tier")
+    return _PRIORITY_OF_TIER.get(tier if isinstance(tier, str) else "", Priority.NORMAL)
 
 
 def _with_integer_keys(value: object) -> object:

@@ -31,6 +31,8 @@ class Dialect:
     """The same for handlers that return JSON."""
     other_routes: "Callable[[ModelRegistry], list[Route]]"
     """Such as its listing of models."""
+    keep_alive_s: Callable[[dict[str, Any]], float | None] = lambda fields: None
+    """How long a body asks its model to stay loaded when idle. None leaves that to the server."""
 
 
 @cache

@@ -1,7 +1,9 @@
 """What all dialects' routes share: reading the body, finding its model and running a handler."""
 
 import asyncio
+from contextlib import ExitStack
 from typing import Any
+from weakref import WeakSet
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -9,6 +11,7 @@ from starlette.routing import Route
 
 from ropeway.core.errors import refusal
 from ropeway.core.request import GenerationRequest
+from ropeway.engine.pipeline import RequestPipeline
 from ropeway.engine.scheduling.base import TurnedAwayError
 from ropeway.server.access import ANYONE, Caller, caller_of
 from ropeway.server.http.json_io import (
@@ -24,6 +27,7 @@ from ropeway.server.http.request_budget import Lease, RequestBudget
 from ropeway.server.llm.answer import Answer, Exchange
 from ropeway.server.llm.dialect import import_handler
 from ropeway.server.llm.dialects import DIALECTS
+from ropeway.server.llm.leases import Demand, LeasedResponse, lease_for, model_name
 from ropeway.server.monitoring.request_log import note_submitted
 from ropeway.serving.registry import ModelRegistry
 from ropeway.serving.served_model import ServedModel
@@ -63,13 +67,16 @@ def prepare_exchange(
 def model_routes(registry: ModelRegistry) -> list[Route]:
     offload = Offload("prompts")
 
-    def post(path: str) -> Route:
-        # The first request of each kind imports modules and may compile the chat template.
-        kinds_served: set[bool] = set()
+    def pinned(fields: _Json) -> ServedModel:
+        return registry.served(registry.find(model_name(fields)))
 
-        def respond(request: Request, fields: _Json) -> Response:
-            caller, name = caller_of(request.scope), fields.get("model")
-            model = registry.find(name if isinstance(name, str) else None)  # The handler checks.
+    def post(path: str) -> Route:
+        dialect = next(each for each in DIALECTS if path in {*each.generating, *each.reading})
+        # A model's first request of each kind may import modules and compile the chat template.
+        warm = {is_chat: WeakSet[RequestPipeline]() for is_chat in (False, True)}
+
+        def respond(request: Request, fields: _Json, model: ServedModel) -> Response:
+            caller = caller_of(request.scope)
             if path in _READING:
                 return large_json_response(import_handler(_READING[path])(model, fields, caller))
             try:
@@ -79,27 +86,41 @@ def model_routes(registry: ModelRegistry) -> list[Route]:
                 raise
 
         async def endpoint(request: Request) -> Response:
-            with Lease(RequestBudget.of_this_loop()) as lease:
+            with Lease(RequestBudget.of_this_loop()) as lease, ExitStack() as held:
                 headers = dict(request.scope["headers"])
                 body = await read_body(request.receive, headers, MAX_BODY_BYTES, lease)
-                if len(body) <= _QUICK_BODY_BYTES:
-                    return await respond_to_short(request, parse_body(body))
-                if len(body) > LARGE_BYTES and await asyncio.to_thread(
-                    may_have_too_many_parts, body
-                ):
-                    await offload.convert(len(body), check_body, body)
-                # In one go, so that no request waits in its parsed form, which is far larger.
-                return await offload.in_thread(
-                    len(body), lambda: respond(request, parse_body(body))
-                )
+                respond_to = respond_to_short if len(body) <= _QUICK_BODY_BYTES else respond_to_long
+                response = await respond_to(request, body, held)
+                return response if registry.pinned else LeasedResponse(response, held.pop_all())
 
-        async def respond_to_short(request: Request, fields: _Json) -> Response:
-            is_chat = fields.get("messages") is not None
-            if fields.keys() <= _QUICK_FIELDS and is_chat in kinds_served:
-                return respond(request, fields)
-            response = await asyncio.to_thread(respond, request, fields)
-            kinds_served.add(is_chat)
+        async def respond_to_short(request: Request, body: bytes, held: ExitStack) -> Response:
+            fields = parse_body(body)
+            if registry.pinned:
+                model = pinned(fields)
+            else:
+                demand = Demand.of(fields, dialect)
+                model = held.enter_context(await lease_for(request, registry, demand))
+            warm_pipelines = warm[fields.get("messages") is not None]
+            if fields.keys() <= _QUICK_FIELDS and model.pipeline in warm_pipelines:
+                return respond(request, fields, model)
+            response = await asyncio.to_thread(respond, request, fields, model)
+            warm_pipelines.add(model.pipeline)
             return response
+
+        async def respond_to_long(request: Request, body: bytes, held: ExitStack) -> Response:
+            """No request waits in its parsed form, which is far larger: it is parsed again."""
+            size, model = len(body), None
+            if size > LARGE_BYTES and await asyncio.to_thread(may_have_too_many_parts, body):
+                await offload.convert(size, check_body, body)
+            if not registry.pinned:
+                demand = await offload.in_thread(size, lambda: Demand.of(parse_body(body), dialect))
+                model = held.enter_context(await lease_for(request, registry, demand))
+
+            def parse_and_respond() -> Response:
+                fields = parse_body(body)
+                return respond(request, fields, model or pinned(fields))
+
+            return await offload.in_thread(size, parse_and_respond)
 
         return Route(path, endpoint, methods=["POST"])
 

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from ropeway.server.llm.dialect import import_handler
 from ropeway.server.llm.routes import model_routes
 from ropeway.server.service import Service
 from ropeway.serving.registry import ModelRegistry
@@ -14,12 +15,14 @@ def generation_service(registry: ModelRegistry, exit_timeout_s: float) -> Servic
 
     @asynccontextmanager
     async def lifespan() -> AsyncIterator[None]:
+        if not registry.pinned:  # Its start has time to spare, and a first answer has none.
+            await asyncio.to_thread(import_handler, "openai.chat:prepare")
         with registry.responses.sweeping():
             try:
                 yield
                 await registry.drain(exit_timeout_s)
             finally:
-                await asyncio.to_thread(registry.unload)
+                await registry.aclose()
 
     return Service(
         routes=model_routes(registry),

@@ -1,6 +1,6 @@
-"""The engine's read-outs as Prometheus metrics. Nothing is computed until a scrape."""
+"""Engines and the registry as Prometheus metrics. Nothing is computed until a scrape."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from itertools import accumulate
 
@@ -15,6 +15,7 @@ from prometheus_client.registry import Collector
 from ropeway.core.priority import Priority
 from ropeway.engine.engine import InferenceEngine
 from ropeway.engine.telemetry.histogram import BOUNDS_S, Histogram
+from ropeway.serving.registry import ModelRegistry
 
 _BUCKET_NAMES = (*map(str, BOUNDS_S), "+Inf")
 
@@ -97,6 +98,38 @@ class EngineCollector(Collector):
         metric = kind(f"ropeway_{name}", text, labels=["model"])
         metric.add_metric([self._model_name], value)
         return metric
+
+
+class RegistryCollector(Collector):
+    """Which models are loaded or awaited. Unlike an engine's metrics, these outlast an unload."""
+
+    def __init__(self, registry: ModelRegistry) -> None:
+        self._registry = registry
+
+    def collect(self) -> Iterator[Metric]:
+        gauge = partial(GaugeMetricFamily, labels=["model"])
+        loaded = gauge("ropeway_model_loaded", "Whether it is loaded.")
+        memory = gauge("ropeway_model_memory_bytes", "Its weights, and a pool of a given size.")
+        waiting = gauge("ropeway_model_requests_waiting", "Requests that wait for it to load.")
+        loads = CounterMetricFamily("ropeway_model_loads", "Loads.", labels=["model", "outcome"])
+        for name, record in self._registry.records.items():
+            loaded.add_metric([name], int(record.running is not None))
+            memory.add_metric([name], record.running.memory_bytes if record.running else 0)
+            waiting.add_metric([name], self._registry.waiting_count(record.spec))
+            for outcome in ("loaded", "failed"):
+                loads.add_metric([name, outcome], record.load_counts[outcome])
+        yield from (loaded, memory, waiting, loads)
+
+
+def merged(metrics: Iterable[tuple[Metric, dict[str, str]]]) -> Iterator[Metric]:
+    """One family for each name, as Prometheus requires. Each metric comes with labels to add."""
+    families: dict[str, Metric] = {}
+    for metric, labels in metrics:
+        if metric.name not in families:
+            families[metric.name] = Metric(metric.name, metric.documentation, metric.type)
+        for sample in metric.samples:
+            families[metric.name].add_sample(sample.name, sample.labels | labels, sample.value)
+    return iter(families.values())
 
 
 def _add(metric: HistogramMetricFamily, labels: list[str], histogram: Histogram) -> None:

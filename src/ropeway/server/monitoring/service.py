@@ -1,23 +1,17 @@
-"""What an engine in this process adds to the server, besides its backend."""
+"""What the engines of this process add to the server, besides their backends."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from functools import partial
 
-from ropeway.engine.engine import InferenceEngine
-from ropeway.server.monitoring.metrics import EngineCollector
-from ropeway.server.monitoring.request_log import request_log
+from ropeway.server.monitoring.engines import LocalEngines
+from ropeway.server.monitoring.metrics import RegistryCollector
 from ropeway.server.monitoring.timeline import timeline
 from ropeway.server.service import Service
+from ropeway.serving.registry import ModelRegistry
 
 
-def engine_monitor(engine: InferenceEngine, model_name: str) -> Service:
-    """The metrics, request log and dashboard lanes of an engine in this process."""
-
-    @asynccontextmanager
-    async def lifespan() -> AsyncIterator[None]:
-        with request_log(engine.activity, model_name):
-            yield
-
-    collectors = [EngineCollector(engine, model_name)]
-    return Service(collectors=collectors, lifespan=lifespan, timeline=partial(timeline, engine))
+def engine_monitor(registry: ModelRegistry, engines: LocalEngines) -> Service:
+    """The metrics and dashboard lanes of a registry whose models `engines` runs."""
+    return Service(
+        collectors=[RegistryCollector(registry), engines],
+        timeline=partial(timeline, registry, engines.by_name),
+    )

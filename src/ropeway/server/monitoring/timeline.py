@@ -1,16 +1,40 @@
 """The requests that the dashboard draws."""
 
 import time
+from collections.abc import Mapping
 from itertools import takewhile
 
 from ropeway.engine.engine import InferenceEngine
 from ropeway.engine.telemetry.activity import Phase, Trace
+from ropeway.server.dashboard.routes import Poll
 from ropeway.server.monitoring.request_log import summary
+from ropeway.serving.registry import ModelRegistry
 
 WAITING_LANES = 32  # A full queue has a thousand, all alike, and the gauges count them.
 
 
-def timeline(engine: InferenceEngine, after: int, caller_id: str | None) -> dict[str, object]:
+def timeline(
+    registry: ModelRegistry, engines: Mapping[str, InferenceEngine], poll: Poll
+) -> dict[str, object] | None:
+    """Of the model that the page asks for, or else of one that is loaded, or else of the first."""
+    names = list(dict.fromkeys(entry.spec.name for entry in registry))
+    if not names:
+        return None
+    name = poll.model if poll.model in names else next(iter(list(engines)), names[0])
+    choice = {"model": name, "models": [{"name": n, "is_loaded": n in engines} for n in names]}
+    if engine := engines.get(name):
+        return _requests(engine, poll.after, poll.caller_id) | choice
+    return choice | {
+        "cursor": 0,
+        "state": "unloaded",
+        "max_in_flight": registry.records[name].spec.settings.max_in_flight,
+        "has_chat_template": True,
+        "unlisted_count": 0,
+        "requests": [],
+    }
+
+
+def _requests(engine: InferenceEngine, after: int, caller_id: str | None) -> dict[str, object]:
     """The open requests, and those that have ended since the `cursor` that was `after`."""
     open_traces = list(engine.activity.open_traces.values())
     ended = list(engine.activity.ended_traces)

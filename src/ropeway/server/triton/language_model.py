@@ -1,13 +1,14 @@
-"""The served language model as a sequence model: each request appends to a held context.
+"""A served language model as a sequence model: each request appends to a held context.
 
 The engine schedules the work, so there are no slots here. A sequence's state is its tokens.
 """
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Iterable
+from collections.abc import Awaitable, Coroutine, Iterable
 from dataclasses import dataclass
 from time import monotonic
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,8 +19,9 @@ from ropeway.core.errors import (
     ExecutionError,
     RopewayError,
 )
+from ropeway.core.request import GenerationRequest
 from ropeway.core.sequence import Sequence, SequenceTable
-from ropeway.engine.backend import GenerationHandle
+from ropeway.engine.backend import Backend, GenerationHandle
 from ropeway.engine.sequence import SequenceContext
 from ropeway.server.access import Caller
 from ropeway.server.http.offload import Offload
@@ -29,6 +31,8 @@ from ropeway.server.triton.text_requests import (
     text_config,
     text_outputs,
 )
+from ropeway.serving.entry import ModelEntry
+from ropeway.serving.registry import ModelRegistry
 from ropeway.serving.served_model import ServedModel
 from ropeway.tensor_models.errors import MissingSequenceIdError, cancelled_error
 from ropeway.tensor_models.local_model import LocalModel
@@ -40,11 +44,15 @@ logger = logging.getLogger(__name__)
 
 MAX_OPEN_SEQUENCES = 10_000
 
+_Result = TypeVar("_Result")
+
 
 @dataclass(slots=True, eq=False)
 class _TextSequence(Sequence[Request]):
     context: SequenceContext | None = None
     """Opened by the first request that needs it."""
+    backend: Backend | None = None
+    """The context's. Each load of the model has another."""
 
 
 class LanguageModel(LocalModel):
@@ -52,16 +60,18 @@ class LanguageModel(LocalModel):
 
     def __init__(
         self,
-        served: ServedModel,
+        registry: ModelRegistry,
+        entry: ModelEntry,
         max_idle_s: float,
         callers: Iterable[Caller],
         store: SequenceStore | None,
     ) -> None:
         sequences = SequenceTable(
-            served.name, max_idle_s, lambda id_: _TextSequence(id_, state=_state(()))
+            entry.name, max_idle_s, lambda id_: _TextSequence(id_, state=_state(()))
         )
-        super().__init__(text_config(served.name, max_idle_s), 1, sequences, store)
-        self._served = served
+        super().__init__(text_config(entry.name, max_idle_s), 1, sequences, store)
+        self._registry = registry
+        self._entry = entry
         self._offload = Offload("text-inputs")
         self._callers = {caller.id: caller for caller in callers}
         self._queued: dict[Request, TextRequest] = {}
@@ -70,11 +80,15 @@ class LanguageModel(LocalModel):
 
     @property
     def is_alive(self) -> bool:
-        return self._served.backend.is_alive
+        running = self._entry.running
+        return running is None or running.backend.is_alive
 
     @property
     def is_ready(self) -> bool:
-        return not self.closed and self._served.backend.is_accepting
+        """One that is not loaded is ready too, since a request loads it."""
+        running = self._entry.running
+        is_accepting = running.backend.is_accepting if running else True
+        return not self.closed and self._registry.is_accepting and is_accepting
 
     def sequence_counts(self) -> dict[str, int]:
         counts = {"open": len(self._sequences.newest), "expired": self._sequences.expired_count}
@@ -170,36 +184,50 @@ class LanguageModel(LocalModel):
     ) -> Tensors:
         if text.generation is None:
             return text_outputs("")
-        if sequence and not sequence.context:
-            token_ids = to_array(sequence.state["token_ids"]).tolist()
-            sequence.context = self._served.open_sequence(token_ids)
-        context = sequence.context if sequence else None
-        prepared = await self._offload.in_thread(
-            request.input_bytes, (context or self._served.pipeline).prepare, text.generation
-        )
-        if request.cancelled:
-            raise cancelled_error()
-        handle = self._handles[request] = (context or self._served.backend).submit(prepared)
-        if request.timeout_us:
-            await _admitted(handle, request.arrived_s + request.timeout_us / 1e6 - monotonic())
-        unsent = text.echo
-        async for chunk in handle:
-            unsent += chunk.text
-            if text.streams and unsent and not chunk.finish_reason:
-                self._respond(request, Response(text_outputs(unsent), final=False), monotonic())
-                unsent = ""
+        deadline_s = request.arrived_s + request.timeout_us / 1e6 if request.timeout_us else None
+        leasing = self._registry.lease(self.name, text.generation.priority)
+        with await _by(deadline_s, leasing) as served:
+            handle = await self._submit(served, request, text.generation, sequence)
+            if deadline_s:
+                await _by(deadline_s, handle.wait_admitted())
+            unsent = text.echo
+            async for chunk in handle:
+                unsent += chunk.text
+                if text.streams and unsent and not chunk.finish_reason:
+                    self._respond(request, Response(text_outputs(unsent), final=False), monotonic())
+                    unsent = ""
         outputs = text_outputs(unsent, handle.result())
         if sequence and sequence.context:
             sequence.state = _state(sequence.context.token_ids)
         return outputs
+
+    async def _submit(
+        self,
+        served: ServedModel,
+        request: Request,
+        generation: GenerationRequest,
+        sequence: _TextSequence | None,
+    ) -> GenerationHandle:
+        if sequence and sequence.backend is not served.backend:
+            token_ids = to_array(sequence.state["token_ids"]).tolist()
+            sequence.context, sequence.backend = served.open_sequence(token_ids), served.backend
+        context = sequence.context if sequence else None
+        prepared = await self._offload.in_thread(
+            request.input_bytes, (context or served.pipeline).prepare, generation
+        )
+        if request.cancelled:
+            raise cancelled_error()
+        handle = self._handles[request] = (context or served.backend).submit(prepared)
+        return handle
 
 
 def _state(token_ids: tuple[int, ...]) -> Tensors:
     return {"token_ids": from_array(np.array(token_ids, np.int32))}
 
 
-async def _admitted(handle: GenerationHandle, within_s: float) -> None:
+async def _by(deadline_s: float | None, waiting: Awaitable[_Result]) -> _Result:
     try:
-        await asyncio.wait_for(handle.wait_admitted(), max(0.0, within_s))
+        async with asyncio.timeout(deadline_s and deadline_s - monotonic()):
+            return await waiting
     except TimeoutError:
         raise AdmissionTimeoutError("Request timeout expired") from None

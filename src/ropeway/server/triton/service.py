@@ -1,9 +1,8 @@
 """What Triton's protocol adds to the server: a model repository, language models, or both."""
 
-import asyncio
 import logging
 import socket
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -16,7 +15,7 @@ from ropeway.server.triton.on_demand import on_demand
 from ropeway.tensor_models.settings import RepositorySettings
 
 if TYPE_CHECKING:
-    from ropeway.serving.served_model import ServedModel
+    from ropeway.serving.registry import ModelRegistry
     from ropeway.tensor_models.repository import Repository
 
 logger = logging.getLogger(__name__)
@@ -29,7 +28,7 @@ def repository_service(
     *,
     keys: ApiKeys | None = None,
     tls: Tls | None = None,
-    language_models: "Iterable[ServedModel]" = (),
+    registry: "ModelRegistry | None" = None,
     max_idle_s: float = 600,
     make_repository: "Callable[[RepositorySettings], Repository] | None" = None,
 ) -> Service:
@@ -47,8 +46,8 @@ def repository_service(
 
         @asynccontextmanager
         async def lifespan() -> AsyncIterator[None]:
-            for served in language_models:
-                await _add_language_model(repository, served, max_idle_s, keys)
+            if registry:
+                await _add_language_models(repository, registry, max_idle_s, keys)
             await repository.start()
             async with AsyncExitStack() as transports:
                 try:
@@ -71,12 +70,12 @@ def repository_service(
     return make() if is_wanted else on_demand(make)
 
 
-async def _add_language_model(
-    repository: "Repository", served: "ServedModel", max_idle_s: float, keys: ApiKeys
+async def _add_language_models(
+    repository: "Repository", registry: "ModelRegistry", max_idle_s: float, keys: ApiKeys
 ) -> None:
     from ropeway.server.triton.language_model import LanguageModel
 
-    identify = served.pipeline.model.identity
-    identity = await asyncio.to_thread(identify) if identify and repository.saves_state else None
-    store = repository.store_for(served.name, identity)
-    repository.add(LanguageModel(served, max_idle_s, keys.callers, store))
+    for entry in registry:
+        identity = await registry.identify(entry) if repository.saves_state else None
+        store = repository.store_for(entry.name, identity)
+        repository.add(LanguageModel(registry, entry, max_idle_s, keys.callers, store))

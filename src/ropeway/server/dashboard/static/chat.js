@@ -5,6 +5,7 @@ const CHAT_MAX_TOKENS = 512;
 class Chat {
   /** A model without a template continues each message by itself. */
   hasTemplate = true;
+  model = null;
   #messages = [];
   #running = null;
   #onRequest;
@@ -69,7 +70,7 @@ class Chat {
     const response = await call(path, {
       method: "POST",
       headers: { "content-type": "application/json" },
-      body: JSON.stringify({ ...prompt, priority, max_tokens: CHAT_MAX_TOKENS, stream: true }),
+      body: JSON.stringify({ ...prompt, model: this.model, priority, max_tokens: CHAT_MAX_TOKENS, stream: true }),
       signal: this.#running.signal,
     });
     this.#onRequest(response.headers.get("x-request-id"));

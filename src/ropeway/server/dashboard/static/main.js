@@ -3,10 +3,16 @@
 const POLL_MS = 250;
 const RETRY_MS = 1000;
 const POLL_TIMEOUT_MS = 10000;
-const ENGINE_STATES = { live: "Live", draining: "Shutting down", stopped: "The engine has stopped" };
+const ENGINE_STATES = {
+  live: "Live",
+  unloaded: "Not loaded",
+  draining: "Shutting down",
+  stopped: "The engine has stopped",
+};
 
 let recording = new Recording();
 let engine = null;
+let chosenModel = null; // Until there is one, the server picks a model that is loaded.
 let isPaused = false;
 const view = { requests: [], nowS: 0, unlistedCount: 0, spanS: 30, selectedId: null, ownIds: new Set() };
 const chat = new Chat((id) => {
@@ -24,7 +30,7 @@ function draw() {
   }
   byId("board").hidden = false;
   byId("board").classList.toggle("no-engine", !engine);
-  setText(byId("model-name"), state.metrics.ropeway_ticks_total?.[0].model ?? "");
+  drawModelChoice(engine?.models ?? [], chosenModel ?? engine?.model);
   drawModels(recording, view.spanS, Boolean(engine));
   if (!engine) return;
   drawFigures(recording, view, engine.max_in_flight);
@@ -44,19 +50,33 @@ async function poll() {
   let state;
   try {
     const signal = AbortSignal.timeout(POLL_TIMEOUT_MS);
-    state = await (await call(`dashboard/state?after=${engine?.cursor ?? 0}`, { signal })).json();
+    const query = new URLSearchParams({ after: engine?.cursor ?? 0, model: chosenModel ?? "" });
+    state = await (await call(`dashboard/state?${query}`, { signal })).json();
   } catch (error) {
     if (error.status === 401) return askForKey();
     setStatus("lost", error instanceof Refusal ? error.message : "The server is not answering");
     return setTimeout(poll, RETRY_MS);
   }
+  if (engine && state.timeline?.model !== engine.model) {
+    [recording, engine] = [new Recording(), null]; // Its cursor and its counters were another's.
+    return poll();
+  }
   setTimeout(poll, POLL_MS);
   engine = state.timeline;
+  chat.model = engine?.model;
   chat.hasTemplate = engine?.has_chat_template;
-  recording.add(state);
+  recording.add(withoutOtherEngines(state));
   byId("forget-key").hidden = !sessionStorage.getItem(KEY_ITEM);
   setStatus(engine?.state ?? "live", ENGINE_STATES[engine?.state ?? "live"]);
   draw();
+}
+
+/** The repository's cards are for all models, and the rest of the page is for one. */
+function withoutOtherEngines(state) {
+  const isForAll = (name) => /^(nv|ropeway_sequence)_/.test(name);
+  const own = (samples) => samples.filter(({ model }) => model === state.timeline?.model);
+  const metrics = Object.entries(state.metrics).map(([name, all]) => [name, isForAll(name) ? all : own(all)]);
+  return { ...state, metrics: Object.fromEntries(metrics) };
 }
 
 function askForKey(wasRefused = Boolean(sessionStorage.getItem(KEY_ITEM))) {
@@ -64,7 +84,7 @@ function askForKey(wasRefused = Boolean(sessionStorage.getItem(KEY_ITEM))) {
   [recording, engine] = [new Recording(), null];
   chat.clear();
   setStatus("locked", "Locked");
-  setText(byId("model-name"), "");
+  drawModelChoice([]);
   setText(byId("gate-error"), wasRefused ? "The server does not accept that key." : "");
   byId("board").hidden = byId("forget-key").hidden = true;
   byId("gate").hidden = false;
@@ -101,6 +121,10 @@ byId("spans").addEventListener("click", ({ target }) => {
   view.spanS = Number(target.dataset.span);
   for (const button of byId("spans").children) button.setAttribute("aria-pressed", button === target);
   draw();
+});
+
+byId("model-choice").addEventListener("change", ({ target }) => {
+  chosenModel = target.value;
 });
 
 byId("pause").addEventListener("click", () => {

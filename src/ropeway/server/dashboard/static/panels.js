@@ -4,6 +4,18 @@ const PRIORITIES = ["critical", "high", "normal", "background"];
 const MAX_SLOT_CELLS = 96;
 const LEAST_QUEUE_SCALE = 8; // or one waiting request would fill its bar
 
+function drawModelChoice(models, shownName) {
+  const choice = byId("model-choice");
+  choice.hidden = models.length < 2;
+  setText(byId("model-name"), models.length === 1 ? models[0].name : "");
+  choice.length = models.length; // In place, or a list that is open would close.
+  models.forEach(({ name, is_loaded: isLoaded }, index) => {
+    choice.options[index].value = name;
+    setText(choice.options[index], isLoaded ? name : `${name} (not loaded)`);
+  });
+  if (choice.value !== shownName) choice.value = shownName;
+}
+
 function drawFigures(recording, view, maxInFlight) {
   const outputRate = (state) =>
     recording.growth("ropeway_generated_tokens_total", {}, state).perSecond;

@@ -13,8 +13,8 @@ from ropeway.server.llm.anthropic.errors import error_body
 from ropeway.server.llm.dialect import Dialect
 
 if TYPE_CHECKING:
+    from ropeway.serving.entry import ModelEntry
     from ropeway.serving.registry import ModelRegistry
-    from ropeway.serving.served_model import ServedModel
 
 
 class _SharedRoute(Route):
@@ -32,11 +32,14 @@ def _recognizes(scope: Scope) -> bool:
 
 def _other_routes(registry: "ModelRegistry") -> list[Route]:
     async def list_models(request: Request) -> Response:
+        await registry.refresh()
         models = list(map(_describe, registry))
-        page = {"has_more": False, "first_id": models[0]["id"], "last_id": models[-1]["id"]}
+        ids = [model["id"] for model in models] or [None]
+        page = {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
         return json_response(page | {"data": models})
 
     async def retrieve_model(request: Request) -> Response:
+        await registry.refresh()
         return json_response(_describe(registry.find(request.path_params["name"])))
 
     return [
@@ -45,14 +48,14 @@ def _other_routes(registry: "ModelRegistry") -> list[Route]:
     ]
 
 
-def _describe(model: "ServedModel") -> dict[str, Any]:
+def _describe(model: "ModelEntry") -> dict[str, Any]:
     return {
         "id": model.name,
         "type": "model",
         "display_name": model.name,
         "created_at": datetime.fromtimestamp(model.created_s, UTC),
         "lifecycle": "active",
-        "max_input_tokens": model.max_model_len - 1,
+        "max_input_tokens": model.max_model_len and model.max_model_len - 1,
     }
 
 

@@ -13,8 +13,8 @@ from ropeway.server.llm.dialect import Dialect, import_handler
 from ropeway.server.llm.openai.errors import error_body
 
 if TYPE_CHECKING:
+    from ropeway.serving.entry import ModelEntry
     from ropeway.serving.registry import ModelRegistry
-    from ropeway.serving.served_model import ServedModel
 
 
 def _other_routes(registry: "ModelRegistry") -> list[Route]:
@@ -26,9 +26,11 @@ def _other_routes(registry: "ModelRegistry") -> list[Route]:
         return json_response(handle(registry, request.path_params["id"], caller_of(request.scope)))
 
     async def list_models(request: Request) -> Response:
+        await registry.refresh()
         return json_response({"object": "list", "data": list(map(_describe, registry))})
 
     async def retrieve_model(request: Request) -> Response:
+        await registry.refresh()
         return json_response(_describe(registry.find(request.path_params["name"])))
 
     return [
@@ -38,7 +40,7 @@ def _other_routes(registry: "ModelRegistry") -> list[Route]:
     ]
 
 
-def _describe(model: "ServedModel") -> dict[str, Any]:
+def _describe(model: "ModelEntry") -> dict[str, Any]:
     return {
         "id": model.name,
         "object": "model",
