@@ -6,8 +6,10 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from datetime import UTC, datetime, timedelta
 
 import httpx
+import ollama
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
@@ -233,3 +235,25 @@ def test_sequences_responses_and_pages_outlast_swaps_and_a_restart(start, tmp_pa
     assert [go_on(name) for name in "ab"] == [expected[name][2] for name in "ab"]
     assert client.get(f"/v1/responses/{made.json()['id']}").json()["model"] == "b"
     assert [bool(cached_tokens(name)) for name in "aba"] == [False, False, True]
+
+
+def test_ollamas_clients_see_load_and_unload_models(start):
+    server = start("a", "b")
+    url = str(server.base_url)
+    client = ollama.Client(url)
+    listed = [(m.model, m.details.family, m.size > 0) for m in client.list().models]
+    assert listed == [("a:latest", "llama", True), ("b:latest", "qwen2", True)]
+    assert client.show("b").modelinfo["qwen2.context_length"] > 0
+    assert client.generate("b", keep_alive=0).done_reason == "unload"
+    assert client.ps().models == []
+
+    assert client.chat("a:latest", keep_alive=-1).done_reason == "load"
+    assert client.generate("b", "red", options={"num_predict": 1}, keep_alive="1h").load_duration
+    left = client.ps().models[1].expires_at - datetime.now(UTC)
+    assert timedelta(minutes=55) < left <= timedelta(hours=1)
+    _, first, second = map(str.split, CliRunner().invoke(app, ["ps", url]).stdout.splitlines())
+    assert (first[0], first[-1], second[0]) == ("a:latest", "forever", "b:latest")
+
+    client.generate("a", keep_alive=0)
+    client.generate("b", "red", options={"num_predict": 1}, keep_alive=0)
+    wait_until(lambda: not client.ps().models)

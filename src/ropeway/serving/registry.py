@@ -114,11 +114,13 @@ class ModelRegistry:
             f"The model {name[:200]!r} does not exist. This server has {served}.", "model"
         )
 
-    def served(self, entry: ModelEntry) -> ServedModel:
+    def served(self, entry: ModelEntry, waited_s: float = 0.0) -> ServedModel:
         """For a model that is pinned or leased."""
         running, arguments = entry.running, entry.spec.template_arguments
         assert running
-        return ServedModel(entry.name, running.pipeline, running.backend, arguments, self.responses)
+        return ServedModel(
+            entry.name, running.pipeline, running.backend, arguments, self.responses, waited_s
+        )
 
     async def lease(
         self,
@@ -143,9 +145,10 @@ class ModelRegistry:
         granted = self._grants[claim] = asyncio.get_running_loop().create_future()
         try:
             self._act()
+            asked_s = monotonic()
             if not claim.is_granted:
                 await self._wait(granted, entry.spec)
-            return _Lease(self.served(entry), lambda: self._release(claim))
+            return _Lease(self.served(entry, monotonic() - asked_s), lambda: self._release(claim))
         except BaseException:
             self._release(claim)
             raise

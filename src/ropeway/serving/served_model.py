@@ -26,6 +26,8 @@ class ServedModel:
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
     responses: ResponseStore | None = None
     """None where nothing is stored, as in a batch."""
+    waited_s: float = 0.0
+    """How long the request that holds it waited for it to be loaded."""
 
     @property
     def tokenizer(self) -> Tokenizer:

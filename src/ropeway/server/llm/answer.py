@@ -56,6 +56,8 @@ class Exchange:
     ending_blocks: bool = False
     """The writer's `whole` and `stream_end` may wait for the disk, so they need a thread."""
     stream_type: bytes = b"text/event-stream; charset=utf-8"
+    reads_chunks: bool = False
+    """The writer gets its one request's chunks as they come, even for an answer sent whole."""
 
 
 class Answer(Response):
@@ -93,6 +95,9 @@ class Answer(Response):
             self._abort()
 
     async def _whole_response(self) -> Response:
+        if self._exchange.reads_chunks:
+            async for chunk in self._handles[0]:
+                self._writer.stream_chunk(chunk)
         results = await asyncio.gather(*(asyncio.wrap_future(h.future) for h in self._handles))
         # Thousands of positions with 20 alternatives each would hold up the loop's other streams.
         has_logprobs = results[0].logprobs is not None or results[0].prompt_logprobs is not None

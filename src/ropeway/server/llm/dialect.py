@@ -1,16 +1,20 @@
 """What a wire format declares, to be mounted in `dialects.py`."""
 
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Scope
 
 if TYPE_CHECKING:
     from ropeway.serving.registry import ModelRegistry
+
+    Interceptor = Callable[[Request, ModelRegistry, dict[str, Any]], Awaitable[Response | None]]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,6 +37,8 @@ class Dialect:
     """Such as its listing of models."""
     keep_alive_s: Callable[[dict[str, Any]], float | None] = lambda fields: None
     """How long a body asks its model to stay loaded when idle. None leaves that to the server."""
+    intercept: "Interceptor | None" = None
+    """Sees a short body before its model is loaded, and may answer in the handler's place."""
 
 
 @cache

@@ -95,6 +95,8 @@ def model_routes(registry: ModelRegistry) -> list[Route]:
 
         async def respond_to_short(request: Request, body: bytes, held: ExitStack) -> Response:
             fields = parse_body(body)
+            if dialect.intercept and (early := await dialect.intercept(request, registry, fields)):
+                return early
             if registry.pinned:
                 model = pinned(fields)
             else:

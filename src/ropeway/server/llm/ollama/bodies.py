@@ -1,0 +1,189 @@
+"""`/api/chat` and `/api/generate`: the requests."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from ropeway.chat.conversation import Conversation, Json
+from ropeway.core.constraint import Constraint
+from ropeway.core.errors import refusal
+from ropeway.core.request import MAX_TOP_LOGPROBS, GenerationRequest
+from ropeway.server.access import Caller
+from ropeway.server.errors import fields_named
+from ropeway.server.llm.answer import Exchange
+from ropeway.server.llm.bodies import Items, SamplingBody, StopStrings, Strict
+from ropeway.server.llm.message_parts import function_definition, tool_call
+from ropeway.server.llm.ollama.writers import ChatWriter, GenerateWriter
+from ropeway.serving.served_model import ServedModel
+
+_SAME_OPTIONS = {
+    *("temperature", "top_k", "top_p", "min_p", "seed", "stop"),
+    *("presence_penalty", "frequency_penalty"),
+}
+_WIRE_NAMES = {name: f"options.{name}" for name in _SAME_OPTIONS} | {
+    "repetition_penalty": "options.repeat_penalty"
+}
+_EFFORT_OF_THINK = {False: "none", True: "medium", "max": "high"}
+
+
+class _Options(BaseModel):
+    """Not strict, since Ollama takes 40.0 for 40. The others concern loading, or are obsolete."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    stop: StopStrings | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: int | None = None
+    num_predict: int | None = None
+    typical_p: float | None = None
+
+    def engine_fields(self) -> Json:
+        if self.typical_p not in (None, 1):
+            raise refusal("options.typical_p", "is not supported, and would change the answer")
+        fields = self.model_dump(include=_SAME_OPTIONS, exclude_none=True)
+        if self.repeat_penalty is not None or self.repeat_last_n == 0:
+            fields["repetition_penalty"] = 1.0 if self.repeat_last_n == 0 else self.repeat_penalty
+        if self.num_predict and self.num_predict > 0:  # -1 and -2 both fill the context.
+            fields["max_tokens"] = self.num_predict
+        return fields
+
+
+class _Body(SamplingBody):
+    stream: bool = True
+    options: _Options = _Options()
+    format: Any = ""
+    think: Literal[True, False, "low", "medium", "high", "max"] | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    keep_alive: Any = None  # Read before the model is loaded.
+    truncate: bool = False  # With either, a prompt that is too long is refused, and never cut.
+    shift: bool = False
+
+    def request(self, caller: Caller) -> GenerationRequest:
+        logprobs = self.top_logprobs if self.logprobs else None
+        fields = self.options.engine_fields()
+        return self.sampling(caller, constraint=self._constraint(), logprobs=logprobs, **fields)
+
+    def conversation(self, messages: list[Json], **fields: Any) -> Conversation:
+        effort = None if self.think is None else _EFFORT_OF_THINK.get(self.think, str(self.think))
+        return Conversation(messages=messages, reasoning_effort=effort, **fields)
+
+    def names_for_errors(self) -> dict[str, str]:
+        return _WIRE_NAMES | {"constraint": "format" if self.format else "tools"}
+
+    def _constraint(self) -> Constraint | None:
+        if self.format == "":
+            return None
+        if self.format != "json" and not isinstance(self.format, dict):
+            raise refusal("format", 'must be "json" or a JSON schema')
+        return Constraint(json_schema={"type": "object"} if self.format == "json" else self.format)
+
+
+class _CalledFunction(Strict):
+    name: str
+    arguments: Json | None = None
+
+
+class _ToolCall(Strict):
+    id: str | None = None
+    function: _CalledFunction
+
+
+class _Message(Strict):
+    role: Annotated[
+        Literal["system", "user", "assistant", "tool"],
+        BeforeValidator(lambda role: role.lower() if isinstance(role, str) else role),
+    ]
+    content: str | None = None
+    thinking: str | None = None
+    images: list[Any] | None = None
+    tool_calls: Items[_ToolCall] | None = None
+    tool_name: str | None = None
+    tool_call_id: str | None = None
+
+
+class _Tool(Strict):
+    function: Json
+
+
+class _ChatBody(_Body):
+    messages: Items[_Message]
+    tools: Items[_Tool] = Field(default_factory=list)
+
+
+class _GenerateBody(_Body):
+    prompt: str
+    system: str = ""
+    raw: bool = False
+    context: Items[int] = Field(default_factory=list)
+
+
+def chat(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
+    body = _ChatBody.read(fields)
+    messages = list(_template_messages(body.messages))
+    functions = [
+        function_definition(tool.function, f"tools[{index}].function", "parameters")
+        for index, tool in enumerate(body.tools)
+    ]
+    last = body.messages[-1] if messages else None
+    is_prefilled = bool(last and last.role == "assistant" and last.content and not last.tool_calls)
+    conversation = body.conversation(
+        messages, functions=functions, continue_final_message=is_prefilled
+    )
+    with fields_named(**body.names_for_errors()):
+        request = model.prepare_chat(conversation, body.request(caller))
+    return ChatWriter(model, body.model, request).exchange(body.stream)
+
+
+def generate(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
+    body = _GenerateBody.read(fields, template=("",), images=([],))
+    if body.raw and (body.system or body.context):
+        raise refusal("raw", "cannot be combined with `system` or `context`")
+    sampling = body.request(caller)
+    with fields_named(**body.names_for_errors(), messages="prompt", prompt_token_ids="context"):
+        if body.raw or not (model.tokenizer.chat_template or body.system):
+            model.backend.require_room(sampling)
+            request = model.pipeline.prepare(replace(sampling, prompt=body.prompt))
+        else:
+            turns = {"system": body.system, "user": body.prompt}
+            messages = [{"role": role, "content": text} for role, text in turns.items() if text]
+            request = model.prepare_chat(body.conversation(messages), sampling)
+        if body.context:
+            token_ids = [*body.context, *(request.prompt_token_ids or ())]
+            request = model.pipeline.prepare(replace(request, prompt_token_ids=token_ids))
+    writer = GenerateWriter(model, body.model, request, is_raw=body.raw)
+    return writer.exchange(body.stream)
+
+
+def _template_messages(messages: list[_Message]) -> Iterator[Json]:
+    """Ollama's calls need no ids, but templates do. A result answers the first call that fits."""
+    unanswered: dict[str, str] = {}
+    for index, message in enumerate(messages):
+        field = f"messages[{index}]"
+        if message.images:
+            raise refusal(f"{field}.images", "is not supported: this model reads only text")
+        turn: Json = {"role": message.role, "content": message.content or ""}
+        if message.thinking:
+            turn["reasoning_content"] = message.thinking
+        if message.tool_calls:
+            unanswered, turn["tool_calls"] = {}, []
+            for number, call in enumerate(message.tool_calls):
+                call_id, function = call.id or f"call_{index}_{number}", call.function
+                unanswered[call_id] = function.name
+                arguments = function.arguments or {}
+                turn["tool_calls"].append(tool_call(call_id, function.name, arguments, field))
+        if message.role == "tool":
+            fits = (id_ for id_, name in unanswered.items() if message.tool_name in (None, name))
+            turn["tool_call_id"] = message.tool_call_id or next(fits, f"call_{index}")
+            if name := unanswered.pop(turn["tool_call_id"], message.tool_name):
+                turn["name"] = name
+        yield turn
