@@ -13,7 +13,7 @@ import pytest
 from ropeway import Constraint, InvalidRequestError
 from ropeway.chat.reply_grammar import reply_constraint
 from ropeway.core.reply_format import ReplyFormat, Thinking
-from ropeway.text.grammar.matcher import compile_constraint
+from ropeway.text.grammar.matcher import compile_constraint, schema_of
 from tests.support.tokenizers import byte_level_tokenizer
 
 TOKENIZER = byte_level_tokenizer()
@@ -38,7 +38,7 @@ def as_answer(schema):
 def after_a_thought(schema):
     reply, answer = (
         ReplyFormat(Thinking("<think>", "</think>", True)),
-        Constraint(json_schema=schema),
+        Constraint(json_schema=schema_of(Constraint(json_schema=schema))),
     )
     fits = grammar(reply_constraint(reply, {}, must_call=False, answer=answer))
     return lambda text: fits(f"so</think>{text}")
@@ -300,3 +300,49 @@ def test_the_cache_of_vocabularies_frees_a_tokenizer():
     del tokenizer
     gc.collect()
     assert reference() is None
+
+
+def string_like(pattern):
+    return STRING | {"pattern": pattern}
+
+
+INT64 = INTEGER | {"minimum": -(2**63), "maximum": 2**63 - 1}
+# A schema that can't be enforced whole, a value that fits it, and one that the rest rules out.
+UNENFORCEABLE = [
+    (string_like(r"^(?=.*(\d|[)]))(?!x)[a-z0-9]{3}$"), '"ab1"', '"AB1"'),
+    (string_like(r"\bred\b"), '"a red b"', '"blue"'),
+    (string_like(r"^(a)\1$") | {"maxLength": 2}, '"aa"', '"aaa"'),
+    ({"propertyNames": string_like("a"), "additionalProperties": INTEGER}, '{"a": 1}', '{"a": ""}'),
+    (
+        {"type": "object", "patternProperties": {"^(?!b)": INTEGER}, "additionalProperties": False},
+        '{"a": 1}',
+        "[]",
+    ),
+    ({"type": "array", "items": INTEGER, "uniqueItems": True}, "[1, 2]", '[""]'),
+    (STRING | {"$ref": "other.json"}, '"a"', "1"),
+    (STRING | {"format": "path", "minLength": 1}, '"/a"', '""'),
+    (INTEGER | {"multipleOf": 2**40, "minimum": 0}, str(2**41), "-1"),
+]
+
+
+@each_place
+@pytest.mark.parametrize(("schema", "good", "bad"), UNENFORCEABLE)
+def test_what_cannot_be_enforced_is_passed_over_unless_strict(place, schema, good, bad):
+    schema = object_of(pattern=schema, enum=string_like("^(?!b)a$"))
+    fits = place(schema)
+    assert fits(f'{{"enum": "a", "pattern": {good}}}')
+    assert not fits(f'{{"pattern": {bad}}}')
+    assert not fits('{"enum": "c"}')
+    with pytest.raises(InvalidRequestError):
+        grammar(Constraint(json_schema=object_of(a=schema["properties"]["pattern"]), strict=True))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_the_range_of_an_int64_or_a_double_is_enforced(strict):
+    double = {"type": "number", "minimum": -1.7976931348623157e308, "maximum": 1e300}
+    schema = object_of(n=INT64, x=double, s=STRING | {"maxLength": 2**53})
+    fits = grammar(Constraint(json_schema=schema, strict=strict))
+    for number in (-(2**63) - 1, -(2**63), 0, 2**63 - 1, 2**63):
+        assert fits(f'{{"n": {number}}}') == (-(2**63) <= number < 2**63)
+    assert fits('{"x": -1.5e10, "s": ""}')
+    assert not fits('{"x": 2e301}')

@@ -13,9 +13,8 @@ from itertools import count
 from typing import Any
 from urllib.parse import unquote
 
-from llguidance import LLMatcher
-
 from ropeway.text.grammar.json_keys import MAX_KEYS, members_rules
+from ropeway.text.grammar.json_lenience import BOUNDS, enforceable, error_in, without_wide_bounds
 from ropeway.text.grammar.json_numbers import Bound, number_terminal
 from ropeway.text.grammar.json_strings import pattern_terminal, spellings_terminal, string_terminal
 
@@ -28,9 +27,8 @@ _MAX_REPEATS = 2**31 - 1  # that Lark can count, and more than any answer holds
 _TIMES = {"date-time", "time", "duration"}  # formats whose digits could run on
 _MAX_TIME_LENGTH = 48
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
-_RANGE = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _STRING = ("minLength", "maxLength", "pattern", "format")
-_SCALAR_KEYWORDS = ("type", "enum", "const", "multipleOf", *_RANGE, *_STRING)
+_SCALAR_KEYWORDS = ("type", "enum", "const", "multipleOf", *BOUNDS, *_STRING)
 
 _Node = Mapping[str, Any]
 _Choices = Sequence[Sequence[Any]]
@@ -43,9 +41,13 @@ class _UntranslatedError(Exception):
 def json_rules(name: str, schema: _Node) -> str:
     """Rules that define `name`. `schema["x-guidance"]` has its options. Raises `ValueError`."""
     options = {**schema["x-guidance"], "json_allow_general_unicode_escapes": True}
-    whole = f"{name}: %json {_dumps({**schema, 'x-guidance': options})}"
-    if error := _error_in({**schema, "x-guidance": options}):
-        raise ValueError(error)
+    schema = judged = {**schema, "x-guidance": options}
+    if error_in(schema):
+        schema = enforceable(schema) if options.get("lenient") else schema
+        judged = without_wide_bounds(schema)
+        if error := error_in(judged):
+            raise ValueError(error)
+    whole = f"{name}: %json {_dumps(judged if options.get('lenient') else schema)}"
     if not JSON_STYLE.items() <= options.items() or options.get("whitespace_pattern"):
         return whole
     writer = _Writer(f"json_{name}", schema, options)
@@ -198,7 +200,7 @@ class _Writer:
 
     def _knows_formats(self, nodes: Sequence[_Node]) -> bool:
         strings = [{"type": "string", "format": name} for name in _all(nodes, "format")]
-        return not all(map(_error_in, strings))
+        return not all(map(error_in, strings))
 
     def _array(self, nodes: Sequence[_Node]) -> str | None:
         least, most = _limits(nodes, "Items")
@@ -290,7 +292,7 @@ class _Writer:
         return self._symbols[body] if body in self._symbols else self._rule(body)
 
     def _is_unsatisfiable(self, parts: Sequence[_Node]) -> bool:
-        error = _error_in(self._joined(parts))
+        error = error_in(self._joined(parts))
         if error and "nsatisfiable" not in error:
             raise _UntranslatedError
         return bool(error)
@@ -316,10 +318,6 @@ class _Writer:
         self.rules += rules
         self._characters += sum(map(len, rules))
         self._spend(1)
-
-
-def _error_in(schema: _Node) -> str:
-    return LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(_dumps(schema)))
 
 
 def _all(nodes: Sequence[_Node], keyword: str) -> list[Any]:
@@ -360,7 +358,7 @@ def _schemas_of(node: _Node, name: str) -> list[Any]:
     for pattern, schema in node.get("patternProperties", {}).items():
         # Not with `re`: a client's pattern could backtrack for ever, holding the GIL.
         found = {"type": "string", "const": name, "pattern": pattern}
-        if not _error_in(found):
+        if not error_in(found):
             schemas.append(schema)
     return schemas or [node.get("additionalProperties", True)]
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -68,6 +68,7 @@ def compile_constraint(
         regex=constraint.regex,
         choice=constraint.choice,
         grammar=constraint.grammar,
+        strict=constraint.strict,
         start=start,
         source=source,
         vocabulary=vocabulary,
@@ -210,12 +211,23 @@ def _grammar_of(constraint: Constraint) -> str:
         # One lexeme: as rules, a few thousand alternatives would pass the parser's limit.
         options = (json.dumps(option, ensure_ascii=False) for option in constraint.choice)
         return grammar_from("lark", _bounded("start: CHOICE\nCHOICE: " + " | ".join(options)))
-    schema = constraint.json_schema
-    text = schema if isinstance(schema, str) else json.dumps(dict(schema or {}), ensure_ascii=False)
+    return json_rules("start", schema_of(constraint))
+
+
+def schema_of(constraint: Constraint) -> dict[str, Any]:
+    """Its schema as plain data, with llguidance's options. Raises `ValueError` or `TypeError`."""
+    schema: Any = constraint.json_schema
+    if constraint.output_type:
+        try:
+            schema = schema.model_json_schema()
+        except Exception as error:  # A class's own code runs, and can fail in any way.
+            raise ValueError(f"{schema.__name__} has no JSON schema: {error}") from error
+    text = schema if isinstance(schema, str) else json.dumps(dict(schema), ensure_ascii=False)
     parsed = json.loads(_bounded(text))
     if not isinstance(parsed, dict):
         raise ValueError("a schema must be a JSON object")
-    return json_rules("start", parsed | {"x-guidance": JSON_STYLE | parsed.get("x-guidance", {})})
+    options = JSON_STYLE | {"lenient": not constraint.strict} | parsed.get("x-guidance", {})
+    return parsed | {"x-guidance": options}
 
 
 def _expanded(rule: re.Match[str]) -> str:
