@@ -53,7 +53,7 @@ class Conversation:
 
     @classmethod
     def of_request(cls, request: GenerationRequest) -> Self:
-        """The library's dialect."""
+        """The library's dialect. It is verbatim unless it asks for calls or thoughts of a kind."""
         tools = request.tools or ()
         defined = (tool.get("function", tool) for tool in tools)
         functions = {
@@ -61,13 +61,25 @@ class Conversation:
             for function in defined
             if isinstance(function, Mapping) and isinstance(name := function.get("name"), str)
         }
+        choice = _tool_choice(request.tool_choice, request.parallel_tool_calls)
+        settings = (
+            request.tool_choice,
+            request.parallel_tool_calls,
+            request.reasoning_effort,
+            request.thinking_token_budget,
+            request.constraint and request.constraint.output_type,
+        )
+        is_strict = any(function.get("strict") for function in functions.values())
+        is_verbatim = not is_strict and all(setting is None for setting in settings)
         return cls(
             messages=request.messages or (),
             functions=list(functions.values()),
+            tool_choice=choice,
+            reasoning_effort=request.reasoning_effort,
             template_arguments=request.chat_template_kwargs or {},
             continue_final_message=request.continue_final_message,
             add_generation_prompt=request.add_generation_prompt is not False,
-            verbatim_tools=tools,
+            verbatim_tools=tools if is_verbatim else None,
         )
 
     @property
@@ -101,6 +113,17 @@ class Conversation:
         if choice.mode == "required" and not offered:
             raise refusal("tool_choice", "demands a call, but `tools` has no function to call")
         return offered
+
+
+def _tool_choice(choice: object, parallel: bool | None) -> ToolChoice:
+    match choice:
+        case None:
+            return ToolChoice("auto", None, parallel)
+        case "none" | "auto" | "required":
+            return ToolChoice(choice, None, parallel)
+        case str(name) | {"function": {"name": str(name)}} | {"name": str(name)}:
+            return ToolChoice("required", [name], parallel=False)
+    raise refusal("tool_choice", "must be none, auto, required or the name of a tool")
 
 
 def plain_messages(messages: Sequence[Mapping[str, Any]]) -> list[Json]:

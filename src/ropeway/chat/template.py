@@ -14,6 +14,7 @@ import jinja2.sandbox
 
 from ropeway.chat.control_tokens import ControlTokens, unstamped
 from ropeway.chat.conversation import THINKING_SWITCHES, Conversation, Json
+from ropeway.chat.effort import known_efforts, nearest_effort
 from ropeway.chat.formats.tool_prompt import Tools
 from ropeway.chat.stamp import STAMP
 from ropeway.core.errors import InvalidRequestError
@@ -38,6 +39,7 @@ class ChatTemplate:
             self._template = _ENVIRONMENT.from_string(tree)
         # Each render copies these, which is slow for the `ChainMap` that Jinja keeps them in.
         self._template.globals = dict(self._template.globals)
+        self._efforts = known_efforts(source, self._sample_at_effort)
 
     def stamp_replies(self, messages: list[Json]) -> list[Json]:
         """Do this before calls are written into contents, or their arguments would be stamped."""
@@ -47,11 +49,11 @@ class ChatTemplate:
             for m in messages
         ]
 
-    def render_sample(self, messages: list[Json], tools: Tools) -> str:
+    def render_sample(self, messages: list[Json], tools: Tools, **arguments: str) -> str:
         """The text for a probe. Reasoning is on, since some templates show it only then."""
         switches = dict.fromkeys((*THINKING_SWITCHES, "add_generation_prompt"), True)
         variables = {"documents": None, "tools": tools or None, **self._control_tokens.variables}
-        return _render(self._template, messages, variables | switches)
+        return _render(self._template, messages, variables | switches | arguments)
 
     def encode(
         self, chat: Conversation, messages: list[Json], tools: Tools, max_model_len: int | None
@@ -68,10 +70,19 @@ class ChatTemplate:
             "tools": tools or None,
             "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
         }
+        if chat.reasoning_effort and "reasoning_effort" not in chat.template_arguments:
+            variables["reasoning_effort"] = nearest_effort(chat.reasoning_effort, self._efforts)
         render = _render_open_ended if chat.continue_final_message else _render
         text = render(self._template, messages, variables)
         _check_none_dropped(self._template, messages, variables)
         return self._control_tokens.encode(text, max_model_len)
+
+    def _sample_at_effort(self, effort: str) -> str | None:
+        messages = [{"role": "user", "content": "Hello"}]
+        try:
+            return self.render_sample(messages, (), reasoning_effort=effort)
+        except InvalidRequestError:
+            return None
 
 
 def _render_open_ended(

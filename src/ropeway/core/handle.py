@@ -1,7 +1,7 @@
 """The caller's end of a request."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Generator
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from threading import Event
@@ -17,7 +17,7 @@ class RequestHandle(Generic[ChunkT, ResultT]):
 
     Iterate with `for` or `async for`. Each chunk is yielded once, and after the last the iteration
     stops or raises the request's error. Unread chunks wait here and hold nothing else up.
-    Cancelling a task that is in `async for` aborts the request.
+    Await it for the result. Cancelling a task that is in `await` or `async for` aborts the request.
     """
 
     def __init__(
@@ -58,6 +58,14 @@ class RequestHandle(Generic[ChunkT, ResultT]):
         await self._until(lambda: channel.admitted or channel.future.done())
         if not channel.admitted:
             self.result()
+
+    def __await__(self) -> Generator[Any, None, ResultT]:
+        try:
+            return (yield from asyncio.wrap_future(self.future).__await__())
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            return self.result()  # Someone else cancelled the future.
 
     def __iter__(self) -> Self:
         return self

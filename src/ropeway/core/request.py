@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from math import inf
 from numbers import Integral
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from ropeway.core.constraint import Constraint
 from ropeway.core.errors import InvalidRequestError
@@ -14,11 +14,22 @@ from ropeway.core.priority import Priority
 from ropeway.core.reply_format import ReplyFormat
 from ropeway.core.sampling import SAMPLING_FIELDS, SamplingParams
 
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
 MAX_TOP_LOGPROBS = 20
 MAX_CHOICES = 128
 
 _INPUT_FIELDS = ("prompt", "prompt_token_ids", "messages")
-_CHAT_FIELDS = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
+_CHAT_FIELDS = (
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "reasoning_effort",
+    "chat_template_kwargs",
+    "add_generation_prompt",
+    "continue_final_message",
+)
 PROMPT_FIELDS = frozenset(_INPUT_FIELDS + _CHAT_FIELDS)
 _SWITCHES = (
     "ignore_eos",
@@ -34,6 +45,7 @@ _TOP_COUNT = Range(int, 0, MAX_TOP_LOGPROBS, f"an integer from 0 to {MAX_TOP_LOG
 NUMBER_RANGES = {
     "max_tokens": _COUNT,
     "min_tokens": _COUNT,
+    "thinking_token_budget": Range(int, -1, inf, "an integer, 0 or more, or -1 for no limit"),
     "n": Range(int, 1, MAX_CHOICES, f"an integer from 1 to {MAX_CHOICES}"),
     **{name: declared.range for name, declared in SAMPLING_FIELDS.items()},
     "seed": Range(int, -(2**63), 2**64 - 1, "an integer that fits in 64 bits"),
@@ -57,6 +69,13 @@ class GenerationRequest(SamplingParams):
     messages: Sequence[Mapping[str, Any]] | None = None
     tools: Sequence[Mapping[str, Any]] | None = None
     """Shown to the model by its chat template."""
+    tool_choice: str | Mapping[str, Any] | None = None
+    """`auto`, `none`, `required` or a tool's name. A call that is demanded fits its schema."""
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    """`none` switches reasoning off. The template gets the nearest effort that it knows."""
+    thinking_token_budget: int | None = None
+    """A chat's thought is closed once it has this many tokens. -1 is no limit."""
     chat_template_kwargs: Mapping[str, Any] | None = None
     add_generation_prompt: bool | None = None
     """Unset, it is the opposite of `continue_final_message`."""
@@ -94,6 +113,11 @@ class GenerationRequest(SamplingParams):
     """The stored response that its pages on disk are deleted with. Not public API."""
     caller: str | None = None
     """Within a priority class, callers get equal shares of the batch."""
+
+    def __post_init__(self) -> None:
+        for field in ("prompt_token_ids", "stop_token_ids"):
+            if to_list := getattr(getattr(self, field), "tolist", None):  # an array or a tensor
+                object.__setattr__(self, field, to_list())
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
@@ -153,8 +177,11 @@ class GenerationRequest(SamplingParams):
             raise _invalid("tools", "a list of objects")
         if not isinstance(self.chat_template_kwargs, Mapping | None):
             raise _invalid("chat_template_kwargs", "an object")
-        if not isinstance(self.add_generation_prompt, bool | None):
-            raise _invalid("add_generation_prompt", "true or false")
+        for field in ("add_generation_prompt", "parallel_tool_calls"):
+            if not isinstance(getattr(self, field), bool | None):
+                raise _invalid(field, "true or false")
+        if self.reasoning_effort is not None and not _is_text(self.reasoning_effort):
+            raise _invalid("reasoning_effort", "a string such as none, low, medium or high")
         if self.add_generation_prompt and self.continue_final_message:
             raise _invalid("add_generation_prompt", "false if continue_final_message is true")
 
@@ -170,6 +197,8 @@ class PreparedRequest(GenerationRequest):
     reply_format: ReplyFormat = dataclasses.field(default_factory=ReplyFormat)
     parses_reply: bool = False
     """Whether its result's `message` is parsed. A server has no need: it parses as it writes."""
+    output_type: "type[BaseModel] | None" = None
+    """That of its constraint, which may since have been built into a reply's grammar."""
     _seal: int | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
 
     def sealed_by(self, key: int) -> Self:
@@ -194,8 +223,8 @@ def _validate_constraint(constraint: object) -> None:
         raise _invalid("constraint", "exactly one of json_schema, regex, choice and grammar")
     if not all(map(_is_text, texts)):
         raise _invalid("constraint", "a non-empty string, if it is a regex or a grammar")
-    if schema is not None and not (isinstance(schema, Mapping) or _is_text(schema)):
-        raise _invalid("constraint", "an object or its JSON, if it is a schema")
+    if not (isinstance(schema, Mapping | None) or _is_text(schema) or constraint.output_type):
+        raise _invalid("constraint", "an object, its JSON or a Pydantic class, if it is a schema")
     is_list = isinstance(choice, Sequence) and not isinstance(choice, str)
     if choice is not None and not (is_list and choice and all(map(_is_text, choice))):
         raise _invalid("constraint", "a non-empty list of non-empty strings, if it is a choice")

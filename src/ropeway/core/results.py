@@ -1,8 +1,13 @@
 """What a generation request gives back."""
 
+import json
+import uuid
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
 
 FinishReason = Literal["stop", "length"]
 
@@ -54,9 +59,21 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
+    """One call in a reply. A `tool` message answers it, with its `id` as `tool_call_id`."""
+
     name: str
     arguments: str
     """JSON as the model wrote it, so it may be broken or cut short."""
+    id: str = field(default_factory=lambda: f"call_{uuid.uuid4().hex}", compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """As chat templates take it. Arguments that are no JSON stay text."""
+        try:
+            arguments = json.loads(self.arguments)
+        except ValueError:
+            arguments = self.arguments
+        function = {"name": self.name, "arguments": arguments}
+        return {"id": self.id, "type": "function", "function": function}
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +83,21 @@ class Message:
     content: str
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    output_type: "type[BaseModel] | None" = field(default=None, repr=False, compare=False)
+
+    @property
+    def parsed(self) -> Any:
+        """`content` as the constraint's Pydantic class, or else as JSON. Raises `ValueError`."""
+        if self.output_type:
+            return self.output_type.model_validate_json(self.content)
+        return json.loads(self.content)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The assistant's turn, for the `messages` of the next request."""
+        calls = [call.to_dict() for call in self.tool_calls]
+        parts = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        said = {name: part for name, part in parts.items() if part}
+        return {"role": "assistant", "content": self.content, **said}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

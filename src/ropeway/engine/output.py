@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ropeway.chat.reply_parser import end_token_ids, hides_markers, parse_message
 from ropeway.chat.reply_text import ReplyText
-from ropeway.compute.batch import Sampling
+from ropeway.chat.thinking_budget import ThinkingBudget
+from ropeway.compute.batch import Sampling, TokenMask
 from ropeway.core.request import GenerationRequest, PreparedRequest
 from ropeway.core.results import (
     Choice,
@@ -91,6 +94,10 @@ class OutputProcessor(BaseOutputProcessor):
         self.stop_ids = frozenset((*eos_ids, *request.stop_token_ids))
         self.sampling = _sampling_of(request, model.vocab_size, index, self.stop_ids)
         self.grammar = _grammar_cursor(request) if request.constraint else None
+        self._budget: ThinkingBudget | None = None
+        budget = request.thinking_token_budget
+        if budget is not None and budget >= 0 and request.reply_format.thinking:
+            self._budget = ThinkingBudget(budget, request.reply_format, model.tokenizer)
         if request.prompt_logprobs is not None:
             self.prompt_logprobs = [None]
         self._output_text = self._new_text(keep_special_tokens=not request.skip_special_tokens)
@@ -106,6 +113,21 @@ class OutputProcessor(BaseOutputProcessor):
     @property
     def tokens_left(self) -> int:
         return (self.request.max_tokens or 0) - self.completion_tokens
+
+    @property
+    def free_token_count(self) -> int:
+        """How many of `tokens_left` are sure to come before its thought has to be closed."""
+        left = self.tokens_left
+        return min(left, self._budget.free_token_count) if self._budget else left
+
+    @property
+    def closing_mask(self) -> TokenMask | None:
+        """Allows only the next token that closes its thought, while that is over its budget."""
+        if self._budget is None or (token_id := self._budget.forced_token_id) is None:
+            return None
+        mask = np.zeros(-(-self._model.vocab_size // 32), np.uint32)
+        mask[token_id // 32] = 1 << token_id % 32
+        return mask.view(np.int32)
 
     @property
     def first_unscored_position(self) -> int | None:
@@ -129,6 +151,9 @@ class OutputProcessor(BaseOutputProcessor):
             return TokenChunk(index=self._index, prompt_logprobs=scores, finish_reason="length")
         self.token_ids.append(token_id)
         self.completion_tokens = count = self.completion_tokens + 1
+        if self._budget:
+            self._budget.push(token_id)
+            self._budget = None if self._budget.is_over else self._budget
         is_stop_id = token_id in self.stop_ids
         output = self._output_text
         text = "" if is_stop_id else output.push(token_id, may_stop=count > request.min_tokens)
@@ -158,7 +183,7 @@ class OutputProcessor(BaseOutputProcessor):
     def _message(self, text: str) -> Message:
         request, tokenizer = self.request, self._model.tokenizer
         if not request.parses_reply:
-            return Message(text)
+            return Message(text, output_type=request.output_type)
         if request.skip_special_tokens and hides_markers(request.reply_format, tokenizer):
             marked = self._new_text(keep_special_tokens=True)
             text = "".join(
@@ -167,7 +192,8 @@ class OutputProcessor(BaseOutputProcessor):
                 if token_id not in self.stop_ids
             )
             text += marked.finish()
-        return parse_message(request.reply_format, text, self._finish_reason or "stop")
+        message = parse_message(request.reply_format, text, self._finish_reason or "stop")
+        return replace(message, output_type=request.output_type)
 
 
 class SerialOutputProcessor(BaseOutputProcessor):

@@ -9,7 +9,7 @@ from ropeway.chat.prompt import ChatEncoder
 from ropeway.chat.reply_grammar import reply_constraint
 from ropeway.chat.reply_parser import hides_markers
 from ropeway.core.constraint import Constraint
-from ropeway.core.errors import ContextLengthError, InvalidRequestError
+from ropeway.core.errors import ContextLengthError, InvalidRequestError, refusal
 from ropeway.core.pooling import PoolingRequest
 from ropeway.core.reply_format import ReplyFormat
 from ropeway.core.request import PROMPT_FIELDS, GenerationRequest, PreparedRequest
@@ -47,9 +47,12 @@ class RequestPipeline:
             return self._prepare_chat(request, conversation)
         if isinstance(request, PreparedRequest) and request.is_sealed_by(self._key):
             return request
+        is_prepared = isinstance(request, PreparedRequest)
         request.validate()
         if request.messages is not None:
             return self._prepare_chat(request, Conversation.of_request(request))
+        if request.thinking_token_budget not in (None, -1) and not is_prepared:
+            raise refusal("thinking_token_budget", "needs messages, not a plain prompt")
         if request.prompt is not None:
             token_ids = self.model.tokenizer.encode(request.prompt, self.model.max_model_len)
             return self._resolve(request, "prompt", token_ids, ReplyFormat())
@@ -58,22 +61,30 @@ class RequestPipeline:
 
     def _prepare_chat(self, request: GenerationRequest, chat: Conversation) -> PreparedRequest:
         token_ids, reply_format = self.chat.encode(chat, self.model.max_model_len)
+        answer = request.constraint
         if not (reply_format.is_plain_text or chat.is_verbatim):
             request = self._fit_to_reply(request, chat, reply_format)
-        return self._resolve(request, "messages", token_ids, reply_format)
+        elif answer and (answer.json_schema is not None or answer.choice):  # It is all answer.
+            reply_format = replace(reply_format, thinking=None)
+            reply_format = reply_format if reply_format.functions else ReplyFormat()
+        return self._resolve(request, "messages", token_ids, reply_format, answer)
 
     def _fit_to_reply(
         self, request: GenerationRequest, chat: Conversation, reply_format: ReplyFormat
     ) -> GenerationRequest:
         """Makes room for thoughts and calls in the grammar, and for their markers in the text."""
         tokenizer = self.model.tokenizer
-        if request.constraint:
-            self._compile(request.constraint)  # It must stand alone before it is built into more.
+        if answer := request.constraint:
+            from ropeway.text.grammar.matcher import schema_of
+
+            self._compile(answer)  # It must stand alone before it is built into more.
+            if answer.json_schema is not None:
+                answer = Constraint(json_schema=schema_of(answer))
         constraint = reply_constraint(
             reply_format,
             tokenizer.added_token_ids,
             must_call=chat.tool_choice.mode == "required",
-            answer=request.constraint,
+            answer=answer,
         )
         if constraint:
             request = replace(request, constraint=constraint)
@@ -88,8 +99,12 @@ class RequestPipeline:
         field: str,
         token_ids: Sequence[int] | None,
         reply_format: ReplyFormat,
+        answer: Constraint | None = None,
     ) -> PreparedRequest:
-        """Fits a valid request to the model's context, vocabulary and defaults."""
+        """Fits a valid request to the model's context, vocabulary and defaults.
+
+        `answer` is its constraint from before that was built into a reply's grammar.
+        """
         if not token_ids:
             raise InvalidRequestError(f"{field} has no tokens.", field)
         room = self.model.max_model_len - len(token_ids)
@@ -106,6 +121,9 @@ class RequestPipeline:
         for name, declared in SAMPLING_FIELDS.items():
             if resolved[name] is None:
                 resolved[name] = defaults.sampling.get(name, declared.default)
+        if answer := answer or request.constraint:
+            earlier = getattr(request, "output_type", None)
+            resolved["output_type"] = earlier if answer.grammar else answer.output_type
         resolved.update(
             prompt_token_ids=list(map(int, token_ids)),
             max_tokens=max_tokens,

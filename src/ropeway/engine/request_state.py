@@ -82,6 +82,7 @@ class RequestState(PriorityRequest[OutputProcessor]):
         token_ids = work.token_ids
         start, end = self.computed, self.computed + token_count
         targets: tuple[int, ...] = _SAMPLE_ONLY if end == len(token_ids) else ()
+        closing = work.closing_mask if targets else None
         if (unscored := work.first_unscored_position) is not None:
             targets = (*token_ids[max(start, unscored) + 1 : end + 1], *targets)
         history = token_ids[:end] if work.sampling.needs_history else ()
@@ -92,7 +93,7 @@ class RequestState(PriorityRequest[OutputProcessor]):
             targets,
             work.sampling,
             history,
-            (),
+            () if closing is None else [*[None] * (len(targets) - 1), closing],
             self.slot,
             self.is_long,
         )

@@ -239,11 +239,13 @@ class StepScheduler(BaseScheduler[RequestState, OutputProcessor]):
         )
         share = max(_DRAFT_TOKENS_PER_TICK // len(reqs), _LEAST_DRAFT_TOKENS)
         for index, req in enumerate(reqs):
+            if tick.batch.segments[index].masks:
+                continue  # Its thought is being closed, which any grammar allows.
             history = None
             if guesses and req.work.request.speculative:
                 history = self._draft_histories[req.arrival]
             if history or (req.work.grammar and tick.samples(index)):
-                wanted = min(share, _MAX_DRAFT_TOKENS, req.work.tokens_left - 1)
+                wanted = min(share, _MAX_DRAFT_TOKENS, req.work.free_token_count - 1)
                 room = self.cache.room_ahead(req, wanted, spared_pages=len(self.running))
                 tick.drafts[index] = Draft(room, history)
 
@@ -253,6 +255,8 @@ class StepScheduler(BaseScheduler[RequestState, OutputProcessor]):
         if tick.drafts or len(reqs) != len(self.running) or len(reqs) > self._settings.decode_limit:
             return False
         if not all(map(tick.samples, range(len(reqs)))):
+            return False
+        if any(segment.masks for segment in tick.batch.segments):
             return False
         going_on = [req for req in reqs if req.work.tokens_left > 1]
         if not going_on or (self.queue and len(going_on) < self._settings.max_in_flight):

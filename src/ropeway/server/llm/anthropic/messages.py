@@ -44,6 +44,7 @@ class _ToolChoice(Strict):
 
 class _Thinking(Strict):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: Count | None = None
 
 
 class _OutputConfig(Strict):
@@ -110,6 +111,7 @@ def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
         max_tokens=body.max_tokens,
         stop=body.stop_sequences + body.stop,
         constraint=constraint,
+        thinking_token_budget=body.thinking.budget_tokens if body.thinking else None,
     )
     blamed = "output_config.format" if constraint else "tools"
     with fields_named(constraint=blamed, stop="stop_sequences"):

@@ -107,6 +107,12 @@ class ToolsBody(Strict):
     tool_choice: Any = "auto"
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: Json = Field(default_factory=dict)
+    thinking_token_budget: int | None = Field(  # vLLM's, then llama.cpp's, and Qwen's own service's
+        None,
+        validation_alias=AliasChoices(
+            "thinking_token_budget", "thinking_budget_tokens", "thinking_budget"
+        ),
+    )
 
     def conversation_of(
         self, messages: list[Json], tools: ToolSet, verbosity: Verbosity | None, **fields: Any
@@ -138,10 +144,12 @@ def format_constraint(answer_format: Json | None, field: str) -> Constraint | No
             return Constraint(json_schema=schema)
         case {"type": "json_object"}:
             return _ANY_OBJECT
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return Constraint(json_schema=schema)
-        case {"type": "json_schema", "schema": dict(schema)}:
-            return Constraint(json_schema=schema)
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema), **rest}} | {
+            "type": "json_schema",
+            "schema": dict(schema),
+            **rest,
+        }:
+            return Constraint(json_schema=schema, strict=rest.get("strict") is True)
     raise refusal(field, "must have the type text, json_object, or json_schema with a `schema`")
 
 

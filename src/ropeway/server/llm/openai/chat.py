@@ -15,7 +15,7 @@ from ropeway.core.results import GenerationResult, TokenChunk
 from ropeway.server.access import Caller
 from ropeway.server.errors import fields_named
 from ropeway.server.llm.answer import Exchange
-from ropeway.server.llm.bodies import Items, Strict
+from ropeway.server.llm.bodies import Count, Items, Strict
 from ropeway.server.llm.message_parts import tool_call
 from ropeway.server.llm.openai.bodies import ChoicesBody, ReasoningEffort, ToolsBody, Verbosity
 from ropeway.server.llm.openai.logprobs import chat_logprobs, prompt_logprobs
@@ -80,6 +80,9 @@ class _Reasoning(Strict):
     effort: ReasoningEffort | None = None
     enabled: bool | None = None
     type: str | None = None
+    max_tokens: Count | None = Field(
+        None, validation_alias=AliasChoices("max_tokens", "budget_tokens")
+    )
 
     @property
     def is_on(self) -> bool | None:
@@ -130,7 +133,12 @@ def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
     body = ChatBody.read(fields, add_special_tokens=(False,))
     if body.top_logprobs and not body.logprobs:
         raise refusal("top_logprobs", "needs `logprobs` to be true")
-    sampling = body.sampling(caller, logprobs=body.top_logprobs if body.logprobs else None)
+    budget = body.thinking_token_budget
+    sampling = body.sampling(
+        caller,
+        logprobs=body.top_logprobs if body.logprobs else None,
+        thinking_token_budget=body.reasoning.max_tokens if budget is None else budget,
+    )
     with fields_named(constraint=body.constraint_field()):
         request = model.prepare_chat(body.conversation(), sampling)
     return Exchange([request], ChatWriter(body, model, [request]), body.stream)

@@ -102,7 +102,12 @@ def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
     if "message.output_text.logprobs" in body.include:
         raise refusal("include", "asks for logprobs, which only the completion routes give")
     constraint = format_constraint(body.text.format, "text.format")
-    sampling = body.sampling(caller, max_tokens=body.max_output_tokens, constraint=constraint)
+    sampling = body.sampling(
+        caller,
+        max_tokens=body.max_output_tokens,
+        constraint=constraint,
+        thinking_token_budget=body.thinking_token_budget,
+    )
     response_id = f"resp_{uuid.uuid4().hex}"
     store = model.responses if body.store else None
     if store:  # Its pages may go to disk only where deleting it will find them.
