@@ -4,7 +4,7 @@ import json
 
 import pydantic
 import pytest
-from openai.types.responses import ResponseStreamEvent
+from openai.types.responses import ResponseItemList, ResponseStreamEvent
 
 from tests.server.test_dialects import ANTHROPIC_TOOLS, FLAT_TOOLS, HELLO, THINKING, prompt_of
 from tests.support.chat_models import TWO_CALLS, ChatExecutor
@@ -141,6 +141,22 @@ def test_reasoning_survives_clients_that_keep_only_what_is_signed_or_encrypted(s
     fields = {"model": "fake", "messages": HELLO, "max_tokens": 500, "thinking": THINKING}
     with server.anthropic.messages.stream(**fields, tools=ANTHROPIC_TOOLS) as stream:
         assert stream.get_final_message().content[0].signature
+
+
+def test_input_items_are_listed_page_by_page(saying):
+    server = saying("red")
+    responses = server.client.responses
+    first = responses.create(model="fake", input="one")
+    turns = [{"role": "assistant", "content": "two"}, {"role": "user", "content": "three"}]
+    second = responses.create(model="fake", input=turns, previous_response_id=first.id)
+    for order, step in (("asc", 1), ("desc", -1)):
+        items = responses.input_items.list(second.id, limit=3, order=order)
+        assert [item.content[0].text for item in items] == ["one", "red", "two", "three"][::step]
+    path = f"/v1/responses/{second.id}/input_items"
+    ResponseItemList.model_validate_json(server.http.get(path).text, strict=True)
+    for query in ({"limit": 0}, {"order": "up"}, {"after": "absent"}):
+        assert [server.http.get(path, params=query).json()["error"]["param"]] == list(query)
+    assert server.http.get("/v1/responses/absent/input_items").status_code == 404
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,11 @@ def _other_routes(registry: "ModelRegistry") -> list[Route]:
         handle = import_handler(f"openai.stored_responses:{action}")
         return json_response(handle(registry, request.path_params["id"], caller_of(request.scope)))
 
+    def input_items(request: Request) -> Response:
+        handle = import_handler("openai.stored_responses:input_items")
+        response_id, caller = request.path_params["id"], caller_of(request.scope)
+        return json_response(handle(registry, response_id, caller, request.query_params))
+
     async def list_models(request: Request) -> Response:
         await registry.refresh()
         return json_response({"object": "list", "data": list(map(_describe, registry))})
@@ -35,6 +40,7 @@ def _other_routes(registry: "ModelRegistry") -> list[Route]:
 
     return [
         Route("/v1/responses/{id}", stored_response, methods=["GET", "DELETE"]),
+        Route("/v1/responses/{id}/input_items", input_items),
         Route("/v1/models", list_models),
         Route("/v1/models/{name:path}", retrieve_model),
     ]
