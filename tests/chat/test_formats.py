@@ -297,6 +297,18 @@ def test_a_call_in_a_thought_counts_only_if_the_model_ends_there(name):
     assert read(name, f"{reply}{end}No") == [("reasoning", f"Let me look{call}"), ("text", "No")]
 
 
+def test_a_thought_that_only_mentions_a_marker_goes_on_streaming():
+    parser, tokenizer = ReplyParser(reply_format("qwen_xml")), encoder("qwen_xml")[1]
+    parser.push(thought := "<think>I need <tool_call> here")
+    assert (parser.is_thinking, parser.message().reasoning) == (True, thought[len("<think>") :])
+    parser.push(call := "<function=clock></function>")
+    assert not parser.is_thinking
+    parser.push("", "stop")
+    assert parser.ending == "tool_calls"
+    counted = parser.count_reasoning_tokens(tokenizer, tokenizer.encode(thought + call))
+    assert counted == len(tokenizer.encode(f"{thought}<function="))
+
+
 TYPED = ("edit", {"text": "12", "count": 3})
 
 

@@ -10,6 +10,8 @@ from ropeway.core.reply_format import ReplyFormat
 from ropeway.core.results import FinishReason, Message, ToolCall
 from ropeway.text.tokenizer import Tokenizer
 
+_CALL_HEAD_LENGTH = 256  # What may still be a call after this many characters is taken for one.
+
 
 class ReplyParser:
     """One choice's reply, as blocks. How it is cut changes none, so streamed and whole agree.
@@ -21,6 +23,7 @@ class ReplyParser:
         self._format = reply_format
         self._reader = Reader(reply_format)
         self._reading = self._read_reply()
+        self._thought_end = reply_format.thinking.end if reply_format.thinking else ""
         self.blocks = self._reader.blocks
         self.has_thought = False
         """Whether a thought has begun, even an empty one."""
@@ -51,9 +54,9 @@ class ReplyParser:
 
     def count_reasoning_tokens(self, tokenizer: Tokenizer, token_ids: Sequence[int]) -> int:
         """How many of the reply's tokens it takes to get past the marker that ends its thought."""
-        if not (self._format.thinking and self.blocks and self.blocks[0].kind == "reasoning"):
+        if not (self._thought_end and self.blocks and self.blocks[0].kind == "reasoning"):
             return 0
-        marker, recent = self._format.thinking.end.encode(), b""
+        marker, recent = self._thought_end.encode(), b""
         for count, token_id in enumerate(token_ids, start=1):
             recent = recent[-len(marker) :] + tokenizer.token_bytes(token_id)
             if marker in recent:
@@ -75,15 +78,37 @@ class ReplyParser:
         """A call in it is a draft if the thought goes on to its end, and meant if it does not."""
         reader, name = self._reader, self._format.call_format
         openings = FORMATS[name].openings if name and reader.functions else ()
-        marker = yield from reader.emit_until("reasoning", end, *openings)
-        self.is_thinking = False
-        if marker and not marker.endswith(end):
+        while marker := (yield from reader.emit_until("reasoning", end, *openings)):
+            self.is_thinking = False
+            if marker.endswith(end):
+                break
+            if not (yield from self._opens_call(marker.strip(), end)):
+                reader.emit("reasoning", marker)
+                self.is_thinking = True
+                continue
             reader.unread = marker + reader.unread
             if (yield from reader.find(end)) < 0 and not reader.is_cut_off:
-                reader.is_in_thought = True
+                reader.is_in_thought, self._thought_end = True, marker.strip()
                 return
             yield from reader.emit_until("reasoning", end)
+            break
         yield from reader.skip_space()
+
+    def _opens_call(self, opening: str, end: str) -> Reading[bool]:
+        """A thought may only mention the marker. It is tried on a copy, and nothing is consumed."""
+        reader, trial, tried_length = self._reader, Reader(self._format), 0
+        trial.unread = opening
+        reading = FORMATS[self._format.call_format or ""].read_answer(trial)
+        while end not in (ahead := reader.unread[:_CALL_HEAD_LENGTH]):
+            trial.unread += ahead[tried_length:]
+            tried_length = len(ahead)
+            next(reading, None)
+            if trial.blocks:
+                return trial.blocks[0].kind == "call"
+            if tried_length == _CALL_HEAD_LENGTH or reader.has_ended:
+                return True
+            yield
+        return False
 
     def _joined(self, kind: BlockKind) -> str:
         return "".join(block.text for block in self.blocks if block.kind == kind)

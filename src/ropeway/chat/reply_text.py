@@ -38,7 +38,7 @@ class ReplyText:
         # A prompt given as ids may end inside a character, which the reply then completes.
         self._utf8.decode(b"".join(map(self._bytes_of, prompt_token_ids[-_MAX_UNFINISHED_BYTES:])))
         thinking, name = reply_format.thinking, reply_format.call_format
-        markers = (thinking.start, thinking.end) if thinking else ()
+        markers: tuple[str, ...] = (thinking.start, thinking.end) if thinking else ()
         if name and FORMATS[name].frames_text:  # A message's header is no part of the answer.
             markers += FORMATS[name].markers
         else:

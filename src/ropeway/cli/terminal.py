@@ -131,6 +131,7 @@ def _take_turn(
 
 def _print_answer(engine: "InferenceEngine", request: GenerationRequest, pieces: list[str]) -> None:
     """Streams the answer to stdout, its thought and figures to stderr, and all text to `pieces`."""
+    from ropeway.chat.formats import FORMATS
     from ropeway.chat.reply_parser import ReplyParser, hides_markers
 
     started_s = time.perf_counter()
@@ -154,6 +155,8 @@ def _print_answer(engine: "InferenceEngine", request: GenerationRequest, pieces:
     finally:
         handle.abort()
         print(flush=True)
+        if (name := prepared.reply_format.call_format) and FORMATS[name].frames_text:
+            pieces[:] = [parser.message().content]  # The template writes its own headers.
     ended_s = time.perf_counter()
     result = handle.result()
     token_count = result.usage.completion_tokens

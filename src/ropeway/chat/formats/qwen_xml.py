@@ -91,7 +91,7 @@ class QwenXml(CallFormat):
 
 
 def _without_true(schema: dict[str, Any]) -> dict[str, Any]:
-    listed = {key: {} if each is True else each for key, each in properties(schema).items()}
+    listed: dict[str, object] = {k: {} if v is True else v for k, v in properties(schema).items()}
     return schema | {"properties": listed} if listed else schema
 
 
