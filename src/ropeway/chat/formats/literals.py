@@ -12,7 +12,9 @@ from ropeway.chat.formats.reader import Reader, Reading
 _QUOTES_WITH_ESCAPES = ('"', "'")
 _AFTER_VALUE = (",", ")", "]", "}")
 _ENDS_VALUE = re.compile(r"\s*[,:)\]}]")
-_ESCAPE = re.compile(r"""\\(?:(["\\/bfnrt]|u[0-9a-fA-F]{4})|x([0-9a-fA-F]{2})|('))?""")
+# Text that is JSON already, and holds no quote or break. Long runs of it make a file quick to read.
+_JSON_TEXT = re.compile(r"""(?:\\["\\/bfnrt]|\\u[0-9a-fA-F]{4}|[^\\"'<)\x00-\x1f]|\)(?=[^,]))++""")
+_OTHER_ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|('))?")
 _LONGEST_ESCAPE = len(r"\u0000")
 _MAX_DEPTH = 64
 _MAX_LOOKAHEAD = 256
@@ -154,12 +156,14 @@ class LiteralReader:
         return bool(found)
 
     def _escape(self) -> Reading[str]:
-        """As in Python, a backslash that begins no escape stands for itself."""
+        """Reads on from a backslash. As in Python, one that begins no escape stands for itself."""
         reader = self._reader
         while len(reader.unread) < _LONGEST_ESCAPE and not reader.has_ended:
             yield
-        escape = _ESCAPE.match(reader.unread)
+        if run := _JSON_TEXT.match(reader.unread):
+            return reader.take(run.end())
+        escape = _OTHER_ESCAPE.match(reader.unread)
         assert escape
         reader.take(escape.end())
-        as_in_json, byte, apostrophe = escape.groups()
-        return apostrophe or "\\" + (as_in_json or (f"u00{byte}" if byte else "\\"))
+        byte, apostrophe = escape.groups()
+        return apostrophe or (rf"\u00{byte}" if byte else r"\\")
