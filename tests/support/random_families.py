@@ -56,6 +56,19 @@ _QWEN3_5 = {
     "linear_key_head_dim": 21,
     "linear_value_head_dim": 83,
 }
+_QWEN3_5_MOE = _QWEN3_5 | _QWEN3_MOE | {"head_dim": 24, "shared_expert_intermediate_size": 29}
+_MINISTRAL3 = {
+    "head_dim": 22,
+    "max_position_embeddings": 4 * 600,
+    "rope_parameters": _YARN
+    | {
+        "original_max_position_embeddings": 600,
+        "rope_theta": 1e6,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "llama_4_scaling_beta": 0.1,
+    },
+}
 _SIGLIP = {
     "hidden_size": 8,
     "intermediate_size": 8,
@@ -88,6 +101,19 @@ CASES = {
     "qwen3": ("qwen3", {"head_dim": 22, "attention_bias": True, "tie_word_embeddings": True}),
     "mistral": ("mistral", {"head_dim": 18, "sliding_window": 270}),
     "mistral-no-window": ("mistral", {"sliding_window": None}),
+    "ministral-mixed": (
+        "ministral",
+        {
+            "head_dim": 18,
+            "sliding_window": 37,
+            "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        },
+    ),
+    "ministral3": ("ministral3", _MINISTRAL3),
+    "mistral3-vision": (
+        "mistral3",
+        {"text_config": _MINISTRAL3 | {"model_type": "ministral3"}, "vision_config": _SIGLIP},
+    ),
     "phi3": ("phi3", _PHI3 | {"sliding_window": 5}),
     "smollm3": (
         "smollm3",
@@ -113,6 +139,11 @@ CASES = {
             "vision_config": _QWEN_VISION,
             "tie_word_embeddings": True,
         },
+    ),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", _QWEN3_5_MOE | {"num_hidden_layers": 4}),
+    "qwen3_5_moe-stacked": (
+        "qwen3_5_moe",
+        {"text_config": _QWEN3_5_MOE | {"num_hidden_layers": 4}, "vision_config": _QWEN_VISION},
     ),
     "lfm2": (
         "lfm2",

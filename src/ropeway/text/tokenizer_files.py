@@ -21,7 +21,7 @@ _IMPLIED_CLASSES = {
     "gpt2": "GPT2",
     "qwen3": "Qwen2",
     "qwen3_moe": "Qwen2",
-    "qwen3_5_text": "Qwen3_5",
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5"),
     "gemma3": "Gemma",
     "gemma3_text": "Gemma",
 }

@@ -102,6 +102,8 @@ class Decoder:
         positions = self.config.size("max_position_embeddings")
         rope = read_rope(config, rotated_dim, positions)
         self.program.max_positions = max(self.program.max_positions, rope.reach_positions)
+        if rope.end_position:
+            self.program.max_positions = min(self.program.max_positions, rope.end_position)
         if rope.short_context_tokens:
             self.program.short_context_tokens = rope.short_context_tokens
         return self.program.angles(rope.frequencies, rope.scale, rope.long_frequencies)

@@ -1,5 +1,6 @@
 """Qwen3.5's language model: Gated DeltaNet layers, and gated attention in every few."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from ropeway.compute.program import Convolution, DeltaRule, Matrix, Norm, Program, Value, Weight
@@ -22,7 +23,11 @@ _DEFAULTS = {
 
 
 def build(checkpoint: Checkpoint) -> Program:
-    decoder = Decoder(checkpoint, _DEFAULTS)
+    return record(Decoder(checkpoint, _DEFAULTS), Decoder.mlp)
+
+
+def record(decoder: Decoder, mlp: Callable[[Decoder, str], None]) -> Program:
+    """The whole model, with `mlp` recording each layer's second half."""
     decoder.gains_are_less_one = True
     period = decoder.config.size("full_attention_interval", 4)
     kinds = [
@@ -38,7 +43,7 @@ def build(checkpoint: Checkpoint) -> Program:
             _gated_attention(decoder, layer, norm, angles)
         else:
             _delta_net(decoder, f"{layer}.linear_attn", norm)
-        decoder.mlp(layer)
+        mlp(decoder, layer)
     return decoder.finish()
 
 

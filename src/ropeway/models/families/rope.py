@@ -11,7 +11,7 @@ from ropeway.compute.program import Angles, Program
 from ropeway.models.checkpoint.config import Config
 
 _Frequencies = NDArray[np.float32]
-_UNSUPPORTED = {"extrapolation_factor": 1, "llama_4_scaling_beta": 0, "alpha": 1}
+_UNSUPPORTED = {"extrapolation_factor": 1, "alpha": 1}
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class Rope:
     long_frequencies: _Frequencies | None = None
     short_context_tokens: int | None = None
     """A longer text takes `long_frequencies`."""
+    end_position: int | None = None
+    """Where queries would start to be scaled by position. No op does that, so the context ends."""
 
 
 def rotations(program: Program) -> list[object]:
@@ -57,6 +59,8 @@ def read_rope(config: Config, rotated_dim: int, max_positions: int) -> Rope:
     frequencies = np.reciprocal(wavelengths.astype(np.float32))
     parameters.refuse_unless_neutral(_UNSUPPORTED)
     rope = parameters.choice("rope_type", _SCALINGS)(frequencies, parameters)
+    if parameters.number("llama_4_scaling_beta", 0):
+        rope = replace(rope, end_position=parameters.size("original_max_position_embeddings"))
     # As YaRN's authors and GGUF define it. `attention_factor` replaces the scale instead.
     return replace(rope, scale=rope.scale * parameters.positive("attn_factor", 1))
 
