@@ -6,7 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ropeway import Constraint, GenerationRequest, InferenceEngine, InvalidRequestError
+from ropeway import Constraint, GenerationRequest, InferenceEngine, InvalidRequestError, ToolCall
+from ropeway.chat.formats import FORMATS
+from tests.chat.test_formats import encoder
 from tests.support.chat_models import TOOLS, ChatExecutor, chat_tokenizer
 from tests.support.fake_executor import EOS, FakeExecutor
 from tests.support.tokenizers import byte_level_tokenizer
@@ -22,11 +24,11 @@ def ask(budget, **fields):
 class Ponderer(FakeExecutor):
     """Repeats its thought until it sees that closed, and then says `blue`."""
 
-    def __init__(self, tokenizer, thought, opening="<think>", **fields):
+    def __init__(self, tokenizer, thought, opening="<think>", closing="</think>", **fields):
         super().__init__(tokenizer=tokenizer, vocab_size=1000, **fields)
         self._thoughts = tokenizer.encode(opening) + tokenizer.encode(thought) * 100
         self._answer_ids = [*tokenizer.encode("blue"), EOS]
-        self._closing = tokenizer.encode("</think>")
+        self._closing = tokenizer.encode(closing)
 
     def _answer(self, context, target, mask, sampling, result):
         said, size = context[sampling.prompt_length :], len(self._closing)
@@ -86,6 +88,15 @@ def test_a_thought_that_goes_on_after_a_call_is_closed():
     model.say(f"{draft} two three")
     with InferenceEngine(model) as engine:
         assert engine.submit(ask(3, tools=TOOLS)).result().text == f"{draft}</think> three"
+
+
+@pytest.mark.parametrize("name", ["mistral_named", "gemma4", "harmony"])
+def test_a_demanded_call_follows_the_cut_in_formats_with_markers_of_their_own(name):
+    start, end = FORMATS[name].thought
+    model = Ponderer(encoder(name)[1], "x", opening=start, closing=end)
+    with InferenceEngine(model) as engine:
+        message = engine.submit(ask(5, tools=TOOLS, tool_choice="clock")).result().message
+    assert (message.reasoning, message.tool_calls) == ("xxxxx", [ToolCall("clock", "{}")])
 
 
 def test_a_marker_that_the_model_has_begun_is_only_finished():
