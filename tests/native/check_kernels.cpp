@@ -71,6 +71,31 @@ class Model {
     return logprobs;
   }
 
+  // An encoder's vectors for texts of several lengths, fed `batch_size` at a time.
+  std::vector<float> encode(Pooling pooling, size_t batch_size) {
+    const Program program = record_encoder(pooling);
+    std::vector<Segment> texts;
+    int page_count = 0;
+    for (int length : {1, kTokenCount, 17, kTokenCount, 40}) {
+      Segment& text = texts.emplace_back();
+      for (int i = 0; i < length; ++i) {
+        text.token_ids.push_back(i * 31 % kVocabSize);
+        text.type_ids.push_back(i > length / 3);
+        if (i % kPageTokens == 0) text.page_ids.push_back(page_count++);
+      }
+      text.targets.assign(length, kSample);
+      text.sampling.repetition_penalty = 1;
+    }
+    Runner runner(cpu_, program, kv_format_,
+                  allocate(page_count * PagedAttention::page_bytes(program, kv_format_)));
+    std::vector<float> vectors;
+    for (size_t first = 0; first < texts.size(); first += batch_size) {
+      const size_t count = std::min(batch_size, texts.size() - first);
+      for (float value : runner.run_pooled({&texts[first], count})) vectors.push_back(value);
+    }
+    return vectors;
+  }
+
   std::vector<int32_t> sampled_ids;  // by the last run
 
  private:
@@ -161,6 +186,27 @@ class Model {
     return {cpu_.kernels, {kWidth, kHeadDim, kQkvWidth, kQueryWidth, kMlpWidth}, steps};
   }
 
+  Program record_encoder(Pooling pooling) {
+    enum { kHidden, kNormed, kQkv, kAttended };
+    constexpr int kQueryWidth = kHeads * kHeadDim, kReach = kTokenCount - 1;
+    constexpr Activation kNone = Activation::kNone;
+    std::vector<Step> steps = {Embed{matrix(kWidth, kVocabSize), kHidden, false, false},
+                               Embed{matrix(kWidth, 2), kHidden, false, true, 1, true}};
+    for (int layer = 0; layer < 2; ++layer) {
+      Attention attention{kQkv, kAttended, {}, kHeads, kHeads, kHeadDim, 0.3};
+      attention.is_causal = false;
+      attention.reach = kReach;
+      attention.distance_biases = noise(kHeads * (2 * kReach + 1), 0, 1);
+      steps.push_back(Normalize{kHidden, kNormed, norm(true), false});
+      steps.push_back(Linear{matrix(kWidth, 3 * kQueryWidth), kNormed, kQkv, {}, kNone, false});
+      steps.push_back(attention);
+      steps.push_back(Linear{matrix(kQueryWidth, kWidth), kAttended, kHidden, {}, kNone, true});
+    }
+    steps.push_back(Pool{kHidden, kNormed, pooling});
+    steps.push_back(Linear{matrix(kWidth, kWidth), kNormed, kHidden, {}, Activation::kTanh, false});
+    return {cpu_.kernels, {kWidth, kWidth, 3 * kQueryWidth, kQueryWidth}, steps};
+  }
+
   Program record_hybrid() {
     enum { kHidden, kQkv, kMixed, kConvolved, kControls, kScores, kWide, kNormed };
     constexpr int kMixedWidth = kHeads * kWideHeadDim;
@@ -211,7 +257,7 @@ class Model {
 };
 
 double error(const std::vector<float>& actual, const std::vector<float>& expected) {
-  if (actual.size() != kTokenCount * kVocabSize || actual.size() != expected.size()) return NAN;
+  if (actual.empty() || actual.size() != expected.size()) return NAN;
   double sum = 0;
   for (size_t i = 0; i < actual.size(); ++i) sum += std::pow(actual[i] - expected[i], 2);
   return std::sqrt(sum / actual.size());
@@ -230,12 +276,28 @@ bool check(const FormatCase& format) {
       same_bits &= threaded.run(chunk_tokens) == logprobs;
       same_bits &= threaded.sampled_ids == alone.sampled_ids;
     }
+    same_bits &= logprobs.size() == kTokenCount * kVocabSize;
     const double from_float32 = error(logprobs, exact), from_portable = error(logprobs, portable);
     const bool passed = same_bits && from_float32 <= format.error_from_float32 &&
                         from_portable <= format.error_from_portable;
     std::printf("%-6s %-12s %-9s from float32 %.1e, from portable %.1e, %s bits\n",
                 passed ? "ok" : "FAILED", kernels->name, format.name, from_float32, from_portable,
                 same_bits ? "same" : "different");
+    all_passed &= passed;
+  }
+  return all_passed;
+}
+
+bool check_encoder(Pooling pooling, const char* name) {
+  const auto portable = Model("portable", Format::kFloat32, false, 1).encode(pooling, 1);
+  bool all_passed = true;
+  for (const Kernels* kernels : supported_kernels()) {
+    const auto alone = Model(kernels->name, Format::kFloat32, false, 1).encode(pooling, 1);
+    const auto packed = Model(kernels->name, Format::kFloat32, false, 3).encode(pooling, 5);
+    const bool passed = packed == alone && error(alone, portable) <= 1e-5;
+    std::printf("%-6s %-12s %-9s from portable %.1e, %s bits\n", passed ? "ok" : "FAILED",
+                kernels->name, name, error(alone, portable),
+                packed == alone ? "same" : "different");
     all_passed &= passed;
   }
   return all_passed;
@@ -250,5 +312,7 @@ int main(int argument_count, char** arguments) {
   const Cpu required(argument_count > 1 ? arguments[1] : "portable", 1);
   bool passed = true;
   for (const FormatCase& format : kFormats) passed &= check(format);
+  passed &= check_encoder(Pooling::kFirst, "first");
+  passed &= check_encoder(Pooling::kMean, "mean");
   return passed ? 0 : 1;
 }
