@@ -4,6 +4,7 @@ import json
 
 import httpx
 import numpy as np
+import ollama
 import openai
 import pytest
 
@@ -54,6 +55,17 @@ def test_the_stock_client_gets_the_librarys_bits(embedder):
             assert answer.usage.total_tokens == sum(map(len, ids))
         [short] = client.embeddings.create(model="m", input=ids[0], dimensions=8).data
     assert short.embedding == pytest.approx(expected[0, :8] / np.linalg.norm(expected[0, :8]))
+
+
+def test_ollamas_client_gets_long_text_cut(embedder):
+    engine, http = embedder
+    client, texts = ollama.Client(str(http.base_url)), [TEXTS[0], "a " * 300]
+    expected = engine.embed(texts, truncate=True)
+    assert np.array_equal(client.embed("m", texts).embeddings, expected)
+    assert np.array_equal(client.embeddings("m", texts[0]).embedding, expected[0])
+    assert client.embed("m", "").embeddings == []
+    with pytest.raises(ollama.ResponseError, match="has 302"):
+        client.embed("m", texts, truncate=False)
 
 
 def test_reranking_gives_the_scores_of_sentence_transformers(reranker):

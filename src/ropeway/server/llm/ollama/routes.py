@@ -69,7 +69,12 @@ def _refusing(path: str, instead: str) -> Route:
 OLLAMA = Dialect(
     recognizes=lambda scope: scope["path"].startswith("/api/"),
     error_body=error_body,
-    generating={"/api/chat": "ollama.bodies:chat", "/api/generate": "ollama.bodies:generate"},
+    generating={
+        "/api/chat": "ollama.bodies:chat",
+        "/api/generate": "ollama.bodies:generate",
+        "/api/embed": "ollama.embeddings:embed",
+        "/api/embeddings": "ollama.embeddings:embeddings",
+    },
     reading={},
     other_routes=_other_routes,
     keep_alive_s=keep_alive_s,

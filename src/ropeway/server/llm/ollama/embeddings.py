@@ -1,0 +1,60 @@
+"""`/api/embed`, and the older `/api/embeddings`. As in Ollama, both cut a text that is too long."""
+
+import time
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field, PlainValidator
+
+from ropeway.chat.conversation import Json
+from ropeway.core.pooling import PoolingResult
+from ropeway.engine.pooling.inputs import prepare_embedding
+from ropeway.server.access import Caller
+from ropeway.server.llm.answer import Exchange
+from ropeway.server.llm.pooling import PoolingBody, parse_inputs, pooling_exchange
+from ropeway.serving.served_model import ServedModel
+
+
+class _Body(PoolingBody):
+    truncate: bool = True
+    options: Any = None  # They concern sampling and loading.
+    keep_alive: Any = None  # Read before the model is loaded.
+
+
+class _EmbedBody(_Body):
+    input: Annotated[
+        list[str | list[int]],
+        PlainValidator(lambda given: [] if given == "" else parse_inputs(given)),
+    ] = Field(default_factory=list)
+    dimensions: int = 0
+
+
+class _EmbeddingsBody(_Body):
+    prompt: str = ""
+
+
+def embed(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
+    body, started_ns = _EmbedBody.read(fields), time.monotonic_ns()
+
+    def write(result: PoolingResult) -> Json:
+        vectors, pooler = result.vectors, model.pipeline.model.pooler
+        if pooler and not pooler.normalizes:  # This route's clients count on a length of 1.
+            lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+            vectors = vectors / np.where(lengths > 0, lengths, 1)
+        return {
+            "model": body.model or model.name,
+            "embeddings": [vector.tolist() for vector in vectors],
+            "total_duration": time.monotonic_ns() - started_ns,
+            "prompt_eval_count": result.usage.prompt_tokens,
+        }
+
+    options = body.admit(model, caller) | {"dimensions": body.dimensions or None}
+    request = prepare_embedding(model.pipeline.model, body.input, **options)
+    return pooling_exchange(request, caller, write)
+
+
+def embeddings(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
+    body = _EmbeddingsBody.read(fields)
+    texts = [body.prompt] if body.prompt else []
+    request = prepare_embedding(model.pipeline.model, texts, **body.admit(model, caller))
+    return pooling_exchange(request, caller, lambda r: {"embedding": r.vectors.ravel().tolist()})
