@@ -83,7 +83,7 @@ def _file_digest(path: Path, stamp: FileStamp) -> bytes:
         if len(noted := note.read_bytes()) == _FILE_DIGEST_BYTES:
             return noted
     with path.open("rb") as file:
-        digest = hashlib.file_digest(file, xxhash.xxh3_128).digest()  # type: ignore[arg-type]
+        digest = hashlib.file_digest(file, xxhash.xxh3_128).digest()
     _require_unchanged(path, stamp)
     with suppress(OSError):  # It costs the next start some time, and nothing else.
         note.parent.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,6 @@
 """`/api/tags`, `/api/ps` and `/api/show`. None of them loads a model."""
 
 import asyncio
-import os
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
@@ -96,7 +95,7 @@ def _listing(entry: ModelEntry) -> Json:
     with suppress(ModelLoadError, OSError):
         places = filter(None, (local_path(settings.model), cache_folder()))
         version = tuple(path.stat().st_mtime_ns for path in places if path.exists())
-        files, known = _read_files(settings.model, settings.quantize, version)
+        files, known = _read_files(settings.name, settings.quantize, version)
         details |= known
     details["context_length"] = entry.max_model_len or details["context_length"]
     name = entry.name if ":" in entry.name else f"{entry.name}:latest"
@@ -104,9 +103,7 @@ def _listing(entry: ModelEntry) -> Json:
 
 
 @lru_cache(maxsize=256)
-def _read_files(
-    model: str | os.PathLike[str], quantize: str | None, version: object
-) -> tuple[Json, Json]:
+def _read_files(model: str, quantize: str | None, version: object) -> tuple[Json, Json]:
     """Cached for each `version` of the files: desktop programs poll, and GGUF is slow to read."""
     summary = summarize(model, quantize)
     modified_at = datetime.fromtimestamp(summary.modified_s, UTC)

@@ -57,8 +57,9 @@ class _Writer(ABC):
                 parts[block.kind].append(text)
         if chunk.finish_reason and blocks:
             self._close(blocks[-1])
-        news = [said[count:] for said, count in zip(parts.values(), counts, strict=True)]
-        return _line(self._part(*news, chunk.logprobs)) if any(news) or chunk.logprobs else b""
+        words, thinking, calls = (said[n:] for said, n in zip(parts.values(), counts, strict=True))
+        is_news = words or thinking or calls or chunk.logprobs
+        return _line(self._part(words, thinking, calls, chunk.logprobs)) if is_news else b""
 
     def stream_end(self, results: Sequence[GenerationResult]) -> bytes:
         return _line(self._part() | self._ending(results[0]))
