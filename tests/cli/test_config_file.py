@@ -82,6 +82,7 @@ def test_only_a_lone_model_is_pinned(read):
         ('[[models]]\nmodel = "b"\nport = 1', "`port` is for the whole server"),
         ('[[models]]\nmodel = "b"\nquantize = "int3"', "model 1, `quantize`: "),
         ('[[models]]\nmodel = "a"', "Two models are named 'a'"),
+        ('served-model-name = ""', "must not be empty"),
         ("override-generation-config = { top_p = 2 }", "top_p must be a number from 0 to 1"),
         ("override-generation-config = { seed = 2 }", "some of temperature"),
     ],

@@ -1,13 +1,15 @@
 """A language model behind the real router and replica, with plain calls for Ray."""
 
 import asyncio
+import sys
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from threading import Event
 
 import httpx
 import pytest
 
-from ropeway import InferenceEngine
+from ropeway import GenerationRequest, InferenceEngine
 from ropeway.engine.settings import ModelSettings
 from ropeway.server.access import ApiKeys
 from ropeway.server.asgi.gate import Gate
@@ -15,6 +17,7 @@ from ropeway.server.settings import ServerSettings
 from ropeway.serving.spec import ModelSpec
 from ropeway.tensor_models.settings import RepositorySettings
 from tests.support.fake_executor import TOKENIZER, ScriptedExecutor
+from tests.support.tiny_models import write_tiny_model
 
 pytest.importorskip("ray", reason="The cluster extra is not installed.")
 
@@ -33,22 +36,22 @@ SETTINGS = ServerSettings(
 def executor(monkeypatch):
     executor = ScriptedExecutor(TOKENIZER.encode("one two"))
     monkeypatch.setattr("ropeway.cluster.replica.log_to_stderr", lambda: None)
-    monkeypatch.setattr("ropeway.cluster.replica.memory_share_bytes", lambda *_: None)
+    monkeypatch.setattr("ropeway.cluster.replica.memory_share_bytes", lambda *_: sys.maxsize)
     monkeypatch.setattr(InferenceEngine, "from_pretrained", lambda **_: InferenceEngine(executor))
     return executor
 
 
 @asynccontextmanager
-async def router():
+async def router(settings=SETTINGS):
     """Yields the service, not yet started, and a client of it."""
     handle = Handle()
     replica = handle.replicas["only"] = Replica.__new__(Replica)
-    await replica.__init__(SETTINGS, 1)
+    await replica.__init__(settings, 1)
     try:
-        making = asyncio.create_task(router_service(handle, SETTINGS, None, None))
+        making = asyncio.create_task(router_service(handle, settings, None, None))
         await asyncio.sleep(0)
         Fleet.of_application[handle.app_name].on_listed({"only"})
-        service, gate = await making, Gate(SETTINGS.keys)
+        service, gate = await making, Gate(settings.keys)
         gate.open(service)
         transport, headers = httpx.ASGITransport(gate), {"x-api-key": "mine"}
         async with httpx.AsyncClient(
@@ -74,6 +77,42 @@ def test_it_serves_dialects_sequences_and_each_callers_own_dashboard(executor):
             lanes = (await client.get("/dashboard/state")).json()["timeline"]["requests"]
             _, first, second = sorted(lanes, key=lambda lane: lane["number"])
             assert second["prompt_tokens"] > first["prompt_tokens"] + first["completion_tokens"]
+
+    asyncio.run(main())
+
+
+def test_replicas_load_swap_and_unload_several_models(tmp_path, monkeypatch):
+    monkeypatch.setattr("ropeway.cluster.replica.log_to_stderr", lambda: None)
+    monkeypatch.setattr("ropeway.cluster.replica.memory_share_bytes", lambda *_: sys.maxsize)
+    models = [
+        ModelSpec(ModelSettings(tmp_path / name, threads=1), [name], keep_alive_s=keep_alive_s)
+        for name, keep_alive_s in {"llama": 60, "qwen2": 0, "gone": 60}.items()
+    ]
+    request = {"prompt": "red", "max_tokens": 6, "seed": 1, "ignore_eos": True}
+    alone = {}
+    for name in ("llama", "qwen2"):
+        with InferenceEngine.from_pretrained(write_tiny_model(tmp_path / name, name)) as engine:
+            alone[name] = engine.submit(GenerationRequest(**request)).result().text
+
+    async def main():
+        async def ask(name):
+            return (await client.post("/v1/completions", json=request | {"model": name})).json()
+
+        async def loaded():
+            shown = (await client.get("/dashboard/state")).json()["timeline"]["models"]
+            return [model["name"] for model in shown if model["is_loaded"]]
+
+        settings = replace(SETTINGS, models=models, max_loaded_models=1)
+        async with router(settings) as (service, client), service.lifespan(), asyncio.timeout(60):
+            names = ["llama", "qwen2"] * 2
+            answers = await asyncio.gather(*map(ask, names))
+            assert [one["choices"][0]["text"] for one in answers] == [alone[n] for n in names]
+            await ask("llama")
+            message = (await ask("gone"))["error"]["message"]
+            assert (message.count("could not be loaded"), await loaded()) == (1, ["llama"])
+            await ask("qwen2")
+            while await loaded():
+                await asyncio.sleep(0.01)
 
     asyncio.run(main())
 

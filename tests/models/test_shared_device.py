@@ -79,6 +79,8 @@ def test_an_engine_that_is_stuck_with_the_pool_does_not_hang_another(load, monke
     finally:
         freed.set()
     assert bits(held) == expected
+    assert bits(other.submit(REQUEST)) == expected
+    assert other._executor._binding.pool is binding.pool
 
 
 FORKING = """

@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
+from unittest import mock
 
 import httpx
 import ollama
@@ -21,6 +22,7 @@ from ropeway.compute.cpu.memory_budget import MemoryBudget
 from ropeway.server.startup import Listeners, load_service
 from ropeway.serving import registry
 from ropeway.storage.directory import StateDirectory
+from ropeway.text.tokenizer import Tokenizer
 from tests.support.http_server import serving, wait_until
 from tests.support.tiny_models import write_tiny_model
 
@@ -154,6 +156,23 @@ def test_an_idle_model_gives_its_memory_back(start, monkeypatch):
     wait_until(lambda: not (client.loaded() or DEVICE.memory.firm_bytes))
     assert client.bits("a") == first
     assert start("a").loaded() == {"a"}
+
+
+def test_a_tokenizer_is_kept_over_an_unload_until_its_files_change(start, folder, tmp_path):
+    model = shutil.copytree(folder / "a", tmp_path / "a")
+    client = start(model, "--keep-alive-secs=0")
+
+    def token_count():
+        body = {"messages": [{"role": "user", "content": "hi"}]}
+        count = client.post("/tokenize", json=body).json()["count"]
+        wait_until(lambda: not client.loaded())
+        return count
+
+    with mock.patch.object(Tokenizer, "from_folder", wraps=Tokenizer.from_folder) as read:
+        assert token_count() == token_count() > 2
+        assert read.call_count == 1
+    (model / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    assert token_count() <= 2
 
 
 def test_a_failed_load_tells_its_clients_and_harms_no_other(start, folder, tmp_path, monkeypatch):

@@ -48,11 +48,15 @@ def read_models(
     named: Sequence[str], tables: Sequence[Mapping[str, Any]], shared: Mapping[str, Any]
 ) -> list[ModelSpec]:
     """`shared` has the flags' values, which a model's table in the config file overrides."""
-    if shared["served_model_name"] and len(named) > 1:
-        raise BadParameter("--served-model-name is for one MODEL. Name several in a --config file.")
+    if shared["served_model_name"] and (len(named) > 1 or (tables and not named)):
+        raise BadParameter(
+            "--served-model-name is for one MODEL. Name several in their [[models]] tables."
+        )
     models = [*({"model": [model]} for model in named), *tables]
     specs = [_read_model({**shared, **own}, is_alone=len(models) == 1) for own in models]
     for name, count in Counter(name for spec in specs for name in set(spec.names)).items():
+        if not name:
+            raise BadParameter("A model's name must not be empty.")
         if count > 1:
             raise BadParameter(f"Two models are named {name!r}. Give each a served-model-name.")
     return specs

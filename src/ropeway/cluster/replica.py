@@ -17,7 +17,7 @@ from prometheus_client.core import Metric
 from ropeway.cluster import messages
 from ropeway.cluster.node_share import memory_share_bytes, thread_count_of
 from ropeway.compute.cpu.device import DEVICE
-from ropeway.core.errors import EngineClosedError, RopewayError
+from ropeway.core.errors import EngineClosedError, ModelLoadError, RopewayError
 from ropeway.core.request import GenerationRequest
 from ropeway.server.dashboard.routes import dashboard_state
 from ropeway.server.monitoring.engines import LocalEngines
@@ -146,7 +146,11 @@ class Replica:
         entry = self._registry.find(order.name)
         if not order.has_slot:
             await self._engines.load(entry.spec, Load(order.name, has_slot=False, is_alone=False))
-        with await self._registry.lease(order.name) as served:
+        try:
+            lease = await self._registry.lease(order.name)
+        except ModelLoadError:  # The router's registry says which model it was.
+            raise ModelLoadError(entry.record.failure) from None
+        with lease as served:
             identity = await self._registry.identify(entry) if self._saves_state else None
             identify = partial(bytes, identity) if identity else None
             model = replace(served.pipeline.model, fingerprint=None, identity=identify)

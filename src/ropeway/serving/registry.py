@@ -139,7 +139,7 @@ class ModelRegistry:
             entry = self.find(name)
         if entry.spec.keep_alive_s is None:
             return nullcontext(self.served(entry))
-        self._require_hope(entry.record)
+        self._require_loadable(entry.record)
         keep_alive_s = entry.spec.keep_alive_s if keep_alive_s is None else keep_alive_s
         claim = self._residency.claim(entry.spec.name, priority, keep_alive_s, monotonic())
         granted = self._grants[claim] = asyncio.get_running_loop().create_future()
@@ -198,11 +198,11 @@ class ModelRegistry:
         loaded = (record.running for record in self.records.values())
         await asyncio.gather(*(asyncio.to_thread(running.close) for running in loaded if running))
 
-    def _require_hope(self, record: ModelRecord) -> None:
+    def _require_loadable(self, record: ModelRecord) -> None:
         if not self.is_accepting:
             raise EngineClosedError(_STOPPING)
         if record.failure and monotonic() < record.retry_at_s:
-            raise ModelLoadError(record.failure)
+            raise _load_error(record)
 
     async def _wait(self, granted: asyncio.Future[None], spec: ModelSpec) -> None:
         if self.waiting_count(spec) > spec.settings.max_queue_size:
@@ -258,12 +258,11 @@ class ModelRegistry:
         except Exception as error:
             is_ours = isinstance(error, RopewayError)
             logger.error("Could not load %s: %s", name, error, exc_info=not is_ours)
-            cause = error if is_ours else "The server's log has the cause."
-            record.failure = f"The model {name!r} could not be loaded. {cause}"
+            record.failure = str(error) if is_ours else "The server's log has the cause."
             record.retry_at_s = monotonic() + RETRY_AFTER_FAILURE_S
             record.load_counts["failed"] += 1
             for claim in self._residency.load_failed(name):
-                self._settle(claim, ModelLoadError(record.failure))
+                self._settle(claim, _load_error(record))
         self._act(grants)
 
     async def _unload(self, record: ModelRecord) -> None:
@@ -275,6 +274,10 @@ class ModelRegistry:
         finally:
             self._residency.unloaded(record.spec.name)
             self._act()
+
+
+def _load_error(record: ModelRecord) -> ModelLoadError:
+    return ModelLoadError(f"The model {record.spec.name!r} could not be loaded. {record.failure}")
 
 
 def _note_loaded(record: ModelRecord, running: RunningModel) -> None:

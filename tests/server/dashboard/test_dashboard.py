@@ -2,16 +2,22 @@
 
 import re
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from ropeway import GenerationRequest, Priority
+from ropeway.engine.settings import ModelSettings
+from ropeway.server.settings import ServerSettings
+from ropeway.server.startup import Listeners, load_service
+from ropeway.serving.spec import ModelSpec
 from ropeway.text.tokenizer import Tokenizer
 from tests.support.browser import CHROMIUM, OFF_THE_NETWORK
-from tests.support.http_server import wait_until
+from tests.support.http_server import serving, wait_until
 from tests.support.requirements import require
+from tests.support.tiny_models import write_tiny_model
 from tests.support.tokenizers import byte_level_backend
 
 MARKUP = "<img src=x onerror=alert(1)></script><b>&amp;"
@@ -200,3 +206,22 @@ def test_with_keys_the_page_asks_for_one(start_server, repository, page):
     page.get_by_role("button", name="Forget key").click()
     expect(page.locator("#gate")).to_be_visible()
     assert page.evaluate("sessionStorage.length + localStorage.length + document.cookie") == "0"
+
+
+def test_it_watches_and_chats_with_the_model_that_is_picked(page, tmp_path):
+    settings = ModelSettings(write_tiny_model(tmp_path, "llama"), threads=1)
+    models = [ModelSpec(settings, [name], keep_alive_s=60) for name in ("first", MARKUP)]
+    service = load_service(
+        ServerSettings(models=models), Listeners(None, None, None), None, ExitStack()
+    )
+    with serving(service) as url:
+        page.goto(f"{url}/dashboard")
+        choice = page.locator("#model-choice")
+        expect(page.locator("#status")).to_have_text("Not loaded")
+        choice.select_option(MARKUP)
+        say(page, "hi")
+        expect(page.locator(".lane")).to_have_count(1)
+        expect(choice.locator("option")).to_have_text(["first (not loaded)", MARKUP])
+        choice.select_option("first")
+        expect(page.locator(".lane")).to_have_count(0)
+        expect(page.locator("#kv-total")).to_have_text("0 of 0 pages")

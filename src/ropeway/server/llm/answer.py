@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -66,8 +67,10 @@ class Answer(Response):
     An error from before the response begins is raised, to become a real HTTP status.
     """
 
-    def __init__(self, backend: Backend, exchange: Exchange) -> None:
+    def __init__(self, backend: Backend, exchange: Exchange, lease: ExitStack) -> None:
+        """It closes `lease`, which keeps the model loaded."""
         super().__init__()
+        self._lease = lease
         self._backend = backend
         self._exchange = exchange
         self._writer = exchange.writer
@@ -93,6 +96,7 @@ class Answer(Response):
         finally:
             self._cancel_tasks()
             self._abort()
+            self._lease.close()
 
     async def _whole_response(self) -> Response:
         if self._exchange.reads_chunks:
@@ -157,6 +161,8 @@ class Answer(Response):
         while True:
             self._is_silent = True
             await asyncio.sleep(KEEP_ALIVE_INTERVAL_S)
+            if all(handle.future.done() for handle in self._handles):
+                self._lease.close()  # A slow reader must not hold up a swap.
             unread_count = sum(handle.unread_chunk_count for handle in self._handles)
             if unread_count > MAX_UNREAD_CHUNKS:
                 self._cut_off = RequestAbortedError(

@@ -1,12 +1,10 @@
-"""Holds a request's model in memory, from before its prompt is prepared until it is answered."""
+"""Gets a request the lease that keeps its model loaded while it is prepared and run."""
 
 import asyncio
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
 
 from ropeway.core.priority import Priority
 from ropeway.server.access import caller_of
@@ -56,16 +54,3 @@ async def lease_for(
         raise ClientDisconnect from None
     finally:
         watching.cancel()
-
-
-class LeasedResponse(Response):
-    """Sends a response, and then gives back what it has `held`."""
-
-    def __init__(self, response: Response, held: ExitStack) -> None:
-        super().__init__()
-        self._response = response
-        self._held = held
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._held:
-            await self._response(scope, receive, send)

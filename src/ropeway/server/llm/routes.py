@@ -11,6 +11,7 @@ from starlette.routing import Route
 
 from ropeway.core.errors import refusal
 from ropeway.core.request import GenerationRequest
+from ropeway.engine.backend import Backend
 from ropeway.engine.pipeline import RequestPipeline
 from ropeway.engine.scheduling.base import TurnedAwayError
 from ropeway.server.access import ANYONE, Caller, caller_of
@@ -27,12 +28,13 @@ from ropeway.server.http.request_budget import Lease, RequestBudget
 from ropeway.server.llm.answer import Answer, Exchange
 from ropeway.server.llm.dialect import import_handler
 from ropeway.server.llm.dialects import DIALECTS
-from ropeway.server.llm.leases import Demand, LeasedResponse, lease_for, model_name
+from ropeway.server.llm.leases import Demand, lease_for, model_name
 from ropeway.server.monitoring.request_log import note_submitted
 from ropeway.serving.registry import ModelRegistry
 from ropeway.serving.served_model import ServedModel
 
 _Json = dict[str, Any]
+_Prepared = Response | tuple[Backend, Exchange]
 
 MAX_LOGPROBS_IN_ALL = 4_000_000  # They are all in memory until the answer has been sent.
 
@@ -75,12 +77,12 @@ def model_routes(registry: ModelRegistry) -> list[Route]:
         # A model's first request of each kind may import modules and compile the chat template.
         warm = {is_chat: WeakSet[RequestPipeline]() for is_chat in (False, True)}
 
-        def respond(request: Request, fields: _Json, model: ServedModel) -> Response:
+        def respond(request: Request, fields: _Json, model: ServedModel) -> _Prepared:
             caller = caller_of(request.scope)
             if path in _READING:
                 return large_json_response(import_handler(_READING[path])(model, fields, caller))
             try:
-                return Answer(model.backend, prepare_exchange(model, path, fields, caller))
+                return model.backend, prepare_exchange(model, path, fields, caller)
             except TurnedAwayError as error:
                 note_submitted(request.scope, error.request_id)
                 raise
@@ -90,10 +92,12 @@ def model_routes(registry: ModelRegistry) -> list[Route]:
                 headers = dict(request.scope["headers"])
                 body = await read_body(request.receive, headers, MAX_BODY_BYTES, lease)
                 respond_to = respond_to_short if len(body) <= _QUICK_BODY_BYTES else respond_to_long
-                response = await respond_to(request, body, held)
-                return response if registry.pinned else LeasedResponse(response, held.pop_all())
+                prepared = await respond_to(request, body, held)
+                if isinstance(prepared, Response):
+                    return prepared
+                return Answer(*prepared, held.pop_all())
 
-        async def respond_to_short(request: Request, body: bytes, held: ExitStack) -> Response:
+        async def respond_to_short(request: Request, body: bytes, held: ExitStack) -> _Prepared:
             fields = parse_body(body)
             if dialect.intercept and (early := await dialect.intercept(request, registry, fields)):
                 return early
@@ -109,7 +113,7 @@ def model_routes(registry: ModelRegistry) -> list[Route]:
             warm_pipelines.add(model.pipeline)
             return response
 
-        async def respond_to_long(request: Request, body: bytes, held: ExitStack) -> Response:
+        async def respond_to_long(request: Request, body: bytes, held: ExitStack) -> _Prepared:
             """No request waits in its parsed form, which is far larger: it is parsed again."""
             size, model = len(body), None
             if size > LARGE_BYTES and await asyncio.to_thread(may_have_too_many_parts, body):
@@ -118,7 +122,7 @@ def model_routes(registry: ModelRegistry) -> list[Route]:
                 demand = await offload.in_thread(size, lambda: Demand.of(parse_body(body), dialect))
                 model = held.enter_context(await lease_for(request, registry, demand))
 
-            def parse_and_respond() -> Response:
+            def parse_and_respond() -> _Prepared:
                 fields = parse_body(body)
                 return respond(request, fields, model or pinned(fields))
 

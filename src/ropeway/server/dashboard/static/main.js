@@ -16,6 +16,7 @@ let chosenModel = null; // Until there is one, the server picks a model that is 
 let isPaused = false;
 const view = { requests: [], nowS: 0, unlistedCount: 0, spanS: 30, selectedId: null, ownIds: new Set() };
 const chat = new Chat((id) => {
+  chosenModel ??= chat.model; // A conversation stays with its model.
   view.ownIds.add(id);
   view.selectedId = id;
 });
@@ -63,7 +64,7 @@ async function poll() {
   }
   setTimeout(poll, POLL_MS);
   engine = state.timeline;
-  chat.model = engine?.model;
+  chat.model = chosenModel ?? engine?.model;
   chat.hasTemplate = engine?.has_chat_template;
   recording.add(withoutOtherEngines(state));
   byId("forget-key").hidden = !sessionStorage.getItem(KEY_ITEM);
@@ -124,7 +125,7 @@ byId("spans").addEventListener("click", ({ target }) => {
 });
 
 byId("model-choice").addEventListener("change", ({ target }) => {
-  chosenModel = target.value;
+  chosenModel = chat.model = target.value;
 });
 
 byId("pause").addEventListener("click", () => {
