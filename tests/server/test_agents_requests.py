@@ -132,6 +132,11 @@ def test_a_chat_may_hold_calls_in_their_oldest_form(saying):
     assert "tool\nnoon" in prompt
 
 
+def test_an_earlier_refusal_is_shown(saying):
+    messages = [*HELLO, {"role": "assistant", "content": None, "refusal": "pink"}, *HELLO]
+    assert "assistant\npink<" in prompt_of(saying("hello"), CHAT, {"messages": messages})
+
+
 def test_reasoning_survives_clients_that_keep_only_what_is_signed_or_encrypted(saying):
     server = saying(TWO_CALLS["hermes"].replace("red", "pink"))
     body = {"input": HELLO, "tools": FLAT_TOOLS, "include": ["reasoning.encrypted_content"]}
@@ -192,6 +197,7 @@ def test_no_limit_lifts_the_default_of_a_text_completion(saying):
     ("off", "on"),
     [
         ({"think": False}, {"think": "high"}),
+        ({"thinking": False}, {"reasoning": "low"}),
         ({"enable_thinking": False}, {"enable_thinking": True}),
         ({"reasoning": {"enabled": False}}, {"reasoning": {"effort": "low"}}),
         ({"thinking": {"type": "disabled"}}, {"thinking": {"type": "enabled"}}),

@@ -181,7 +181,7 @@ def joined_text(content: object, field: str, text_types: Sequence[str] = ("text"
     return "\n".join(part_text(part, f"{field}[{i}]", text_types) for i, part in enumerate(content))
 
 
-def part_text(part: object, field: str, text_types: Sequence[str] = ("text",)) -> str:
+def part_text(part: Any, field: str, text_types: Sequence[str] = ("text",)) -> str:
     """The text of one part of a message, in any dialect."""
     match part:
         case {"type": str(kind), "text": str(text)} if kind in text_types:

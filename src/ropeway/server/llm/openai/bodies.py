@@ -64,7 +64,7 @@ class ChoicesBody(SamplingBody):
     def sampling(self, caller: Caller, **fields: Any) -> GenerationRequest:
         if self.stream and self.prompt_logprobs is not None:
             raise refusal("prompt_logprobs", "is not available in a stream")
-        shared = {
+        shared: Json = {
             "n": self.n,
             "max_tokens": self._token_limit(),
             "prompt_logprobs": self.prompt_logprobs,
@@ -144,12 +144,10 @@ def format_constraint(answer_format: Json | None, field: str) -> Constraint | No
             return Constraint(json_schema=schema)
         case {"type": "json_object"}:
             return _ANY_OBJECT
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema), **rest}} | {
-            "type": "json_schema",
-            "schema": dict(schema),
-            **rest,
-        }:
-            return Constraint(json_schema=schema, strict=rest.get("strict") is True)
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)} as nested}:
+            return Constraint(json_schema=schema, strict=nested.get("strict") is True)
+        case {"type": "json_schema", "schema": dict(schema)}:
+            return Constraint(json_schema=schema, strict=answer_format.get("strict") is True)
     raise refusal(field, "must have the type text, json_object, or json_schema with a `schema`")
 
 

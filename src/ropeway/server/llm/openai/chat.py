@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, model_validator
 
 from ropeway.chat.conversation import Conversation, Json
 from ropeway.chat.formats.reader import Block
@@ -70,7 +70,9 @@ class _Message(Strict):
                 call.for_template(f"{field}.tool_calls[{i}]") for i, call in enumerate(calls)
             ]
         role = _TEMPLATE_ROLES.get(self.role, self.role)
-        content = "" if self.content is None and role == "tool" else self.content
+        content = self.content
+        if content is None and role in ("assistant", "tool"):
+            content = message.get("refusal", "")
         return {**message, "role": role, "content": content}
 
 
@@ -81,8 +83,15 @@ class _Reasoning(Strict):
     enabled: bool | None = None
     type: str | None = None
     max_tokens: Count | None = Field(
-        None, validation_alias=AliasChoices("max_tokens", "budget_tokens")
+        default=None, validation_alias=AliasChoices("max_tokens", "budget_tokens")
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _of_short_form(cls, value: object) -> object:
+        if isinstance(value, bool):
+            return {"enabled": value}
+        return {"effort": value} if isinstance(value, str) else value
 
     @property
     def is_on(self) -> bool | None:

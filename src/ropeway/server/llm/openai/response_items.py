@@ -2,6 +2,7 @@
 
 import base64
 from contextlib import suppress
+from typing import Any
 
 from ropeway.chat.conversation import Json, as_text, joined_text
 from ropeway.core.errors import refusal
@@ -16,7 +17,7 @@ _OF_USER = ("_output", "mcp_approval_response", "current_time_reminder")
 _PACKED = "ropeway:"
 
 
-def message_of(item: object, field: str, tools: ToolSet) -> Json:
+def message_of(item: Any, field: str, tools: ToolSet) -> Json:
     """The message for one item. Tools that it brings are loaded into `tools`."""
     match item:
         case {"type": "function_call", "name": str(), "arguments": str(arguments)}:

@@ -69,8 +69,10 @@ class ResponsesBody(SamplingBody, ToolsBody):
         fields += (f"input[{index}]" for index in range(len(items)))
         for item, field in zip(earlier + items, fields, strict=True):
             match item:
-                case {"type": "configuration_update", **update}:
-                    effort = validate(_Update, update).reasoning.effort or effort
+                case {"type": "configuration_update", "reasoning": reasoning}:
+                    effort = validate(_Update, {"reasoning": reasoning}).reasoning.effort or effort
+                case {"type": "configuration_update"}:
+                    pass
                 case _:
                     messages.append(message_of(item, field, tools))
         return self.conversation_of(

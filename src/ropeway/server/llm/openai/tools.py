@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pydantic_core
 
@@ -10,6 +10,8 @@ from ropeway.chat.conversation import Json, ToolChoice
 from ropeway.core.errors import refusal
 from ropeway.server.llm.message_parts import function_definition
 from ropeway.server.llm.unsupported import skip_tool
+
+_GRAMMAR_HINT = " It must match this {} grammar:\n{}"
 
 
 class DeclaredTool(NamedTuple):
@@ -83,7 +85,7 @@ class ToolSet:
                 return [name if name in self._declared else self._by_bare_name.get(name, name)]
         return []
 
-    def _read(self, tool: object, field: str, namespace: str | None = None) -> list[Json]:
+    def _read(self, tool: Any, field: str, namespace: str | None = None) -> list[Json]:
         match tool:
             case {"type": "function" | "custom" as kind}:
                 fields = tool
@@ -133,8 +135,9 @@ def custom_input(arguments: str) -> str:
 def _as_function(custom: Json) -> Json:
     text: Json = {"type": "string", "description": "The tool's whole input, as plain text."}
     match custom.get("format"):
-        case {"grammar": dict(grammar)} | ({"type": "grammar"} as grammar):
-            syntax, rules = grammar.get("syntax"), grammar.get("definition")
-            text["description"] += f" It must match this {syntax} grammar:\n{rules}"
+        case {"grammar": {"syntax": syntax, "definition": rules}}:
+            text["description"] += _GRAMMAR_HINT.format(syntax, rules)
+        case {"syntax": syntax, "definition": rules}:
+            text["description"] += _GRAMMAR_HINT.format(syntax, rules)
     parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
     return {key: custom.get(key) for key in ("name", "description")} | {"parameters": parameters}
