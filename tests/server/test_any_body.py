@@ -6,6 +6,7 @@ import orjson
 import pytest
 
 from ropeway.server.llm.anthropic.messages import MessagesBody
+from ropeway.server.llm.ollama.bodies import _ChatBody, _GenerateBody
 from ropeway.server.llm.openai.chat import ChatBody
 from ropeway.server.llm.openai.completions import CompletionBody
 from ropeway.server.llm.openai.responses import ResponsesBody
@@ -74,7 +75,24 @@ MESSAGE = {
     "max_tokens": 3,
     **SAMPLING,
 }
+OLLAMA = {
+    "options": {"num_predict": 3, "seed": 1, "top_k": 5, "repeat_penalty": 1.1, "stop": ["x"]},
+    "think": True,
+    "keep_alive": "5m",
+    "logprobs": True,
+}
+OLLAMA_CHAT = OLLAMA | {
+    "format": CITY,
+    "messages": [
+        {"role": "user", "content": "red"},
+        {"role": "assistant", "tool_calls": [{"function": {"name": "clock", "arguments": {}}}]},
+        {"role": "tool", "tool_name": "clock", "content": "one"},
+    ],
+    "tools": TOOLS,
+}
 ROUTES = {
+    "/api/chat": (OLLAMA_CHAT, _ChatBody),
+    "/api/generate": (OLLAMA | {"prompt": "red", "system": "blue", "context": [5]}, _GenerateBody),
     "/v1/chat/completions": (CHAT, ChatBody),
     "/v1/completions": (COMPLETION, CompletionBody),
     "/v1/responses": (RESPONSE, ResponsesBody),
