@@ -57,7 +57,12 @@ def main() -> None:
     prompt = "\n\n".join([*best, f"Answer from the text above: {options.question}"])
     messages = [{"role": "user", "content": prompt}]
     for chunk in client.chat.completions.create(
-        model=options.model, messages=messages, temperature=0, max_tokens=200, stream=True
+        model=options.model,
+        messages=messages,
+        temperature=0,
+        frequency_penalty=0.5,
+        max_tokens=200,
+        stream=True,
     ):
         print(chunk.choices[0].delta.content or "", end="", flush=True)
     print()

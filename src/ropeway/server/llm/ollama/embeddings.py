@@ -40,7 +40,7 @@ def embed(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
         vectors, pooler = result.vectors, model.pipeline.model.pooler
         if pooler and not pooler.normalizes:  # This route's clients count on a length of 1.
             lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
-            vectors = vectors / np.where(lengths > 0, lengths, 1)
+            vectors = np.divide(vectors, lengths, out=vectors, where=lengths > 0)
         return {
             "model": body.model or model.name,
             "embeddings": [vector.tolist() for vector in vectors],
@@ -48,7 +48,8 @@ def embed(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
             "prompt_eval_count": result.usage.prompt_tokens,
         }
 
-    options = body.admit(model, caller) | {"dimensions": body.dimensions or None}
+    options = body.admit(model, caller)
+    options["dimensions"] = body.dimensions or None
     request = prepare_embedding(model.pipeline.model, body.input, **options)
     return pooling_exchange(request, caller, write)
 
