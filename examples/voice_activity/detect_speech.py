@@ -1,8 +1,10 @@
 """Stream a WAV file through Silero VAD on Ropeway, and print where the speech is.
 
     python examples/voice_activity/detect_speech.py talk.wav
+    python examples/voice_activity/detect_speech.py --microphone
 
-It starts a server of its own, unless --url names one that serves the model `vad`.
+It starts a server of its own, unless --url names one that serves the model `vad`. With
+--microphone it serves a page instead, which marks speech live over a WebSocket.
 """
 
 import argparse
@@ -12,7 +14,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from importlib.machinery import PathFinder
 from pathlib import Path
 from queue import SimpleQueue
@@ -115,26 +119,41 @@ def make_repository(folder):
 
 
 @contextmanager
-def own_server():
-    """Run `ropeway serve` on free ports, and give its gRPC address."""
+def own_server(*flags, address_after="gRPC at "):
+    """Run `ropeway serve` on free ports, and give the address that it logs after those words."""
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["--model-repository", make_repository(folder), "--port", "0", "--grpc-port", "0"]
+        flags += "--model-repository", make_repository(folder), "--port", "0", "--grpc-port", "0"
         command = [sys.executable, "-m", "ropeway", "serve", *flags]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
             try:
-                yield _grpc_address(server)
+                yield _logged_address(server, address_after)
             finally:
                 server.terminate()
 
 
-def _grpc_address(server):
+def _logged_address(server, words):
     log = ""
     for line in server.stderr:
         log += line
-        if found := re.search(r"gRPC at (\S+)", line):
+        if found := re.search(rf"{words}(\S+)", line):
             Thread(target=server.stderr.read, daemon=True).start()
             return found[1]
     sys.exit(f"{log}error: the server did not start")
+
+
+class PageHandler(SimpleHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+
+def serve_microphone_page():
+    """Serve the page and its model until Ctrl-C."""
+    handler = partial(PageHandler, directory=Path(__file__).parent / "page")
+    with suppress(KeyboardInterrupt), ThreadingHTTPServer(("127.0.0.1", 0), handler) as pages:
+        origin = f"http://127.0.0.1:{pages.server_port}"
+        with own_server("--allowed-origin", origin, address_after="Ready at http://") as address:
+            print(f"Open {origin}/?stream=ws://{address}/v2/models/vad/stream", flush=True)
+            pages.serve_forever()
 
 
 def main():
@@ -142,12 +161,16 @@ def main():
     parser.add_argument("wav", nargs="?", help="any sample rate, depth and number of channels")
     parser.add_argument("--url", help="a running server's gRPC address, such as 127.0.0.1:8001")
     parser.add_argument("--write-repository", metavar="DIR", help="only write the repository there")
+    parser.add_argument("--microphone", action="store_true", help="serve a page that listens")
     arguments = parser.parse_args()
     if arguments.write_repository:
         print(f"ropeway serve --model-repository {make_repository(arguments.write_repository)}")
         return
+    if arguments.microphone:
+        serve_microphone_page()
+        return
     if not arguments.wav:
-        parser.error("name a WAV file")
+        parser.error("name a WAV file, or give --microphone")
     chunks = chunks_of(read_audio(arguments.wav))
     with ExitStack() as stack:
         url = arguments.url or stack.enter_context(own_server())

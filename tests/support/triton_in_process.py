@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 from ropeway.server.access import ApiKeys
 from ropeway.server.http.listener import address_of, listen
+from ropeway.server.triton.grpc.port import grpc_port
 from ropeway.tensor_models.settings import RepositorySettings
 from tests.support.http_server import serving
 from tests.support.repository_server import Endpoints
@@ -21,7 +22,7 @@ def kserve(folders=(), engine=None, *, max_idle_s=60, keys=None, tls=None, **set
             engine,
             [LANGUAGE_MODEL],
             state_directory=settings.state_directory,
-            grpc=listener,
+            grpc=grpc_port(listener, tls),
             repository=settings,
             max_sequence_idle_s=max_idle_s,
             keys=keys,

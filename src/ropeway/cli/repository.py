@@ -17,7 +17,7 @@ _WITHOUT_EFFECT = """
     allow-cpu-metrics allow-gpu-metrics backend-config backend-directory
     buffer-manager-thread-count cache-config cuda-memory-pool-byte-size
     cuda-virtual-address-size disable-auto-complete-config grpc-infer-allocation-pool-size
-    grpc-infer-response-compression-level grpc-infer-thread-count grpc-keepalive-time
+    grpc-infer-thread-count grpc-keepalive-time
     grpc-keepalive-timeout http-thread-count id log-error log-format log-info log-verbose
     log-warning metrics-config metrics-interval-ms min-supported-compute-capability
     model-load-thread-count pinned-memory-pool-byte-size rate-limit repository-poll-secs
@@ -30,6 +30,17 @@ GRPC_PORT = 8001
 class ControlMode(StrEnum):
     NONE = "none"
     EXPLICIT = "explicit"
+
+
+class Compression(StrEnum):
+    NONE = "none"
+    LOW = "low"
+    MEDIUM = "medium"
+    HIGH = "high"
+
+    @property
+    def zlib_level(self) -> int:
+        return {"none": 0, "low": 1, "medium": 6, "high": 9}[self]
 
 
 def _parse_switch(text: object) -> str:
@@ -81,6 +92,17 @@ ExitOnError = Annotated[
 AllowGrpc = Annotated[
     str, Option(parser=_parse_switch, metavar="true|false", help="Whether to serve gRPC.")
 ]
+AllowClientShm = Annotated[
+    str,
+    Option(
+        parser=_parse_switch,
+        metavar="[true|false]",
+        help="Let clients on this machine pass tensors in shared memory.",
+    ),
+]
+GrpcCompression = Annotated[
+    Compression, Option(case_sensitive=False, help="How hard to compress gRPC's responses.")
+]
 
 
 class ServeCommand(TyperCommand):
@@ -96,7 +118,11 @@ class ServeCommand(TyperCommand):
             parser.add_argument(f"--{name}", dest=name, default=argparse.SUPPRESS, **details)
         for name in _ALWAYS_ON:
             parser.add_argument(f"--{name}", choices=["true", "1"], default=argparse.SUPPRESS)
+        # Typer has no option whose value may be left out.
+        parser.add_argument("--allow-client-shm", nargs="?", const="true")
         taken, rest = parser.parse_known_args(args)
+        if taken.allow_client_shm is not None:
+            rest.insert(0, f"--allow-client-shm={taken.allow_client_shm}")
         for name in _WITHOUT_EFFECT.split():
             if name in taken:
                 logger.warning("--%s has no effect in Ropeway", name)

@@ -25,7 +25,7 @@ from ropeway.server.asgi.gate import Gate
 from ropeway.server.asgi.origins import guard_origins
 from ropeway.server.http.listener import is_loopback_host
 from ropeway.server.settings import ServerSettings
-from ropeway.server.startup import claim, require_guard
+from ropeway.server.startup import claim_grpc, require_guard
 from ropeway.serving.spec import ModelSpec
 
 QUIET_LOG = {"log_level": "WARNING", "enable_access_log": False}
@@ -93,7 +93,7 @@ class Router:
         await asyncio.to_thread(_require_guarded_proxy, settings)
         self._running = AsyncExitStack()
         resources = self._running.enter_context(ExitStack())
-        grpc = settings.grpc_address and claim(settings.grpc_address, settings, resources)
+        grpc = claim_grpc(settings, resources)
         directory = open_state_directory(settings, resources)
         service = await router_service(replicas, settings, directory, grpc)
         await self._running.enter_async_context(service.lifespan())

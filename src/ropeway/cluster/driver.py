@@ -31,7 +31,8 @@ def run_cluster(settings: ServerSettings, scale: Scale) -> None:
     for name, value in environment.DRIVER.items():
         os.environ.setdefault(name, value)
     with ExitStack() as resources:
-        listeners, server = claim_all(settings, resources), HttpServer(settings)
+        listeners = claim_all(settings, resources)
+        server = HttpServer(settings, grpc=listeners.grpc)
         # The same command, run again after a kill, takes over the replicas that were left behind.
         name = f"ropeway-{socket.gethostname()}-{listeners.http.getsockname()[1]}"
 

@@ -19,6 +19,7 @@ from ropeway.cluster.remote_repository import RemoteRepository
 from ropeway.engine.settings import EngineSettings
 from ropeway.server.composition import compose
 from ropeway.server.dashboard.routes import read_poll, state_response
+from ropeway.server.grpc.server import GrpcServer
 from ropeway.server.monitoring.metrics import merged
 from ropeway.server.service import Service
 from ropeway.server.settings import ServerSettings
@@ -49,7 +50,7 @@ async def router_service(
     replicas: "DeploymentHandle[Any]",
     settings: ServerSettings,
     directory: StateDirectory | None,
-    grpc_listener: socket.socket | None,
+    grpc: GrpcServer | None,
     metrics_listener: socket.socket | None = None,
     replica_count: int | None = None,
 ) -> Service:
@@ -67,9 +68,7 @@ async def router_service(
         [state_route], [_FleetCollector(fleet, generates=bool(registry))], lambda: aclosing(fleet)
     )
     repository = partial(RemoteRepository, fleet, catalogue, owns_fleet=bool(replica_count))
-    return compose(
-        settings, registry, monitor, directory, grpc_listener, metrics_listener, repository
-    )
+    return compose(settings, registry, monitor, directory, grpc, metrics_listener, repository)
 
 
 async def _remote_registry(

@@ -9,6 +9,8 @@ from ropeway.core.errors import RopewayError
 from ropeway.core.priority import Priority
 from ropeway.core.request import GenerationRequest
 
+KEY_SUBPROTOCOL = "bearer."
+"""With a percent-encoded key after it, the one way for a page's WebSocket to send a key."""
 _PRIORITY_OF_NAME = {priority.name.lower(): priority for priority in Priority}
 
 

@@ -13,6 +13,7 @@ from ropeway.server.triton.service import repository_service
 from ropeway.tensor_models.settings import RepositorySettings
 
 if TYPE_CHECKING:
+    from ropeway.server.grpc.server import GrpcServer
     from ropeway.serving.registry import ModelRegistry
     from ropeway.storage.directory import StateDirectory
     from ropeway.tensor_models.repository import Repository
@@ -23,7 +24,7 @@ def compose(
     registry: "ModelRegistry | None",
     monitor: Service,
     directory: "StateDirectory | None",
-    grpc_listener: socket.socket | None = None,
+    grpc: "GrpcServer | None" = None,
     metrics_listener: socket.socket | None = None,
     make_repository: "Callable[[RepositorySettings], Repository] | None" = None,
 ) -> Service:
@@ -35,10 +36,12 @@ def compose(
         dialects = generation_service(registry, settings.repository.exit_timeout_s)
     triton = repository_service(
         replace(settings.repository, state_directory=directory),
-        grpc_listener,
+        grpc,
         metrics_listener,
         keys=settings.keys,
         tls=settings.tls,
+        allow_client_shm=settings.allow_client_shm,
+        grpc_compression_level=settings.grpc_compression_level,
         registry=registry,
         max_idle_s=settings.max_sequence_idle_s,
         make_repository=make_repository,

@@ -27,6 +27,9 @@ class ServerSettings:
     state_dir_size: int | None = None
     http_address: Address = ("127.0.0.1", 8000)
     grpc_address: Address | None = None
+    grpc_compression_level: int = 0
+    """zlib's level for inference responses. 0 leaves them as they are."""
+    allow_client_shm: bool = False
     metrics_address: Address | None = None
     keys: ApiKeys = field(default_factory=ApiKeys)
     tls: Tls | None = None

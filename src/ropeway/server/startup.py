@@ -10,6 +10,7 @@ from ropeway.server.http.listener import address_of, allow_many_connections, is_
 from ropeway.server.settings import Address, ServerSettings
 
 if TYPE_CHECKING:
+    from ropeway.server.grpc.server import GrpcServer
     from ropeway.server.service import Service
     from ropeway.storage.directory import StateDirectory
 
@@ -18,7 +19,7 @@ class Listeners(NamedTuple):
     """The sockets that a server listens on."""
 
     http: socket.socket
-    grpc: socket.socket | None
+    grpc: "GrpcServer | None"
     metrics: socket.socket | None
 
     @property
@@ -38,7 +39,7 @@ def run_server(settings: ServerSettings) -> None:
 
         from ropeway.server.asgi.http_server import HttpServer
 
-        HttpServer(settings).load_and_run(
+        HttpServer(settings, grpc=listeners.grpc).load_and_run(
             listeners.for_http, lambda: load_service(settings, listeners, directory, resources)
         )
 
@@ -47,9 +48,19 @@ def claim_all(settings: ServerSettings, resources: ExitStack) -> Listeners:
     allow_many_connections()
     return Listeners(
         claim(settings.http_address, settings, resources),
-        settings.grpc_address and claim(settings.grpc_address, settings, resources),
+        claim_grpc(settings, resources),
         settings.metrics_address and claim(settings.metrics_address, settings, resources),
     )
+
+
+def claim_grpc(settings: ServerSettings, resources: ExitStack) -> "GrpcServer | None":
+    if settings.grpc_address is None:
+        return None
+    listener = claim(settings.grpc_address, settings, resources)
+
+    from ropeway.server.triton.grpc.port import grpc_port
+
+    return grpc_port(listener, settings.tls)
 
 
 def claim(address: Address, settings: ServerSettings, resources: ExitStack) -> socket.socket:

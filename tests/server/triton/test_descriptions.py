@@ -66,11 +66,12 @@ def test_statistics_and_the_index_cover_every_model(server):
     ] == names
 
 
-def test_loading_is_opt_in_and_extensions_are_refused_by_name(client):
+def test_loading_and_shared_memory_are_opt_in(client):
     with pytest.raises(InferenceServerException, match="not allowed"):
         client.triton.unload_model("total")
-    with pytest.raises(InferenceServerException, match=r"not supported|Not Found"):
+    with pytest.raises(InferenceServerException, match="--allow-client-shm"):
         client.triton.get_system_shared_memory_status()
-    top = [client.protocol.InferRequestedOutput("Y", class_count=1)]
-    with pytest.raises(InferenceServerException, match="'classification' is not supported"):
-        client.infer("doubler", 1, outputs=top)
+    given = client.inputs(1)
+    given[0].set_shared_memory("in", 4)
+    with pytest.raises(InferenceServerException, match="--allow-client-shm"):
+        client.triton.infer("doubler", given)

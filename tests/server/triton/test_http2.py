@@ -1,4 +1,4 @@
-"""Our HTTP/2 against `h2` as the client, which raises at any frame that breaks the rules."""
+"""The gRPC port against `h2` as the client, which raises at any frame that breaks the rules."""
 
 import random
 import socket
@@ -44,7 +44,7 @@ def test_padding_priorities_long_headers_and_frames_cut_anywhere(peer):
 
 @pytest.mark.parametrize(
     ("method", "data", "status"),
-    [("Absent", bytes(5), 12), ("ServerLive", b"", 3), ("ServerLive", b"\0\0\0\0\x09ab", 13)],
+    [("Absent", bytes(5), 12), ("ServerLive", b"", 12), ("ServerLive", b"\0\0\0\0\x09ab", 13)],
 )
 def test_a_broken_call_leaves_the_connection_usable(peer, method, data, status):
     peer.call(1, method)

@@ -13,6 +13,7 @@ from tritonclient import grpc, http
 from tritonclient.grpc import service_pb2
 
 from ropeway.server.http.listener import address_of, listen
+from ropeway.server.triton.grpc.port import grpc_port
 from ropeway.server.triton.http import generate as http_generate
 from ropeway.server.triton.http import infer as http_infer
 from ropeway.server.triton.service import repository_service
@@ -30,7 +31,7 @@ def server():
     settings = RepositorySettings([Path(__file__).parent / "models"], True, ["echo"])
     with listen("127.0.0.1", 0) as listener:
         address = address_of(listener)
-        with serving(repository_service(settings, listener, None)) as url:
+        with serving(repository_service(settings, grpc_port(listener), None)) as url:
             yield SimpleNamespace(url=f"{url}/v2/models/echo", grpc_address=address)
 
 

@@ -12,6 +12,7 @@ from ropeway.server.grpc import http2
 from ropeway.server.http.listener import address_of, listen
 from ropeway.server.triton.common import limits
 from ropeway.server.triton.grpc import stream as grpc_stream
+from ropeway.server.triton.grpc.port import grpc_port
 from ropeway.server.triton.service import repository_service
 from ropeway.tensor_models import model
 from ropeway.tensor_models.settings import RepositorySettings
@@ -19,7 +20,7 @@ from tests.support.http2_peer import Peer, connect, framed
 from tests.support.http_server import serving, wait_until
 from tests.support.repository_server import Stream, fetch
 
-RESOURCE_EXHAUSTED, UNAVAILABLE = 8, 14
+RESOURCE_EXHAUSTED, INTERNAL, UNAVAILABLE = 8, 13, 14
 WAIT_FOR_CANCEL = -4
 
 
@@ -30,7 +31,7 @@ def server():
     )
     with listen("127.0.0.1", 0) as listener:
         address = address_of(listener)
-        with serving(repository_service(settings, listener, None)) as url:
+        with serving(repository_service(settings, grpc_port(listener), None)) as url:
             yield SimpleNamespace(url=url, grpc_address=address)
 
 
@@ -137,7 +138,7 @@ def test_compressed_requests_are_held_to_the_limit_and_to_their_end(
         peer = Peer(connection)
         peer.call(1, "ModelInfer", ("grpc-encoding", "gzip"))
         peer.h2.send_data(1, b"\1" + len(data).to_bytes(4) + data, end_stream=True)
-        assert peer.answer() == (b"", 3)
+        assert peer.answer() == (b"", RESOURCE_EXHAUSTED if phrase == "larger than" else INTERNAL)
 
 
 def test_a_connection_that_says_nothing_is_closed(server, monkeypatch):

@@ -3,6 +3,7 @@
 import re
 import runpy
 import shutil
+import signal
 import subprocess
 import sys
 from collections import defaultdict
@@ -12,9 +13,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import soundfile
+from playwright.sync_api import expect, sync_playwright
 
 from ropeway.tensor_models.config.messages import ModelConfig
 from ropeway.tensor_models.runtimes.onnx_session import open_session
+from tests.support.browser import CHROMIUM, OFF_THE_NETWORK
 from tests.support.repository_server import repository_server
 from tests.support.requirements import require
 
@@ -78,3 +81,39 @@ def test_one_command_prints_the_segments_of_a_stereo_file(tmp_path):
     times_s = [float(time) for time in re.findall(r"([\d.]+) s\b", printed)]
     length_s = np.flatnonzero(abs(speech) > 0.01)[-1] / 16000
     assert times_s == pytest.approx([1, 1 + length_s, 6, 6 + length_s], abs=0.25)
+
+
+def test_the_page_marks_the_speech_that_its_microphone_hears(tmp_path):
+    require(CHROMIUM, "The test of the microphone's page needs chromium on PATH.")
+    speech = spoken("The lift never stops", tmp_path / "speech.wav")
+    length_s = np.flatnonzero(abs(speech) > 0.01)[-1] / 16000
+    # The browser plays it in a loop, so a slow start costs only the first time round.
+    soundfile.write(tmp_path / "talk.wav", np.pad(speech, (8000, 8000)), 16000, "PCM_16")
+    microphone = [
+        *("--use-fake-ui-for-media-stream", "--use-fake-device-for-media-stream"),
+        f"--use-file-for-fake-audio-capture={tmp_path / 'talk.wav'}",
+    ]
+    command = [sys.executable, SCRIPT, "--microphone"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as script:
+        try:
+            with sync_playwright() as playwright:
+                arguments = [*OFF_THE_NETWORK, *microphone]
+                browser = playwright.chromium.launch(executable_path=CHROMIUM, args=arguments)
+                page, faults = browser.new_page(), []
+                page.on("pageerror", lambda error: faults.append(error))
+                page.goto(script.stdout.readline().split()[1])
+                page.get_by_label("API key").fill("not needed (here)")
+                page.get_by_role("button", name="Listen").click()
+                expect(page.get_by_role("listitem").nth(2)).to_be_visible(timeout=30_000)
+                second = page.get_by_role("listitem").nth(1).inner_text()
+                page.get_by_role("button", name="Stop").click()
+                expect(page.get_by_role("status")).to_have_text("Not listening")
+                stream = page.get_by_label("Stream")
+                stream.fill(stream.input_value().replace("/vad/", "/absent/"))
+                page.get_by_role("button", name="Listen").click()
+                expect(page.get_by_role("status")).to_contain_text("unknown model", timeout=30_000)
+                browser.close()
+        finally:
+            script.send_signal(signal.SIGINT)
+    start_s, end_s = map(float, re.findall(r"([\d.]+) s\b", second))
+    assert (end_s - start_s, faults) == (pytest.approx(length_s, abs=0.5), [])

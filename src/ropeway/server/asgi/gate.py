@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Callable
+from urllib.parse import unquote_to_bytes
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ropeway.core.errors import EngineClosedError
-from ropeway.server.access import ApiKeys, AuthenticationError
+from ropeway.server.access import KEY_SUBPROTOCOL, ApiKeys, AuthenticationError
 from ropeway.server.asgi.app import create_app, error_response
 from ropeway.server.dashboard.page import page_response
 from ropeway.server.http.json_io import json_response
@@ -43,7 +44,7 @@ class Gate:
         self._has_loaded.set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in _STATES_THAT_PASS and scope["method"] in ("GET", "HEAD"):
+        if scope["path"] in _STATES_THAT_PASS and scope.get("method") in ("GET", "HEAD"):
             app = self._health(scope["path"])
         else:
             app = self._refusal(scope) or self._app or self._wait_for_app
@@ -60,6 +61,9 @@ class Gate:
         if self._keys is None:
             return None
         headers = dict(scope["headers"])
+        for name in scope.get("subprotocols", ()):
+            if name.startswith(KEY_SUBPROTOCOL):
+                headers[b"x-api-key"] = unquote_to_bytes(name.removeprefix(KEY_SUBPROTOCOL))
         try:
             scope["caller"] = self._keys.identify(
                 headers.get(b"authorization"), headers.get(b"x-api-key")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AsyncExitStack, suppress
 from types import FrameType
+from typing import TYPE_CHECKING, Any, cast
 
 import uvicorn
 
@@ -17,6 +18,10 @@ from ropeway.server.http.connection import MAX_SILENCE_S, LimitedConnection
 from ropeway.server.http.listener import address_of
 from ropeway.server.service import Service
 from ropeway.server.settings import ServerSettings
+from ropeway.server.triton.common.limits import MAX_REQUEST_BYTES
+
+if TYPE_CHECKING:
+    from ropeway.server.grpc.server import GrpcServer
 
 logger = logging.getLogger(__name__)
 
@@ -43,13 +48,26 @@ def interrupt_on_stop_signals() -> None:
         signal.signal(stop_signal, interrupt)
 
 
+def _websocket(**arguments: Any) -> asyncio.Protocol:
+    """Stands for the class, which few servers need, so that none waits for it to be imported."""
+    from ropeway.server.http.websocket import LimitedWebSocket
+
+    return LimitedWebSocket(**arguments)
+
+
 class HttpServer(uvicorn.Server):
     """`run(sockets)` serves until a stop signal or `should_exit = True`, drains, and returns.
 
-    Leave `service` out to use `load_and_run`.
+    Leave `service` out to use `load_and_run`. `grpc` starts early, to answer health checks too.
     """
 
-    def __init__(self, settings: ServerSettings, service: Service | None = None) -> None:
+    def __init__(
+        self,
+        settings: ServerSettings,
+        service: Service | None = None,
+        grpc: "GrpcServer | None" = None,
+    ) -> None:
+        self._grpc = grpc
         self._gate = Gate(settings.keys)
         super().__init__(
             uvicorn.Config(
@@ -57,7 +75,10 @@ class HttpServer(uvicorn.Server):
                 interface="asgi3",
                 loop="uvloop",
                 http=LimitedConnection,
-                ws="none",
+                ws=cast(type[asyncio.Protocol], _websocket),
+                ws_max_size=MAX_REQUEST_BYTES,
+                ws_ping_timeout=None,  # It would run on while we pause reading. See `pass_time`.
+                ws_per_message_deflate=False,
                 lifespan="off",
                 log_config=None,
                 access_log=False,
@@ -103,13 +124,14 @@ class HttpServer(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self.loop.set_result(asyncio.get_running_loop())
         await super().startup(sockets)
+        if self._grpc:
+            await self._grpc.start()
         self._opening = asyncio.create_task(self._open(sockets or []))
 
     async def on_tick(self, counter: int) -> bool:
         if counter % _TICKS_PER_SWEEP == 0:
             for connection in list(self.server_state.connections):
-                assert isinstance(connection, LimitedConnection)
-                connection.pass_time(_TICKS_PER_SWEEP * _TICK_S)
+                cast(LimitedConnection, connection).pass_time(_TICKS_PER_SWEEP * _TICK_S)
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -120,6 +142,8 @@ class HttpServer(uvicorn.Server):
         self._gate.close()
         closing = asyncio.create_task(self._lifespan.aclose())
         await self._unless_forced(closing)
+        if self._grpc and not self.is_ready:  # Otherwise its service has closed it.
+            await self._grpc.close()
         asyncio.get_running_loop().call_later(_FLUSH_AT_SHUTDOWN_S, self._drop_connections)
         await super().shutdown(sockets)
         for task in (self._opening, closing):

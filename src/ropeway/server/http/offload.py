@@ -5,6 +5,7 @@ are worked on together, and a small one never waits behind a large one.
 """
 
 import asyncio
+import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -14,8 +15,14 @@ from ropeway.server.http.worker_process import WorkerProcess
 SMALL_BYTES = 64 << 10
 LARGE_BYTES = 1 << 20
 _MEDIUM_THREADS = 4
+_WINDOW_BITS = {b"deflate": zlib.MAX_WBITS, b"gzip": 16 + zlib.MAX_WBITS}
 
 _Result = TypeVar("_Result")
+
+
+def compress(data: bytes, coding: bytes, level: int) -> bytes:
+    """`coding` is `gzip` or `deflate`, as HTTP and gRPC both name them."""
+    return zlib.compress(data, level, _WINDOW_BITS[coding])
 
 
 class Offload:
@@ -35,6 +42,14 @@ class Offload:
             threads = self._large if size_bytes > LARGE_BYTES else self._medium
         return await asyncio.get_running_loop().run_in_executor(threads, function, *arguments)
 
+    async def call(
+        self, size_bytes: int, function: Callable[..., _Result], *arguments: Any
+    ) -> _Result:
+        """Call a function that lets go of the GIL: in a thread, unless its work is small."""
+        if size_bytes <= SMALL_BYTES:
+            return function(*arguments)
+        return await self.in_thread(size_bytes, function, *arguments)
+
     async def convert(
         self, size_bytes: int, function: Callable[..., _Result], *arguments: Any
     ) -> _Result:
@@ -42,8 +57,6 @@ class Offload:
 
         A thread would stop the loop for just as long, so large work is pickled to a process.
         """
-        if size_bytes <= SMALL_BYTES:
-            return function(*arguments)
         if size_bytes <= LARGE_BYTES:
-            return await self.in_thread(size_bytes, function, *arguments)
+            return await self.call(size_bytes, function, *arguments)
         return await self.in_thread(size_bytes, self._process.call, function, arguments)

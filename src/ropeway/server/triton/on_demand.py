@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
-from starlette.routing import Route, Router
+from starlette.routing import Route, Router, WebSocketRoute
 from starlette.types import Receive, Scope, Send
 
 from ropeway.server.http.json_io import json_response
@@ -16,7 +16,8 @@ from ropeway.server.service import Service
 def on_demand(make_service: Callable[[], Service]) -> Service:
     """`make_service` is called in a thread, and its routes must all be under `/v2`."""
     deferred = _Deferred(make_service)
-    return Service([Route("/v2{rest:path}", deferred)], [deferred], deferred.lifespan)
+    routes = Route("/v2{rest:path}", deferred), WebSocketRoute("/v2{rest:path}", deferred)
+    return Service(routes, [deferred], deferred.lifespan)
 
 
 class _Deferred(Collector):

@@ -15,6 +15,7 @@ from ropeway.server.triton.on_demand import on_demand
 from ropeway.tensor_models.settings import RepositorySettings
 
 if TYPE_CHECKING:
+    from ropeway.server.grpc.server import GrpcServer
     from ropeway.serving.registry import ModelRegistry
     from ropeway.tensor_models.repository import Repository
 
@@ -23,11 +24,13 @@ logger = logging.getLogger(__name__)
 
 def repository_service(
     settings: RepositorySettings,
-    grpc_listener: socket.socket | None,
+    grpc: "GrpcServer | None",
     metrics_listener: socket.socket | None,
     *,
     keys: ApiKeys | None = None,
     tls: Tls | None = None,
+    allow_client_shm: bool = False,
+    grpc_compression_level: int = 0,
     registry: "ModelRegistry | None" = None,
     max_idle_s: float = 600,
     make_repository: "Callable[[RepositorySettings], Repository] | None" = None,
@@ -36,13 +39,18 @@ def repository_service(
     keys = keys or ApiKeys()
 
     def make() -> Service:
-        from ropeway.server.triton.grpc.service import serve_grpc
+        from ropeway.server.triton.common.classification import Labels
+        from ropeway.server.triton.common.extensions import Extensions
+        from ropeway.server.triton.common.shared_memory import SharedMemory
+        from ropeway.server.triton.grpc.service import grpc_handlers
         from ropeway.server.triton.http.routes import MetricsPortGuard, routes
         from ropeway.server.triton.metrics import RepositoryCollector
         from ropeway.tensor_models.repository import Repository
 
         callers = {caller.id or "": caller.secret for caller in keys.callers}
         repository = (make_repository or Repository)(replace(settings, callers=callers))
+        labels = Labels(repository, settings.folders)
+        extensions = Extensions(SharedMemory(allow_client_shm), labels)
 
         @asynccontextmanager
         async def lifespan() -> AsyncIterator[None]:
@@ -51,10 +59,12 @@ def repository_service(
             await repository.start()
             async with AsyncExitStack() as transports:
                 try:
-                    if grpc_listener:
-                        grpc = serve_grpc(repository, grpc_listener, keys, tls)
-                        await transports.enter_async_context(grpc)
-                        logger.info("gRPC at %s", address_of(grpc_listener))
+                    if grpc:
+                        transports.push_async_callback(grpc.close)
+                        await grpc.start()
+                        level = grpc_compression_level
+                        grpc.open(grpc_handlers(repository, extensions, keys, grpc.offload, level))
+                        logger.info("gRPC at %s", grpc.address)
                     if metrics_listener:
                         scheme, address = "https" if tls else "http", address_of(metrics_listener)
                         logger.info("Metrics at %s://%s/metrics", scheme, address)
@@ -63,10 +73,12 @@ def repository_service(
                     await repository.close()  # While gRPC is still up, for sequences to end on.
 
         guard = [MetricsPortGuard(metrics_listener.getsockname()[1])] if metrics_listener else []
-        return Service([*guard, *routes(repository)], [RepositoryCollector(repository)], lifespan)
+        return Service(
+            [*guard, *routes(repository, extensions)], [RepositoryCollector(repository)], lifespan
+        )
 
     # Most servers of a language model never speak it, and need not wait for protobuf to import.
-    is_wanted = settings.folders or grpc_listener or metrics_listener or make_repository
+    is_wanted = settings.folders or grpc or metrics_listener or make_repository
     return make() if is_wanted else on_demand(make)
 
 

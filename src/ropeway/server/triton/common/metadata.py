@@ -10,6 +10,7 @@ from ropeway.tensor_models.signature import TensorSpec
 
 _EXTENSIONS = (
     "binary_tensor_data",
+    "classification",
     "model_configuration",
     "model_repository",
     "model_repository(unload_dependents)",
@@ -20,9 +21,10 @@ _EXTENSIONS = (
 )
 
 
-def server_metadata() -> dict[str, Any]:
+def server_metadata(has_shared_memory: bool) -> dict[str, Any]:
     version = next((installed.version for installed in distributions(name="ropeway")), "source")
-    return {"name": "ropeway", "version": version, "extensions": [*_EXTENSIONS]}
+    extensions = [*_EXTENSIONS, *(["system_shared_memory"] if has_shared_memory else [])]
+    return {"name": "ropeway", "version": version, "extensions": extensions}
 
 
 def is_model_ready(repository: Repository, name: str, version: str) -> bool:

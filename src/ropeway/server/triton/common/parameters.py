@@ -4,7 +4,6 @@ import reprlib
 from typing import Any
 
 from ropeway.core.errors import InvalidRequestError
-from ropeway.tensor_models.errors import UnsupportedRequestError
 from ropeway.tensor_models.request import Request
 
 EMPTY_FINAL_RESPONSE = "triton_enable_empty_final_response"
@@ -40,9 +39,3 @@ def apply_parameters(request: Request, parameters: dict[str, Any], complaint: st
         if not valid:
             shown = reprlib.repr(value)  # It may be huge, or nested deeper than `repr` can go.
             raise InvalidRequestError(f"{complaint} '{name}' parameter: {shown}", name)
-
-
-def refuse_extensions(tensor_name: str, parameters: Any) -> None:
-    for name in ("shared_memory_region", "classification"):
-        if name in parameters:
-            raise UnsupportedRequestError(f"'{tensor_name}': '{name}' is not supported", name)

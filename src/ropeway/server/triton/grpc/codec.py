@@ -10,7 +10,8 @@ from ropeway.core.errors import InvalidRequestError, RopewayError
 from ropeway.server.http.offload import SMALL_BYTES
 from ropeway.server.triton.common import limits
 from ropeway.server.triton.common.calls import message_of
-from ropeway.server.triton.common.parameters import apply_parameters, refuse_extensions
+from ropeway.server.triton.common.extensions import TensorOptions
+from ropeway.server.triton.common.parameters import apply_parameters
 from ropeway.tensor_models.config.messages import Message
 from ropeway.tensor_models.model import Model
 from ropeway.tensor_models.request import Request, Response
@@ -32,28 +33,33 @@ _RAW_OUTPUT_TAG = bytes([6 << 3 | 2])
 _INFER_RESPONSE_TAG = bytes([2 << 3 | 2])
 
 
-def decode_inference(data: bytes) -> tuple[Message, Request | RopewayError]:
-    """A `ModelInferRequest`, and its request or why it has none: a stream outlasts that error."""
+# The message; its request, or why it has none, since a stream outlasts that error; its options.
+Decoded = tuple[Message, Request | RopewayError, TensorOptions | None]
+
+
+def decode_inference(data: bytes) -> Decoded:
     message = service_pb2.ModelInferRequest.FromString(data)
     try:
         if len(data) > limits.MAX_PARTS:  # Each part takes a byte at least.
             count = len(message.inputs) + len(message.outputs) + len(message.parameters)
             limits.check_parts(count)
             limits.check_parts(count + sum(len(tensor.shape) for tensor in message.inputs))
-        request = _request(message)
+        request, options = _request(message)
         if len(data) > SMALL_BYTES:
             count_strings(request)
-        return message, request
+        return message, request, options
     except RopewayError as error:
-        return message, error
+        return message, error, None
 
 
-def _request(message: Message) -> Request:
-    request = Request(_inputs(message), id=message.id)
+def _request(message: Message) -> tuple[Request, TensorOptions | None]:
+    inputs, options = _inputs(message)
+    request = Request(inputs, id=message.id)
     if outputs := message.outputs:
         for output in outputs:
             if output.parameters:
-                refuse_extensions(output.name, output.parameters)
+                options = options or TensorOptions()
+                options.add_output(output.name, plain_values(output.parameters))
         request.output_names = tuple([output.name for output in outputs])
     given = message.parameters
     parameters = {}
@@ -70,23 +76,44 @@ def _request(message: Message) -> Request:
                 value %= 2**64  # type: ignore[operator]  # C++ clients send a uint64's bits.
         parameters[name] = value
     apply_parameters(request, parameters, _COMPLAINT)
-    return request
+    return request, options
 
 
-def _inputs(message: Message) -> Tensors:
+def _inputs(message: Message) -> tuple[Tensors, TensorOptions | None]:
     declared, raw = message.inputs, message.raw_input_contents
-    inputs = {}
-    is_raw = len(raw) == len(declared)
-    for index, tensor in enumerate(declared):
-        if not is_raw:
-            refuse_extensions(tensor.name, tensor.parameters)
-        data = raw[index] if is_raw else _typed_contents(tensor)
-        inputs[tensor.name] = tensor.datatype, tuple(tensor.shape[:]), data
-    if raw and not is_raw:
-        raise InvalidRequestError("raw_input_contents must have one entry for each input", "inputs")
+    inputs, options = {}, None
+    if len(raw) == len(declared):
+        for index, tensor in enumerate(declared):
+            inputs[tensor.name] = tensor.datatype, tuple(tensor.shape[:]), raw[index]
+    else:
+        options, entries = TensorOptions(), iter(raw)
+        for tensor in declared:
+            name = tensor.name
+            if given := tensor.parameters:
+                options.add_input(name, plain_values(given), tensor.HasField("contents"))
+            if name in options.inputs:
+                data = b""
+            else:
+                data = next(entries, b"") if raw else _typed_contents(tensor)
+            inputs[name] = tensor.datatype, tuple(tensor.shape[:]), data
+        if raw and len(raw) != len(declared) - len(options.inputs):
+            raise InvalidRequestError(
+                "raw_input_contents must have one entry for each input not in shared memory",
+                "inputs",
+            )
+        options = options if options.inputs else None
     if len(inputs) != len(declared):
         raise InvalidRequestError("an input is given more than once", "inputs")
-    return inputs
+    return inputs, options
+
+
+def plain_values(parameters: Message) -> dict[str, Any]:
+    """A map of parameters, each with the value of whichever field it has set."""
+    limits.check_parts(len(parameters))
+    return {
+        name: next((value for _, value in parameter.ListFields()), None)
+        for name, parameter in parameters.items()
+    }
 
 
 def _typed_contents(tensor: Message) -> bytes:

@@ -2,34 +2,41 @@
 
 import asyncio
 import codecs
+import re
+import zlib
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import orjson
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from ropeway.core.errors import InvalidRequestError, RopewayError
+from ropeway.core.errors import BackpressureError, InvalidRequestError, RopewayError
 from ropeway.server.access import caller_of
-from ropeway.server.http.offload import SMALL_BYTES, Offload
+from ropeway.server.http.offload import SMALL_BYTES, Offload, compress
 from ropeway.server.http.request_body import read_body
 from ropeway.server.http.request_budget import Lease, RequestBudget
 from ropeway.server.triton.common import limits
 from ropeway.server.triton.common.calls import message_of, statuses_of
-from ropeway.tensor_models.request import Request
+from ropeway.tensor_models.request import Request, Response
 from ropeway.tensor_models.signature import count_strings
 
 JSON_TYPE = (b"content-type", b"application/json")
 # Most requests are answered sooner, and never pay for a task that watches their connection.
 _WATCH_AFTER_S = 0.05
 _JSON_BYTES_PER_BYTE = 4  # Roughly: an FP32 takes up to twenty characters.
+_RESPONSE_OVERHEAD_BYTES = 500
+_MIN_COMPRESSED_BYTES = 1024
+_ACCEPTED = re.compile(rb"\b(gzip|deflate)\b(?: *; *q=([01](?:\.\d{0,3})?))?")
+
+_Tag = TypeVar("_Tag")
 
 
 class Exchange:
     """One request and its response."""
 
     __slots__ = (
-        "_receive", "_watcher", "caller", "headers", "lease", "left", "model_name", "offload",
+        "_receive", "_watcher", "caller", "headers", "lease", "left", "name", "offload",
         "send", "version",
     )  # fmt: skip
 
@@ -43,11 +50,13 @@ class Exchange:
         self.left = False
         self.caller = caller_of(scope)
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        self.model_name: str = scope["path_params"].get("name", "")
+        self.name: str = scope["path_params"].get("name", "")
+        """Of the model, or the region, in the path."""
         self.version: str = scope["path_params"].get("version", "")
 
-    def body(self) -> Awaitable[bytes]:
-        return read_body(self._receive, self.headers, limits.MAX_REQUEST_BYTES, self.lease)
+    def body(self, max_bytes: int = 0) -> Awaitable[bytes]:
+        max_bytes = max_bytes or limits.MAX_REQUEST_BYTES
+        return read_body(self._receive, self.headers, max_bytes, self.lease)
 
     async def count_strings(self, request: Request) -> None:
         size_bytes = sum(len(t[2]) for t in request.inputs.values() if t[0] == "BYTES")
@@ -69,6 +78,18 @@ class Exchange:
         headers = [*headers, (b"content-length", b"%d" % len(body))]
         await self.send({"type": "http.response.start", "status": status, "headers": headers})
         await self.send({"type": "http.response.body", "body": body})
+
+    async def reply_compressed(self, body: bytes, headers: Iterable[tuple[bytes, bytes]]) -> None:
+        """`reply`, in the coding that the client likes best. Call it if there is a preference."""
+        accepted = self.headers[b"accept-encoding"].lower()
+        # Libraries offer several codings unasked, and a small body gains nothing from any.
+        if len(body) >= _MIN_COMPRESSED_BYTES or b"," not in accepted:
+            weights = {coding: float(q or 1) for coding, q in _ACCEPTED.findall(accepted)}
+            coding = max(weights, key=weights.__getitem__, default=b"")
+            if weights.get(coding):
+                body = await self.offload.call(len(body), compress, body, coding, zlib.Z_BEST_SPEED)
+                headers = *headers, (b"content-encoding", coding), (b"vary", b"accept-encoding")
+        await self.reply(200, body, headers)
 
     def cancel_if_client_leaves(self) -> None:
         """Call once the body has been read."""
@@ -109,6 +130,38 @@ class Endpoint:
                 raise
         finally:
             exchange.stop_watching()
+
+
+class UnreadResponses(Generic[_Tag]):
+    """A queue of responses, each with a tag. It calls `cancel` if the client falls far behind."""
+
+    def __init__(self, cancel: Callable[[], None]) -> None:
+        self._cancel = cancel
+        self._queue = asyncio.Queue[tuple[_Tag, Response, int]]()
+        self._unread_bytes = 0
+        self._is_cut_off = False
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether the error that cut the client off has been taken, so that nothing will follow."""
+        return self._is_cut_off and self._queue.empty()
+
+    def put(self, tag: _Tag, response: Response) -> None:
+        if self._is_cut_off:
+            return
+        if self._unread_bytes > limits.MAX_UNREAD_BYTES:
+            self._is_cut_off = True
+            asyncio.get_running_loop().call_soon(self._cancel)
+            response = Response(error=BackpressureError(limits.TOO_MUCH_UNREAD))
+        outputs = response.outputs or {}
+        size = _RESPONSE_OVERHEAD_BYTES + sum(len(tensor[2]) for tensor in outputs.values())
+        self._unread_bytes += size
+        self._queue.put_nowait((tag, response, size))
+
+    async def get(self) -> tuple[_Tag, Response]:
+        tag, response, size = await self._queue.get()
+        self._unread_bytes -= size
+        return tag, response
 
 
 def error_json(error: RopewayError) -> bytes:

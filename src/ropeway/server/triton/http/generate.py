@@ -1,18 +1,18 @@
 """`generate` and `generate_stream`: a flat JSON object in, one or a stream of them out."""
 
-import asyncio
 from functools import partial
 from math import prod
 from typing import Any
 
 import orjson
 
-from ropeway.core.errors import BackpressureError, InvalidRequestError, RopewayError
+from ropeway.core.errors import InvalidRequestError, RopewayError
 from ropeway.server.triton.common import limits
 from ropeway.server.triton.common.calls import only_response, submit_as
 from ropeway.server.triton.common.parameters import apply_parameters
 from ropeway.server.triton.http.exchange import (
     Exchange,
+    UnreadResponses,
     error_json,
     member,
     parse_object,
@@ -27,34 +27,6 @@ from ropeway.tensor_models.signature import TensorSpec
 from ropeway.tensor_models.tensors import Tensor, Tensors
 
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8")]
-_RESPONSE_OVERHEAD_BYTES = 500
-
-
-class _UnreadResponses:
-    """Cancels the request of a client that falls too far behind."""
-
-    def __init__(self, model: Model, request: Request) -> None:
-        self._cancel = partial(model.cancel, request)
-        self._queue = asyncio.Queue[tuple[Response, int]]()
-        self._unread_bytes = 0
-        self._is_cut_off = False
-
-    def put(self, response: Response) -> None:
-        if self._is_cut_off:
-            return
-        if self._unread_bytes > limits.MAX_UNREAD_BYTES:
-            self._is_cut_off = True
-            asyncio.get_running_loop().call_soon(self._cancel)
-            response = Response(error=BackpressureError(limits.TOO_MUCH_UNREAD))
-        outputs = response.outputs or {}
-        size = _RESPONSE_OVERHEAD_BYTES + sum(len(tensor[2]) for tensor in outputs.values())
-        self._unread_bytes += size
-        self._queue.put_nowait((response, size))
-
-    async def get(self) -> Response:
-        response, size = await self._queue.get()
-        self._unread_bytes -= size
-        return response
 
 
 async def generate(repository: Repository, exchange: Exchange) -> None:
@@ -65,11 +37,11 @@ async def generate(repository: Repository, exchange: Exchange) -> None:
 
 async def generate_stream(repository: Repository, exchange: Exchange) -> None:
     model, request = await _read(repository, exchange)
-    responses = _UnreadResponses(model, request)
-    request.respond, request.streams = responses.put, True
+    responses = UnreadResponses[None](partial(model.cancel, request))
+    request.respond, request.streams = partial(responses.put, None), True
     submit_as(exchange.caller, repository, model, request)
     try:
-        response = await responses.get()
+        _, response = await responses.get()
         if response.error:
             raise response.error
         send = exchange.send
@@ -80,7 +52,7 @@ async def generate_stream(repository: Repository, exchange: Exchange) -> None:
             await send({"type": "http.response.body", "body": event, "more_body": more})
             if not more:
                 return
-            response = await responses.get()
+            _, response = await responses.get()
     finally:
         model.cancel(request)
 
@@ -88,14 +60,14 @@ async def generate_stream(repository: Repository, exchange: Exchange) -> None:
 async def _read(repository: Repository, exchange: Exchange) -> tuple[Model, Request]:
     with exchange.lease:
         body = await exchange.body()
-        signature = repository.find(exchange.model_name, exchange.version).signature
+        signature = repository.find(exchange.name, exchange.version).signature
         request = await exchange.offload.convert(
             len(body), _decode, body, signature.inputs, signature.max_batch_size > 0
         )
         await exchange.count_strings(request)
     exchange.cancel_if_client_leaves()
     # Found again, since it may have been reloaded meanwhile.
-    return repository.find(exchange.model_name, exchange.version), with_own_key(request)
+    return repository.find(exchange.name, exchange.version), with_own_key(request)
 
 
 def _decode(body: bytes, specs: dict[str, TensorSpec], is_batched: bool) -> Request:

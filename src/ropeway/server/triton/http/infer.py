@@ -1,5 +1,7 @@
 """`POST .../infer`, with tensors as JSON or as binary data after it."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import orjson
@@ -8,7 +10,8 @@ from ropeway.core.errors import InvalidRequestError
 from ropeway.server.http.offload import SMALL_BYTES
 from ropeway.server.triton.common import limits
 from ropeway.server.triton.common.calls import only_response
-from ropeway.server.triton.common.parameters import apply_parameters, refuse_extensions
+from ropeway.server.triton.common.extensions import PARAMETERS, REGION, Extensions, TensorOptions
+from ropeway.server.triton.common.parameters import apply_parameters
 from ropeway.server.triton.http.exchange import (
     JSON_TYPE,
     Exchange,
@@ -28,39 +31,80 @@ _BINARY_TYPE = (b"content-type", b"application/octet-stream")
 _NONE: dict[str, Any] = {}
 
 
-async def infer(repository: Repository, exchange: Exchange) -> None:
+@dataclass(slots=True)
+class Inference:
+    """A decoded request, and how its outputs are to be returned."""
+
+    request: Request
+    binary_by_default: bool
+    binary: dict[str, bool]
+    """For the outputs that the request names."""
+    options: TensorOptions | None
+    finish: Callable[[Response], Response] | None = None
+
+
+async def infer(extensions: Extensions, repository: Repository, exchange: Exchange) -> None:
     body = await exchange.body()
-    model = repository.find(exchange.model_name, exchange.version)
     json_end = _json_end(body, exchange.headers.get(_JSON_LENGTH))
-    if json_end <= SMALL_BYTES:
-        request, binary_by_default, binary = decode_request(body, json_end)
-    else:
-        decoded = await exchange.offload.convert(json_end, decode_request, body, json_end)
-        request, binary_by_default, binary = with_own_key(decoded[0]), decoded[1], decoded[2]
-    if len(body) > SMALL_BYTES:
-        await exchange.count_strings(request)
-        model = repository.find(exchange.model_name, exchange.version)  # It may have been reloaded.
+    model, inference = await read_inference(repository, extensions, exchange, body, json_end)
     del body
     exchange.lease.release()
     exchange.cancel_if_client_leaves()
-    response = await only_response(exchange.caller, repository, model, request)
+    response = await only_response(exchange.caller, repository, model, inference.request)
+    body, data = await encode_response(exchange, model, inference, response)
+    headers: tuple[tuple[bytes, bytes], ...] = (JSON_TYPE,)
+    if data:
+        headers = _BINARY_TYPE, (_JSON_LENGTH, b"%d" % len(body))
+        body = b"".join((body, *data))
+    if b"accept-encoding" in exchange.headers:
+        await exchange.reply_compressed(body, headers)
+    else:
+        await exchange.reply(200, body, headers)
+
+
+async def read_inference(
+    repository: Repository, extensions: Extensions, exchange: Exchange, body: bytes, json_end: int
+) -> tuple[Model, Inference]:
+    """Decodes a body that the exchange's lease covers."""
+    model = repository.find(exchange.name, exchange.version)
+    if json_end <= SMALL_BYTES:
+        inference = decode_request(body, json_end)
+    else:
+        inference = await exchange.offload.convert(json_end, decode_request, body, json_end)
+        with_own_key(inference.request)
+    if options := inference.options:
+        prepared = extensions.prepare(exchange.caller, model, inference.request, options)
+        inference.finish = prepared.finish
+        exchange.lease.resize(len(body) + options.input_bytes)
+        await exchange.offload.call(options.input_bytes, prepared.read_inputs)
+    elif len(body) <= SMALL_BYTES:
+        return model, inference
+    if inference.request.string_counts is None:
+        await exchange.count_strings(inference.request)
+    # Found again, since it may have been reloaded meanwhile.
+    return repository.find(exchange.name, exchange.version), inference
+
+
+async def encode_response(
+    exchange: Exchange, model: Model, inference: Inference, response: Response
+) -> tuple[bytes, list[bytes]]:
+    """The response's JSON, and the binary data that is to follow it."""
+    if inference.finish:
+        response = inference.finish(response)
     outputs, data, json_data_bytes = [], [], 0
     for name, (datatype, shape, content) in (response.outputs or {}).items():
         output: dict[str, Any] = {"name": name, "datatype": datatype, "shape": shape}
-        if binary.get(name, binary_by_default):
+        outputs.append(output)
+        if inference.options and name in inference.options.outputs:
+            continue  # Its data is in shared memory.
+        if inference.binary.get(name, inference.binary_by_default):
             output["parameters"] = {"binary_data_size": len(content)}
             data.append(content)
         else:
             output["data"] = content
             json_data_bytes += len(content)
-        outputs.append(output)
-    head = response_head(model, request, response)
-    header = await exchange.encode(json_data_bytes, _encode, head, outputs)
-    if data:
-        headers = _BINARY_TYPE, (_JSON_LENGTH, b"%d" % len(header))
-        await exchange.reply(200, b"".join((header, *data)), headers)
-    else:
-        await exchange.reply(200, header, (JSON_TYPE,))
+    head = response_head(model, inference.request, response)
+    return await exchange.encode(json_data_bytes, _encode, head, outputs), data
 
 
 def _json_end(body: bytes, json_length: bytes | None) -> int:
@@ -74,10 +118,10 @@ def _json_end(body: bytes, json_length: bytes | None) -> int:
     return json_end
 
 
-def decode_request(body: bytes, json_end: int) -> tuple[Request, bool, dict[str, bool]]:
-    """Also returns whether outputs are to be binary: by default, and for those it names."""
+def decode_request(body: bytes, json_end: int) -> Inference:
     fields = parse_object(body[:json_end])
-    request = Request(_inputs(member(fields, "inputs", list), body, json_end))
+    inputs, extended = _inputs(member(fields, "inputs", list), body, json_end)
+    request = Request(inputs)
     request.id = member(fields, "id", str, "")
     parameters = member(fields, "parameters", dict, _NONE)
     apply_parameters(request, parameters, JSON_COMPLAINT)
@@ -85,25 +129,32 @@ def decode_request(body: bytes, json_end: int) -> tuple[Request, bool, dict[str,
     binary = {}
     for output in member(fields, "outputs", list, ()):
         name, options = member(output, "name", str), member(output, "parameters", dict, _NONE)
-        refuse_extensions(name, options)
+        if not PARAMETERS.isdisjoint(options):
+            extended = extended or TensorOptions()
+            extended.add_output(name, options)
         binary[name] = member(options, "binary_data", bool, binary_by_default)
     request.output_names = tuple(binary)
     part_count = len(parameters) + len(binary)
     for _, shape, _ in request.inputs.values():
         part_count += 1 + len(shape)
     limits.check_parts(part_count)
-    return request, binary_by_default, binary
+    return Inference(request, binary_by_default, binary, extended)
 
 
-def _inputs(declared: list[Any], body: bytes, offset: int) -> Tensors:
-    inputs = {}
+def _inputs(declared: list[Any], body: bytes, offset: int) -> tuple[Tensors, TensorOptions | None]:
+    inputs, extended = {}, None
     for tensor in declared:
         name, datatype = member(tensor, "name", str), member(tensor, "datatype", str)
         shape = tuple(member(tensor, "shape", list))
         options = member(tensor, "parameters", dict, _NONE)
         if not set(map(type, shape)) <= {int}:
             raise InvalidRequestError(f"Unable to parse the shape of '{name}'", "inputs")
-        if "binary_data_size" in options:
+        if not PARAMETERS.isdisjoint(options):
+            extended = extended or TensorOptions()
+            extended.add_input(name, options, "data" in tensor or "binary_data_size" in options)
+        if extended and REGION in options:
+            data = b""
+        elif "binary_data_size" in options:
             size = member(options, "binary_data_size", int)
             if not 0 <= size <= len(body) - offset:
                 raise InvalidRequestError(
@@ -112,14 +163,13 @@ def _inputs(declared: list[Any], body: bytes, offset: int) -> Tensors:
             data = body[offset : offset + size]
             offset += size
         else:
-            refuse_extensions(name, options)
             data = data_from_json(name, datatype, flattened(name, member(tensor, "data", list)))
         inputs[name] = datatype, shape, data
     if len(inputs) != len(declared):
         raise InvalidRequestError("an input is given more than once", "inputs")
     if offset != len(body):
         raise InvalidRequestError(f"unexpected additional input data, {len(body) - offset} bytes")
-    return inputs
+    return inputs, extended
 
 
 def _encode(head: dict[str, Any], outputs: list[dict[str, Any]]) -> bytes:

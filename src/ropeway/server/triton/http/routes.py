@@ -5,66 +5,89 @@ from functools import partial
 from typing import Any
 
 import orjson
-from starlette.routing import BaseRoute, Match, Route
-from starlette.types import Scope
+from starlette.routing import BaseRoute, Match, Route, WebSocketRoute
+from starlette.types import Receive, Scope, Send
 
 from ropeway.core.errors import InvalidRequestError
-from ropeway.server.http.offload import Offload
+from ropeway.server.http.json_io import json_response
+from ropeway.server.http.offload import LARGE_BYTES, Offload
 from ropeway.server.triton.common import limits, metadata
 from ropeway.server.triton.common.calls import control
+from ropeway.server.triton.common.extensions import Extensions
+from ropeway.server.triton.common.shared_memory import SharedMemory
 from ropeway.server.triton.http.exchange import Endpoint, Exchange, member, parse_object
 from ropeway.server.triton.http.generate import generate, generate_stream
 from ropeway.server.triton.http.infer import infer
+from ropeway.server.triton.http.websocket import StreamEndpoint
 from ropeway.tensor_models.config.messages import as_json
 from ropeway.tensor_models.errors import UnknownModelError
 from ropeway.tensor_models.repository import Repository
+
+# A language model's name may have slashes, which clients do not escape.
+_MODEL_PATHS = "/v2/models/{name:path}/versions/{version}", "/v2/models/{name:path}"
+_NOT_FOUND = "Not Found: no such route takes this method"
 
 _Handler = Callable[[Repository, Exchange], Awaitable[None]]
 _Describe = Callable[[Repository, str, str], object]
 
 
-def routes(repository: Repository) -> list[BaseRoute]:
+def routes(repository: Repository, extensions: Extensions) -> list[BaseRoute]:
     offload = Offload("tensors")
 
     def route(method: str, path: str, handle: _Handler) -> Route:
         return Route(path, Endpoint(partial(handle, repository), offload), methods=[method])
 
     def model_routes(method: str, tail: str, handle: _Handler) -> list[Route]:
-        # A language model's name may have slashes, which clients do not escape.
-        paths = "/v2/models/{name:path}/versions/{version}", "/v2/models/{name:path}"
-        return [route(method, path + tail, handle) for path in paths]
+        return [route(method, path + tail, handle) for path in _MODEL_PATHS]
 
+    def region_routes(method: str, path: str, handle: _Handler) -> list[Route]:
+        scopes = "/region/{name:path}", ""
+        return [route(method, "/v2/" + path.format(scope), handle) for scope in scopes]
+
+    memory, stream = extensions.shared_memory, StreamEndpoint(repository, extensions, offload)
+    server = partial(metadata.server_metadata, memory.is_allowed)
     statistics = partial(_describe, metadata.model_statistics)
     return [
-        *model_routes("POST", "/infer", infer),  # Routes are tried in order.
+        *model_routes("POST", "/infer", partial(infer, extensions)),  # Routes are tried in order.
         *model_routes("POST", "/generate", generate),
         *model_routes("POST", "/generate_stream", generate_stream),
+        *(WebSocketRoute(f"{path}/stream", stream) for path in _MODEL_PATHS),
         route("GET", "/v2/models/stats", statistics),
         *model_routes("GET", "/stats", statistics),
         *model_routes("GET", "/config", partial(_describe, _config)),
         *model_routes("GET", "/ready", _model_ready),
         *model_routes("GET", "", partial(_describe, metadata.model_metadata)),
-        route("GET", "/v2", partial(_describe, lambda *_: metadata.server_metadata())),
+        route("GET", "/v2", partial(_describe, lambda *_: server())),
         route("GET", "/v2/health/live", lambda _, exchange: exchange.reply(200)),
         route("GET", "/v2/health/ready", lambda r, e: e.reply(200 if r.is_ready else 400)),
         route("POST", "/v2/repository/index", _index),
         route("POST", "/v2/repository/models/{name:path}/load", partial(_control, "load")),
         route("POST", "/v2/repository/models/{name:path}/unload", partial(_control, "unload")),
+        *region_routes("GET", "systemsharedmemory{}/status", partial(_region_status, memory)),
+        *region_routes("POST", "systemsharedmemory{}/register", partial(_register, memory)),
+        *region_routes("POST", "systemsharedmemory{}/unregister", partial(_unregister, memory)),
+        *region_routes(
+            "GET", "cudasharedmemory{}/status", partial(_no_cuda_regions, memory, b"[]")
+        ),
+        *region_routes(
+            "POST", "cudasharedmemory{}/unregister", partial(_no_cuda_regions, memory, b"")
+        ),
         Route("/v2/{rest:path}", Endpoint(_not_found, offload)),
     ]
 
 
-class MetricsPortGuard(Route):
+class MetricsPortGuard(BaseRoute):
     """A route that, put first, leaves nothing but `/metrics` on the scraper's port."""
 
     def __init__(self, port: int) -> None:
-        super().__init__("/{rest:path}", Endpoint(_not_found, Offload("metrics")))
         self._port = port
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
-        if scope["server"][1] != self._port or scope["path"] == "/metrics":
-            return Match.NONE, {}
-        return super().matches(scope)
+        is_refused = scope["server"][1] == self._port and scope["path"] != "/metrics"
+        return Match.FULL if is_refused else Match.NONE, {}
+
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await json_response({"error": _NOT_FOUND}, 404)(scope, receive, send)
 
 
 def _config(repository: Repository, name: str, version: str) -> object:
@@ -72,12 +95,12 @@ def _config(repository: Repository, name: str, version: str) -> object:
 
 
 async def _describe(describe: _Describe, repository: Repository, exchange: Exchange) -> None:
-    content = describe(repository, exchange.model_name, exchange.version)
+    content = describe(repository, exchange.name, exchange.version)
     await exchange.reply(200, orjson.dumps(content))
 
 
 async def _model_ready(repository: Repository, exchange: Exchange) -> None:
-    ready = metadata.is_model_ready(repository, exchange.model_name, exchange.version)
+    ready = metadata.is_model_ready(repository, exchange.name, exchange.version)
     await exchange.reply(200 if ready else 400)
 
 
@@ -103,9 +126,35 @@ async def _index(repository: Repository, exchange: Exchange) -> None:
 
 async def _control(action: str, repository: Repository, exchange: Exchange) -> None:
     parameters = await _optional_member(exchange, "parameters", {})
-    await control(repository, action, exchange.model_name, parameters)
+    await control(repository, action, exchange.name, parameters)
     await exchange.reply(200)
 
 
+async def _region_status(memory: SharedMemory, _: Repository, exchange: Exchange) -> None:
+    await exchange.reply(200, orjson.dumps(memory.status(exchange.caller, exchange.name)))
+
+
+async def _register(memory: SharedMemory, _: Repository, exchange: Exchange) -> None:
+    memory.require_allowed()
+    fields = parse_object(await exchange.body(LARGE_BYTES))
+    offset, size_bytes = member(fields, "offset", int, 0), member(fields, "byte_size", int)
+    key = member(fields, "key", str)
+    memory.register(exchange.caller, exchange.name, key, offset, size_bytes)
+    await exchange.reply(200)
+
+
+async def _unregister(memory: SharedMemory, _: Repository, exchange: Exchange) -> None:
+    memory.unregister(exchange.caller, exchange.name)
+    await exchange.reply(200)
+
+
+async def _no_cuda_regions(
+    memory: SharedMemory, body: bytes, _: Repository, exchange: Exchange
+) -> None:
+    """None can be registered, but Triton's clients clear them before they use system memory."""
+    memory.require_allowed()
+    await exchange.reply(200, body)
+
+
 async def _not_found(exchange: Exchange) -> None:
-    raise UnknownModelError("Not Found: no such route takes this method")
+    raise UnknownModelError(_NOT_FOUND)
