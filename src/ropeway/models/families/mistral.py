@@ -1,10 +1,12 @@
 """Mistral and Ministral: Llama with a sliding window in all layers, in some, or in none."""
 
+from typing import Any
+
 from ropeway.compute.program import Program
 from ropeway.models.checkpoint.folder import Checkpoint
 from ropeway.models.families.decoder import Decoder
 
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "vocab_size": 32000,
     "hidden_size": 4096,
     "intermediate_size": 14336,
