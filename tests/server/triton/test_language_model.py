@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tritonclient.utils import InferenceServerException
+from websockets.sync.client import connect
 
 from ropeway import InferenceEngine
 from ropeway.server.triton import language_model
@@ -202,6 +203,21 @@ def test_with_no_repository_or_grpc_it_starts_on_demand_and_idle_sequences_expir
             expired = f'ropeway_sequence_expired_total{{model="{LANGUAGE_MODEL}",version="1"}} 1'
             wait_until(lambda: expired in fetch(f"{url}/metrics")[1])
             assert START_ERROR in generate(server, " two", "a")
+
+
+def test_a_websocket_holds_a_context_and_starts_the_protocol_on_demand():
+    def say(socket, text):
+        given = {"name": "text_input", "datatype": "BYTES", "shape": [1], "data": [text]}
+        socket.send(json.dumps({"inputs": [given], "parameters": {"max_tokens": 1}}))
+        return {o["name"]: o["data"][0] for o in json.loads(socket.recv(20))["outputs"]}
+
+    with (
+        new_engine() as engine,
+        serving(service_of(engine, [LANGUAGE_MODEL])) as url,
+        connect(f"ws{url[4:]}/v2/models/{LANGUAGE_MODEL}/stream", proxy=None) as socket,
+    ):
+        first, second = say(socket, "one"), say(socket, "one")
+    assert second["num_input_tokens"] > first["num_input_tokens"]
 
 
 def test_a_start_that_the_engine_refuses_is_answered():

@@ -171,14 +171,16 @@ class _Connection:
     async def _message(
         self, opened: tuple[Model, Inference] | None, response: Response
     ) -> dict[str, object]:
-        fields = {"id": opened[1].request.id} if opened and opened[1].request.id else {}
+        fields: dict[str, object] = {}
+        if opened and opened[1].request.id:
+            fields["id"] = opened[1].request.id
+        if opened and opened[0].decoupled:
+            final = fields["parameters"] = {"triton_final_response": response.final}
+            response = replace(response, parameters=(response.parameters or {}) | final)
         try:
             if response.error:
                 raise response.error.with_traceback(None)
             assert opened is not None
-            if opened[0].decoupled:
-                final = {"triton_final_response": response.final}
-                response = replace(response, parameters=(response.parameters or {}) | final)
             header, data = await encode_response(self._exchange, *opened, response)
         except RopewayError as error:
             header, data = orjson.dumps(fields | {"error": message_of(error)}), []
