@@ -89,9 +89,10 @@ Runner::Observer read_observer(nb::handle from) {
   };
 }
 
-// A runner, with the processor that it runs on.
+// A runner, with its processor and its program.
 struct BoundRunner {
   Cpu& cpu;
+  const Program& program;
   Runner runner;
 
   nb::tuple run(const nb::list& python_segments, const nb::object& python_observer) {
@@ -99,6 +100,7 @@ struct BoundRunner {
     std::vector<Vector<const int32_t>> borrowed_masks;
     for (nb::handle segment : python_segments) {
       segments.push_back(read_segment(segment, borrowed_masks));
+      if (program.adapter_count) read(segment[10], segments.back().adapter);
     }
     const Runner::Observer observer = read_observer(python_observer);
     nb::list token_ids, logprobs, top_logprobs;
@@ -123,17 +125,27 @@ struct BoundRunner {
   }
 };
 
+SourceRows read_rows(const Tensor& tensor) {
+  const bool is_bfloat16 = tensor.dtype() == nb::dtype<uint16_t>();
+  require(is_bfloat16 || tensor.dtype() == nb::dtype<float>(),
+          "weights must be float32, or bfloat16 viewed as uint16");
+  require(tensor.shape(0) < 1 << 30 && tensor.shape(1) < 1 << 30, "a tensor is too large");
+  return {tensor.data(), static_cast<int>(tensor.shape(0)), is_bfloat16};
+}
+
+void add_low_rank(Program& program, int adapter, int step, const Tensor& down, const Tensor& up) {
+  require(up.shape(1) == down.shape(0), "the factors' ranks differ");
+  program.add_low_rank(adapter, step, read_rows(down), down.shape(1), read_rows(up));
+}
+
 void pack(Matrix& matrix, Cpu& cpu, const std::vector<Tensor>& tensors,
           const OptionalFloats& biases, const OptionalFloats& input_means,
           const OptionalFloats& input_scales) {
   std::vector<SourceRows> sources;
   for (const Tensor& tensor : tensors) {
-    const bool is_bfloat16 = tensor.dtype() == nb::dtype<uint16_t>();
-    require(is_bfloat16 || tensor.dtype() == nb::dtype<float>(),
-            "weights must be float32, or bfloat16 viewed as uint16");
-    require(tensor.shape(1) == size_t(matrix.shape().input_width) && tensor.shape(0) < 1 << 30,
+    require(tensor.shape(1) == size_t(matrix.shape().input_width),
             "a tensor does not fit the matrix");
-    sources.push_back({tensor.data(), static_cast<int>(tensor.shape(0)), is_bfloat16});
+    sources.push_back(read_rows(tensor));
   }
   without_gil(cpu, [&] {
     matrix.pack(cpu, sources, as_span(biases), as_span(input_means), as_span(input_scales));
@@ -301,6 +313,7 @@ void bind_program(nb::module_& module) {
                 Program(cpu.kernels, std::move(widths), std::move(steps), std::move(windows));
           },
           "cpu"_a, "buffer_widths"_a, "steps"_a, "cache_windows"_a)
+      .def("add_low_rank", add_low_rank, "adapter"_a, "step"_a, "down"_a, "up"_a)
       .def("state_slot_bytes", RecurrentState::slot_bytes)
       .def("page_bytes", PagedAttention::page_bytes, "kv_format"_a);
   nb::class_<BoundRunner>(module, "Runner")
@@ -309,7 +322,8 @@ void bind_program(nb::module_& module) {
           [](BoundRunner* self, Cpu& cpu, const Program& program, Format kv_format,
              const Vector<uint8_t>& kv_memory, const std::optional<Vector<uint8_t>>& state_memory) {
             new (self) BoundRunner{
-                cpu, Runner(cpu, program, kv_format, as_span(kv_memory), as_span(state_memory))};
+                cpu, program,
+                Runner(cpu, program, kv_format, as_span(kv_memory), as_span(state_memory))};
           },
           "cpu"_a, "program"_a, "kv_format"_a, "kv_memory"_a.noconvert(),
           "state_memory"_a.noconvert() = nb::none(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(),

@@ -46,6 +46,8 @@ void Runner::check(const Segment& segment) const {
   require(segment.type_ids.empty() || (segment.type_ids.size() == segment.token_ids.size() &&
                                        all_within(segment.type_ids, 0, program_.type_count)),
           "type ids do not fit");
+  require(segment.adapter >= kNoAdapter && segment.adapter < program_.adapter_count,
+          "no such adapter");
   require(segment.targets.size() <= segment.token_ids.size(), "more targets than tokens");
   require(segment.masks.empty() || segment.masks.size() == segment.targets.size(),
           "masks do not match the targets");
@@ -175,7 +177,8 @@ void Runner::run_step(int index, const Linear& step) {
   while (!next && ++index < std::ssize(program_.steps)) {
     next = std::get_if<Linear>(&program_.steps[index]);
   }
-  linear_.run(step, buffer(step.input), buffer(step.output), next ? next->matrix.get() : nullptr);
+  linear_.run(step, buffer(step.input), buffer(step.output), next ? next->matrix.get() : nullptr,
+              tokens_);
 }
 
 void Runner::run_step(int index, const Attention& step) {
@@ -275,7 +278,8 @@ void Runner::decide_targets(Outcome* outcomes) {
   for (int first = 0; first < hidden.count; first += kMaxLogitRows) {
     const int count = std::min(kMaxLogitRows, hidden.count - first);
     const Rows logits = {logits_.reserve(count * stride), stride, count};
-    linear_.run(program_.head(), {hidden[first], hidden.stride, count}, logits, nullptr);
+    linear_.run(program_.head(), {hidden[first], hidden.stride, count}, logits, nullptr,
+                std::span(tokens_).subspan(first, count));
     cpu_.pool.run(count, [&](int row, int thread) {
       samplers_[thread].decide(tokens_[first + row], logits[row], outcomes[first + row]);
     });

@@ -7,6 +7,7 @@
 #include "kernels/compressed.h"
 #include "kernels/elementary.h"
 #include "kernels/fixed_point.h"
+#include "kernels/low_rank.h"
 #include "kernels/winograd.h"
 
 namespace ropeway {
@@ -15,8 +16,8 @@ namespace {
 // How far a lone tile fetches ahead of itself: enough to cover memory latency at full bandwidth.
 constexpr int kStreamAheadBytes = 6144;
 
-// Bias, activation, gate and residual, for a tile of finished products.
-void finish_tile(const Product& product, int panel, int first_row, int row_count,
+template <bool HasAdapters>
+void finish_rows(const Product& product, int panel, int first_row, int row_count,
                  const Floats (*tile)[kPanelVectors]) {
   const MatrixView& matrix = product.matrix;
   const Activation activation = product.activation;
@@ -28,12 +29,24 @@ void finish_tile(const Product& product, int panel, int first_row, int row_count
     const Floats up_bias = load<Floats>(matrix.biases + column + (gated ? matrix.output_width : 0));
     float* output = product.output + first_row * stride + column;
     for (int row = 0; row < row_count; ++row, output += stride) {
-      Floats value = activate(activation, tile[row][v] + bias);
-      if (gated) value *= tile[row][v + 1] + up_bias;
+      const auto sum = [&](int half) ROPEWAY_INLINE_LAMBDA {
+        if constexpr (!HasAdapters) return tile[row][v + half];
+        return add_low_rank(tile[row][v + half], product.low_rank_rows[first_row + row],
+                            column + half * matrix.output_width);
+      };
+      Floats value = activate(activation, sum(0) + bias);
+      if (gated) value *= sum(1) + up_bias;
       if (accumulate) value += load<Floats>(output);
       store(output, value);
     }
   }
+}
+
+// Adapter, bias, activation, gate and residual, for a tile of finished products.
+__attribute__((noinline)) void finish_tile(const Product& product, int panel, int first_row,
+                                           int row_count, const Floats (*tile)[kPanelVectors]) {
+  if (product.low_rank_rows) return finish_rows<true>(product, panel, first_row, row_count, tile);
+  finish_rows<false>(product, panel, first_row, row_count, tile);
 }
 
 // Keeps a step's weights for the other tiles, in the form that they are multiplied in.

@@ -55,6 +55,7 @@ extern const Kernels kKernels = {
     .rotate_heads = rotate_heads,
     .normalize_heads = normalize_heads,
     .normalize_row = normalize_row,
+    .project_down = project_down,
     .multiply = multiply,
     .add_scaled = add_scaled,
     .find_peak = find_peak,

@@ -71,6 +71,40 @@ struct EncodedRows {
   int row_words;
 };
 
+inline constexpr int kRankStep = 4;  // Ranks are padded to this.
+inline constexpr int kDownRows = 4;
+
+// The ranks that reach `kChunkWords` columns of a matrix. Their weights are [rank][column].
+struct UpChunk {
+  size_t first_weight;
+  int first_rank;
+  int end_rank;
+};
+
+// An adapter's factors for one matrix. They meet its inputs after the norm and before any rotation.
+struct LowRankView {
+  int input_width;  // padded
+  int rank;         // padded
+  bool is_bfloat16;
+  const void* down;  // [rank / kRankStep][chunk][rank % kRankStep][input]
+  const void* up;
+  const UpChunk* up_chunks;  // In the order of the matrix's per-column arrays.
+};
+
+struct LowRankRow {
+  const LowRankView* low_rank;  // Null for a row with no adapter.
+  float* projected;             // `down` times the row
+};
+
+struct DownTask {
+  const LowRankView* low_rank;
+  const float* inputs;  // Zero-padded rows, one after another.
+  int row_count;
+  int first_rank;
+  int end_rank;
+  float* outputs[kDownRows];
+};
+
 struct Product {
   MatrixView matrix;
   EncodedRows input;
@@ -78,6 +112,7 @@ struct Product {
   size_t output_stride;
   Activation activation;
   bool accumulate;
+  const LowRankRow* low_rank_rows = nullptr;  // One for each row, if any has an adapter.
 };
 
 struct NormView {
@@ -228,6 +263,7 @@ struct Kernels {
   void (*normalize_heads)(const float* heads, int head_count, int head_dim, const float* gains,
                           float epsilon, bool accumulate, float* output);
   void (*normalize_row)(const InputRow&, float* output);  // `output` is a padded row.
+  void (*project_down)(const DownTask&);
   void (*multiply)(float* values, const float* factors, int count);
   void (*add_scaled)(float* sums, const float* values, float scale, int count);
   LogitPeak (*find_peak)(const float* logits, int padded_count);

@@ -12,6 +12,7 @@ namespace ropeway {
 inline constexpr int32_t kSample = -1;
 inline constexpr int32_t kNoToken = -2;
 inline constexpr int32_t kNoPage = -1;
+inline constexpr int kNoAdapter = -1;
 
 struct Sampling {
   double temperature;
@@ -45,6 +46,7 @@ struct Segment {
   int state_slot = -1;
   bool is_long = false;
   std::vector<int32_t> type_ids = {};
+  int adapter = kNoAdapter;
 };
 
 // One token of a segment.

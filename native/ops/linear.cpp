@@ -32,6 +32,8 @@ struct Split {
   int first_tile(int band) const { return tile_count * band / band_count; }
 };
 
+}  // namespace
+
 InputRow input_row(const Linear& step, Rows input, int row) {
   NormView view = {};
   if (const auto& norm = step.norm) {
@@ -40,8 +42,6 @@ InputRow input_row(const Linear& step, Rows input, int row) {
   return {input[row], input[std::min(row + 1, input.count - 1)], step.matrix->shape().input_width,
           view};
 }
-
-}  // namespace
 
 std::vector<float> LinearRunner::read_inputs(const Linear& step, Rows input) const {
   const MatrixView& matrix = step.matrix->view();
@@ -77,11 +77,13 @@ EncodedRows LinearRunner::encode(const Linear& step, Rows input) {
   return encoded;
 }
 
-void LinearRunner::run(const Linear& step, Rows input, Rows output, const Matrix* next) {
+void LinearRunner::run(const Linear& step, Rows input, Rows output, const Matrix* next,
+                       std::span<const TokenRow> tokens) {
   const Matrix& matrix = *step.matrix;
   ThreadPool& pool = cpu_.pool;
-  const Product product = {matrix.view(), encode(step, input), output.data,
-                           output.stride, step.activation,     step.accumulate};
+  const LowRankRow* low_rank_rows = adapters_.project(step, input, tokens);
+  const Product product = {matrix.view(),   encode(step, input), output.data,  output.stride,
+                           step.activation, step.accumulate,     low_rank_rows};
   const int tile_count = divide_up(input.count, product.input.rows_per_tile);
   const Split split(matrix, tile_count, pool.thread_count());
   const Matrix& following = next ? *next : matrix;
@@ -99,6 +101,7 @@ void LinearRunner::run(const Linear& step, Rows input, Rows output, const Matrix
     const int upcoming_task = goes_on ? task + 1 : following_task;
     pool.prefetch_while_idle(thread, following.panel(following_task % following.panel_count()),
                              kBytesFetchedWhileWaiting);
+    if (low_rank_rows) adapters_.prefetch(matrix, task % split.panel_count);
     const int band = task / split.panel_count;
     matrix.kernels().multiply_panel(
         product,

@@ -3,17 +3,22 @@
 
 #include <algorithm>
 
+#include "ops/adapters.h"
 #include "ops/program.h"
 #include "runtime/scratch.h"
 
 namespace ropeway {
 
+InputRow input_row(const Linear& step, Rows input, int row);
+
 class LinearRunner {
  public:
-  explicit LinearRunner(Cpu& cpu) : cpu_(cpu) {}
+  explicit LinearRunner(Cpu& cpu) : cpu_(cpu), adapters_(cpu) {}
 
-  // `next` is the matrix that will be used after this one, if any.
-  void run(const Linear& step, Rows input, Rows output, const Matrix* next);
+  // `next` is the matrix that will be used after this one, if any. `tokens` name the rows'
+  // adapters.
+  void run(const Linear& step, Rows input, Rows output, const Matrix* next,
+           std::span<const TokenRow> tokens = {});
 
   // The rows as the matrix sees them: normalized, and zero-padded to its width.
   std::vector<float> read_inputs(const Linear& step, Rows input) const;
@@ -22,6 +27,7 @@ class LinearRunner {
   EncodedRows encode(const Linear& step, Rows input);
 
   Cpu& cpu_;
+  AdapterRunner adapters_;
   Scratch<float> thread_rows_;
   Scratch<Word> words_;
   Scratch<float> scales_;

@@ -206,6 +206,19 @@ Program::Program(const Kernels& kernels, std::vector<int> widths, std::vector<St
   }
 }
 
+void Program::add_low_rank(int adapter, int step_index, SourceRows down, int input_width,
+                           SourceRows up) {
+  require(adapter >= 0 && adapter <= adapter_count, "adapters are numbered in order");
+  require(step_index >= 0 && step_index < std::ssize(steps), "no such step");
+  Linear* step = std::get_if<Linear>(&steps[step_index]);
+  require(step && step->matrix->shape().input_width == input_width,
+          "an adapter does not fit its step");
+  auto low_rank = std::make_shared<LowRank>(*step->matrix, down, up);
+  adapter_count = std::max(adapter_count, adapter + 1);
+  step->low_ranks.resize(adapter_count);
+  step->low_ranks[adapter] = std::move(low_rank);
+}
+
 int Program::output_buffer() const {
   return std::visit([](const auto& step) { return step.output; }, steps.back());
 }

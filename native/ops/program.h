@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#include "weights/low_rank.h"
 #include "weights/matrix.h"
 
 namespace ropeway {
@@ -42,6 +43,7 @@ struct Linear {
   std::optional<Norm> norm;
   Activation activation;
   bool accumulate;
+  std::vector<std::shared_ptr<const LowRank>> low_ranks = {};  // By adapter. Any may be null.
 };
 
 // Its input holds the query, key and value heads, in that order.
@@ -133,6 +135,8 @@ struct Program {
 
   const Linear& head() const { return std::get<Linear>(steps.back()); }  // Unless it pools.
   int output_buffer() const;
+  // Gives a Linear step a term for the segments that name `adapter`. Not while the program runs.
+  void add_low_rank(int adapter, int step_index, SourceRows down, int input_width, SourceRows up);
 
   const Kernels& kernels;
   std::vector<int> buffer_widths;
@@ -144,6 +148,7 @@ struct Program {
   std::optional<Pooling> pooling;
   // Each segment is a whole text, and runs in one pass. No layer's keys are then needed again.
   bool takes_whole_texts = false;
+  int adapter_count = 0;
 };
 
 // One line more than the padded width: kernels may read a little past a row, and rows that are a

@@ -1,0 +1,85 @@
+// An adapter's term of a product: `up @ (down @ input)`, in float32 whatever the matrix's format.
+#pragma once
+
+#include "kernels/encoding.h"
+
+namespace ropeway {
+namespace {
+
+constexpr int kDownAheadBytes = 4096;
+
+template <class Element>
+ROPEWAY_INLINE Floats load_widened(const Element* from) {
+  if constexpr (sizeof(Element) == sizeof(float)) {
+    return load<Floats>(from);
+  } else {
+    return (Floats)(__builtin_convertvector(load<LaneHalves>(from), Words) << 16);
+  }
+}
+
+template <class Element, int Rows>
+void project_rows_down(const DownTask& task) {
+  const int width = task.low_rank->input_width;
+  const auto* weights = static_cast<const Element*>(task.low_rank->down);
+  weights += size_t(task.first_rank) * width;
+  for (int rank = task.first_rank; rank < task.end_rank; rank += kRankStep) {
+    Floats sums[Rows][kRankStep] = {};
+    for (int chunk = 0; chunk < width; chunk += kChunkWords, weights += kRankStep * kChunkWords) {
+      ROPEWAY_UNROLL
+      for (size_t byte = 0; byte < kRankStep * kChunkWords * sizeof(Element); byte += 64) {
+        __builtin_prefetch(reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(weights) +
+                                                         kDownAheadBytes + byte));
+      }
+      ROPEWAY_UNROLL
+      for (int lane = 0; lane < kChunkWords; lane += kLanes) {
+        ROPEWAY_UNROLL
+        for (int r = 0; r < kRankStep; ++r) {
+          const Floats factors = load_widened(weights + r * kChunkWords + lane);
+          ROPEWAY_UNROLL
+          for (int row = 0; row < Rows; ++row) {
+            const Floats inputs = load<Floats>(task.inputs + row * width + chunk + lane);
+            sums[row][r] = multiply_add(inputs, factors, sums[row][r]);
+          }
+        }
+      }
+    }
+    ROPEWAY_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      ROPEWAY_UNROLL
+      for (int r = 0; r < kRankStep; ++r) task.outputs[row][rank + r] = lane_sum(sums[row][r]);
+    }
+  }
+}
+
+void project_down(const DownTask& task) {
+  with_constant<kDownRows>(task.row_count, [&]<int Rows>() {
+    if (task.low_rank->is_bfloat16) return project_rows_down<uint16_t, Rows>(task);
+    project_rows_down<float, Rows>(task);
+  });
+}
+
+template <class Element>
+ROPEWAY_INLINE Floats project_up(const LowRankRow& row, int column) {
+  const UpChunk& chunk = row.low_rank->up_chunks[column / kChunkWords];
+  const auto* weights = static_cast<const Element*>(row.low_rank->up);
+  weights += chunk.first_weight + column % kChunkWords;
+  Floats sums[kRankStep] = {};  // Several, so that no addition waits for the one before.
+  for (int rank = chunk.first_rank; rank < chunk.end_rank; rank += kRankStep) {
+    ROPEWAY_UNROLL
+    for (int r = 0; r < kRankStep; ++r, weights += kChunkWords) {
+      sums[r] = multiply_add(splat(row.projected[rank + r]), load_widened(weights), sums[r]);
+    }
+  }
+  static_assert(kRankStep == 4);
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+// One vector of a row's products, with its adapter's term if it has one.
+ROPEWAY_INLINE Floats add_low_rank(Floats products, const LowRankRow& row, int column) {
+  if (!row.low_rank) return products;
+  return products + (row.low_rank->is_bfloat16 ? project_up<uint16_t>(row, column)
+                                               : project_up<float>(row, column));
+}
+
+}  // namespace
+}  // namespace ropeway
