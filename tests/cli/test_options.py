@@ -23,6 +23,8 @@ def other_value(declared):
     kind, option = declared.types[0], declared.option
     if option.choices:
         return option.choices[-1], option.choices[-1]
+    if declared.names_paths:
+        return "a=/other", {"a": "/other"}
     if option.is_size:
         return "2MB", 2_000_000
     if kind is str:

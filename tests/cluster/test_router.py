@@ -17,6 +17,7 @@ from ropeway.server.settings import ServerSettings
 from ropeway.serving.spec import ModelSpec
 from ropeway.tensor_models.settings import RepositorySettings
 from tests.support.fake_executor import TOKENIZER, ScriptedExecutor
+from tests.support.lora_files import write_tiny_adapter
 from tests.support.tiny_models import write_tiny_model
 
 pytest.importorskip("ray", reason="The cluster extra is not installed.")
@@ -113,6 +114,26 @@ def test_replicas_load_swap_and_unload_several_models(tmp_path, monkeypatch):
             await ask("qwen2")
             while await loaded():
                 await asyncio.sleep(0.01)
+
+    asyncio.run(main())
+
+
+def test_replicas_apply_an_adapter(tmp_path, monkeypatch):
+    monkeypatch.setattr("ropeway.cluster.replica.log_to_stderr", lambda: None)
+    monkeypatch.setattr("ropeway.cluster.replica.memory_share_bytes", lambda *_: sys.maxsize)
+    base = write_tiny_model(tmp_path / "base", "llama")
+    model = ModelSettings(base, threads=1, lora={"a": write_tiny_adapter(tmp_path / "a", base)})
+    request = {"prompt": "red", "max_tokens": 12, "seed": 1, "ignore_eos": True}
+    with InferenceEngine.from_pretrained(**vars(model)) as engine:
+        alone = engine.generate(GenerationRequest(**request, adapter=a) for a in (None, "a"))
+    assert alone[0].text != alone[1].text
+
+    async def main():
+        settings = replace(SETTINGS, models=[ModelSpec(model, ["base"])])
+        async with router(settings) as (service, client), service.lifespan(), asyncio.timeout(60):
+            for name, result in zip(("base", "a"), alone, strict=True):
+                answer = await client.post("/v1/completions", json=request | {"model": name})
+                assert answer.json()["choices"][0]["text"] == result.text
 
     asyncio.run(main())
 

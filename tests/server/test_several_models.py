@@ -24,6 +24,7 @@ from ropeway.serving import registry
 from ropeway.storage.directory import StateDirectory
 from ropeway.text.tokenizer import Tokenizer
 from tests.support.http_server import serving, wait_until
+from tests.support.lora_files import write_tiny_adapter
 from tests.support.tiny_models import write_tiny_model
 
 REQUEST = {"prompt": "red green", "max_tokens": 12, "seed": 1, "logprobs": 2, "ignore_eos": True}
@@ -34,6 +35,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     for name, family in {"a": "llama", "b": "qwen2", "c": "qwen3"}.items():
         write_tiny_model(folder / name, family)
+    write_tiny_adapter(folder / "tuned", folder / "a")
     return folder
 
 
@@ -276,3 +278,69 @@ def test_ollamas_clients_see_load_and_unload_models(start):
     client.generate("a", keep_alive=0)
     client.generate("b", "red", options={"num_predict": 1}, keep_alive=0)
     wait_until(lambda: not client.ps().models)
+
+
+def test_an_adapter_is_a_model_in_every_dialect(start):
+    def texts(model):
+        messages = [{"role": "user", "content": "red"}]
+        greedy = {"model": model, "temperature": 0, "max_tokens": 16}
+        chat, message, response, said, generated = (
+            client.post(path, json=body).raise_for_status().json()
+            for path, body in {
+                "/v1/chat/completions": greedy | {"messages": messages},
+                "/v1/messages": greedy | {"messages": messages},
+                "/v1/responses": {"model": model, "temperature": 0, "max_output_tokens": 16}
+                | {"input": "red"},
+                "/api/chat": {"model": model, "messages": messages, "stream": False}
+                | {"options": {"temperature": 0, "num_predict": 16}},
+                f"/v2/models/{model}/generate": {"text_input": "red"}
+                | {"parameters": {"temperature": 0, "max_tokens": 16}},
+            }.items()
+        )
+        assert {one["model"] for one in (chat, message, response, said)} == {model}
+        return [
+            chat["choices"][0]["message"]["content"],
+            message["content"],
+            response["output"][0]["content"],
+            said["message"]["content"],
+            generated["text_output"],
+        ]
+
+    client = start("a", "--lora=t=tuned")
+    assert [model["id"] for model in client.get("/v1/models").json()["data"]] == ["a", "t"]
+    assert client.get("/api/tags").json()["models"][1]["name"] == "t:latest"
+    assert all(base != tuned for base, tuned in zip(texts("a"), texts("t"), strict=True))
+
+
+def test_an_adapter_comes_from_a_table_or_a_batchs_flag(start, folder, tmp_path):
+    (folder / "lora.toml").write_text(
+        '[[models]]\nmodel = "b"\n[[models]]\nmodel = "a"\nlora = ["t=tuned"]'
+    )
+    client = start("--config", folder / "lora.toml")
+    served = [client.bits(name) for name in ("t", "a")]
+    assert (client.loaded(), served[0] != served[1]) == ({"a"}, True)
+    lines = [
+        {"custom_id": name, "url": "/v1/completions", "body": REQUEST | {"model": name}}
+        for name in ("t", "another")
+    ]
+    for count in (1, 2):  # The second run resumes.
+        (tmp_path / "in").write_text("\n".join(map(json.dumps, lines[:count])))
+        files = [str(tmp_path / "in"), str(tmp_path / "out")]
+        CliRunner().invoke(app, ["batch", "a", *files, "--lora=t=tuned", "--threads=1"])
+    results = map(json.loads, (tmp_path / "out").read_text().splitlines())
+    assert [result["response"]["body"]["choices"] for result in results] == served
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("serve a --lora tuned", "NAME=PATH"),
+        ("serve a --lora t=x --lora t=y", "Two adapters"),
+        ("serve a --lora a=x", "both named"),
+        ("serve a b --lora t=x", "Several models"),
+        ("serve --lora t=x", "needs the MODEL"),
+        ("generate a hi --lora s=x --lora t=y", "one adapter"),
+    ],
+)
+def test_adapters_must_be_told_apart(arguments, words):
+    assert words in CliRunner().invoke(app, arguments.split(), obj=lambda *_: None).output

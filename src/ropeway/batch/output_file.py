@@ -3,7 +3,7 @@
 import fcntl
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -27,7 +27,9 @@ class OutputFile:
         except BlockingIOError:
             raise RopewayError(f"Another `ropeway batch` is writing to {path}.") from None
 
-    def resume(self, lines: Iterator[Line], model: str) -> Iterator[Line]:
+    def resume(
+        self, lines: Iterator[Line], model: str, adapters: Collection[str] = ()
+    ) -> Iterator[Line]:
         """Returns the lines that have no result yet, and drops a result that was cut short.
 
         Raises `RopewayError`, and changes nothing, if the file holds anything else, or the
@@ -48,7 +50,7 @@ class OutputFile:
                 answered_by = None if result["error"] else result["response"]["body"]["model"]
             except (orjson.JSONDecodeError, KeyError, TypeError):
                 raise self._foreign_line() from None
-            if answered_by and not _is_same_model(answered_by, model):
+            if answered_by and not (answered_by in adapters or _is_same_model(answered_by, model)):
                 raise RopewayError(
                     f"Line {self.line_count + 1} of {self._path} was answered by {answered_by}, "
                     f"not {model}. Resume with that model, or name another output file."

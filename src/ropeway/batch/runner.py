@@ -60,7 +60,10 @@ class _Job:
         self._writer: AnswerWriter | None = None
         self._refusal: InvalidRequestError | None = None
         try:
-            exchange = prepare_exchange(model, *self._read(line))
+            path, body = self._read(line)
+            # The command names the model, so a file written for another one runs as it is.
+            fields = body | {"model": None, "stream": False}
+            exchange = prepare_exchange(model.for_name(body.get("model")), path, fields)
         except InvalidRequestError as error:
             self._refusal = error
         else:
@@ -103,8 +106,7 @@ class _Job:
         if not isinstance(body := request.get("body"), dict):
             raise refusal("body", "must be an object")
         check_nesting(body)
-        # The command names the model, so a file written for another one runs as it is.
-        return request["url"], body | {"model": None, "stream": False}
+        return request["url"], body
 
     def _failure(self, error: RopewayError) -> _Json:
         status, code = status_and_code(error)

@@ -44,7 +44,7 @@ def batch(
         total = count_requests(input_path)
         with output_path.open("a+b") as file:
             output = OutputFile(file, output_path)
-            lines = output.resume(read_lines(input_path), model)
+            lines = output.resume(read_lines(input_path), model, flags["lora"] or ())
             earlier_count = output.line_count
             if earlier_count < total:
                 with InferenceEngine.from_pretrained(

@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 from typer import BadParameter, CallbackParam, Context, Option
 
+from ropeway.cli.options import parse_named_paths
+
 _MODELS = "models"
 _PATHS = (
     "api_key_file",
@@ -61,7 +63,8 @@ def model_tables(context: Context, keys: Collection[str]) -> list[dict[str, Any]
         values = {"served_model_name": [model]} | _as_flags(context, path, table, keys, where)
         for name, value in values.items():
             try:
-                values[name] = flags[name].process_value(context, value)
+                value = flags[name].process_value(context, value)
+                values[name] = parse_named_paths(value) if name == "lora" else value
             except BadParameter as error:
                 key = name.replace("_", "-")
                 raise BadParameter(f"In {where}, `{key}`: {error.message}") from None
@@ -96,6 +99,11 @@ def _as_flags(
             texts = [str(_beside(path, text)) if text else text for text in texts]
         elif name in _NAMES_OF_MODELS:
             texts = [str(_beside(path, t)) if t and _beside(path, t).exists() else t for t in texts]
+        elif name == "lora":
+            parts = (text.partition("=") for text in texts)
+            texts = [
+                f"{a}{sign}{_beside(path, place) if place else ''}" for a, sign, place in parts
+            ]
         values[name] = texts if takes_several else texts[0]
     return values
 

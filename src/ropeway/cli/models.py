@@ -54,6 +54,16 @@ def read_models(
         )
     models = [*({"model": [model]} for model in named), *tables]
     specs = [_read_model({**shared, **own}, is_alone=len(models) == 1) for own in models]
+    adapters = Counter(name for spec in specs for name in spec.adapter_names)
+    for name, count in adapters.items():
+        if count > 1:
+            raise BadParameter(
+                f"Several models have the adapter {name!r}. Put it in one [[models]] table."
+            )
+        if any(name in spec.names for spec in specs):
+            raise BadParameter(f"A model and an adapter are both named {name!r}.")
+    if shared["lora"] and not models:
+        raise BadParameter("--lora needs the MODEL that it adapts.")
     for name, count in Counter(name for spec in specs for name in set(spec.names)).items():
         if not name:
             raise BadParameter("A model's name must not be empty.")

@@ -60,7 +60,8 @@ def expand_flags(command: Callable[..., None]) -> Callable[..., None]:
     def expanded(**values: Any) -> None:
         flags = {declared.name: values.pop(declared.name) for declared in declarations}
         chosen = {name: value.value for name, value in flags.items() if isinstance(value, Enum)}
-        command(**values, flags=flags | chosen)
+        paths = {d.name: parse_named_paths(flags[d.name]) for d in declarations if d.names_paths}
+        command(**values, flags=flags | chosen | paths)
 
     expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -72,6 +73,8 @@ def _flag(declared: Declaration) -> inspect.Parameter:
     option, kind = declared.option, declared.types[0]
     if option.choices:
         kind = _enumeration(declared.name, option.choices)
+    elif declared.names_paths:
+        kind = list[str]
     elif os.PathLike[str] in declared.types and not option.metavar:
         kind = Path
     flag = Option(
@@ -93,6 +96,19 @@ def _flag(declared: Declaration) -> inspect.Parameter:
 def _enumeration(name: str, choices: Sequence[str]) -> Any:
     """Typer takes choices as an enumeration."""
     return Enum(name, {choice: choice for choice in choices})
+
+
+def parse_named_paths(texts: Sequence[str] | None) -> dict[str, str] | None:
+    """From NAME=PATH. The paths are absolute, since a replica starts in another folder."""
+    paths: dict[str, str] = {}
+    for text in texts or ():
+        name, _, path = text.partition("=")
+        if not (name and path):
+            raise BadParameter(f"--lora takes NAME=PATH, not {text!r}.")
+        if name in paths:
+            raise BadParameter(f"Two adapters are named {name!r}.")
+        paths[name] = str(Path(path).expanduser().absolute())
+    return paths or None
 
 
 def parse_size(text: str) -> int:

@@ -38,7 +38,11 @@ def generate(
     if not prompt:
         raise BadParameter("The prompt is empty.")
     request = GenerationRequest(
-        max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        seed=seed,
+        adapter=_adapter(flags),
     )
     with _load(model, flags) as engine:
         if system is None and (raw or engine.model.tokenizer.chat_template is None):
@@ -64,7 +68,11 @@ def chat(
         import readline  # noqa: F401 - importing it gives `input` line editing and history
 
     request = GenerationRequest(
-        max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        seed=seed,
+        adapter=_adapter(flags),
     )
     with _load(model, flags) as engine:
         if engine.model.tokenizer.chat_template is None:
@@ -76,6 +84,13 @@ def chat(
                 history = _opening(system)
             elif line:
                 history = _take_turn(engine, request, history, line)
+
+
+def _adapter(flags: options.LoadFlags) -> str | None:
+    names: list[str] = list(flags["lora"] or ())
+    if len(names) > 1:
+        raise BadParameter("This command answers with one adapter, so give --lora once.")
+    return names[0] if names else None
 
 
 def _load(model: str, flags: options.LoadFlags) -> "InferenceEngine":

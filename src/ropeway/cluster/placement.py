@@ -56,7 +56,7 @@ class Placement:
     def choose(self, request: GenerationRequest, loads: Mapping[str, int], model: str = "") -> str:
         """One of the replicas in `loads`, which counts the open requests of each."""
         key, salt = request.prompt_cache_key, request.cache_salt
-        blocks = _blocks_of(request.prompt_token_ids or (), salt, model)
+        blocks = _blocks_of(request.prompt_token_ids or (), salt, request.adapter or model)
         replica = self.owner(key, salt) or self.owner(self._earlier_keys.pop(key or "", None), salt)
         if replica is None or replica not in loads:
             replica = self._best_cached(blocks, loads)
@@ -72,7 +72,7 @@ class Placement:
     ) -> None:
         if replica in self._blocks:
             context = [*(request.prompt_token_ids or ()), *token_ids]
-            self._note(replica, _blocks_of(context, request.cache_salt, model))
+            self._note(replica, _blocks_of(context, request.cache_salt, request.adapter or model))
 
     def _best_cached(self, blocks: Sequence[int], loads: Mapping[str, int]) -> str:
         """Of the replicas that are not overloaded, the least busy with the longest prefix."""

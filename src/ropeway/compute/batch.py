@@ -19,6 +19,8 @@ NO_PAGE = -1
 NO_SLOT = -1
 """The state slot of a request to a model that has none."""
 
+NO_ADAPTER = -1
+
 TokenMask = NDArray[np.int32]
 """Bit `id % 32` of word `id // 32` is set for each token that may be sampled."""
 
@@ -82,6 +84,8 @@ class Segment(NamedTuple):
     """It takes the long rotary frequencies, if the model has them. Its pages must have too."""
     type_ids: Sequence[int] = ()
     """Each token's type, for an encoder that has several. Empty is all 0."""
+    adapter: int = NO_ADAPTER
+    """The number of the adapter whose terms are added to its products."""
 
 
 @dataclass(slots=True)

@@ -1,8 +1,8 @@
 """A model's forward pass, recorded once as a few coarse ops for any back end to run."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -21,6 +21,15 @@ class Blocks:
 
 
 @dataclass(frozen=True)
+class Module:
+    """The linear module that a weight's rows come from, as an adapter knows it."""
+
+    name: str
+    output_width: int
+    rows: Sequence[int]
+
+
+@dataclass(frozen=True)
 class Weight:
     """A checkpoint's tensor, not read until a back end wants it."""
 
@@ -31,13 +40,24 @@ class Weight:
     """The same values, for a back end that can use them without making floats of them."""
     needs_float32: bool = False
     """It loses too much in bfloat16. Integers, which are calibrated, may still hold it."""
+    module: Module | None = field(default=None, compare=False)
+
+    def of_module(self, name: str) -> "Weight":
+        return replace(self, module=Module(name, self.shape[0], range(self.shape[0])))
 
     def transposed(self) -> "Weight":
         return self.derived("T", self.shape[::-1], np.transpose)
 
     def rows(self, start: int, end: int) -> "Weight":
-        shape = (end - start, *self.shape[1:])
-        return self.derived(f"{start}:{end}", shape, lambda tensor: tensor[start:end])
+        return self.picked(f"{start}:{end}", range(start, end))
+
+    def picked(self, label: str, rows: Sequence[int]) -> "Weight":
+        """These rows. Unlike any other derived weight, it still takes its module's adapters."""
+        shape = (len(rows), *self.shape[1:])
+        weight = self.derived(label, shape, lambda tensor: tensor[np.asarray(rows)])
+        if not (module := self.module):
+            return weight
+        return replace(weight, module=replace(module, rows=[module.rows[row] for row in rows]))
 
     def derived(
         self, label: str, shape: tuple[int, ...], change: Callable[[NDArray[Any]], NDArray[Any]]

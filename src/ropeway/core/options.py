@@ -6,12 +6,12 @@ Their validation, a function's keywords and the command line's flags all follow 
 import inspect
 import os
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cache
 from math import inf
 from numbers import Integral, Real
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, get_args
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, get_args, get_origin
 
 P = ParamSpec("P")
 ResultT = TypeVar("ResultT")
@@ -59,12 +59,23 @@ class Declaration(NamedTuple):
         """The members of its union."""
         return get_args(self.annotation) or (self.annotation,)
 
+    @property
+    def names_paths(self) -> bool:
+        """Whether it maps names to paths, which a flag takes as NAME=PATH."""
+        return get_origin(self.types[0]) is Mapping
+
     def require_valid(self, value: Any) -> None:
         if value is None and type(None) in self.types:
             return
         kind, choices = self.types[0], self.option.choices
         if choices:
             is_valid, expected = value in choices, f"one of {', '.join(choices)}"
+        elif self.names_paths:
+            expected = "a dict of names to paths, none of them empty"
+            is_valid = isinstance(value, Mapping) and all(
+                name and path and isinstance(name, str) and isinstance(path, str | os.PathLike)
+                for name, path in value.items()
+            )
         elif kind is bool:
             is_valid, expected = value in (True, False), "True or False"
         elif kind is str:

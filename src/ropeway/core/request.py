@@ -38,7 +38,7 @@ _SWITCHES = (
     "continue_final_message",
     "save_pages",
 )
-_NAMES = ("cache_salt", "prompt_cache_key", "page_owner", "caller")
+_NAMES = ("adapter", "cache_salt", "prompt_cache_key", "page_owner", "caller")
 _BIAS = Range(float, -100, 100, "a map of token ids to numbers within ±100")
 _COUNT = Range(int, 0, inf, "an integer, 0 or more")
 _TOP_COUNT = Range(int, 0, MAX_TOP_LOGPROBS, f"an integer from 0 to {MAX_TOP_LOGPROBS}")
@@ -80,6 +80,8 @@ class GenerationRequest(SamplingParams):
     add_generation_prompt: bool | None = None
     """Unset, it is the opposite of `continue_final_message`."""
     continue_final_message: bool = False
+    adapter: str | None = None
+    """The name of one of the model's `lora` adapters. None is the base."""
     n: int = 1
     """How many answers to sample."""
     max_tokens: int | None = None

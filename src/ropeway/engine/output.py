@@ -88,6 +88,7 @@ class OutputProcessor(BaseOutputProcessor):
         super().__init__(request_id, request)
         self._model = model
         self._index = index
+        self.adapter = model.adapters[request.adapter] if request.adapter else None
         ignores_eos = request.ignore_eos and not request.constraint
         format_ends = end_token_ids(request.reply_format, model.tokenizer)
         eos_ids = () if ignores_eos else (*model.generation_defaults.eos_token_ids, *format_ends)

@@ -1,5 +1,6 @@
 """The one way in: from a prompt, token ids or a conversation to a `PreparedRequest`."""
 
+import copy
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
@@ -31,6 +32,18 @@ class RequestPipeline:
         self.model = model
         self.chat = ChatEncoder(model.tokenizer)
         self._key = secrets.randbits(64)
+        self._adapter: str | None = None
+        self._by_adapter: dict[str, RequestPipeline] = {}
+
+    def for_adapter(self, name: str | None) -> "RequestPipeline":
+        """A pipeline all of whose requests take this adapter."""
+        if name is None:
+            return self
+        if name not in self._by_adapter:
+            other = copy.copy(self)
+            other._adapter, other._by_adapter = name, {}
+            self._by_adapter[name] = other
+        return self._by_adapter[name]
 
     def prepare(
         self, request: GenerationRequest, conversation: Conversation | None = None
@@ -42,6 +55,8 @@ class RequestPipeline:
         if isinstance(request, PoolingRequest) and self.model.pooler:
             return request
         self.model.require_task("generation")
+        if self._adapter and request.adapter != self._adapter:
+            request = replace(request, adapter=self._adapter)
         if conversation is not None:
             request.validate_options()
             return self._prepare_chat(request, conversation)
@@ -107,6 +122,8 @@ class RequestPipeline:
         """
         if not token_ids:
             raise InvalidRequestError(f"{field} has no tokens.", field)
+        if request.adapter:
+            self.model.require_adapter(request.adapter)
         room = self.model.max_model_len - len(token_ids)
         if room < (0 if request.max_tokens == 0 else 1):
             raise ContextLengthError(len(token_ids), self.model.max_model_len, field)

@@ -4,7 +4,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ropeway.compute.batch import NO_SLOT, SAMPLE, Segment
+from ropeway.compute.batch import NO_ADAPTER, NO_SLOT, SAMPLE, Segment
 from ropeway.core.priority import PriorityRequest
 from ropeway.engine.output import OutputProcessor
 
@@ -96,4 +96,6 @@ class RequestState(PriorityRequest[OutputProcessor]):
             () if closing is None else [*[None] * (len(targets) - 1), closing],
             self.slot,
             self.is_long,
+            (),
+            work.adapter.number if work.adapter else NO_ADAPTER,
         )

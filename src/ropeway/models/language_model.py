@@ -42,6 +42,15 @@ class Pooler:
 
 
 @dataclass(frozen=True, slots=True)
+class Adapter:
+    """A LoRA adapter that a model's executor holds."""
+
+    number: int
+    digest: bytes
+    """Of what it adds to the weights, whatever its name and place."""
+
+
+@dataclass(frozen=True, slots=True)
 class LanguageModel:
     name: str
     tokenizer: Tokenizer
@@ -56,10 +65,17 @@ class LanguageModel:
     """Of the weights' files alone, so it outlasts an upgrade. Token ids are saved under it."""
     pooler: Pooler | None = None
     """Set if it gives vectors, and generates nothing."""
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)
 
     @property
     def task(self) -> Task:
         return self.pooler.task if self.pooler else "generation"
+
+    def require_adapter(self, name: str) -> None:
+        if name not in self.adapters:
+            loaded = ", ".join(map(repr, self.adapters)) or "none"
+            message = f"The adapter {name!r:.200} does not exist. This model has {loaded}."
+            raise InvalidRequestError(message, "adapter")
 
     def require_task(self, task: Task) -> None:
         if task != self.task:

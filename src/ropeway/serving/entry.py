@@ -51,7 +51,7 @@ class ModelRecord:
 
 @dataclass(frozen=True, slots=True)
 class ModelEntry:
-    """A model under one of its names, whether or not it is loaded."""
+    """A model under one of its names or its adapters', whether or not it is loaded."""
 
     name: str
     record: ModelRecord
@@ -60,6 +60,10 @@ class ModelEntry:
     @property
     def spec(self) -> ModelSpec:
         return self.record.spec
+
+    @property
+    def adapter(self) -> str | None:
+        return None if self.name in self.spec.names else self.name
 
     @property
     def running(self) -> RunningModel | None:

@@ -91,7 +91,7 @@ class ModelRegistry:
         if running:
             self.pinned = running
             _note_loaded(record, running)
-        for name in spec.names:
+        for name in (*spec.names, *spec.adapter_names):
             self._entries.setdefault(name, ModelEntry(name, record))
 
     async def refresh(self) -> None:
@@ -118,8 +118,9 @@ class ModelRegistry:
         """For a model that is pinned or leased."""
         running, arguments = entry.running, entry.spec.template_arguments
         assert running
+        pipeline = running.pipeline.for_adapter(entry.adapter)
         return ServedModel(
-            entry.name, running.pipeline, running.backend, arguments, self.responses, waited_s
+            entry.name, pipeline, running.backend, arguments, self.responses, waited_s
         )
 
     async def lease(

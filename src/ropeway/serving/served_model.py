@@ -37,6 +37,12 @@ class ServedModel:
     def max_model_len(self) -> int:
         return self.pipeline.model.max_model_len
 
+    def for_name(self, name: object) -> "ServedModel":
+        """The adapter that has this name, if one has."""
+        if isinstance(name, str) and name in self.pipeline.model.adapters:
+            return replace(self, name=name, pipeline=self.pipeline.for_adapter(name))
+        return self
+
     def prepare_chat(self, chat: Conversation, sampling: GenerationRequest) -> PreparedRequest:
         self.backend.require_room(sampling)
         return self.pipeline.prepare(sampling, self._with_defaults(chat))

@@ -26,6 +26,11 @@ class ModelSpec:
         return self.names[0]
 
     @property
+    def adapter_names(self) -> Sequence[str]:
+        """Clients ask for these as models too."""
+        return list(self.settings.lora or ())
+
+    @property
     def is_pinned(self) -> bool:
         return self.keep_alive_s is None
 

@@ -7,9 +7,11 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from ropeway.compute.adapter import LowRank
 from ropeway.compute.batch import Batch, Segment, StepResult
 from ropeway.compute.cache_groups import group_caches
 from ropeway.compute.cpu import _native, calibration
@@ -19,7 +21,7 @@ from ropeway.compute.cpu.machine import default_thread_count
 from ropeway.compute.cpu.memory import allocate
 from ropeway.compute.cpu.memory_budget import Reservation
 from ropeway.compute.cpu.weight_cache import CachedWeights
-from ropeway.compute.cpu.weights import PackedWeights, matrix_shapes
+from ropeway.compute.cpu.weights import PackedWeights, for_kernels, matrix_shapes
 from ropeway.compute.program import Attention, Program
 from ropeway.compute.step_executor import StepExecutor
 from ropeway.core.errors import EngineClosedError, ModelLoadError
@@ -64,6 +66,13 @@ class CpuProgram:
         self.attention_break_even_tokens = math.ceil(
             program.attention_break_even_tokens() / speed_up
         )
+
+    def add_low_rank(self, adapter: int, op_index: int, term: LowRank) -> None:
+        """Holds it in the KV cache's format, whatever the weights'. Adapters come in order."""
+        held_as = np.float32 if self.kv_format == _native.Format.float32 else ml_dtypes.bfloat16
+        down, up = (for_kernels(factor.astype(held_as)) for factor in term)
+        self.lowered.add_low_rank(adapter, op_index, down, up)
+        self.weight_bytes += down.nbytes + int(np.count_nonzero(up)) * up.itemsize
 
     def load_weights(self) -> None:
         for matrix in self._weights.matrices:

@@ -68,7 +68,7 @@ class PackedWeights:
         if self.shapes[matrix].is_grouped:
             pack_blocks(self.cpu, self.matrices[matrix], matrix, biases)
         else:
-            tensors = [_for_kernels(weight.read()) for weight in matrix.weights]
+            tensors = [for_kernels(weight.read()) for weight in matrix.weights]
             self.matrices[matrix].pack(self.cpu, tensors, biases, input_means, input_scales)
 
 
@@ -76,7 +76,7 @@ def read_floats(weight: Weight) -> NDArray[np.float32]:
     return weight.read().astype(np.float32)
 
 
-def _for_kernels(tensor: NDArray[Any]) -> NDArray[Any]:
+def for_kernels(tensor: NDArray[Any]) -> NDArray[Any]:
     if tensor.dtype == ml_dtypes.bfloat16:
         return np.ascontiguousarray(tensor).view(np.uint16)
     return np.ascontiguousarray(tensor, np.float32)

@@ -124,4 +124,5 @@ class PrefixMatcher:
         work = req.work
         salt = work.request.cache_salt if self.are_shared else work.request_id
         tag = "long" if req.is_long else "salt"
-        return sha256(f"{tag}{'' if salt is None else salt}".encode()).digest()
+        root = sha256(f"{tag}{'' if salt is None else salt}".encode()).digest()
+        return sha256(b"lora" + root + work.adapter.digest).digest() if work.adapter else root

@@ -67,7 +67,7 @@ class FileStamp(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _StoredTensor:
+class StoredTensor:
     path: Path
     offset_bytes: int
     dtype: str
@@ -93,7 +93,7 @@ class Checkpoint:
         refuse_quantized(self.config)
         self.paths = weight_files(folder)
         self._tensors = {
-            name: tensor for path in self.paths for name, tensor in _list_tensors(path).items()
+            name: tensor for path in self.paths for name, tensor in list_tensors(path).items()
         }
         self._used_names: set[str] = set()
         self.stamps = [FileStamp.of(path) for path in self.paths]
@@ -137,7 +137,7 @@ class Checkpoint:
         )
 
 
-def _list_tensors(path: Path) -> dict[str, _StoredTensor]:
+def list_tensors(path: Path) -> dict[str, StoredTensor]:
     if not path.is_file():
         pickles = next(path.parent.glob("pytorch_model*.bin"), None)
         hint = f" {pickles.name} is a pickle, which Ropeway never loads." if pickles else ""
@@ -150,7 +150,7 @@ def _list_tensors(path: Path) -> dict[str, _StoredTensor]:
         raise ModelLoadError(f"The weights file {path} is damaged or incomplete: {error}") from None
     header.pop("__metadata__", None)
     return {
-        name: _StoredTensor(
+        name: StoredTensor(
             path, data_start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"])
         )
         for name, entry in header.items()

@@ -43,9 +43,9 @@ def refuse_quantized(config: Config) -> None:
 def refuse_adapter(folder: Path) -> None:
     if (folder / ADAPTER_FILE).exists():
         raise ModelLoadError(
-            f"{folder} has an adapter ({ADAPTER_FILE}), which Ropeway does not apply. Merge it "
-            "into the weights with PEFT's merge_and_unload(), or move that file away to serve "
-            "the weights as they are."
+            f"{folder} has an adapter ({ADAPTER_FILE}), which is not a model. Name its base as the "
+            "model and add --lora NAME=PATH, or move that file away to serve the weights as they "
+            "are."
         )
 
 

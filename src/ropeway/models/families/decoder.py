@@ -71,7 +71,10 @@ class Decoder:
         """The linear modules of `parent` that the keywords name, stacked in their order."""
         sizes = [(f"{parent}.{module}", size) for module, size in output_widths.items()]
         return Matrix(
-            tuple(self.weight(f"{name}.weight", size, input_width) for name, size in sizes),
+            tuple(
+                self.weight(f"{name}.weight", size, input_width).of_module(name)
+                for name, size in sizes
+            ),
             tuple(self.weight(f"{name}.bias", size) for name, size in sizes if bias),
             gated,
         )
@@ -199,5 +202,5 @@ class Decoder:
         self.write(expanded, f"{layer}.mlp.down_proj", bias=bias, norm=output_norm)
 
     def finish(self, norm: str = "norm") -> Program:
-        self.read(Matrix((self._head,)), self.norm(norm))
+        self.read(Matrix((self._head.of_module("lm_head"),)), self.norm(norm))
         return self.program

@@ -29,7 +29,7 @@ def build(checkpoint: Checkpoint) -> Program:
     def matrix(name: str, input_width: int, output_width: int) -> Matrix:
         weight = checkpoint.weight(f"{prefix}{name}.weight", input_width, output_width)
         bias = checkpoint.weight(f"{prefix}{name}.bias", output_width)
-        return Matrix((weight.transposed(),), (bias,))
+        return Matrix((weight.transposed().of_module(name),), (bias,))
 
     program = Program(max_positions)
     table_shape = (config.size("vocab_size", 50257), width)
@@ -61,5 +61,5 @@ def build(checkpoint: Checkpoint) -> Program:
             activation=config.choice("activation_function", ACTIVATIONS, "gelu_new"),
         )
         program.linear(expanded, matrix(f"{layer}.mlp.c_proj", mlp_width, width), add_to=hidden)
-    program.linear(hidden, Matrix((head,)), norm=norm("ln_f"))
+    program.linear(hidden, Matrix((head.of_module("lm_head"),)), norm=norm("ln_f"))
     return program

@@ -56,14 +56,8 @@ def _gated_attention(decoder: Decoder, layer: str, norm: Norm, angles: Value) ->
 
     def half(index: int, weights: tuple[Weight, ...]) -> tuple[Weight, ...]:
         """Half of the query's projection, which has each head's query and then its gate."""
-        return tuple(
-            weight.derived(
-                f"half{index}",
-                (query_width, *weight.shape[1:]),
-                lambda tensor: tensor.reshape(decoder.head_count, 2, -1)[:, index],
-            )
-            for weight in weights[:1]
-        )
+        rows = [row for row in range(2 * query_width) if row // decoder.head_dim % 2 == index]
+        return tuple(weight.picked(f"half{index}", rows) for weight in weights[:1])
 
     qkv = Matrix(
         half(0, stored.weights) + stored.weights[1:], half(0, stored.biases) + stored.biases[1:]

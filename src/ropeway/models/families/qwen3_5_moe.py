@@ -1,7 +1,5 @@
 """Qwen3.5 with routed experts, and one shared expert, in place of its MLPs."""
 
-import numpy as np
-
 from ropeway.compute.program import Matrix, Program
 from ropeway.models.checkpoint.folder import Checkpoint
 from ropeway.models.families import qwen3_5
@@ -35,6 +33,6 @@ def _experts(decoder: Decoder, layer: str) -> None:
     expanded = program.linear(normed, gate_up, activation=decoder.activation)
     # One number gates the whole expert. No op broadcasts, so its row is repeated.
     gate = decoder.weight(f"{module}_gate.weight", 1, width)
-    rows = gate.derived("repeated", (size, width), lambda row: np.repeat(row, size, axis=0))
+    rows = gate.of_module(f"{module}_gate").picked("repeated", [0] * size)
     gates = program.linear(normed, Matrix((rows,)), activation="sigmoid")
     decoder.write(program.multiply(expanded, gates), f"{module}.down_proj")

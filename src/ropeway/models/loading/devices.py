@@ -21,7 +21,7 @@ def choose_device(checkpoint: Checkpoint, program: Program, options: LoadOptions
     has_extra = find_spec("triton") and find_spec("torch")
     if device == "cpu" or (device == "auto" and not has_extra):
         return "cpu"
-    reason = _lacking(checkpoint, program, options.quantize)
+    reason = _lacking(checkpoint, program, options)
     if device == "auto" and not AUTO_TRUSTS_CUDA:
         reason = reason or "the GPU path has not run on real hardware yet. --device cuda tries it"
     if not (reason or has_extra):
@@ -38,7 +38,10 @@ def choose_device(checkpoint: Checkpoint, program: Program, options: LoadOptions
     return "cpu"
 
 
-def _lacking(checkpoint: Checkpoint, program: Program, quantize: str | None) -> str | None:
+def _lacking(checkpoint: Checkpoint, program: Program, options: LoadOptions) -> str | None:
+    quantize = options.quantize
+    if options.lora:
+        return "--lora runs only on the CPU so far"
     if quantize or checkpoint.block_types:
         return f"{quantize or '/'.join(checkpoint.block_types)} weights run only on the CPU so far"
     if feature := lacking_for(program):

@@ -17,6 +17,7 @@ from ropeway.compute.step_executor import StepExecutor
 from ropeway.models.checkpoint.folder import Checkpoint
 from ropeway.models.families.registry import record_program
 from ropeway.models.language_model import LanguageModel
+from ropeway.models.loading.adapters import load_adapters
 from ropeway.models.loading.description import describe
 from ropeway.models.loading.devices import choose_device
 from ropeway.models.loading.opening import open_checkpoint
@@ -79,7 +80,7 @@ class Fit(NamedTuple):
 
 
 def measure_fit(model: str | os.PathLike[str], options: LoadOptions) -> Fit:
-    """Reads no weights. Raises `ModelLoadError` if the model could not be loaded even alone."""
+    """Reads no matrix of the base. Raises `ModelLoadError` if it could not be loaded even alone."""
     options = replace(options, quantize=split_copy_name(model, options.quantize)[1])
     checkpoint = open_checkpoint(model, options.quantize)
     program = record_program(checkpoint)
@@ -87,6 +88,7 @@ def measure_fit(model: str | os.PathLike[str], options: LoadOptions) -> Fit:
         return Fit(options.max_model_len, has_room=True)  # Only a load finds out.
     cpu = _native.Cpu(choose_instruction_set(), 1)
     laid_out = CpuProgram(program, cpu, options.quantize or options.dtype, options.dtype)
+    load_adapters(laid_out, options.lora or {})
     _, joint = _footprints(laid_out, options)
     with DEVICE.memory.reserving() as (_, _, unclaimed_bytes):
         capacity_bytes = DEVICE.memory.capacity_bytes
@@ -130,6 +132,7 @@ def _load_on_cpu(
 ) -> CpuExecutor[LanguageModel]:
     cpu, dtype, quantize = pool.cpu, options.dtype, options.quantize
     laid_out = CpuProgram(program, cpu, quantize or dtype, dtype)
+    adapters = load_adapters(laid_out, options.lora or {})
     footprint, joint = _footprints(laid_out, options)
     with DEVICE.memory.reserving() as (reservation, free_bytes, unclaimed_bytes):
         claimed_bytes = free_bytes - unclaimed_bytes
@@ -157,6 +160,7 @@ def _load_on_cpu(
         samples = calibration_samples(program, tokenizer) if quantize else []
         arithmetic = [dtype, quantize, samples, cpu.instruction_set, _native.KERNEL_VERSION]
         language_model = describe(name, checkpoint, program, tokenizer, max_model_len, arithmetic)
+        language_model = replace(language_model, adapters=adapters)
         if quantize:
             load_quantized(laid_out, language_model, checkpoint, samples, quantize)
         else:

@@ -1,6 +1,7 @@
 """The options with which a model is loaded. Each is a keyword, a flag and a variable."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -27,6 +28,13 @@ class LoadOptions(Options):
         Option(
             "Hold the weights as integers. They are made once, and cached on disk.",
             choices=QUANTIZATIONS,
+        ),
+    ] = None
+    lora: Annotated[
+        Mapping[str, str | os.PathLike[str]] | None,
+        Option(
+            "LoRA adapters: a name for each, and the folder that PEFT saved it in.",
+            metavar="NAME=PATH",
         ),
     ] = None
     speculate: Annotated[
