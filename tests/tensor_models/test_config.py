@@ -28,6 +28,11 @@ def initial(text):
     return batching(f"state {{ {state} initial_state {text} }}")
 
 
+def warm_up(text, batch_size=1):
+    inputs = f'inputs {{ key: "X" value {{ data_type: TYPE_FP32 {text} }} }}'
+    return f'{IO} model_warmup {{ name: "w" batch_size: {batch_size} {inputs} }}'
+
+
 def ensemble(*steps):
     text = "".join(
         f'step {{ model_name: "{name}" input_map {{ key: "X" value: "{source}" }}'
@@ -89,6 +94,18 @@ def load(root, text):
         (initial('{ name: "i" data_type: TYPE_FP32 dims: 2 }'), "must specify 'zero_data"),
         (initial('{ name: "i" data_type: TYPE_FP32 dims: 2 data_file: "no" }'), "No such file"),
         (initial('{ name: "i" data_type: TYPE_FP32 dims: 2 data_file: "short" }'), "has 7 bytes"),
+        (control("kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_UINT64"), "graph has INT32"),
+        (warm_up("dims: 2"), "model_warmup 'w': input 'X': must specify 'zero_data'"),
+        (warm_up("dims: -1 zero_data: true"), "must be fixed sizes"),
+        (warm_up("dims: 3 zero_data: true"), "unexpected shape for input 'X'"),
+        (warm_up("dims: 2 zero_data: true", 5), "exceeds max_batch_size 4"),
+        (warm_up('dims: 2 input_data_file: "no"'), "No such file"),
+        (
+            warm_up("dims: 2 zero_data: true")
+            .replace("dims: 2", "dims: -1", 1)
+            .replace("dims: 2 zero", "dims: 3 zero"),
+            "failed to run warmup sample: .*dimensions",
+        ),
         (ensemble(("m", "X", "Y")), "the ensemble contains itself"),
         (ensemble(("absent", "X", "Y")), "'absent': the repository has no such model"),
     ],
@@ -112,10 +129,35 @@ def test_an_ensembles_wiring_is_checked(tmp_path, steps, cause):
         load(tmp_path, ensemble(*(("step", *step) for step in steps)))
 
 
+def test_a_state_that_the_graph_batches_on_another_axis_is_told_how(tmp_path):
+    write_onnx(
+        tmp_path / "lstm",
+        batching('state { input_name: "S" output_name: "T" data_type: TYPE_FP32 dims: [2, 3] }'),
+        "g (float[N,2] X, float[2,N,3] S) => (float[N,2] Y, float[2,N,3] T) {Y=Neg(X) T=Neg(S)}",
+    )
+    with pytest.raises(ModelLoadError, match=r'has \[2,-1,3\].*"state_batch_axis.S".*"1"'):
+        load(tmp_path, IO)
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [("absent", "No such file"), ("config.pbtxt", "cannot read"), ("1", "holds no bin/python")],
+)
+def test_an_environment_that_is_none_is_refused(tmp_path, path, cause):
+    (tmp_path / "p" / "1").mkdir(parents=True)
+    (tmp_path / "p" / "1" / "model.py").touch()
+    value = f'value {{ string_value: "$$TRITON_MODEL_DIRECTORY/{path}" }}'
+    (tmp_path / "p" / "config.pbtxt").write_text(
+        f'parameters {{ key: "EXECUTION_ENV_PATH" {value} }}'
+    )
+    with pytest.raises(ModelLoadError, match=f"EXECUTION_ENV_PATH.*{cause}"):
+        load(tmp_path, IO)
+
+
 def test_settings_without_effect_are_warned_of_by_name(tmp_path, caplog):
-    extras = 'model_warmup {} instance_group { kind: KIND_GPU gpus: 1 } parameters { key: "odd" }'
+    extras = 'metric_tags { key: "a" } instance_group { gpus: 1 } parameters { key: "odd" }'
     load(tmp_path, IO + extras)
-    for name in ("model_warmup", "KIND_GPU", "'odd'"):
+    for name in ("metric_tags", "KIND_GPU", "'odd'"):
         assert name in caplog.text
 
 

@@ -7,6 +7,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from ropeway.compute.cpu import machine
 from ropeway.tensor_models.runtimes.onnx_session import open_session
+from ropeway.tensor_models.runtimes.python.environment import OWN_COMMAND
 from ropeway.tensor_models.runtimes.python.process import ModelProcess
 from tests.support.onnx_models import write_onnx
 
@@ -41,7 +42,7 @@ def test_a_python_models_libraries(tmp_path, monkeypatch, own, threads):
     )
 
     async def load():
-        process = await ModelProcess.start(tmp_path / "model.py", print)
+        process = await ModelProcess.start(OWN_COMMAND, tmp_path / "model.py", print)
         process.kill()
         await process.exited
 

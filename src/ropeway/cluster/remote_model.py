@@ -151,7 +151,8 @@ class RemoteModel(Model):
             if self._is_in_sequence(request) and is_in_doubt:
                 self._abandon(request.sequence_id)
                 if not relay.cancelled():
-                    error = UnknownSequenceError(request.sequence_id, self.name)
+                    cause = "The replica that held it was lost"
+                    error = UnknownSequenceError(request.sequence_id, self.name, cause)
             self._respond(request, Response(error=error), monotonic())
         self._send_next(request)
 

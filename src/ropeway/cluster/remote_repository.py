@@ -26,7 +26,7 @@ class RemoteRepository(Repository):
         self, fleet: Fleet, catalogue: Catalogue, settings: RepositorySettings, *, owns_fleet: bool
     ) -> None:
         """A router that `owns_fleet` starts after its replicas, and they stop with it."""
-        super().__init__(replace(settings, folders=(), startup_models=()))
+        super().__init__(replace(settings, folders=(), files=(), startup_models=()))
         self._fleet = fleet
         self._owns_fleet = owns_fleet
         self._joined_by_s = monotonic() + (0 if owns_fleet else _JOIN_S)
@@ -117,5 +117,5 @@ class RemoteRepository(Repository):
         for (name, version), state in report.models.items():
             if model := self._loaded.get(name, {}).get(version):
                 for size, new in state.new_executions.items():
-                    model.statistics.executions[size].count += new.count
-                    model.statistics.executions[size].seconds += new.seconds
+                    phases = new.seconds, new.input_s, new.output_s
+                    model.statistics.executions[size].add(*phases, new.count)

@@ -18,18 +18,27 @@ State: TypeAlias = dict[str, Any]
 IdleOutcome: TypeAlias = Literal["expired", "cancelled", "parked"]
 
 MAX_SEQUENCE_ID_CHARACTERS = 128
+_MAX_END_CAUSES = 4096
 
 
 class UnknownSequenceError(InvalidRequestError):
     """The request continues a sequence that never started, has ended or has expired."""
 
-    def __init__(self, sequence_id: SequenceId, model_name: str) -> None:
+    def __init__(self, sequence_id: SequenceId, model_name: str, cause: str = "") -> None:
         super().__init__(
             f"inference request for sequence {sequence_id} to model '{model_name}' must specify "
-            "the START flag on the first request of the sequence",
+            "the START flag on the first request of the sequence" + (cause and f". {cause}"),
             "sequence_start",
         )
+        self.sequence_id = sequence_id
         self.model_name = model_name
+
+    def naming(self, sequence_id: SequenceId) -> "UnknownSequenceError":
+        """The same error, for a client that knows the sequence by another id."""
+        error = UnknownSequenceError(sequence_id, self.model_name)
+        old, new = f"sequence {self.sequence_id} ", f"sequence {sequence_id} "
+        error.args = (str(self).replace(old, new, 1),)
+        return error
 
 
 class _Request(Protocol):
@@ -57,6 +66,8 @@ class Sequence(Generic[_R]):
     is_blocked: bool = False
     """Whether it waits for an older sequence of its id, so that the model sees them in order."""
     successor: Self | None = None
+    end_cause: str = ""
+    """Why it is over, for a client that tries to go on."""
 
     def answered_state(self) -> State | None:
         """The state after its last answered request. None if it has had none, or is over."""
@@ -99,6 +110,7 @@ class SequenceTable(Generic[_S]):
         self._max_idle_count = inf
         self._due_s = OrderedDict[_S, float]()  # With one limit, the oldest is due first.
         self._unblocked = deque[_S]()
+        self._end_causes = OrderedDict[SequenceId, str]()
 
     @property
     def next_due_s(self) -> float:
@@ -113,13 +125,15 @@ class SequenceTable(Generic[_S]):
         if sequence is None or not sequence.accepting:
             predecessor, sequence = sequence, self._make(request.sequence_id)
             if not request.start:
-                raise UnknownSequenceError(request.sequence_id, self._model_name)
+                cause = predecessor.end_cause if predecessor else self._end_causes.get(sequence.id)
+                raise UnknownSequenceError(request.sequence_id, self._model_name, cause or "")
             self._add(sequence)
             if predecessor:
                 predecessor.successor, sequence.is_blocked = sequence, True
         self._due_s.pop(sequence, None)
         sequence.queue.append(request)
-        sequence.accepting = not request.end
+        if request.end:
+            sequence.accepting, sequence.end_cause = False, "It has had its END"
         return sequence
 
     def rest(self, sequence: _S, now: float) -> None:
@@ -131,6 +145,9 @@ class SequenceTable(Generic[_S]):
         del self.live[sequence]
         if self.newest.get(sequence.id) is sequence:
             del self.newest[sequence.id]
+            self._end_causes[sequence.id] = sequence.end_cause
+            if len(self._end_causes) > _MAX_END_CAUSES:
+                self._end_causes.popitem(last=False)
         self._due_s.pop(sequence, None)
         if sequence.successor:
             self._unblocked.append(sequence.successor)
@@ -139,6 +156,9 @@ class SequenceTable(Generic[_S]):
         """Cancel a sequence whose END will never come, once its queued requests have run."""
         if sequence := self.newest.get(sequence_id):
             sequence.accepting = False
+            sequence.end_cause = sequence.end_cause or (
+                "It was given up when an earlier request failed or was cancelled"
+            )
             if sequence.running is None and not sequence.queue:
                 self._due_s[sequence] = -inf
                 self._due_s.move_to_end(sequence, last=False)
@@ -178,6 +198,11 @@ class SequenceTable(Generic[_S]):
                 yield sequence, "parked"
             else:
                 self.expired_count += 1
+                sequence.end_cause = (
+                    f"It expired after {self._max_idle_s:g} s with no request. To allow more, "
+                    "raise max_sequence_idle_microseconds or, for a model with no config.pbtxt, "
+                    "--max-sequence-idle-ms"
+                )
                 yield sequence, "expired"
 
     def pop_unblocked(self) -> Iterator[_S]:
@@ -196,6 +221,7 @@ class SequenceTable(Generic[_S]):
     def _add(self, sequence: _S) -> None:
         self.live[sequence] = None
         self.newest[sequence.id] = sequence
+        self._end_causes.pop(sequence.id, None)
 
 
 _T = TypeVar("_T")

@@ -201,7 +201,7 @@ def _internal(request: SequenceRequest) -> Request:
     )
 
 
-def _run(model: SequenceModel, batch: list[Request]) -> list[Response]:
+def _run(model: SequenceModel, batch: list[Request]) -> tuple[list[Response], None]:
     requests = [
         SequenceRequest(
             {name: to_array(tensor) for name, tensor in request.model_inputs.items()},
@@ -214,9 +214,10 @@ def _run(model: SequenceModel, batch: list[Request]) -> list[Response]:
     results = model.execute(requests[:])
     if len(results) != len(requests):
         raise ValueError(f"`execute` returned {len(results)} results for {len(requests)} requests")
-    return [
+    responses = [
         Response(error=ExecutionError.caused_by(result))
         if isinstance(result, Exception)
         else Response(None if result is None else _packed(result), final=not request._rescheduled)
         for request, result in zip(requests, results, strict=True)
     ]
+    return responses, None  # A batcher shows no statistics.

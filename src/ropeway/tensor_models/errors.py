@@ -42,6 +42,13 @@ class ModelControlError(RopewayError):
     """Loading and unloading were not turned on."""
 
 
+def reworded(error: RopewayError, message: str) -> RopewayError:
+    """A copy, of the same type and fields. The original may be another request's error too."""
+    copy = type(error).__new__(type(error), message)
+    vars(copy).update(vars(error))
+    return copy
+
+
 def cancelled_error() -> RequestAbortedError:
     return RequestAbortedError("Request was cancelled")
 

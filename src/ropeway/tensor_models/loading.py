@@ -1,8 +1,9 @@
 """From a configuration and a version's folder to a running model."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import orjson
@@ -17,9 +18,12 @@ from ropeway.tensor_models.persistence.store import SequenceStore
 from ropeway.tensor_models.runtimes import onnx_session
 from ropeway.tensor_models.runtimes.instance import Instance
 from ropeway.tensor_models.runtimes.onnx_runner import OnnxRunner
+from ropeway.tensor_models.runtimes.python.environment import Environments
 from ropeway.tensor_models.runtimes.python.instance import PythonInstance
+from ropeway.tensor_models.runtimes.python.metric_store import CustomMetrics
 from ropeway.tensor_models.runtimes.python.process import ModelProcess
 from ropeway.tensor_models.runtimes.thread_instance import ThreadInstance
+from ropeway.tensor_models.runtimes.warm_up import warm_up
 from ropeway.tensor_models.scheduling.model import ScheduledModel
 from ropeway.tensor_models.scheduling.scheduler import Scheduler
 from ropeway.tensor_models.scheduling.sequence_scheduler import SequenceScheduler
@@ -35,21 +39,24 @@ class Loader:
     find_model: Callable[[str, str], Model]
     max_backlog: int
     aging_s: float
+    metrics: CustomMetrics
+    environments: Environments = field(default_factory=Environments)
 
     async def load(
         self, config: Message, folder: Path, version: int, store: SequenceStore | None
     ) -> Model:
-        """Completes `config` in place, and keeps it."""
+        """Completes `config` in place, and keeps it. A lone ONNX file is its own `folder`."""
         if config.platform == "ensemble":
             _settle(config)
             return Ensemble(config, version, self.find_model)
-        file = folder / str(version) / config.default_model_filename
+        file = folder if folder.is_file() else folder / str(version) / config.default_model_filename
         if not file.exists():
             raise ConfigError("default_model_filename", f"{file} does not exist")
         if config.backend == "python":
             scheduler, instances = await self._load_python(config, folder, version, file)
         else:
             scheduler, instances = await self._load_onnx(config, folder, file)
+        await _prepare(instances, (warm_up(config, folder, instance) for instance in instances))
         return ScheduledModel(config, version, scheduler, instances, store)
 
     async def _load_onnx(self, config: Message, folder: Path, file: Path) -> _Parts:
@@ -58,12 +65,15 @@ class Loader:
         _settle(config)
         if config.sequence_batching.iterative_sequence:
             raise ConfigError("sequence_batching.iterative_sequence", "needs a Python model")
+        scheduler = self._scheduler(config, folder)
         onnx_session.check_against_graph(config, session)
         runner = OnnxRunner(config, session)
-        return self._scheduler(config, folder), [ThreadInstance(runner) for _ in _instances(config)]
+        return scheduler, [ThreadInstance(runner) for _ in _instances(config)]
 
     async def _load_python(self, config: Message, folder: Path, version: int, file: Path) -> _Parts:
-        instances = [PythonInstance(file, self.find_model)]
+        command = await self.environments.command_for(config, folder)
+        make = partial(PythonInstance, command, file, self.find_model, self.metrics)
+        instances = [make()]
         first = await instances[0].spawn()
         try:
             await _complete_from_python(config, first)
@@ -74,22 +84,14 @@ class Loader:
             raise
         args = {
             "model_config": orjson.dumps(as_json(config)).decode(),
-            "model_instance_device_id": "0",
             "model_name": config.name,
             "model_repository": str(folder),
             "model_version": str(version),
         }
         first_args, *other_args = (args | own for own in _instances(config))
-        instances += [PythonInstance(file, self.find_model) for _ in other_args]
-        outcomes = await asyncio.gather(
-            instances[0].start(first_args, first),
-            *map(PythonInstance.start, instances[1:], other_args),
-            return_exceptions=True,
-        )
-        for outcome in outcomes:
-            if isinstance(outcome, BaseException):
-                await asyncio.gather(*(instance.close() for instance in instances))
-                raise outcome
+        instances += [make() for _ in other_args]
+        others = map(PythonInstance.start, instances[1:], other_args)
+        await _prepare(instances, [instances[0].start(first_args, first), *others])
         return scheduler, instances
 
     def _scheduler(self, config: Message, folder: Path) -> Scheduler:
@@ -105,6 +107,14 @@ class Loader:
         )
 
 
+async def _prepare(instances: Sequence[Instance], steps: Iterable[Awaitable[None]]) -> None:
+    """Run a step of each instance. If any fails, close them all."""
+    for outcome in await asyncio.gather(*steps, return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            await asyncio.gather(*(instance.close() for instance in instances))
+            raise outcome
+
+
 def _settle(config: Message) -> None:
     fill_defaults(config)
     check_config(config)
@@ -115,9 +125,11 @@ def _instances(config: Message) -> list[dict[str, str]]:
         {
             "model_instance_name": f"{group.name}_{index}",
             "model_instance_kind": ModelInstanceGroup.Kind.Name(group.kind).removeprefix("KIND_"),
+            "model_instance_device_id": str(device),
         }
         for group in config.instance_group
         for index in range(group.count)
+        for device in group.gpus or [0]
     ]
 
 

@@ -187,7 +187,7 @@ class Model(ABC):
             self.open_requests.remove(request)
             self._open_bytes -= request.input_bytes
             if response.error is None:
-                self.statistics.add_success(request.rows, request.arrived_s, request.started_s, now)
+                self.statistics.add_success(request, now)
             else:
                 self.statistics.add_failure(response.error, now - request.arrived_s)
         request.respond(response)

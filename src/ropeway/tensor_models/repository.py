@@ -25,11 +25,17 @@ from ropeway.tensor_models.errors import (
 )
 from ropeway.tensor_models.loading import Loader
 from ropeway.tensor_models.model import Model
-from ropeway.tensor_models.persistence.identity import identity_of, identity_of_every_file
+from ropeway.tensor_models.persistence.identity import (
+    identity_of,
+    identity_of_every_file,
+    identity_of_file,
+)
 from ropeway.tensor_models.persistence.private_ids import PrivateIds
 from ropeway.tensor_models.persistence.store import SequenceStore
 from ropeway.tensor_models.persistence.stores import SequenceStores
 from ropeway.tensor_models.request import Request
+from ropeway.tensor_models.runtimes.onnx_file import config_from_graph
+from ropeway.tensor_models.runtimes.python.metric_store import CustomMetrics
 from ropeway.tensor_models.settings import RepositorySettings
 
 logger = logging.getLogger(__name__)
@@ -47,7 +53,10 @@ class Repository:
 
     def __init__(self, settings: RepositorySettings) -> None:
         self._settings = settings
-        self._loader = Loader(self.find, settings.max_backlog, settings.aging_s)
+        self.custom_metrics = CustomMetrics()
+        self._loader = Loader(
+            self.find, settings.max_backlog, settings.aging_s, self.custom_metrics
+        )
         self._loaded: dict[str, dict[str, Model]] = {}
         """By name, then by version. The latest is also under ""."""
         self._why_unavailable: dict[str, str] = {}
@@ -80,7 +89,7 @@ class Repository:
     async def start(self) -> None:
         names = list(self._folders())
         if self._settings.explicit_control and "*" not in self._settings.startup_models:
-            names = list(self._settings.startup_models)
+            names = [*self._settings.startup_models, *(f.path.stem for f in self._settings.files)]
         elif not names and self._settings.folders:
             logger.warning("The model repository holds no model")
         loads: dict[str, asyncio.Task[None]] = {}
@@ -191,6 +200,7 @@ class Repository:
             model.save_sequences()
         await self._retire(models, _QUIET_S)
         self._loaded.clear()
+        await self._loader.environments.close()
         if self._stores and (count := await self._stores.flush() - lost_before):
             cause = self._stores.write_error or "they were cut off halfway through a request"
             raise StorageError(f"{count} live sequences could not be saved: {cause}")
@@ -217,6 +227,9 @@ class Repository:
                 is_model = folder.is_dir() and not folder.name.startswith((".", "__"))
                 if is_model and found.setdefault(folder.name, folder) != folder:
                     raise ModelLoadError(f"model '{folder.name}' is in more than one repository")
+        for file in self._settings.files:
+            if found.setdefault(file.path.stem, file.path) != file.path:
+                raise ModelLoadError(f"more than one model is named '{file.path.stem}'")
         return found
 
     def _load_once(self, name: str, loads: dict[str, asyncio.Task[None]]) -> asyncio.Task[None]:
@@ -231,16 +244,24 @@ class Repository:
         if folder is None:
             raise ModelLoadError(f"failed to load '{name}': the repository has no such model")
         models: list[Model] = []
+        file = next((file for file in self._settings.files if file.path == folder), None)
         try:
-            config = read_config(folder, config_json)
+            if file is None:
+                config = read_config(folder, config_json)
+            elif config_json is None:
+                config = await asyncio.to_thread(config_from_graph, file)
+            else:
+                raise ModelLoadError("a model that has no repository takes no configuration")
             for warning in warnings_about(config):
                 logger.warning("%s: %s", folder / CONFIG_FILE, warning)
             await self._load_steps(config, loads)
-            for version in versions_to_serve(config, folder):
+            for version in [1] if file else versions_to_serve(config, folder):
                 models.append(await self._load_version(config, folder, version))
         except Exception as cause:  # Libraries refuse odd settings with errors of their own.
             await self._retire(models)
-            where = f"{folder / CONFIG_FILE}: " if isinstance(cause, ConfigError) else ""
+            where = (
+                f"{folder / CONFIG_FILE}: " if isinstance(cause, ConfigError) and not file else ""
+            )
             if name not in self._loaded:
                 self._why_unavailable[name] = f"{where}{cause}"
             raise ModelLoadError(f"failed to load '{name}': {where}{cause}") from cause
@@ -305,6 +326,8 @@ class Repository:
 
 def _identify(stores: SequenceStores, config: Message, folder: Path, version: int) -> bytes:
     """Also brings along the sequences that were saved when every file counted as the model."""
+    if folder.is_file():
+        return identity_of_file(config, folder)
     identity = identity_of(config, folder, version)
     if stores.has_others(config.name, identity):
         with suppress(PermissionError):  # With such a file there, none could have been saved.

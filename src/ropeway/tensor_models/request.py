@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any
+from typing import Any, TypeAlias
 
 from ropeway.core.errors import RopewayError
 from ropeway.core.priority import Priority
 from ropeway.core.sequence import SequenceId
 from ropeway.tensor_models.tensors import Tensors
+
+Phases: TypeAlias = tuple[float, float, float]
+"""The seconds that an execution spent in the model, on its inputs, and on its outputs."""
 
 WIRE_PRIORITIES = {
     Priority.CRITICAL: 1,
@@ -74,3 +77,5 @@ class Request:
     waiting_since_s: float = 0.0
     """When the delay that a batch may gather for began."""
     started_s: float = 0.0
+    phases: Phases | None = None
+    """Of its execution; in an ensemble, the sums over its steps."""

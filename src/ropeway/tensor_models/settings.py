@@ -10,8 +10,21 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, slots=True)
+class OnnxFile:
+    """A model with no folder and no configuration. It is named after its file."""
+
+    path: Path
+    states: Mapping[str, str] = field(default_factory=dict)
+    """For each input that is a state, the output that it comes from."""
+    constants: Mapping[str, str] = field(default_factory=dict)
+    """Inputs that the server supplies, as JSON."""
+    max_idle_s: float = 600.0
+
+
+@dataclass(frozen=True, slots=True)
 class RepositorySettings:
     folders: Sequence[Path]
+    files: Sequence[OnnxFile] = ()
     explicit_control: bool = False
     """Whether clients may load and unload. If so, only `startup_models` load at the start."""
     startup_models: Sequence[str] = ()

@@ -80,13 +80,21 @@ class Signature:
         request.output_names = request.output_names or self._output_names
 
     def for_client(self, request: Request, outputs: Tensors) -> Tensors:
-        """The outputs that the request asked for. One of an undeclared shape passes as it is."""
+        """The outputs that the request asked for, with any `reshape` undone."""
         chosen = {name: outputs[name] for name in request.output_names if name in outputs}
         for name, spec in self._reshaped_outputs.items():
-            if name in chosen and matches(chosen[name][1], spec.model_shape):
+            if name in chosen:
                 datatype, shape, data = chosen[name]
-                chosen[name] = datatype, reshaped(shape, spec.model_shape, spec.client_shape), data
+                chosen[name] = datatype, self._client_shape(shape, spec), data
         return chosen
+
+    def _client_shape(self, shape: Shape, spec: TensorSpec) -> Shape:
+        if matches(shape, spec.model_shape):
+            return reshaped(shape, spec.model_shape, spec.client_shape)
+        # As in Triton, any other gets `dims` after its own batch axis, which a 0-d array lacks.
+        batch_axes = min(1, self.max_batch_size)
+        declared = *shape[:batch_axes], *spec.client_shape[batch_axes:]
+        return declared if -1 not in declared and prod(declared) == prod(shape) else shape
 
     def _for_model(self, name: str, tensor: Tensor) -> Tensor:
         spec = self.inputs[name]

@@ -13,6 +13,7 @@ from ropeway.core.errors import (
     RopewayError,
 )
 from ropeway.tensor_models.errors import ReportedError
+from ropeway.tensor_models.request import Request
 
 FAILURE_REASONS = ("REJECTED", "CANCELED", "BACKEND", "OTHER")
 _REASON_OF: dict[type, str] = {
@@ -26,26 +27,32 @@ _REASON_OF: dict[type, str] = {
 
 @dataclass(slots=True)
 class Timing:
+    """A count, and the time that it took. An execution's input and output times come on top."""
+
     count: int = 0
     seconds: float = 0.0
+    input_s: float = 0.0
+    output_s: float = 0.0
 
-    def add(self, seconds: float) -> None:
-        self.count += 1
+    def add(self, seconds: float, input_s: float = 0, output_s: float = 0, count: int = 1) -> None:
+        self.count += count
         self.seconds += seconds
+        self.input_s += input_s
+        self.output_s += output_s
 
     def as_json(self) -> dict[str, int]:
         return {"count": self.count, "ns": round(self.seconds * 1e9)}
 
 
 class Statistics:
-    """A model's counts and times. An execution is timed whole, with no input or output phase."""
+    """A model's counts and times. As in Triton, a request is charged its whole batch's phases."""
 
     def __init__(self) -> None:
         self.success = Timing()
         self.failure = Timing()
         self.failure_reasons = Counter[str]()
         self.queue_s = 0.0
-        self.compute_s = 0.0
+        self.compute = Timing()
         self.inference_count = 0
         self.executions = defaultdict[int, Timing](Timing)
         """By batch size, padding included."""
@@ -55,11 +62,13 @@ class Statistics:
     def execution_count(self) -> int:
         return sum(timing.count for timing in self.executions.values())
 
-    def add_success(self, rows: int, arrived_s: float, started_s: float, now: float) -> None:
-        self.success.add(now - arrived_s)
-        self.queue_s += started_s - arrived_s
-        self.compute_s += now - started_s
-        self.inference_count += rows
+    def add_success(self, request: Request, now: float) -> None:
+        # One that is answered while it runs, or runs many times, has no one execution to go by.
+        request.phases = request.phases or (now - request.started_s, 0.0, 0.0)
+        self.success.add(now - request.arrived_s)
+        self.queue_s += request.started_s - request.arrived_s
+        self.compute.add(*request.phases)
+        self.inference_count += request.rows
         self._last_inference_s = now
 
     def add_failure(self, error: RopewayError, seconds: float) -> None:
@@ -78,7 +87,7 @@ class Statistics:
                 "success": self.success.as_json(),
                 "fail": self.failure.as_json(),
                 "queue": Timing(count, self.queue_s).as_json(),
-                **_compute_phases(Timing(count, self.compute_s)),
+                **_compute_phases(self.compute),
                 "cache_hit": Timing().as_json(),
                 "cache_miss": Timing().as_json(),
             },
@@ -92,5 +101,8 @@ class Statistics:
 
 
 def _compute_phases(timing: Timing) -> dict[str, dict[str, int]]:
-    untimed = Timing(timing.count).as_json()
-    return {"compute_input": untimed, "compute_infer": timing.as_json(), "compute_output": untimed}
+    return {
+        "compute_input": Timing(timing.count, timing.input_s).as_json(),
+        "compute_infer": timing.as_json(),
+        "compute_output": Timing(timing.count, timing.output_s).as_json(),
+    }

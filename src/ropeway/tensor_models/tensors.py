@@ -6,10 +6,10 @@ fraction of the time that a numpy array takes.
 """
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from math import prod
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -23,9 +23,12 @@ NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
     **{f"UINT{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
     **{f"INT{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"FP{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    "BF16": np.dtype(ml_dtypes.bfloat16),
     "BYTES": np.dtype(object),
 }
+with suppress(ModuleNotFoundError):  # A Python model's own environment need not have it.
+    import ml_dtypes
+
+    NUMPY_DTYPES["BF16"] = np.dtype(ml_dtypes.bfloat16)
 _DATATYPES = {dtype: datatype for datatype, dtype in NUMPY_DTYPES.items()}
 _LENGTH_BYTES = 4
 
@@ -51,6 +54,19 @@ def zeros(datatype: str, shape: Shape) -> Tensor:
     """Zeros; for BYTES, empty strings."""
     item_bytes = _LENGTH_BYTES if datatype == "BYTES" else NUMPY_DTYPES[datatype].itemsize
     return datatype, shape, bytes(prod(shape) * item_bytes)
+
+
+def filled(datatype: str, shape: Shape, data: bytes) -> Tensor:
+    """A tensor from the start of a file's bytes. Raises ValueError if they are too few."""
+    if datatype == "BYTES":
+        strings = split_strings(data, at_most=prod(shape))
+        if len(strings) < prod(shape):
+            raise ValueError(f"has {len(strings)} strings, but {prod(shape)} are needed")
+        return datatype, shape, join_strings(strings)
+    size_bytes = prod(shape) * NUMPY_DTYPES[datatype].itemsize
+    if len(data) < size_bytes:
+        raise ValueError(f"has {len(data)} bytes, but {size_bytes} are needed")
+    return datatype, shape, data[:size_bytes]
 
 
 def join_strings(items: Iterable[object]) -> bytes:

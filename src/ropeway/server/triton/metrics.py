@@ -15,9 +15,9 @@ _COUNTS: dict[str, tuple[str, Callable[[Statistics], float]]] = {
     "exec_count": ("Batches executed.", lambda s: s.execution_count),
     "request_duration_us": ("Time from arrival to answer.", lambda s: s.success.seconds * 1e6),
     "queue_duration_us": ("Time spent queued.", lambda s: s.queue_s * 1e6),
-    "compute_input_duration_us": ("Counted under compute_infer.", lambda s: 0),
-    "compute_infer_duration_us": ("Time spent executing.", lambda s: s.compute_s * 1e6),
-    "compute_output_duration_us": ("Counted under compute_infer.", lambda s: 0),
+    "compute_input_duration_us": ("Time spent on inputs.", lambda s: s.compute.input_s * 1e6),
+    "compute_infer_duration_us": ("Time spent in the model.", lambda s: s.compute.seconds * 1e6),
+    "compute_output_duration_us": ("Time spent on outputs.", lambda s: s.compute.output_s * 1e6),
 }
 _SEQUENCES = {
     "slots": ("Sequence slots, over all instances.", "gauge"),
@@ -52,6 +52,7 @@ class RepositoryCollector(Collector):
             pending.add_sample(pending.name, _labels(model), waiting)
         yield from (failures, pending)
         yield from _sequence_metrics(models)
+        yield from self._repository.custom_metrics.collect()
 
 
 def _sequence_metrics(models: list[Model]) -> Iterator[Metric]:

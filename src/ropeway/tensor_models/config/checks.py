@@ -29,7 +29,6 @@ _WITHOUT_EFFECT = (
     "instance_group.secondary_devices",
     "metric_tags",
     "model_metrics",
-    "model_warmup",
     "optimization.cuda",
     "optimization.eager_batching",
     "optimization.execution_accelerators",
@@ -40,7 +39,6 @@ _WITHOUT_EFFECT = (
     "optimization.priority",
     "output.is_non_linear_format_io",
     "output.is_shape_tensor",
-    "output.label_filename",
     "response_cache.enable",
     "sequence_batching.state.use_growable_memory",
     "sequence_batching.state.use_same_buffer_for_input_output",
@@ -56,8 +54,8 @@ def warnings_about(config: Message) -> Iterator[str]:
             yield f"{field} is not supported and has no effect"
     if wanted_gpu(config) is not None and config.backend != "onnxruntime":
         yield "instance_group asks for KIND_GPU; its instances get their tensors on the CPU"
-    if "EXECUTION_ENV_PATH" in config.parameters:
-        yield "parameters.EXECUTION_ENV_PATH has no effect: the model uses Ropeway's own Python"
+    if config.model_warmup and config.platform == "ensemble":
+        yield "model_warmup has no effect in an ensemble: give it to the steps"
 
 
 def wanted_gpu(config: Message) -> int | None:

@@ -12,6 +12,8 @@ from ropeway.tensor_models.config.messages import (
 )
 
 CONFIG_FILE = "config.pbtxt"
+ENVIRONMENT_PARAMETER = "EXECUTION_ENV_PATH"
+MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY"
 _MODEL_FILES = {"onnxruntime": "model.onnx", "python": "model.py"}
 _PLATFORM_BACKENDS = {"onnxruntime_onnx": "onnxruntime", "ensemble": ""}
 _DEFAULT_IDLE_US = 1_000_000
@@ -43,6 +45,13 @@ def _confine_files(config: Message) -> None:
     names = [("default_model_filename", config.default_model_filename)]
     for state in config.sequence_batching.state:
         names += [("initial_state.data_file", value.data_file) for value in state.initial_state]
+    for sample in config.model_warmup:
+        names += [("model_warmup", value.input_data_file) for value in sample.inputs.values()]
+    if ENVIRONMENT_PARAMETER in config.parameters:
+        path = config.parameters[ENVIRONMENT_PARAMETER].string_value
+        if not path.startswith(f"{MODEL_DIRECTORY}/"):
+            raise ConfigError(ENVIRONMENT_PARAMETER, f"must begin with {MODEL_DIRECTORY}/")
+        names.append((ENVIRONMENT_PARAMETER, path))
     for field, name in names:
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise ConfigError(field, f"'{name}' leads out of the model's folder")
@@ -121,6 +130,5 @@ def _fill_instance_groups(config: Message) -> None:
     for index, group in enumerate(config.instance_group):
         group.name = group.name or f"{config.name}_{index}"
         group.count = group.count or 1
-        if group.kind != ModelInstanceGroup.KIND_MODEL:
-            group.kind = ModelInstanceGroup.KIND_CPU
-        del group.gpus[:]
+        group.kind = group.kind or ModelInstanceGroup.KIND_CPU
+        group.gpus[:] = (group.gpus[:] or [0]) if group.kind == ModelInstanceGroup.KIND_GPU else []

@@ -98,8 +98,8 @@ class Ensemble(Model):
             self._respond(request, response, now)
             return
         run = self._runs.pop(request)
-        if response.error is None:
-            self.statistics.executions[request.rows].add(now - request.started_s)
+        if response.error is None and request.phases:
+            self.statistics.executions[request.rows].add(*request.phases)
         if following := self._queues.advance(request.sequence_id, run):
             if request.cancelled and response.error and not request.end:
                 following.request.cancelled = True  # What waits behind it goes with it.

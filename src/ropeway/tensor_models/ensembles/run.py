@@ -10,11 +10,12 @@ from ropeway.core.errors import (
     AdmissionTimeoutError,
     BackpressureError,
     ExecutionError,
+    InvalidRequestError,
     RopewayError,
 )
 from ropeway.core.sequence import UnknownSequenceError
 from ropeway.tensor_models.config.ensemble_steps import Step
-from ropeway.tensor_models.errors import ReportedError, cancelled_error, code_of
+from ropeway.tensor_models.errors import cancelled_error, reworded
 from ropeway.tensor_models.model import Model
 from ropeway.tensor_models.request import Request, Response
 from ropeway.tensor_models.signature import TensorSpec
@@ -117,7 +118,7 @@ class EnsembleRun:
         try:
             model.submit(child)
         except RopewayError as error:
-            self._error = error
+            self._error = self._blaming(step, error, self._sources(step, error))
             return
         self._children[step] = child
         if parent.start and not self._launched[step]:
@@ -129,18 +130,46 @@ class EnsembleRun:
         self.request.on_backlog()
 
     def _on_response(self, step: Step, response: Response) -> None:
-        if response.final:
-            del self._children[step]
-        if isinstance(response.error, ExecutionError):
-            message = f"in ensemble '{self._ensemble.name}', {response.error}"
-            response.error = ReportedError(message, code_of(response.error))
+        if response.final and (phases := self._children.pop(step).phases):
+            sums = self.request.phases or (0.0, 0.0, 0.0)
+            self.request.phases = sums[0] + phases[0], sums[1] + phases[1], sums[2] + phases[2]
         if response.error:
-            self._error = self._error or response.error
+            self._error = self._error or self._blaming(step, response.error)
         elif response.outputs is not None:
             tensors = self._rounds[self._answered[step]]
             self._answered[step] += 1
             tensors.update({step.outputs[name]: t for name, t in response.outputs.items()})
         self._proceed()
+
+    def _blaming(self, step: Step, error: RopewayError, detail: str = "") -> RopewayError:
+        where = f"in step '{step.model_name}'{detail}"
+        return reworded(error, f"in ensemble '{self._ensemble.name}', {error} ({where})")
+
+    def _sources(self, step: Step, error: RopewayError) -> str:
+        """Which steps made the inputs that `step` has refused, since the client did not."""
+        if not isinstance(error, InvalidRequestError) or error.field != "inputs":
+            return ""
+        return "".join(
+            f"; its input '{name}' is output '{output}' of step '{source.model_name}'"
+            for name, tensor in step.inputs.items()
+            for source in self._models
+            for output, made in source.outputs.items()
+            if made == tensor and f"'{name}'" in str(error)
+        )
+
+    def _deadlock(self) -> RopewayError:
+        omitted = [
+            f"step '{step.model_name}' did not return '{name}'"
+            for step in self._models
+            for name, tensor in step.outputs.items()
+            if self._launched[step] and tensor not in self._rounds[0]
+        ]
+        missing = [name for name in self.request.output_names if name not in self._rounds[0]]
+        return ExecutionError(
+            f"in ensemble '{self._ensemble.name}', unexpected deadlock, at least one output is not "
+            "set while no more ensemble steps can be made: "
+            + "; ".join([f"no step produced {', '.join(missing)}", *omitted])
+        )
 
     def _outputs_of(self, number: int) -> Tensors | None:
         tensors = self._rounds.get(number, {})
@@ -168,10 +197,7 @@ class EnsembleRun:
         if self._error is None and not self._ensemble.decoupled:
             outputs = self._outputs_of(0)
             if outputs is None:
-                missing = [name for name in request.output_names if name not in self._rounds[0]]
-                self._error = ExecutionError(
-                    f"in ensemble '{self._ensemble.name}', no step produced {', '.join(missing)}"
-                )
+                self._error = self._deadlock()
         if request.sequence_id and self._leaves_sequence_broken():
             self._ensemble.abandon_sequence(request.sequence_id)
         for model in self._held:

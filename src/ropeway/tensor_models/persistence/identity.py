@@ -25,6 +25,8 @@ _LEFTOVER = re.compile(
     r"|#.*#|(readme|licen[cs]e|notice|changelog|notes|todo|requirements)(\.txt)?|nohup\.out",
     re.IGNORECASE,
 )
+# In a graph, the entry that names a file of weights: the key, then the length of the value.
+_LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x1f])")
 _IMPORT = re.compile(r"\b(?:from +([\w.]+) +import|import +([\w., ]+))")
 _KNOWN_MODULES = {"", "numpy", "triton_python_backend_utils", *sys.stdlib_module_names}
 # Code with none of these words, and no other library, has no way to a file that it does not name.
@@ -40,6 +42,16 @@ def identity_of(config: Message, folder: Path, version: int) -> bytes:
     Instances, batch sizes, delays and the idle limit can be tuned without changing it.
     """
     return _identity(config, folder, version, _files_in_use(config, folder, version))
+
+
+def identity_of_file(config: Message, path: Path) -> bytes:
+    """Of an ONNX file with no folder of its own, whose neighbours count only if it names them."""
+    paths = {path}
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as graph:
+        for start, length in [(entry.end(), entry[1]) for entry in _LOCATION.finditer(graph)]:
+            size = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(length))
+            paths.add(path.parent / os.fsdecode(graph[start : start + size]))
+    return _identity(config, path.parent, 1, filter(os.path.isfile, paths))
 
 
 def identity_of_every_file(config: Message, folder: Path, version: int) -> bytes:

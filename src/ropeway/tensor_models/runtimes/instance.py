@@ -1,13 +1,22 @@
 """The contract between a scheduled model and the instances that run its batches."""
 
 from abc import ABC, abstractmethod
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from ropeway.core.errors import RopewayError
 from ropeway.core.sequence import SequenceId
 from ropeway.tensor_models.request import Request, Response
 
 Answers: TypeAlias = list[tuple[Request, Response]]
+Span: TypeAlias = tuple[float, float]
+"""When the model's own work on a batch began and ended, on the monotonic clock."""
+
+
+class Execution(NamedTuple):
+    answers: Answers
+    rescheduled: set[Request]
+    span: Span | None
+    """None if the batch does not count as executed."""
 
 
 class InstanceListener(Protocol):
@@ -16,7 +25,7 @@ class InstanceListener(Protocol):
     def on_answers(self, instance: int, answers: Answers) -> None:
         """Responses that the model sent by itself, during an execution or after it."""
 
-    def on_executed(self, instance: int, answers: Answers, rescheduled: set[Request]) -> None: ...
+    def on_executed(self, instance: int, execution: Execution) -> None: ...
 
     def on_lost(self, instance: int, unanswered: list[Request], error: RopewayError) -> None:
         """The instance has died, and is restarting."""

@@ -2,6 +2,7 @@
 
 from itertools import accumulate, pairwise
 from math import prod
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,12 @@ import orjson
 from ropeway.core.errors import ExecutionError
 from ropeway.tensor_models.config.messages import ConfigError, Message, datatype_of
 from ropeway.tensor_models.request import Request, Response
+from ropeway.tensor_models.runtimes.instance import Span
 from ropeway.tensor_models.runtimes.onnx_session import (
-    BATCH_AXIS_PREFIX,
     CONSTANT_PREFIX,
+    batch_axes,
     graph_datatype,
-    integer_parameter,
+    is_scalar_state,
     keys_under,
 )
 from ropeway.tensor_models.tensors import NUMPY_DTYPES, Array, Tensor, from_array, show, to_array
@@ -28,7 +30,14 @@ class OnnxRunner:
         self._batched: bool = config.max_batch_size > 0
         self._ragged = {tensor.name for tensor in config.input if tensor.allow_ragged_batch}
         self._state_outputs = {state.output_name for state in config.sequence_batching.state}
-        self._batch_axes = _batch_axes(config)
+        self._batch_axes = batch_axes(config)
+        nodes = {node.name: node for node in session.get_inputs()}
+        self._scalar_states = {
+            state.input_name
+            for state in config.sequence_batching.state
+            if state.input_name in nodes and is_scalar_state(config, state, nodes[state.input_name])
+        }
+        self._ranks = {t.name: len(t.dims) for t in config.output if not t.HasField("reshape")}
         self._constants = _constants(config, session)
         self._batch_inputs = [
             (name, _source_of(spec, config), spec)
@@ -41,28 +50,34 @@ class OnnxRunner:
             for name in spec.target_name
         }
 
-    def __call__(self, requests: list[Request]) -> list[Response]:
+    def __call__(self, requests: list[Request]) -> tuple[list[Response], Span | None]:
         try:
             return self._run(requests)
         except Exception as cause:  # ONNX Runtime's exceptions have no base of their own.
             if len(requests) == 1:
                 summary = "Failed to process the request(s)"
-                return [Response(error=ExecutionError.caused_by(cause, summary))]
+                return [Response(error=ExecutionError.caused_by(cause, summary))], None
         # A graph keeps nothing between runs, so each can have another try without its batch mates.
-        return [self([request])[0] if request.rows else Response() for request in requests]
+        started_s = monotonic()
+        responses = [self([request])[0][0] if request.rows else Response() for request in requests]
+        has_result = any(response.outputs is not None for response in responses)
+        return responses, (started_s, monotonic()) if has_result else None
 
-    def _run(self, requests: list[Request]) -> list[Response]:
+    def _run(self, requests: list[Request]) -> tuple[list[Response], Span]:
         feeds = {name: self._gather(name, requests) for name in requests[0].model_inputs}
         for name, source, spec in self._batch_inputs:
             feeds[name] = _batch_input(spec, [r.model_inputs[source][1] for r in requests])
         names = list(self._state_outputs.union(*(request.output_names for request in requests)))
+        started_s = monotonic()
         arrays = self._session.run(names, feeds | self._constants)
+        span = started_s, monotonic()
         columns = [self._scatter(*output, requests) for output in zip(names, arrays, strict=True)]
-        return [Response(dict(zip(names, row, strict=True))) for row in zip(*columns, strict=True)]
+        rows = zip(*columns, strict=True)
+        return [Response(dict(zip(names, row, strict=True))) for row in rows], span
 
     def _gather(self, name: str, requests: list[Request]) -> Array:
         datatype, shape, _ = requests[0].model_inputs[name]
-        if name in self._ragged:
+        if name in self._ragged or name in self._scalar_states:
             shape = (-1,)
         elif self._batched:
             shape = (sum(request.rows or 1 for request in requests), *shape[1:])
@@ -76,7 +91,7 @@ class OnnxRunner:
 
     def _scatter(self, name: str, array: Array, requests: list[Request]) -> list[Tensor]:
         if not self._batched:
-            return [from_array(array)]
+            return [from_array(array.reshape(array.shape or (1,) * self._ranks.get(name, 0)))]
         if axis := self._batch_axes.get(name):
             array = np.moveaxis(array, axis, 0)
         if source := self._scattered_like.get(name):
@@ -118,21 +133,6 @@ def _source_of(spec: Message, config: Message) -> str:
     if len(spec.source_input) != 1 or all(t.name != spec.source_input[0] for t in config.input):
         raise ConfigError("batch_input or batch_output", "'source_input' must name one input")
     return str(spec.source_input[0])
-
-
-def _batch_axes(config: Message) -> dict[str, int]:
-    states = {state.input_name: state for state in config.sequence_batching.state}
-    axes = {}
-    for name, key in keys_under(config, BATCH_AXIS_PREFIX).items():
-        if name not in states or not config.max_batch_size:
-            raise ConfigError(
-                f"parameters '{key}'", "needs a state of that input_name, and a max_batch_size"
-            )
-        axis = integer_parameter(config, key)
-        if axis > len(states[name].dims):
-            raise ConfigError(f"parameters '{key}'", f"the state has no axis {axis}")
-        axes[name] = axes[states[name].output_name] = axis
-    return axes
 
 
 def _constants(config: Message, session: Any) -> dict[str, Array]:

@@ -83,12 +83,33 @@ def keys_under(config: Message, prefix: str) -> dict[str, str]:
     return {key.removeprefix(prefix): key for key in config.parameters if key.startswith(prefix)}
 
 
+def batch_axes(config: Message) -> dict[str, int]:
+    """Where the graph batches the states that have a `state_batch_axis`, by both their names."""
+    states = {state.input_name: state for state in config.sequence_batching.state}
+    axes = {}
+    for name, key in keys_under(config, BATCH_AXIS_PREFIX).items():
+        if name not in states or not config.max_batch_size:
+            raise ConfigError(
+                f"parameters '{key}'", "needs a state of that input_name, and a max_batch_size"
+            )
+        axis = integer_parameter(config, key)
+        if axis > len(states[name].dims):
+            raise ConfigError(f"parameters '{key}'", f"the state has no axis {axis}")
+        axes[name] = axes[states[name].output_name] = axis
+    return axes
+
+
+def is_scalar_state(config: Message, state: Message, node: Any) -> bool:
+    """Whether it has only a batch axis in the graph. A state has no `reshape` to say so."""
+    return bool(config.max_batch_size) and list(state.dims) == [1] and len(node.shape) == 1
+
+
 def graph_datatype(node: Any) -> str:
     name: str = node.type.removeprefix("tensor(").removesuffix(")").upper()
     return _DATATYPES.get(name, name)
 
 
-def _graph_shape(node: Any) -> list[int]:
+def graph_shape(node: Any) -> list[int]:
     return [size if isinstance(size, int) else -1 for size in node.shape]
 
 
@@ -104,20 +125,27 @@ def _supplied_by_server(config: Message) -> set[str]:
 
 def complete_config(config: Message, session: Any) -> None:
     """Take from the graph the inputs or outputs that the configuration leaves out."""
-    if config.input and config.output:
-        return
-    state_outputs = {state.output_name for state in config.sequence_batching.state}
-    supplied = _supplied_by_server(config)
-    inputs = [node for node in session.get_inputs() if node.name not in supplied]
-    outputs = [node for node in session.get_outputs() if node.name not in state_outputs]
-    can_batch = all(_graph_shape(node)[:1] == [-1] for node in (*inputs, *outputs))
+    inputs, outputs = _client_nodes(config, session)
+    can_batch = all(graph_shape(node)[:1] == [-1] for node in (*inputs, *outputs))
     if can_batch and not (config.max_batch_size or config.input or config.output):
         config.max_batch_size = _DEFAULT_MAX_BATCH_SIZE
         if not config.WhichOneof("scheduling_choice"):
             config.dynamic_batching.SetInParent()
+    declare_tensors(config, session)
+
+
+def _client_nodes(config: Message, session: Any) -> tuple[list[Any], list[Any]]:
+    state_outputs = {state.output_name for state in config.sequence_batching.state}
+    supplied = _supplied_by_server(config)
+    inputs = [node for node in session.get_inputs() if node.name not in supplied]
+    return inputs, [node for node in session.get_outputs() if node.name not in state_outputs]
+
+
+def declare_tensors(config: Message, session: Any) -> None:
+    inputs, outputs = _client_nodes(config, session)
     for declared, nodes in ((config.input, inputs), (config.output, outputs)):
         for node in [] if declared else nodes:
-            dims = _graph_shape(node)[1 if config.max_batch_size else 0 :]
+            dims = graph_shape(node)[1 if config.max_batch_size else 0 :]
             try:
                 tensor = declared.add(
                     name=node.name,
@@ -139,12 +167,17 @@ def check_against_graph(config: Message, session: Any) -> None:
     inputs |= {node.name: node for node in session.get_overridable_initializers()}
     for name in sorted(supplied):
         _node("sequence_batching, batch_input or parameters", name, inputs)
-    moved_axes = keys_under(config, BATCH_AXIS_PREFIX)
+    for entry in config.sequence_batching.control_input:
+        for control in entry.control:
+            if control.kind == control.CONTROL_SEQUENCE_CORRID and control.data_type:
+                node = inputs[entry.name]
+                _check_tensor(config, "sequence_batching.control_input", control, node, None)
+    axes = batch_axes(config)
     for state in config.sequence_batching.state:
         field = "sequence_batching.state"
-        dims = None if state.input_name in moved_axes else list(state.dims)
-        _check_tensor(config, field, state, _node(field, state.input_name, inputs), dims)
-        _check_tensor(config, field, state, _node(field, state.output_name, outputs), None)
+        for node in (inputs[state.input_name], _node(field, state.output_name, outputs)):
+            _check_tensor(config, field, state, node, None)
+        _check_state_shape(config, state, inputs[state.input_name], axes.get(state.input_name, 0))
     unshaped = {tensor.name for tensor in config.input if tensor.allow_ragged_batch}
     unshaped.update(name for spec in config.batch_output for name in spec.target_name)
     unshaped.update(state.output_name for state in config.sequence_batching.state)
@@ -169,15 +202,42 @@ def _check_tensor(
         raise ConfigError(
             field, f"'data_type' is {datatype_of(tensor)}, but the graph has {graph_datatype(node)}"
         )
-    actual = _graph_shape(node)
+    actual = graph_shape(node)
     if dims is None or not actual:  # A graph may leave even the rank open.
         return
     declared = [-1, *dims] if config.max_batch_size else dims
-    if len(declared) != len(actual) or any(
-        -1 not in pair and pair[0] != pair[1] for pair in zip(declared, actual, strict=True)
-    ):
-        raise ConfigError(
-            field,
-            f"'dims' and max_batch_size make the shape {show(declared)}, "
-            f"but the graph has {show(actual)}",
+    if not shapes_agree(declared, actual):
+        raise ConfigError(field, _mismatch(declared, actual))
+
+
+def _check_state_shape(config: Message, state: Message, node: Any, batch_axis: int) -> None:
+    field = f"sequence_batching.state '{node.name}'"
+    actual, declared = graph_shape(node), list(state.dims)
+    if not actual or is_scalar_state(config, state, node):
+        return
+    advice, batch_size = "", -1
+    if config.max_batch_size:
+        declared.insert(batch_axis, -1)
+        batch_size = actual[batch_axis] if batch_axis < len(actual) else -1
+    if batch_size != -1 and -1 in actual:  # As in an LSTM: [layers, batch, hidden].
+        axis = actual.index(-1)
+        advice = (
+            f". If its axis {axis} is the batch, set 'dims' to "
+            f"{show(actual[:axis] + actual[axis + 1 :])} and add: parameters "
+            f'{{ key: "{BATCH_AXIS_PREFIX}{node.name}" value {{ string_value: "{axis}" }} }}'
         )
+    if batch_size > 1 or not shapes_agree(declared, actual):
+        raise ConfigError(field, _mismatch(declared, actual) + advice)
+    if advice and config.max_batch_size > 1:
+        logger.warning("'%s': %s has room for one row only%s", config.name, field, advice)
+
+
+def shapes_agree(one: list[int], other: list[int]) -> bool:
+    return len(one) == len(other) and all(
+        -1 in sizes or sizes[0] == sizes[1] for sizes in zip(one, other, strict=True)
+    )
+
+
+def _mismatch(declared: list[int], actual: list[int]) -> str:
+    shapes = f"{show(declared)}, but the graph has {show(actual)}"
+    return f"'dims' and max_batch_size make the shape {shapes}"

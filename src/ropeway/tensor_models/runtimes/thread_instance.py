@@ -11,11 +11,11 @@ from typing import TypeAlias
 from ropeway.core.errors import ExecutionError
 from ropeway.core.sequence import SequenceId
 from ropeway.tensor_models.request import Request, Response
-from ropeway.tensor_models.runtimes.instance import Instance
+from ropeway.tensor_models.runtimes.instance import Execution, Instance, Span
 
 logger = logging.getLogger(__name__)
 
-RunBatch: TypeAlias = Callable[[list[Request]], list[Response]]
+RunBatch: TypeAlias = Callable[[list[Request]], tuple[list[Response], Span | None]]
 """Gives one response to each request. One that is not final reschedules its request."""
 
 
@@ -50,12 +50,12 @@ class ThreadInstance(Instance):
 
     def _execute(self, requests: list[Request]) -> None:
         try:
-            answers = list(zip(requests, self._run(requests), strict=True))
+            responses, span = self._run(requests)
+            answers = list(zip(requests, responses, strict=True))
         except BaseException as cause:
             error = ExecutionError.caused_by(cause, "Failed to process the request(s)")
-            answers = [(request, Response(error=error)) for request in requests]
+            answers, span = [(request, Response(error=error)) for request in requests], None
         answers = [(request, response) for request, response in answers if request.rows]
         rescheduled = {request for request, response in answers if not response.final}
-        self._loop.call_soon_threadsafe(
-            self._listener.on_executed, self._index, answers, rescheduled
-        )
+        execution = Execution(answers, rescheduled, span)
+        self._loop.call_soon_threadsafe(self._listener.on_executed, self._index, execution)

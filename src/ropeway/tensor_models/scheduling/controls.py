@@ -75,7 +75,9 @@ class Controls:
             wanted = "STRING" if self.wants_string_ids else self._id_datatype
             raise InvalidRequestError(
                 f"sequence batching control '{self._id_name}' data-type is '{given}', but model "
-                f"'{self._model_name}' expects '{wanted}'",
+                f"'{self._model_name}' expects '{wanted}'. That is the type of the request's "
+                f"sequence_id: send {'a string' if self.wants_string_ids else 'an integer'}, or "
+                "change the control's data_type",
                 "sequence_id",
             )
         if isinstance(sequence_id, str):

@@ -18,7 +18,7 @@ from ropeway.tensor_models.config.messages import Message
 from ropeway.tensor_models.local_model import LocalModel
 from ropeway.tensor_models.persistence.store import SequenceStore
 from ropeway.tensor_models.request import Request, Response
-from ropeway.tensor_models.runtimes.instance import Answers, Instance
+from ropeway.tensor_models.runtimes.instance import Answers, Execution, Instance, Span
 from ropeway.tensor_models.scheduling.response_order import ResponseOrder
 from ropeway.tensor_models.scheduling.scheduler import Batch, Notices, Scheduler
 from ropeway.tensor_models.scheduling.sequence_scheduler import SequenceScheduler
@@ -82,12 +82,15 @@ class ScheduledModel(LocalModel):
     def on_answers(self, instance: int, answers: Answers) -> None:
         self._deliver(self._recorded(answers), monotonic())
 
-    def on_executed(self, instance: int, answers: Answers, rescheduled: set[Request]) -> None:
+    def on_executed(self, instance: int, execution: Execution) -> None:
         now = monotonic()
-        answers = self._recorded(answers)
+        answers, rescheduled = self._recorded(execution.answers), execution.rescheduled
         if rescheduled:
             rescheduled = self._check_rescheduled(rescheduled, answers)
-        batch = self._commit(instance, rescheduled, now)
+        batch, started_s = self._running.pop(instance)
+        if execution.span:
+            self._count(batch, started_s, execution.span, now)
+        self._scheduler.commit(batch, rescheduled, now)
         if self.stateful:
             answered = {request for request, response in answers if response.final} | rescheduled
             for request in batch.requests:
@@ -102,7 +105,7 @@ class ScheduledModel(LocalModel):
         now = monotonic()
         answers = self._recorded([(request, Response(error=error)) for request in unanswered])
         if instance in self._running:
-            self._commit(instance, set(), now)
+            self._scheduler.commit(self._running.pop(instance)[0], set(), now)
         self._scheduler.instance_lost(instance, error, now)
         self._deliver(answers, now)
         self._tick_soon()
@@ -162,12 +165,13 @@ class ScheduledModel(LocalModel):
                 order = self._orders[batch.instance if self.stateful else 0]
                 request.respond = order.enlist(request.respond)
 
-    def _commit(self, instance: int, rescheduled: set[Request], now: float) -> Batch:
-        batch, started_s = self._running.pop(instance)
+    def _count(self, batch: Batch, started_s: float, span: Span, now: float) -> None:
+        phases = span[1] - span[0], span[0] - started_s, now - span[1]
         size = len(batch.requests) if self.stateful else sum(r.rows for r in batch.requests)
-        self.statistics.executions[size].add(now - started_s)
-        self._scheduler.commit(batch, rescheduled, now)
-        return batch
+        self.statistics.executions[size].add(*phases)
+        if not self._iterative:
+            for request in batch.requests:
+                request.phases = phases
 
     def _recorded(self, answers: Answers) -> Answers:
         record = self._scheduler.record
@@ -192,8 +196,9 @@ class ScheduledModel(LocalModel):
                 self.release_sequence(request.sequence_id)
 
     def _tell_clients(self, notices: Notices) -> None:
-        for request in notices.backlogged:
-            request.on_backlog()
+        if not self._preserves_order:  # Or its stream would let later responses pass.
+            for request in notices.backlogged:
+                request.on_backlog()
         for request, error in notices.failed:
             self._respond(request, Response(error=error), monotonic())
             self._tell_instances(request)

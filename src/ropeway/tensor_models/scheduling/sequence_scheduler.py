@@ -259,6 +259,8 @@ class SequenceScheduler(Scheduler):
         reason: EndReason | None = None,
     ) -> None:
         """Forget a sequence that is not running, and fail its queued requests with `error`."""
+        if error:
+            sequence.end_cause = f"It was ended by an error: {error}"
         self.sequences.remove(sequence)
         for request in sequence.queue:
             del self._sequence_of[request]

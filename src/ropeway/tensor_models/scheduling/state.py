@@ -1,21 +1,11 @@
 """Implicit state: outputs that the server hands back as the next request's inputs."""
 
-from math import prod
 from pathlib import Path
 
 from ropeway.core.errors import ExecutionError
 from ropeway.tensor_models.config.checks import check_type_and_dims
 from ropeway.tensor_models.config.messages import ConfigError, Message, datatype_of
-from ropeway.tensor_models.tensors import (
-    Shape,
-    Tensor,
-    Tensors,
-    join_strings,
-    matches,
-    show,
-    split_strings,
-    zeros,
-)
+from ropeway.tensor_models.tensors import Shape, Tensor, Tensors, filled, matches, show, zeros
 
 
 class ImplicitState:
@@ -73,24 +63,12 @@ def _initial_value(field: str, state: Message, batch: Shape, folder: Path) -> Te
         raise ConfigError(
             field, f"'dims' {show(initial.dims)} must be fixed sizes that fit {show(state.dims)}"
         )
-    blank = zeros(datatype, (*batch, *initial.dims))
+    shape = *batch, *initial.dims
     if initial.zero_data:
-        return blank
+        return zeros(datatype, shape)
     if not initial.data_file:
         raise ConfigError(field, "must specify 'zero_data: true' or 'data_file'")
     try:
-        return _filled(blank, (folder / initial.data_file).read_bytes())
+        return filled(datatype, shape, (folder / initial.data_file).read_bytes())
     except (OSError, ValueError) as error:
         raise ConfigError(field, f"'data_file' {initial.data_file}: {error}") from error
-
-
-def _filled(blank: Tensor, data: bytes) -> Tensor:
-    datatype, shape, zero_bytes = blank
-    if datatype == "BYTES":
-        strings = split_strings(data, at_most=prod(shape))
-        if len(strings) < prod(shape):
-            raise ValueError(f"has {len(strings)} strings, but {prod(shape)} are needed")
-        return datatype, shape, join_strings(strings)
-    if len(data) < len(zero_bytes):
-        raise ValueError(f"has {len(data)} bytes, but {len(zero_bytes)} are needed")
-    return datatype, shape, data[: len(zero_bytes)]

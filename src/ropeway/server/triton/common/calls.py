@@ -53,12 +53,12 @@ def submit_as(caller: Caller, repository: Repository, model: Model, request: Req
     except UnknownSequenceError as error:
         if request.sequence_id == own_id:
             raise
-        raise UnknownSequenceError(own_id, error.model_name) from None
+        raise error.naming(own_id) from None
 
 
 def _respond(respond: Callable[[Response], None], own_id: SequenceId, response: Response) -> None:
     if isinstance(response.error, UnknownSequenceError):
-        response = replace(response, error=UnknownSequenceError(own_id, response.error.model_name))
+        response = replace(response, error=response.error.naming(own_id))
     respond(response)
 
 

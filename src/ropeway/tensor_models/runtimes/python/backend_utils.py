@@ -13,6 +13,9 @@ from ropeway.tensor_models.runtimes.python import dlpack
 from ropeway.tensor_models.runtimes.python.config_completion import ModelConfig as ModelConfig
 from ropeway.tensor_models.runtimes.python.frames import END_FLAG, START_FLAG, Answer, Row
 from ropeway.tensor_models.runtimes.python.link import ServerLink
+from ropeway.tensor_models.runtimes.python.link import TritonModelException as TritonModelException
+from ropeway.tensor_models.runtimes.python.metrics import Metric as Metric
+from ropeway.tensor_models.runtimes.python.metrics import MetricFamily as MetricFamily
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = START_FLAG
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = END_FLAG
@@ -28,9 +31,9 @@ TRITON_STRING_TO_NUMPY = {
 }
 
 
-class TritonModelException(Exception):  # noqa: N818
-    def message(self) -> str:
-        return str(self)
+def _text(name: object) -> str:
+    """Triton's bindings take bytes wherever they take a string."""
+    return name.decode() if isinstance(name, bytes) else str(name)
 
 
 class TritonError:
@@ -44,7 +47,7 @@ class TritonError:
     CANCELLED = "CANCELLED"
 
     def __init__(self, message: str, code: str = INTERNAL) -> None:
-        self._message = str(message)
+        self._message = _text(message)
         self._code = code
 
     def message(self) -> str:
@@ -76,7 +79,7 @@ class Tensor:
     __slots__ = ("_array", "_name")
 
     def __init__(self, name: str, numpy_array: tensors.Array) -> None:
-        self._name = name
+        self._name = name if type(name) is str else _text(name)
         self._array = np.asarray(numpy_array)
 
     @staticmethod
@@ -106,7 +109,7 @@ class Tensor:
 
 
 def _packed(items: Iterable[Tensor]) -> tensors.Tensors:
-    return {str(tensor._name): tensors.from_array(tensor._array) for tensor in items}
+    return {tensor._name: tensors.from_array(tensor._array) for tensor in items}
 
 
 def _as_parameters(value: dict[str, Any] | str | None) -> dict[str, Any]:
@@ -125,7 +128,7 @@ class InferenceResponse:
     ) -> None:
         self._outputs = list(output_tensors)
         is_text = error is not None and not isinstance(error, TritonError)
-        self._error: Any = TritonError(str(error)) if is_text else error
+        self._error: Any = TritonError(_text(error)) if is_text else error
         self._parameters = _as_parameters(parameters) if parameters else None
 
     @classmethod
@@ -169,12 +172,13 @@ class InferenceRequest:
         trace: None = None,
         parameters: dict[str, Any] | None = None,
     ) -> None:
-        self._id = request_id
-        self._sequence_id = correlation_id
+        self._id = _text(request_id)
+        is_text = isinstance(correlation_id, str | bytes)
+        self._sequence_id = _text(correlation_id) if is_text else int(correlation_id) % 2**64
         self._inputs = {tensor.name(): tensor for tensor in inputs}
         self._packed_inputs: tensors.Tensors = {}
-        self._output_names = tuple(requested_output_names)
-        self._model = str(model_name), "" if model_version == -1 else str(model_version)
+        self._output_names = tuple(map(_text, requested_output_names))
+        self._model = _text(model_name), "" if model_version == -1 else str(model_version)
         self._flags = flags
         self._timeout_us = timeout
         self._parameters = _as_parameters(parameters)
@@ -212,13 +216,12 @@ class InferenceRequest:
         return set(self._output_names)
 
     def exec(self, decoupled: bool = False) -> InferenceResponse | Iterator[InferenceResponse]:
-        sequence_id = self._sequence_id
         row: Row = (
             0,
             _packed(self.inputs()),
-            tuple(map(str, self._output_names)),
-            str(self._id),
-            str(sequence_id) if isinstance(sequence_id, str) else int(sequence_id) % 2**64,
+            self._output_names,
+            self._id,
+            self._sequence_id,
             int(self._flags),
             int(self._timeout_us),
             self._parameters,
@@ -315,4 +318,6 @@ def get_model_dir() -> str:
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
-    return next(ServerLink.current.ask("is_ready", str(model_name), str(model_version)))[2] is None
+    return (
+        next(ServerLink.current.ask("is_ready", _text(model_name), _text(model_version)))[2] is None
+    )

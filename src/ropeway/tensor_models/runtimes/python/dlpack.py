@@ -27,7 +27,7 @@ def _type_code(capsule: object) -> ctypes.c_uint8:
 
 def to_capsule(array: Array) -> object:
     array = np.require(array, requirements=["C", "W"])
-    if array.dtype != NUMPY_DTYPES["BF16"]:
+    if array.dtype.kind != "V":  # Of our types, only bfloat16 is not numpy's own.
         return array.__dlpack__()
     capsule = array.view(np.uint16).__dlpack__()
     _type_code(capsule).value = _BFLOAT_CODE

@@ -8,7 +8,7 @@ nothing whenever its peer reads from the same socket.
     side, read by a second thread, to reach a model that is in the middle of `execute`
         cancelled, reply
     results, read by the server
-        done, executed, answers, call, is_ready
+        done, executed, answers, call, is_ready, declare_metric, update_metric, read_metric
 """
 
 import pickle

@@ -7,6 +7,7 @@ import logging
 import sys
 from pathlib import Path
 from threading import Thread
+from time import monotonic
 from types import CoroutineType
 from typing import Any
 
@@ -80,10 +81,12 @@ class Host:
 
     def _execute(self, rows: list[Row]) -> None:
         requests = [ReceivedRequest(row) for row in rows]
+        started_s = monotonic()
         try:
             responses = self._model.execute(requests[:])
             if isinstance(responses, CoroutineType):
                 responses = self._await(responses)
+            ended_s = monotonic()
             answers = self._answers(requests, responses)
             rescheduled = [request.key for request in requests if request.rescheduled]
         except Exception as error:
@@ -93,8 +96,8 @@ class Host:
                 f"message: {type(error).__name__}: {error}"
             )
             answers = [(r.key, None, (message, "INTERNAL"), True, None) for r in requests]
-            rescheduled = []
-        self._link.send("executed", answers, rescheduled)
+            rescheduled, ended_s = [], monotonic()
+        self._link.send("executed", answers, rescheduled, (started_s, ended_s))
 
     def _answers(self, requests: list[ReceivedRequest], responses: object) -> list[Answer]:
         if responses is None:
@@ -122,9 +125,13 @@ class Host:
 
 
 def main() -> None:
-    *fds, log_level = map(int, sys.argv[1:])
+    fds, log_level, log_files = json.loads(sys.argv[1])
     del sys.argv[1:]
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.basicConfig(
+        format="%(asctime)s %(levelname)s %(message)s",
+        datefmt="%H:%M:%S",
+        handlers=[logging.StreamHandler(), *map(logging.FileHandler, log_files)],
+    )
     logger.setLevel(log_level)
     ServerLink.current = ServerLink(*fds)
     sys.modules["triton_python_backend_utils"] = backend_utils

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -13,8 +13,9 @@ from ropeway.core.sequence import SequenceId
 from ropeway.tensor_models.errors import ReportedError, UnsupportedRequestError, code_of
 from ropeway.tensor_models.model import Model
 from ropeway.tensor_models.request import Request, Response
-from ropeway.tensor_models.runtimes.instance import Answers, Instance, InstanceListener
+from ropeway.tensor_models.runtimes.instance import Answers, Execution, Instance, InstanceListener
 from ropeway.tensor_models.runtimes.python.frames import END_FLAG, START_FLAG, Answer, Row
+from ropeway.tensor_models.runtimes.python.metric_store import CustomMetrics
 from ropeway.tensor_models.runtimes.python.process import ModelProcess
 
 logger = logging.getLogger(__name__)
@@ -24,7 +25,15 @@ _LONGEST_RETRY_S = 5.0
 
 
 class PythonInstance(Instance):
-    def __init__(self, file: Path, find_model: Callable[[str, str], Model]) -> None:
+    def __init__(
+        self,
+        command: Sequence[str],
+        file: Path,
+        find_model: Callable[[str, str], Model],
+        metrics: CustomMetrics,
+    ) -> None:
+        self._command = command
+        self._metrics = metrics
         self._file = file
         self._args: dict[str, str] = {}
         self._find_model = find_model
@@ -36,7 +45,7 @@ class PythonInstance(Instance):
 
     async def spawn(self) -> ModelProcess:
         """A new process, which has imported the model."""
-        return await ModelProcess.start(self._file, self._on_message)
+        return await ModelProcess.start(self._command, self._file, self._on_message)
 
     async def start(self, args: dict[str, str], process: ModelProcess | None = None) -> None:
         """Initialize the model in `process`, or in a new one."""
@@ -50,7 +59,7 @@ class PythonInstance(Instance):
 
     def attach(self, listener: InstanceListener, index: int) -> None:
         super().attach(listener, index)
-        self._supervisor = asyncio.create_task(self._supervise())
+        self._supervisor = self._supervisor or asyncio.create_task(self._supervise())
 
     def execute(self, requests: list[Request]) -> None:
         assert self._process is not None
@@ -116,20 +125,31 @@ class PythonInstance(Instance):
         if kind == "executed":
             answers = self._resolve(message[1])
             rescheduled = {self._open[key] for key in message[2] if key in self._open}
-            self._listener.on_executed(self._index, answers, rescheduled)
+            self._listener.on_executed(self._index, Execution(answers, rescheduled, message[3]))
         elif kind == "answers":
             self._listener.on_answers(self._index, self._resolve(message[1]))
+        elif kind == "update_metric":
+            self._metrics.update(*message[1:])
         else:
-            _, number, name, version, *call = message
-            reply = partial(_reply, process, number)
+            reply = partial(_reply, process, message[1])
             try:
-                model = self._find_model(name, version)
-                if kind == "call":
-                    _call(model, reply, *call)
-                else:
-                    reply(Response())
+                self._answer(process, kind, message[2:], reply)
             except RopewayError as error:
                 reply(Response(error=error))
+
+    def _answer(
+        self, process: ModelProcess, kind: str, details: Any, reply: Callable[[Response], None]
+    ) -> None:
+        if kind == "call":
+            _call(self._find_model(*details[:2]), reply, *details[2:])
+        elif kind == "read_metric":
+            reply(Response(parameters={"value": self._metrics.value(*details)}))
+        elif kind == "declare_metric":
+            self._metrics.declare(process.exited, *details)
+            reply(Response())
+        else:
+            self._find_model(*details)
+            reply(Response())
 
     def _resolve(self, answers: list[Answer]) -> Answers:
         resolved = []

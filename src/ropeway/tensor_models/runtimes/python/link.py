@@ -19,6 +19,11 @@ def _messages(fd: int) -> Iterator[tuple[Any, ...]]:
         yield from reader.feed(data)
 
 
+class TritonModelException(Exception):  # noqa: N818
+    def message(self) -> str:
+        return str(self)
+
+
 class ServerLink:
     """The connection to the server. Any of the model's threads may send and ask."""
 

@@ -1,13 +1,13 @@
 """The server's end of one model process."""
 
 import asyncio
+import json
 import logging
 import os
 import signal
 import socket
 import subprocess
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from threading import Thread
@@ -17,7 +17,6 @@ from ropeway.compute.cpu.machine import default_thread_count
 from ropeway.core.errors import ModelLoadError
 from ropeway.tensor_models.runtimes.python.frames import FrameReader, frame
 
-_HOST_MODULE = "ropeway.tensor_models.runtimes.python.host"
 _FINALIZE_TIMEOUT_S = 5.0
 _OnMessage = Callable[["ModelProcess", tuple[Any, ...]], None]
 
@@ -39,15 +38,19 @@ class ModelProcess(asyncio.Protocol):
         self.exited: asyncio.Future[str] = self._loop.create_future()
 
     @classmethod
-    async def start(cls, file: Path, on_message: _OnMessage) -> "ModelProcess":
+    async def start(
+        cls, command: Sequence[str], file: Path, on_message: _OnMessage
+    ) -> "ModelProcess":
         """Start a process, and import the model's file in it."""
         loop = asyncio.get_running_loop()
         (work, side, results), theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
         with theirs[0], theirs[1], theirs[2]:
             fds = [end.fileno() for end in theirs]
             level = logging.getLogger("ropeway").getEffectiveLevel()
+            handlers = logging.getLogger().handlers
+            log_files = [h.baseFilename for h in handlers if type(h) is logging.FileHandler]
             child = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-m", _HOST_MODULE, *map(str, (*fds, level))],
+                [*command, json.dumps([fds, level, log_files])],
                 stdin=subprocess.DEVNULL,
                 # NumPy's BLAS and PyTorch would count the host's cores, whatever the quota.
                 env={"OMP_NUM_THREADS": str(default_thread_count()), **os.environ},

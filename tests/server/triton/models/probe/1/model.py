@@ -9,7 +9,7 @@ from orders import ANSWER_ERROR, DIE, RAISE, WAIT_FOR_CANCEL
 
 class TritonPythonModel:
     def initialize(self, args):
-        assert args["model_instance_kind"] == "CPU"
+        assert args["model_instance_kind"] == "GPU"
         config = pb_utils.get_output_config_by_name(json.loads(args["model_config"]), "SUM")
         self.dtype = pb_utils.triton_string_to_numpy(config["data_type"])
         self.sums = {}
