@@ -12,7 +12,7 @@ from ropeway.core.results import GenerationResult, TokenChunk
 from ropeway.core.sequence import SequenceId
 from ropeway.models.language_model import LanguageModel
 from ropeway.server.dashboard.routes import Poll
-from ropeway.tensor_models.request import Response
+from ropeway.tensor_models.request import Phases, Response
 from ropeway.tensor_models.statistics import Timing
 
 ModelKey = tuple[str, str]
@@ -107,6 +107,7 @@ class Inferred:
     is_backlogged: bool = False
     rows: int = 1
     compute_s: float = 0.0
+    phases: Phases | None = None
 
 
 @dataclass(slots=True)

@@ -218,7 +218,7 @@ class RemoteModel(Model):
         if answer.is_backlogged:
             request.on_backlog()
         if response := answer.response:
-            request.rows = answer.rows
+            request.rows, request.phases = answer.rows, answer.phases
             response.error = answer.failure.error() if answer.failure else None
             self._respond(request, response, now)
         if self.decoupled or request.finished:

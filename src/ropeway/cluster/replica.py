@@ -6,9 +6,10 @@ import math
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import ExitStack, aclosing, suppress
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import partial
 from itertools import count
+from operator import sub
 from time import monotonic
 from weakref import WeakKeyDictionary
 
@@ -185,6 +186,7 @@ class Replica:
             answer = messages.Inferred(replace(response, error=None), rows=request.rows)
             answer.failure = messages.Failure.of(response.error) if response.error else None
             answer.compute_s = monotonic() - request.started_s if request.started_s else 0.0
+            answer.phases = request.phases
             answers.put_nowait(answer)
 
         request.respond = respond
@@ -237,7 +239,8 @@ class Replica:
             await asyncio.sleep(REPORT_INTERVAL_S)
 
     def _metrics(self) -> list[Metric]:
-        return [metric for collector in self._monitor.collectors for metric in collector.collect()]
+        ours = [metric for collector in self._monitor.collectors for metric in collector.collect()]
+        return [*ours, *self._repository.custom_metrics.collect()]
 
     def _index(self) -> list[dict[str, str]]:
         with suppress(RopewayError):  # Its folder has gone, which does not stop what is loaded.
@@ -296,8 +299,6 @@ def _state_of(model: Model, reported: dict[int, Timing]) -> messages.ModelState:
     new_executions = {}
     for size, total in model.statistics.executions.items():
         if total != (before := reported.get(size, Timing())):
-            new_executions[size] = Timing(
-                total.count - before.count, total.seconds - before.seconds
-            )
+            new_executions[size] = Timing(*map(sub, astuple(total), astuple(before)))
             reported[size] = replace(total)
     return messages.ModelState(model.is_ready, model.sequence_counts(), new_executions)
