@@ -6,8 +6,10 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import BadParameter, Option
 from typer.core import TyperCommand
+
+from ropeway.tensor_models.settings import OnnxFile
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +24,16 @@ _WITHOUT_EFFECT = """
     log-warning metrics-config metrics-interval-ms min-supported-compute-capability
     model-load-thread-count pinned-memory-pool-byte-size rate-limit repository-poll-secs
     response-cache-byte-size strict-model-config strict-readiness
+    cache-directory enable-peer-access grpc-http2-max-pings-without-data
+    grpc-keepalive-permit-without-calls grpc-max-response-pool-size host-policy
+    model-load-gpu-limit model-load-retry-count rate-limit-resource repoagent-directory
+    trace-config trace-count trace-file trace-level trace-log-frequency trace-rate
 """
-_ALWAYS_ON = ("allow-http", "allow-metrics")
+_FIXED = {
+    "true": "allow-http allow-metrics",
+    "false": "allow-sagemaker allow-vertex-ai grpc-use-ssl grpc-use-ssl-mutual model-namespacing "
+    "reuse-grpc-port reuse-http-port",
+}
 GRPC_PORT = 8001
 
 
@@ -75,7 +85,10 @@ MetricsPort = Annotated[
     int | None, Option(min=0, max=65535, help="A further port that serves only /metrics.")
 ]
 MetricsAddress = Annotated[str | None, Option(help="Its address.", show_default="--host")]
-Control = Annotated[ControlMode, Option(help="`explicit` lets clients load and unload models.")]
+Control = Annotated[
+    ControlMode,
+    Option(case_sensitive=False, help="`explicit` lets clients load and unload models."),
+]
 StartupModels = Annotated[
     list[str] | None, Option(help="With explicit control, a model to load at the start, or *.")
 ]
@@ -84,7 +97,7 @@ ExitTimeout = Annotated[
 ]
 SequenceIdle = Annotated[
     float,
-    Option(min=1, max=1e12, help="How long the language model holds a sequence that is idle."),
+    Option(min=1, max=1e12, help="How long a model with no config.pbtxt holds an idle sequence."),
 ]
 ExitOnError = Annotated[
     str, Option(parser=_parse_switch, metavar="true|false", help="Stop if a model fails to load.")
@@ -103,6 +116,46 @@ AllowClientShm = Annotated[
 GrpcCompression = Annotated[
     Compression, Option(case_sensitive=False, help="How hard to compress gRPC's responses.")
 ]
+States = Annotated[
+    list[str] | None,
+    Option(metavar="INPUT=OUTPUT", help="For an .onnx MODEL: feed OUTPUT back as the next INPUT."),
+]
+Constants = Annotated[
+    list[str] | None,
+    Option(metavar="INPUT=JSON", help="For an .onnx MODEL: an input that is always the same."),
+]
+LogFile = Annotated[Path | None, Option(dir_okay=False, help="Also append the log to this file.")]
+
+
+def read_onnx_files(
+    names: list[str], states: list[str], constants: list[str], max_idle_s: float
+) -> list[OnnxFile]:
+    """The MODEL arguments that are ONNX files."""
+    paths = [Path(name).absolute() for name in names if name.lower().endswith(".onnx")]
+    if (states or constants) and len(paths) != 1:
+        raise BadParameter("--state and --constant-input need exactly one .onnx MODEL.")
+    for path in paths:
+        if not path.is_file():
+            raise BadParameter(f"{path} is not a file.")
+    pairs = _read_pairs("--state", states), _read_pairs("--constant-input", constants)
+    return [OnnxFile(path, *pairs, max_idle_s) for path in paths]
+
+
+def _read_pairs(flag: str, texts: list[str]) -> dict[str, str]:
+    """One with no value is left for the loader to refuse, since it can list the graph's names."""
+    pairs = {name: value for name, _, value in (text.partition("=") for text in texts)}
+    if len(pairs) < len(texts):
+        raise BadParameter(f"{flag} names an input more than once.")
+    return pairs
+
+
+def log_to(path: Path) -> None:
+    try:
+        handler = logging.FileHandler(path, encoding="utf-8")
+    except OSError as error:
+        raise BadParameter(f"--log-file: {error}") from None
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    logging.getLogger().addHandler(handler)
 
 
 class ServeCommand(TyperCommand):
@@ -116,8 +169,9 @@ class ServeCommand(TyperCommand):
             takes_value = name != "disable-auto-complete-config"
             details: dict[str, Any] = {"nargs": "?"} if takes_value else {"action": "store_true"}
             parser.add_argument(f"--{name}", dest=name, default=argparse.SUPPRESS, **details)
-        for name in _ALWAYS_ON:
-            parser.add_argument(f"--{name}", choices=["true", "1"], default=argparse.SUPPRESS)
+        for value, names in _FIXED.items():
+            for name in names.split():
+                parser.add_argument(f"--{name}", type=_parse_switch, choices=[value])
         # Typer has no option whose value may be left out.
         parser.add_argument("--allow-client-shm", nargs="?", const="true")
         taken, rest = parser.parse_known_args(args)

@@ -2,6 +2,7 @@
 
 import os
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, BadParameter, Context, Option
@@ -45,6 +46,9 @@ def serve(
     flags: options.ModelFlags,
     max_sequence_idle_ms: repository.SequenceIdle = 600_000,
     model_repository: repository.Folders = None,
+    state: repository.States = None,
+    constant_input: repository.Constants = None,
+    log_file: repository.LogFile = None,
     grpc_port: repository.GrpcPort = None,
     grpc_address: repository.GrpcAddress = None,
     allow_grpc: repository.AllowGrpc = "true",
@@ -71,7 +75,9 @@ def serve(
         ),
     ] = None,
 ) -> None:
-    """Serve language models, a model repository over Triton's protocol, or both."""
+    """Serve language models, and .onnx files or a model repository over Triton's protocol."""
+    if log_file:
+        repository.log_to(log_file)
     if load_model and model_control_mode is not repository.ControlMode.EXPLICIT:
         raise BadParameter("--load-model needs --model-control-mode explicit.")
     if flags["state_dir_size"] is not None and flags["state_dir"] is None:
@@ -84,12 +90,15 @@ def serve(
     }
     # Not through Typer, which would split a path at its spaces.
     named = model or list(filter(None, [os.environ.get("ROPEWAY_MODEL")]))
+    max_idle_s = max_sequence_idle_ms / 1000
+    files = repository.read_onnx_files(named, state or [], constant_input or [], max_idle_s)
+    named = [name for name in named if Path(name).absolute() not in {file.path for file in files}]
     tables = config_file.model_tables(context, models.KEYS_OF_A_MODEL)
     specs, pattern = models.read_models(named, tables, shared), models.read_pattern(shared)
-    serves_pulled = not (specs or model_repository)
+    serves_pulled = not (specs or model_repository or files)
     if serves_pulled and not (specs := models.pulled(pattern)):
         raise BadParameter("Give a MODEL or a --model-repository, or run `ropeway pull` first.")
-    if grpc_port is None and model_repository:
+    if grpc_port is None and (model_repository or files):
         grpc_port = repository.GRPC_PORT
     if allow_grpc == "false":
         grpc_port = None
@@ -97,9 +106,10 @@ def serve(
         models=specs,
         pulled_like=pattern if serves_pulled else None,
         max_loaded_models=max_loaded_models,
-        max_sequence_idle_s=max_sequence_idle_ms / 1000,
+        max_sequence_idle_s=max_idle_s,
         repository=RepositorySettings(
             model_repository or (),
+            files,
             explicit_control=model_control_mode is repository.ControlMode.EXPLICIT,
             startup_models=load_model or (),
             exit_on_error=exit_on_error == "true",

@@ -78,7 +78,8 @@ def repository_service(
         )
 
     # Most servers of a language model never speak it, and need not wait for protobuf to import.
-    is_wanted = settings.folders or grpc or metrics_listener or make_repository
+    has_models = settings.folders or settings.files
+    is_wanted = has_models or grpc or metrics_listener or make_repository
     return make() if is_wanted else on_demand(make)
 
 
