@@ -62,6 +62,7 @@ def test_a_models_table_wins_over_a_flag_a_variable_and_the_top_of_the_file(read
 
 
 def test_only_a_lone_model_is_pinned(read):
+    assert [spec.is_pinned for spec in read('model = "org/name"').models] == [True]
     [lone] = read("", ROPEWAY_MODEL="my models/one").models
     assert lone.is_pinned
     assert lone.names == ["my models/one"]

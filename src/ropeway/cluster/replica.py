@@ -86,7 +86,7 @@ class Replica:
             yield messages.Failure.of(error)
 
     async def check_health(self) -> None:
-        if not all(part.is_alive for part in (self._repository, *self._registry.backends)):
+        if not (self._repository.is_alive and all(b.is_alive for b in self._registry.backends)):
             raise EngineClosedError("A model has stopped for good.")
 
     async def __del__(self) -> None:
