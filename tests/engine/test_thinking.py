@@ -67,14 +67,7 @@ def test_a_character_is_finished_first(constraint):
     assert (message.reasoning, message.content) == ("雨雨", "blue")
 
 
-@pytest.mark.parametrize(
-    "reply",
-    [
-        "<think>red</think>one two three four five",
-        "one two three four five",
-        '<think>red<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>',
-    ],
-)
+@pytest.mark.parametrize("reply", ["<think>red</think>one two three four", "one two three four"])
 def test_a_reply_that_is_past_its_thought_is_left_alone(reply):
     model = ChatExecutor("hermes")
     model.say(reply)
@@ -82,12 +75,25 @@ def test_a_reply_that_is_past_its_thought_is_left_alone(reply):
         assert engine.submit(ask(3, tools=TOOLS)).result().text == reply
 
 
-def test_a_thought_that_goes_on_after_a_call_is_closed():
+CLOCK = '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
+
+
+@pytest.mark.parametrize(
+    "thought", [CLOCK, '<tool_call>{"name": "weather", "arguments": {"city": "' + "x" * 60]
+)
+def test_calls_in_a_thought_count_toward_its_budget(thought):
+    with InferenceEngine(Ponderer(chat_tokenizer("hermes"), thought, page_count=256)) as engine:
+        result = engine.submit(ask(60, tools=TOOLS)).result()
+        assert result.token_ids[61] == engine.model.tokenizer.added_token_ids["</think>"]
+    assert (result.message.content, result.message.tool_calls) == ("blue", [])
+
+
+def test_a_call_that_ends_the_reply_within_the_budget_is_meant():
     model = ChatExecutor("hermes")
-    draft = '<think>red<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call> one'
-    model.say(f"{draft} two three")
+    model.say(f"<think>red{CLOCK}")
     with InferenceEngine(model) as engine:
-        assert engine.submit(ask(3, tools=TOOLS)).result().text == f"{draft}</think> three"
+        message = engine.submit(ask(60, tools=TOOLS)).result().message
+    assert message.tool_calls == [ToolCall("clock", "{}")]
 
 
 @pytest.mark.parametrize("name", ["mistral_named", "gemma4", "harmony"])
