@@ -89,6 +89,38 @@ def test_a_custom_tool_in_a_chat(saying):
     assert json.dumps(DIFF) in prompt_of(server, CHAT, {"messages": [*HELLO, message.to_dict()]})
 
 
+def test_a_custom_tools_regex_is_enforced(saying):
+    tool = PATCH | {"format": {"type": "grammar", "syntax": "regex", "definition": 'a"\\n|pink'}}
+    for said, expected in (('a"\n', 'a"\n'), ("pinky", "pink"), ("pond", "pink")):
+        responses = saying(calling(("patch", {"input": said}))).client.responses
+        reply = responses.create(model="fake", input="hello", tools=[tool], max_output_tokens=99)
+        assert reply.output[0].input == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "arguments"),
+    [
+        ("bash_20250124", "bash", {"command": "ls"}),
+        ("text_editor_20250124", "str_replace_editor", {"command": "undo_edit", "path": "a"}),
+        (
+            "text_editor_20250728",
+            "str_replace_based_edit_tool",
+            {"command": "view", "path": "a", "view_range": [1, -1]},
+        ),
+        ("memory_20250818", "memory", {"command": "rename", "old_path": "a", "new_path": "b"}),
+    ],
+)
+def test_anthropics_tools_that_the_client_runs_can_be_called(saying, kind, name, arguments):
+    reply = saying(calling((name, arguments))).anthropic.messages.create(
+        model="fake",
+        messages=HELLO,
+        max_tokens=200,
+        tools=[{"type": kind, "name": name}],
+        tool_choice={"type": "tool", "name": name},
+    )
+    assert [(block.name, block.input) for block in reply.content] == [(name, arguments)]
+
+
 def test_tools_that_come_later_can_be_called_and_leave_the_prompts_start_alone(saying):
     server = saying(calling(("patch", {"input": DIFF})))
     body = {"input": HELLO, "tools": FLAT_TOOLS}

@@ -12,6 +12,7 @@ from ropeway.core.errors import refusal
 from ropeway.server.access import Caller
 from ropeway.server.errors import fields_named
 from ropeway.server.llm.answer import Exchange
+from ropeway.server.llm.anthropic.client_tools import CLIENT_TOOLS
 from ropeway.server.llm.anthropic.writer import MessageWriter
 from ropeway.server.llm.bodies import Count, Items, SamplingBody, StopStrings, Strict
 from ropeway.server.llm.message_parts import function_definition, merged, tool_call
@@ -99,6 +100,8 @@ class MessagesBody(SamplingBody):
         for index, tool in enumerate(self.tools):
             if tool.get("type") in (None, "custom"):
                 yield function_definition(tool, f"tools[{index}]", "input_schema")
+            elif known := CLIENT_TOOLS.get(str(tool["type"])):
+                yield function_definition(tool | known, f"tools[{index}]", "input_schema")
             else:
                 skip_tool(str(tool["type"]))
 

@@ -134,10 +134,12 @@ def custom_input(arguments: str) -> str:
 
 def _as_function(custom: Json) -> Json:
     text: Json = {"type": "string", "description": "The tool's whole input, as plain text."}
+    function = {key: custom.get(key) for key in ("name", "description")}
     match custom.get("format"):
-        case {"grammar": {"syntax": syntax, "definition": rules}}:
+        case {"grammar": dict(grammar)} | dict(grammar) if "definition" in grammar:
+            syntax, rules = grammar.get("syntax"), grammar["definition"]
             text["description"] += _GRAMMAR_HINT.format(syntax, rules)
-        case {"syntax": syntax, "definition": rules}:
-            text["description"] += _GRAMMAR_HINT.format(syntax, rules)
+            if syntax == "regex":  # A schema has no keyword for Lark.
+                text["pattern"], function["strict"] = f"^(?:{rules})$", True
     parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-    return {key: custom.get(key) for key in ("name", "description")} | {"parameters": parameters}
+    return function | {"parameters": parameters}
