@@ -153,6 +153,13 @@ def test_reasoning_is_carried_through_a_tool_loop(source):
     assert prompt.count("pondered") == 1
 
 
+def test_a_template_that_reads_instructions_only_at_the_top_is_shown_later_ones():
+    source = template(shows="loop.first or m.role not in ('system', 'developer')")
+    messages = said("developer a", "system b", "user c", "developer d")
+    expected = "[developer]a\n\nb[end][user]c\n\n<system>\nd\n</system>[end]"
+    assert prompter(source, ())(messages) == expected
+
+
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_librarys_messages_are_fitted_too(name):
     tokenizer = byte_level_tokenizer(TEMPLATES[name])

@@ -394,11 +394,23 @@ def test_a_schema_is_shown_as_its_template_can_take_it():
     assert shown("qwen_xml", True) == {}
 
 
+def test_a_template_that_prints_values_as_python_does_shows_calls_that_fit_the_grammar():
+    source = TEMPLATES["qwen_xml"].replace("v | tojson if", "v if")
+    tokenizer = Tokenizer(encoder("qwen_xml")[1].backend, {"eos_token": "<|im_end|>"}, source)
+    chat = Conversation(messages=[USER, calling(CALLS)], functions=[*FUNCTIONS.values()])
+    assert rendered("qwen_xml", CALLS) in tokenizer.decode(ChatEncoder(tokenizer).encode(chat)[0])
+
+
 def test_mistrals_template_gets_a_thought_between_its_tokens():
     tokenizer = encoder("mistral_named")[1]
     token_ids, _ = encode("mistral_named", calling(CALLS, reasoning_content="red"))
     start = token_ids.index(tokenizer.added_token_ids["[THINK]"])
     assert tokenizer.decode(token_ids[start : start + 4]) == "[THINK]red[/THINK][TOOL_CALLS]"
+
+
+def test_only_the_assistant_gets_mistrals_thought_tokens():
+    token_ids, _ = encode("mistral_named", USER | {"reasoning_content": "red"})
+    assert encoder("mistral_named")[1].added_token_ids["[THINK]"] not in token_ids
 
 
 def test_harmonys_headers_are_outside_an_answer_its_grammar_and_its_stops():

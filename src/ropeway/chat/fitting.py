@@ -50,8 +50,10 @@ class _Fitter:
     def add(self, message: Json) -> None:
         self._has_begun |= message["role"] not in ("system", "developer")
         match message["role"]:
-            case "developer" if not self._probe.takes(("developer",)):
-                self._add_system({**message, "role": "system"})
+            case "developer":
+                is_known = self._probe.takes(("developer",))
+                if not (is_known and self._try_append("developer", message)):
+                    self._add_system({**message, "role": "system"})
             case "system":
                 self._add_system(message)
             case "user":
@@ -82,7 +84,7 @@ class _Fitter:
         text = message["content"]
         if self._has_begun:
             text = f"<system>\n{text}\n</system>"
-        if self._last in ("opening", "system", "user", "tool"):
+        if self._last in ("opening", "system", "developer", "user", "tool"):
             # After a result, a user's turn would end the tool loop, whose reasoning then goes.
             self._join({"content": text})
         else:
@@ -93,7 +95,7 @@ class _Fitter:
             return
         if self._answer_open_calls() and self._try_append("user", message):
             return
-        if self._last in ("system", "user", "tool"):
+        if self._last in ("system", "developer", "user", "tool"):
             self._join(message)
         else:
             self._append("user", message)

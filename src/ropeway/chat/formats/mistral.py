@@ -39,7 +39,8 @@ class Mistral(JsonCallFormat):
 
     def _with_thought_in_content(self, message: dict[str, Any]) -> dict[str, Any]:
         start, end = self.thought
-        if not message.get("reasoning_content") or start in message["content"]:
+        has_thought = message["role"] == "assistant" and message.get("reasoning_content")
+        if not has_thought or start in message["content"]:
             return message
         thought = f"{STAMP}{start}{message['reasoning_content']}{STAMP}{end}"
         return {**message, "content": thought + message["content"]}

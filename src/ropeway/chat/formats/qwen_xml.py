@@ -1,6 +1,7 @@
 """The format of Qwen 3.5 and Qwen3-Coder: `<function=name>`, with a tag for each argument."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -39,6 +40,8 @@ class QwenXml(CallFormat):
     def fit(self, template: str, messages: Messages, tools: Tools) -> tuple[Messages, Tools]:
         """Some of its templates need `parameters`, and an object as each one's schema."""
         empty = {"type": "object", "properties": {}}
+        if "tool_calls" in template:
+            messages = list(map(_with_json_values, messages))
         return super().fit(template, messages, mended(tools, _without_true, parameters=empty))
 
     def read_calls(self, reader: Reader, opening: str) -> Reading[None]:
@@ -88,6 +91,23 @@ class QwenXml(CallFormat):
 
         opening = f"{_FUNCTION}{function['name']}>\n"
         return rules.arguments(Syntax(opening, _PARAMETER, ">\n", "", _FUNCTION_END), value)
+
+
+def _with_json_values(message: dict[str, Any]) -> dict[str, Any]:
+    """One template would show lists and objects in Python's spelling, which the grammar bars."""
+    if not (calls := message.get("tool_calls")):
+        return message
+    return {**message, "tool_calls": list(map(_call_with_json_values, calls))}
+
+
+def _call_with_json_values(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    function = call.get("function", call)
+    if not isinstance(arguments := function.get("arguments"), Mapping):
+        return call
+    with suppress(TypeError, ValueError, RecursionError):  # The template reports what is no JSON.
+        nested = {k: literal(v) for k, v in arguments.items() if isinstance(v, dict | list)}
+        function = {**function, "arguments": {**arguments, **nested}}
+    return {**call, "function": function} if "function" in call else function
 
 
 def _without_true(schema: dict[str, Any]) -> dict[str, Any]:
