@@ -31,7 +31,7 @@ def guarded(start_shared_server):
 def test_every_route_but_health_needs_a_key(guarded):
     routes = create_app(service_of(guarded.engine)).routes
     assert len(routes) > 10
-    calls = [(method, route.path) for route in routes for method in route.methods or ["GET"]]
+    calls = [(m, route.path) for route in routes for m in getattr(route, "methods", 0) or ["GET"]]
     calls += [("GET", path) for path in ("/none", "/health/", "/health/%2e%2e/metrics", "/healthy")]
     calls += [("POST", "/health"), ("OPTIONS", "/v1/models")]
     for method, path in calls:

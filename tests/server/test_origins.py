@@ -25,7 +25,7 @@ PAGE = "https://elsewhere.example"
 )
 def test_every_route_refuses_another_site(server, headers, flag):
     routes = create_app(service_of(server.engine)).routes
-    calls = [(method, route.path) for route in routes for method in route.methods or ["GET"]]
+    calls = [(m, route.path) for route in routes for m in getattr(route, "methods", 0) or ["GET"]]
     calls = [call for call in calls if call[0] != "HEAD"]
     for method, path in [*calls, ("GET", "/health"), ("GET", "/v2"), ("OPTIONS", "/tokenize")]:
         response = server.http.request(method, path, headers=headers)

@@ -3,6 +3,7 @@
 import argparse
 import logging
 from enum import StrEnum
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -34,6 +35,7 @@ _FIXED = {
     "false": "allow-sagemaker allow-vertex-ai grpc-use-ssl grpc-use-ssl-mutual model-namespacing "
     "reuse-grpc-port reuse-http-port",
 }
+_SWITCH_WORDS = ("true", "1", "on", "false", "0", "off")
 GRPC_PORT = 8001
 
 
@@ -172,11 +174,11 @@ class ServeCommand(TyperCommand):
         for value, names in _FIXED.items():
             for name in names.split():
                 parser.add_argument(f"--{name}", type=_parse_switch, choices=[value])
-        # Typer has no option whose value may be left out.
-        parser.add_argument("--allow-client-shm", nargs="?", const="true")
         taken, rest = parser.parse_known_args(args)
-        if taken.allow_client_shm is not None:
-            rest.insert(0, f"--allow-client-shm={taken.allow_client_shm}")
+        # Typer has no option whose value may be left out.
+        for index, (word, following) in enumerate(pairwise([*rest, ""])):
+            if word == "--allow-client-shm" and following.lower() not in _SWITCH_WORDS:
+                rest[index] += "=true"
         for name in _WITHOUT_EFFECT.split():
             if name in taken:
                 logger.warning("--%s has no effect in Ropeway", name)
