@@ -64,6 +64,8 @@ def test_each_name_is_pulled_listed_and_removed_by_itself(run, tmp_path):
     assert names(listing) == ["acme/tiny", "acme/tiny:int8", "acme/tiny:Q4_0"]
     assert {"llama", "int8", "128"} <= set(shown.split())
     assert "other programs share" in refused
+    assert "will need" not in refused
+    assert "acme/tiny:int8 will need acme/tiny again after an upgrade" in unasked
     assert "Aborted" in unasked
     assert "no acme/tiyn" in unknown
     assert unchanged == listing

@@ -73,12 +73,16 @@ def rm(
 ) -> None:
     """Remove downloads or quantized copies. Each has a name of its own."""
     from ropeway.models.loading.hub import hub_cache
-    from ropeway.models.loading.library import pulled_models, remove
+    from ropeway.models.loading.library import dependent_copies, pulled_models, remove
 
     by_name = {model.name: model for model in pulled_models()}
     if unknown := [name for name in names if name not in by_name]:
         raise RopewayError(f"`ropeway list` has no {', '.join(unknown)}. Nothing was removed.")
     models = [by_name[name] for name in dict.fromkeys(names)]
+    for copy in (copy for model in models for copy in dependent_copies(model)):
+        if copy.name not in names:
+            until = " after an upgrade of Ropeway or a change of CPU" if copy.runs_alone else ""
+            echo(f"{copy.name} will need {copy.model} again{until}.", err=True)
     if not yes and (shared := [f"{m.name} ({_size(m.size_bytes)})" for m in models if m.hub_id]):
         question = f"Remove {', '.join(shared)} from {hub_cache()}, which other programs share?"
         confirm(question, abort=True, err=True)

@@ -17,7 +17,8 @@ from ropeway.models.loading.hub import (
     require_supported,
 )
 from ropeway.models.loading.opening import local_path
-from ropeway.models.loading.quantized_copy import folder_of, read_copy
+from ropeway.models.loading.options import QUANTIZATIONS
+from ropeway.models.loading.quantized_copy import QuantizedCopy, copies_of, folder_of, read_copy
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,12 @@ def pulled_models() -> list[PulledModel]:
 
 def runnable_names() -> list[str]:
     return [model.name for model in pulled_models() if not model.problem]
+
+
+def dependent_copies(model: PulledModel) -> list[QuantizedCopy]:
+    """The quantized copies that were made from it, one for each format."""
+    found = (copies_of(model.name, quantize) for quantize in QUANTIZATIONS)
+    return [max(copies, key=lambda copy: copy.runs_alone) for copies in found if copies]
 
 
 def remove(model: PulledModel) -> None:
