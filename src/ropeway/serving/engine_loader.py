@@ -1,11 +1,16 @@
 """Starts the engine of a served model in this process, within the process's memory budget."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
+from ropeway.compute.cpu.weight_cache import cache_folder
 from ropeway.core.errors import ModelLoadError
 from ropeway.engine.engine import InferenceEngine
 from ropeway.models.loading.description import identity_of
+from ropeway.models.loading.hub import hub_cache
 from ropeway.models.loading.library import runnable_names
 from ropeway.models.loading.loader import measure_fit, needed_checkpoints
 from ropeway.models.loading.opening import open_checkpoint, require_local
@@ -30,6 +35,31 @@ def start_engine(spec: ModelSpec) -> InferenceEngine:
 
 def start_engine_on_demand(spec: ModelSpec, order: Load) -> InferenceEngine:
     """Downloads nothing. Raises `NoRoomError` if the model would load once another had gone."""
+    with hiding_folders(spec):
+        return _start_within_budget(spec, order)
+
+
+@contextmanager
+def hiding_folders(spec: ModelSpec) -> Iterator[None]:
+    """Clients are told why a model failed, but only the log has where its files lie."""
+    try:
+        yield
+    except ModelLoadError as error:
+        reason, settings = str(error), spec.settings
+        folders = {hub_cache(), cache_folder()}
+        for model, _ in needed_checkpoints(settings.model, settings):
+            path = Path(model).expanduser()
+            folders |= {path.parent, path.resolve().parent}
+        for folder in sorted(folders, key=lambda folder: -len(folder.parts)):
+            if folder.is_absolute() and folder.name:
+                reason = reason.replace(f"{folder}/", "")
+        if reason != str(error):
+            logger.error("%s", error)
+            error.args = (reason,)
+        raise
+
+
+def _start_within_budget(spec: ModelSpec, order: Load) -> InferenceEngine:
     settings = spec.settings
     for model, quantize in needed_checkpoints(settings.model, settings):
         require_local(model, quantize)

@@ -89,6 +89,7 @@ class Answer(Response):
                 await self._send_stream(scope, send)
             else:
                 response = await self._whole_response()
+                self._lease.close()
                 response.raw_headers += id_headers(scope)
                 await response(scope, receive, send)
         except RequestAbortedError:
@@ -144,6 +145,8 @@ class Answer(Response):
                 events = await asyncio.to_thread(writer.stream_end, results)
             else:
                 events = writer.stream_end(results)
+        self._abort()
+        self._lease.close()  # This send waits for as long as the client does not read.
         await send({"type": "http.response.body", "body": events})
 
     async def _relay(self, handle: GenerationHandle, first_index: int, send: Send) -> None:

@@ -17,6 +17,7 @@ from ropeway.models.loading.summary import summarize
 from ropeway.server.http.json_io import parse_body
 from ropeway.server.http.request_body import read_body
 from ropeway.server.http.request_budget import Lease, RequestBudget
+from ropeway.serving.engine_loader import hiding_folders
 from ropeway.serving.entry import ModelEntry
 from ropeway.serving.registry import ModelRegistry
 
@@ -53,7 +54,9 @@ async def show(registry: ModelRegistry, request: Request) -> Json:
     if not (name and isinstance(name, str)):
         raise refusal("model", "must be the name of a model")
     await registry.refresh()
-    return await asyncio.to_thread(_description, registry.find(name))
+    entry = registry.find(name)
+    with hiding_folders(entry.spec):
+        return await asyncio.to_thread(_description, entry)
 
 
 def _description(entry: ModelEntry) -> Json:
