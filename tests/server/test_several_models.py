@@ -269,6 +269,7 @@ def test_ollamas_clients_see_load_and_unload_models(start):
     assert client.ps().models == []
 
     assert client.chat("a:latest", keep_alive=-1).done_reason == "load"
+    server.bits("a")  # It names no `keep_alive`, so the one before holds.
     assert client.generate("b", "red", options={"num_predict": 1}, keep_alive="1h").load_duration
     left = client.ps().models[1].expires_at - datetime.now(UTC)
     assert timedelta(minutes=55) < left <= timedelta(hours=1)

@@ -190,3 +190,19 @@ def test_idle_time_counts_from_the_last_answer():
     policy.release(only, 50)
     assert (policy.plan(59), policy.expires_in_s("a", 59), policy.next_due_s) == ([], 1, 60)
     assert policy.plan(60) == [Unload("a")]
+
+
+def test_a_keep_alive_that_was_asked_for_holds_until_the_unload():
+    policy = Residency(None, AGING_S)
+
+    def use(keep_alive_s, is_default):
+        claim = policy.claim("a", Priority.NORMAL, keep_alive_s, 0, is_default=is_default)
+        if policy.plan(0) != [Grant(claim)]:
+            policy.loaded("a", 0)
+        policy.release(claim, 0)
+        return policy.next_due_s
+
+    assert [use(300, True), use(900, False), use(300, True)] == [300, 900, 900]
+    assert policy.plan(900) == [Unload("a")]
+    policy.unloaded("a")
+    assert use(300, True) == 300

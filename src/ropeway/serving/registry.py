@@ -141,8 +141,10 @@ class ModelRegistry:
         if entry.spec.keep_alive_s is None:
             return nullcontext(self.served(entry))
         self._require_loadable(entry.record)
-        keep_alive_s = entry.spec.keep_alive_s if keep_alive_s is None else keep_alive_s
-        claim = self._residency.claim(entry.spec.name, priority, keep_alive_s, monotonic())
+        seconds = entry.spec.keep_alive_s if keep_alive_s is None else keep_alive_s
+        claim = self._residency.claim(
+            entry.spec.name, priority, seconds, monotonic(), is_default=keep_alive_s is None
+        )
         granted = self._grants[claim] = asyncio.get_running_loop().create_future()
         try:
             self._act()

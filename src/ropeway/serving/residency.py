@@ -31,6 +31,8 @@ class Claim:
     rank_s: float
     """The least goes first."""
     keep_alive_s: float
+    is_default: bool
+    """Its request named no `keep_alive_s`, so one that an earlier request named still holds."""
     is_granted: bool = False
 
 
@@ -104,9 +106,17 @@ class Residency:
         model = self._models[name]
         return min(model.keep_alive_s, max(0.0, model.expires_s - now))
 
-    def claim(self, name: str, priority: Priority, keep_alive_s: float, now: float) -> Claim:
+    def claim(
+        self,
+        name: str,
+        priority: Priority,
+        keep_alive_s: float,
+        now: float,
+        *,
+        is_default: bool = False,
+    ) -> Claim:
         self._models.setdefault(name, _Model())
-        claim = Claim(name, now - priority * self._aging_s, keep_alive_s)
+        claim = Claim(name, now - priority * self._aging_s, keep_alive_s, is_default)
         insort(self.waiting, claim, key=lambda claim: claim.rank_s)
         return claim
 
@@ -178,7 +188,9 @@ class Residency:
     def _grant(self, claim: Claim) -> Grant:
         self.waiting.remove(claim)
         claim.is_granted, model = True, self._models[claim.model]
-        model.user_count, model.keep_alive_s = model.user_count + 1, claim.keep_alive_s
+        model.user_count += 1
+        if not claim.is_default:
+            model.keep_alive_s = claim.keep_alive_s
         return Grant(claim)
 
     def _unload(self, name: str) -> Unload:
