@@ -100,5 +100,5 @@ def reshaped(shape: Shape, old: Shape, new: Shape) -> Shape:
     return tuple(next(variable) if want == -1 else want for want in new)
 
 
-def show(shape: Sequence[int]) -> str:
+def show(shape: Sequence[int | str]) -> str:
     return f"[{','.join(map(str, shape))}]"

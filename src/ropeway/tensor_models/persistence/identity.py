@@ -144,4 +144,4 @@ def _unless_forbidden(error: OSError) -> None:
 
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
-        return file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return file_digest(file, xxhash.xxh3_128).hexdigest()
