@@ -39,7 +39,7 @@ def run(file, shape, *rounds, **settings):
         return to_array(output).ravel().tolist()
 
     async def serve():
-        repository = Repository(RepositorySettings((), [file], exit_timeout_s=0, **settings))
+        repository = Repository(RepositorySettings((), files=[file], exit_timeout_s=0, **settings))
         await repository.start()
         model = repository.find("net")
         for sent in rounds:

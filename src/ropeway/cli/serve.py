@@ -109,7 +109,7 @@ def serve(
         max_sequence_idle_s=max_idle_s,
         repository=RepositorySettings(
             model_repository or (),
-            files,
+            files=files,
             explicit_control=model_control_mode is repository.ControlMode.EXPLICIT,
             startup_models=load_model or (),
             exit_on_error=exit_on_error == "true",

@@ -24,10 +24,11 @@ class OnnxFile:
 @dataclass(frozen=True, slots=True)
 class RepositorySettings:
     folders: Sequence[Path]
-    files: Sequence[OnnxFile] = ()
     explicit_control: bool = False
     """Whether clients may load and unload. If so, only `startup_models` load at the start."""
     startup_models: Sequence[str] = ()
+    files: Sequence[OnnxFile] = ()
+    """Loaded at the start, whoever has control."""
     exit_on_error: bool = True
     exit_timeout_s: float = 30.0
     max_backlog: int = 1024
