@@ -276,6 +276,13 @@ def test_a_malformed_schema_does_not_stop_a_call(name, schema):
     assert read(name, rendered(name, calls), functions=functions) == calls
 
 
+@pytest.mark.parametrize("name", ["hermes", "qwen_xml", "pythonic", "gemma4"])
+def test_an_argument_that_nothing_fits_is_left_out(name):
+    listed = {"a": {"enum": []}, "b": {"type": "integer", "minimum": 5, "maximum": 1}, "c": {}}
+    fits = grammar(name, {"f": {"name": "f", "parameters": {"properties": listed}}})
+    assert [fits(rendered(name, [("f", {key: 1})])) for key in listed] == [False, False, True]
+
+
 @each_format
 def test_a_broken_call_leaves_the_next(name):
     reply = rendered(name, [("edit", {"text": "oops"}), ("edit", {"text": "fine"})])

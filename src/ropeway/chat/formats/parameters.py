@@ -138,6 +138,12 @@ def _types(schema: Mapping[str, Any]) -> frozenset[str]:
         types |= {"integer"}
     if schema.get("nullable") is True:  # OpenAPI's spelling
         types |= {"null"}
+    # No value fits these. An agent lists an empty `enum` when it has nothing to choose from.
+    if schema.get("enum") == []:
+        return frozenset()
+    match schema:
+        case {"minimum": int() | float() as low, "maximum": int() | float() as high} if low > high:
+            types -= {"integer", "number"}
     if values := listed_values(schema):
         return types.intersection(_TYPE_NAMES.get(type(value)) for value in values) or types
     return types
