@@ -44,12 +44,36 @@ class Model {
         kv_format_(format == Format::kFloat32 ? format : Format::kBFloat16),
         program_(is_hybrid ? record_hybrid() : record()) {}
 
+  // Gives every product a term of an odd rank, which `run` then adds.
+  Model& adapt(bool is_bfloat16) {
+    constexpr int kRank = 19;
+    for (int index = 0; index < std::ssize(program_.steps); ++index) {
+      const auto* step = std::get_if<Linear>(&program_.steps[index]);
+      if (!step) continue;
+      const MatrixShape& shape = step->matrix->shape();
+      const auto factor = [&](int row_count, int width) {
+        const std::vector<float> values = noise(row_count * width, 0, 0.5 / std::sqrt(width));
+        const size_t size = is_bfloat16 ? 2 : 4;
+        uint8_t* to = allocate(values.size() * size).data();
+        for (size_t i = 0; i < values.size(); ++i) {
+          std::copy_n(reinterpret_cast<const uint8_t*>(&values[i]) + 4 - size, size, to + i * size);
+        }
+        return SourceRows{to, row_count, is_bfloat16};
+      };
+      const SourceRows down = factor(kRank, shape.input_width);
+      const SourceRows up = factor(shape.output_width * (shape.gated ? 2 : 1), kRank);
+      program_.add_low_rank(0, index, down, shape.input_width, up);
+    }
+    return *this;
+  }
+
   // Every logprob of one text, fed `chunk_tokens` at a time.
   std::vector<float> run(int chunk_tokens) {
     Runner runner(cpu_, program_, kv_format_,
                   allocate(kPageCount * PagedAttention::page_bytes(program_, kv_format_)),
                   allocate(RecurrentState::slot_bytes(program_)));
     Segment segment{};
+    segment.adapter = program_.adapter_count ? 0 : kNoAdapter;
     segment.state_slot = RecurrentState::slot_bytes(program_) ? 0 : -1;
     for (int page = kPageCount; page-- > 0;) segment.page_ids.push_back(page);
     segment.sampling.temperature = segment.sampling.top_p = segment.sampling.repetition_penalty = 1;
@@ -303,6 +327,24 @@ bool check_encoder(Pooling pooling, const char* name) {
   return all_passed;
 }
 
+bool check_adapter(bool is_bfloat16) {
+  const auto run = [&](const char* name, int thread_count, int chunk_tokens) {
+    return Model(name, Format::kFloat32, false, thread_count).adapt(is_bfloat16).run(chunk_tokens);
+  };
+  const auto portable = run("portable", 1, kTokenCount);
+  bool all_passed = true;
+  for (const Kernels* kernels : supported_kernels()) {
+    const auto whole = run(kernels->name, 1, kTokenCount);
+    const bool same_bits = run(kernels->name, 3, 7) == whole;
+    const bool passed = same_bits && error(whole, portable) <= 1e-5;
+    std::printf("%-6s %-12s adapter%d from portable %.1e, %s bits\n", passed ? "ok" : "FAILED",
+                kernels->name, is_bfloat16 ? 16 : 32, error(whole, portable),
+                same_bits ? "same" : "different");
+    all_passed &= passed;
+  }
+  return all_passed;
+}
+
 }  // namespace
 }  // namespace ropeway
 
@@ -314,5 +356,7 @@ int main(int argument_count, char** arguments) {
   for (const FormatCase& format : kFormats) passed &= check(format);
   passed &= check_encoder(Pooling::kFirst, "first");
   passed &= check_encoder(Pooling::kMean, "mean");
+  passed &= check_adapter(false);
+  passed &= check_adapter(true);
   return passed ? 0 : 1;
 }
