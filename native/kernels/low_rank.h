@@ -8,12 +8,14 @@ namespace {
 
 constexpr int kDownAheadBytes = 4096;
 
+// One vector of a block's weights, for its `r`th rank.
 template <class Element>
-ROPEWAY_INLINE Floats load_widened(const Element* from) {
+ROPEWAY_INLINE Floats load_weights(const Element* block, int r, int lane) {
   if constexpr (sizeof(Element) == sizeof(float)) {
-    return load<Floats>(from);
+    return load<Floats>(block + r * kChunkWords + lane);
   } else {
-    return (Floats)(__builtin_convertvector(load<LaneHalves>(from), Words) << 16);
+    const Words pairs = load<Words>(block + 2 * (r / 2 * kChunkWords + lane));
+    return (Floats)(r % 2 ? pairs & 0xFFFF0000 : pairs << 16);
   }
 }
 
@@ -34,7 +36,7 @@ void project_rows_down(const DownTask& task) {
       for (int lane = 0; lane < kChunkWords; lane += kLanes) {
         ROPEWAY_UNROLL
         for (int r = 0; r < kRankStep; ++r) {
-          const Floats factors = load_widened(weights + r * kChunkWords + lane);
+          const Floats factors = load_weights(weights, r, lane);
           ROPEWAY_UNROLL
           for (int row = 0; row < Rows; ++row) {
             const Floats inputs = load<Floats>(task.inputs + row * width + chunk + lane);
@@ -62,13 +64,16 @@ template <class Element>
 ROPEWAY_INLINE Floats project_up(const LowRankRow& row, int column) {
   const UpChunk& chunk = row.low_rank->up_chunks[column / kChunkWords];
   const auto* weights = static_cast<const Element*>(row.low_rank->up);
-  weights += chunk.first_weight + column % kChunkWords;
+  weights += chunk.first_weight;
+  const int lane = unsigned(column) % kChunkWords;
   Floats sums[kRankStep] = {};  // Several, so that no addition waits for the one before.
   for (int rank = chunk.first_rank; rank < chunk.end_rank; rank += kRankStep) {
     ROPEWAY_UNROLL
-    for (int r = 0; r < kRankStep; ++r, weights += kChunkWords) {
-      sums[r] = multiply_add(splat(row.projected[rank + r]), load_widened(weights), sums[r]);
+    for (int r = 0; r < kRankStep; ++r) {
+      sums[r] =
+          multiply_add(splat(row.projected[rank + r]), load_weights(weights, r, lane), sums[r]);
     }
+    weights += kRankStep * kChunkWords;
   }
   static_assert(kRankStep == 4);
   return (sums[0] + sums[1]) + (sums[2] + sums[3]);

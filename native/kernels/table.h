@@ -74,7 +74,7 @@ struct EncodedRows {
 inline constexpr int kRankStep = 4;  // Ranks are padded to this.
 inline constexpr int kDownRows = 4;
 
-// The ranks that reach `kChunkWords` columns of a matrix. Their weights are [rank][column].
+// The ranks that reach `kChunkWords` columns of a matrix.
 struct UpChunk {
   size_t first_weight;
   int first_rank;
@@ -82,11 +82,13 @@ struct UpChunk {
 };
 
 // An adapter's factors for one matrix. They meet its inputs after the norm and before any rotation.
+// Both are in blocks of `kRankStep` ranks by `kChunkWords` inputs or columns. In bfloat16, two
+// ranks share each word, so that widening them moves nothing between lanes.
 struct LowRankView {
   int input_width;  // padded
   int rank;         // padded
   bool is_bfloat16;
-  const void* down;  // [rank / kRankStep][chunk][rank % kRankStep][input]
+  const void* down;  // [rank / kRankStep][chunk] blocks
   const void* up;
   const UpChunk* up_chunks;  // In the order of the matrix's per-column arrays.
 };

@@ -7,6 +7,12 @@ namespace {
 
 constexpr int kMaxRank = 1 << 16;
 
+template <class Element>
+int place_in_block(int rank, int lane) {
+  constexpr int kPerWord = sizeof(Word) / sizeof(Element);
+  return (rank % kRankStep / kPerWord * kChunkWords + lane) * kPerWord + rank % kPerWord;
+}
+
 }  // namespace
 
 LowRank::LowRank(const Matrix& matrix, SourceRows down, SourceRows up) {
@@ -60,12 +66,14 @@ void LowRank::pack(const Matrix& matrix, const Element* down, const Element* up,
   for (int r = 0; r < rank; ++r) {
     Element* group = packed_down + size_t(r / kRankStep * kRankStep) * view_.input_width;
     for (int i = 0; i < shape.input_width; ++i) {
-      group[(i / kChunkWords * kRankStep + r % kRankStep) * kChunkWords + i % kChunkWords] =
-          down[size_t(r) * shape.input_width + i];
+      group[i / kChunkWords * kRankStep * kChunkWords +
+            place_in_block<Element>(r, i % kChunkWords)] = down[size_t(r) * shape.input_width + i];
     }
   }
   for_each_up_weight([&](const UpChunk& chunk, int lane, int r, Element weight) {
-    packed_up[chunk.first_weight + (r - chunk.first_rank) * kChunkWords + lane] = weight;
+    const size_t block =
+        chunk.first_weight + (r / kRankStep * kRankStep - chunk.first_rank) * kChunkWords;
+    packed_up[block + place_in_block<Element>(r, lane)] = weight;
   });
   view_.down = packed_down;
   view_.up = packed_up;
