@@ -117,7 +117,7 @@ def test_a_full_queue_is_429(full_server, stream, prompt):
 )
 def test_a_full_queue_refuses_without_tokenizing(full_server, monkeypatch, route, body):
     tokenized = []
-    monkeypatch.setattr(TOKENIZER, "encode_with", lambda *text, **_: tokenized.append(text) or [5])
+    monkeypatch.setattr(TOKENIZER, "encode", lambda *text, **_: tokenized.append(text) or [5])
     response = full_server.http.post(f"/v1/{route}", json=body)
     assert (response.status_code, response.headers["retry-after"]) == (429, "1")
     assert "The queue is full (1 waiting)" in response.json()["error"]["message"]
@@ -213,7 +213,7 @@ def test_health_answers_while_a_prompt_is_being_tokenized(
 
     server = start_server(executor)
     server.complete()
-    monkeypatch.setattr(TOKENIZER, "encode_with", slow_encode)
+    monkeypatch.setattr(TOKENIZER, "encode", slow_encode)
     with ThreadPoolExecutor() as pool:
         answer = pool.submit(send, server)
         assert reached.wait(30)
