@@ -76,7 +76,7 @@ def test_forced_tokens_take_no_tick_and_a_cut_answer_says_length(engine):
         Constraint(grammar="root ::= ("),
         Constraint(grammar='start: a "."\na[stop="e"]: /.*/'),
         Constraint(json_schema="{"),
-        Constraint(json_schema={"type": "colour"}),
+        Constraint(json_schema={"type": "colour"}, strict=True),
         Constraint(json_schema={"const": {1, 2}}),
         Constraint(json_schema={"type": "integer", "minimum": 3, "maximum": 2}),
     ],

@@ -14,7 +14,13 @@ from typing import Any
 from urllib.parse import unquote
 
 from ropeway.text.grammar.json_keys import MAX_KEYS, members_rules
-from ropeway.text.grammar.json_lenience import BOUNDS, enforceable, error_in, without_wide_bounds
+from ropeway.text.grammar.json_lenience import (
+    BOUNDS,
+    TYPES,
+    enforceable,
+    error_in,
+    without_wide_bounds,
+)
 from ropeway.text.grammar.json_numbers import Bound, number_terminal
 from ropeway.text.grammar.json_strings import pattern_terminal, spellings_terminal, string_terminal
 
@@ -26,7 +32,6 @@ _MAX_RULE_CHARACTERS = 4_000_000
 _MAX_REPEATS = 2**31 - 1  # that Lark can count, and more than any answer holds
 _TIMES = {"date-time", "time", "duration"}  # formats whose digits could run on
 _MAX_TIME_LENGTH = 48
-_TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _STRING = ("minLength", "maxLength", "pattern", "format")
 _SCALAR_KEYWORDS = ("type", "enum", "const", "multipleOf", *BOUNDS, *_STRING)
 
@@ -154,7 +159,7 @@ class _Writer:
                     raise _UntranslatedError
                 return [self._delegated(nodes)]
             return [self._delegated(_scalar_parts(nodes))]
-        types = set(_TYPES)
+        types = set(TYPES)
         for given in _all(nodes, "type"):
             allowed = {given} if isinstance(given, str) else set(given)
             types &= allowed | ({"integer"} if "number" in allowed else set())
@@ -167,7 +172,7 @@ class _Writer:
             "array": lambda: self._array(nodes),
             "object": lambda: self._object(nodes),
         }
-        return [writers[name]() for name in _TYPES if name in types]
+        return [writers[name]() for name in TYPES if name in types]
 
     def _number(self, nodes: Sequence[_Node], kind: str) -> str | None:
         lows, highs = _bounds(nodes, "minimum"), _bounds(nodes, "maximum")
