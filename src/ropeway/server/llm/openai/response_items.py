@@ -7,6 +7,7 @@ from typing import Any
 from ropeway.chat.conversation import Json, as_text, joined_text
 from ropeway.core.errors import refusal
 from ropeway.server.llm.message_parts import tool_call
+from ropeway.server.llm.openai.builtin_tools import call_arguments, output_text
 from ropeway.server.llm.openai.tools import ToolSet, function_name
 
 _TEXT_TYPES = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
@@ -27,6 +28,15 @@ def message_of(item: Any, field: str, tools: ToolSet) -> Json:
         case {"type": "function_call_output" | "custom_tool_call_output", "output": output}:
             content = joined_text(output, f"{field}.output", _TEXT_TYPES)
             return {"role": "tool", "tool_call_id": item.get("call_id"), "content": content}
+        case {"type": "shell_call" | "local_shell_call", "action": dict(fields)} | {
+            "type": "apply_patch_call",
+            "operation": dict(fields),
+        }:
+            name = item["type"].removesuffix("_call")
+            return _call(item | {"name": name}, call_arguments(name, fields), field)
+        case {"type": "shell_call_output" | "local_shell_call_output" | "apply_patch_call_output"}:
+            call_id = item.get("call_id") or item.get("id")  # A local shell's has only `id`.
+            return {"role": "tool", "tool_call_id": call_id, "content": output_text(item)}
         case {"type": "reasoning", **rest}:
             parts = rest.get("content") or _unpacked(rest.get("encrypted_content"))
             text = joined_text(parts or rest.get("summary") or "", f"{field}.content", _TEXT_TYPES)

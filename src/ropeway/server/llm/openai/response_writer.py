@@ -11,11 +11,12 @@ from ropeway.core.errors import BackpressureError, RopewayError
 from ropeway.core.reply_format import ReplyFormat
 from ropeway.core.results import GenerationResult
 from ropeway.server.llm.block_writer import BlockWriter, named_event
+from ropeway.server.llm.openai.builtin_tools import call_fields
 from ropeway.server.llm.openai.response_items import packed_reasoning
 from ropeway.server.llm.openai.tools import ToolSet, custom_input
 from ropeway.text.tokenizer import Tokenizer
 
-_ID_PREFIX = {"text": "msg_", "reasoning": "rs_", "call": "fc_", "custom": "ctc_"}
+_ID_PREFIX = {"text": "msg_", "reasoning": "rs_", "call": "fc_", "custom": "ctc_", "builtin": "tc_"}
 _EVENT_STEM = {
     "text": "output_text",
     "reasoning": "reasoning_text",
@@ -79,6 +80,8 @@ class ResponseWriter(BlockWriter):
         return self._event("failed", response=self._in_progress | failure)
 
     def _block_opened(self, block: Block) -> bytes:
+        if self._kind(block) == "builtin":
+            return b""  # Its item has a shape only once its JSON has been read.
         item = self._item(block, "") | {"status": "in_progress"}
         if block.kind != "call":
             item["content"] = []
@@ -86,13 +89,15 @@ class ResponseWriter(BlockWriter):
         return events + self._part_event("added", block, "")
 
     def _block_grew(self, block: Block, text: str) -> bytes:
-        if self._kind(block) == "custom":
+        if self._kind(block) in ("custom", "builtin"):
             return b""  # Its input is known only once its JSON has been read.
         return self._text_event("delta", block, delta=text)
 
     def _block_closed(self, block: Block) -> bytes:
         item = self._item(block, block.text)
-        if self._kind(block) == "custom":
+        if self._kind(block) == "builtin":
+            events = self._builtin_events(block, item)
+        elif self._kind(block) == "custom":
             events = self._text_event("delta", block, delta=item["input"])
             events += self._text_event("done", block, input=item["input"])
         elif block.kind == "call":
@@ -101,6 +106,20 @@ class ResponseWriter(BlockWriter):
             events = self._text_event("done", block, text=block.text)
         events += self._part_event("done", block, block.text)
         return events + self._event("output_item.done", output_index=block.index, item=item)
+
+    def _builtin_events(self, block: Block, item: Json) -> bytes:
+        """All that come before the item is done."""
+        added, commands = item | {"status": "in_progress"}, []
+        if item["type"] == "shell_call":
+            added["action"] = item["action"] | {"commands": []}
+            commands = item["action"]["commands"]
+        events = self._event("output_item.added", output_index=block.index, item=added)
+        for index, command in enumerate(commands):
+            place = {"output_index": block.index, "command_index": index}
+            events += self._event("shell_call_command.added", **place, command="")
+            events += self._event("shell_call_command.delta", **place, delta=command)
+            events += self._event("shell_call_command.done", **place, command=command)
+        return events
 
     def _finished(self, result: GenerationResult) -> Json:
         usage, is_cut = result.usage, self._reply.ending == "length"
@@ -124,8 +143,10 @@ class ResponseWriter(BlockWriter):
         return response
 
     def _kind(self, block: Block) -> str:
-        is_custom = block.kind == "call" and self._tools.declared(block.tool_name).is_custom
-        return "custom" if is_custom else block.kind
+        if block.kind != "call":
+            return block.kind
+        tool = self._tools.declared(block.tool_name)
+        return "builtin" if tool.is_builtin else "custom" if tool.is_custom else "call"
 
     def _item_id(self, block: Block) -> str:
         """It holds the response's id, so that a reference to it needs no index."""
@@ -137,7 +158,12 @@ class ResponseWriter(BlockWriter):
         item = {"id": self._item_id(block), "status": "incomplete" if is_cut else "completed"}
         if block.kind == "call":
             tool = self._tools.declared(block.tool_name)
-            item |= {"call_id": f"call_{block.id}", "name": tool.name}
+            item["call_id"] = f"call_{block.id}"
+            if tool.is_builtin:
+                if is_cut and tool.name == "apply_patch":
+                    item["status"] = "in_progress"  # Its type has no `incomplete`.
+                return {"type": f"{tool.name}_call", **item, **call_fields(tool.name, text)}
+            item["name"] = tool.name
             if tool.namespace:
                 item["namespace"] = tool.namespace
             if tool.is_custom:

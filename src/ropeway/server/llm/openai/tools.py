@@ -9,6 +9,7 @@ import pydantic_core
 from ropeway.chat.conversation import Json, ToolChoice
 from ropeway.core.errors import refusal
 from ropeway.server.llm.message_parts import function_definition
+from ropeway.server.llm.openai import builtin_tools
 from ropeway.server.llm.unsupported import skip_tool
 
 _GRAMMAR_HINT = " It must match this {} grammar:\n{}"
@@ -21,6 +22,8 @@ class DeclaredTool(NamedTuple):
     namespace: str | None = None
     is_custom: bool = False
     """It takes free text, which the model writes as the one argument `input`."""
+    is_builtin: bool = False
+    """OpenAI defines it, and its name is its type."""
 
 
 class ToolSet:
@@ -83,6 +86,8 @@ class ToolSet:
             case {"type": "function" | "custom", "name": str(name), **rest}:
                 name = function_name(rest.get("namespace"), name)
                 return [name if name in self._declared else self._by_bare_name.get(name, name)]
+            case {"type": str(kind)} if self.declared(kind).is_builtin:
+                return [kind]
         return []
 
     def _read(self, tool: Any, field: str, namespace: str | None = None) -> list[Json]:
@@ -112,6 +117,9 @@ class ToolSet:
                     own = functions[0].get("description", "")
                     functions[0]["description"] = f"{own}\n\nAbout {group['name']}: {about}".strip()
                 return functions
+            case {"type": str(kind)} if builtin_tools.is_run_by_client(tool):
+                self._declared[kind] = DeclaredTool(kind, is_builtin=True)
+                return [dict(builtin_tools.FUNCTIONS[kind])]
             case {"type": str(kind)}:
                 skip_tool(kind)
                 return []
