@@ -81,6 +81,7 @@ class RandomCheckpoint:
 
     path = Path("random")
     block_types = paths = stamps = ()
+    has_modules = False
 
     def __init__(self, fields: dict[str, object]) -> None:
         self.config = Config(Path("config.json"), fields)

@@ -11,6 +11,7 @@ import argparse
 import re
 import secrets
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -147,7 +148,8 @@ class PageHandler(SimpleHTTPRequestHandler):
 
 
 def serve_microphone_page():
-    """Serve the page and its model until Ctrl-C."""
+    """Serve the page and its model until Ctrl-C or SIGTERM."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     handler = partial(PageHandler, directory=Path(__file__).parent / "page")
     with suppress(KeyboardInterrupt), ThreadingHTTPServer(("127.0.0.1", 0), handler) as pages:
         origin = f"http://127.0.0.1:{pages.server_port}"

@@ -105,8 +105,10 @@ def test_lanes_follow_requests_through_every_phase(start_server, page):
     expect(page.locator("#running")).to_have_text("1")
     assert engine.kv_cache_pool.used_pages > 0
     expect(page.locator("#kv-total")).to_have_text(f"{engine.kv_cache_pool.used_pages} of 64 pages")
-    track, bar = (lane(later).locator(part).evaluate("e => e.getBoundingClientRect().toJSON()")
-                  for part in (".track", "i"))  # fmt: skip
+    # In one call on the lane, since its bars are replaced at every redraw.
+    track, bar = lane(later).evaluate(
+        "e => ['.track', 'i'].map(part => e.querySelector(part).getBoundingClientRect().toJSON())"
+    )
     assert bar["right"] == pytest.approx(track["right"], abs=2.5)
 
     expect(page.locator("#detail-id")).to_have_text(patient.request_id)  # the slowest

@@ -3,7 +3,6 @@
 import re
 import runpy
 import shutil
-import signal
 import subprocess
 import sys
 from collections import defaultdict
@@ -114,6 +113,6 @@ def test_the_page_marks_the_speech_that_its_microphone_hears(tmp_path):
                 expect(page.get_by_role("status")).to_contain_text("unknown model", timeout=30_000)
                 browser.close()
         finally:
-            script.send_signal(signal.SIGINT)
+            script.terminate()  # Started in the background, it would ignore SIGINT.
     start_s, end_s = map(float, re.findall(r"([\d.]+) s\b", second))
     assert (end_s - start_s, faults) == (pytest.approx(length_s, abs=0.5), [])
