@@ -126,6 +126,7 @@ def test_refusals_cannot_pile_up_behind_a_slow_request(server, monkeypatch):
         (gzip.compress(b'{"X": 1}')[:-4], "cut short"),
         (gzip.compress(b'{"X": 1}') * 2, "after its end"),
     ],
+    ids=["too large", "cut short", "more after its end"],  # gzip's bytes hold the time.
 )
 def test_compressed_requests_are_held_to_the_limit_and_to_their_end(
     server, monkeypatch, data, phrase
