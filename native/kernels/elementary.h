@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/table.h"
-#include "simd/vector.h"
+#include "simd/sums.h"
 
 namespace ropeway {
 namespace {
@@ -35,14 +35,18 @@ ROPEWAY_INLINE Floats power_of_two(Floats x) {
 }
 
 // For results that are to be rounded to bfloat16, which hides a relative error of 8e-4. It is still
-// exactly 1 at 0, and exactly 0 from -150 down.
+// exactly 1 at 0. Below -64 it is 0, which keeps products clear of the subnormals that only some
+// processors flush.
 ROPEWAY_INLINE Floats rough_power_of_two(Floats x) {
-#if defined(ROPEWAY_HAS_BFLOAT16_DOT)
+#if ROPEWAY_VECTOR_BYTES == 64
   constexpr int kNearest = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
   const Floats series = exp2_series<0, 3>(_mm512_maskz_reduce_ps(0xFFFF, x, kNearest));
-  return _mm512_maskz_scalef_ps(0xFFFF, series, _mm512_maskz_roundscale_ps(0xFFFF, x, kNearest));
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-64), _CMP_NLT_UQ), series,
+                                _mm512_maskz_roundscale_ps(0xFFFF, x, kNearest));
 #else
-  return power_of_two(x);
+  const Floats shifted = x + kRoundingShift;
+  const Words series = (Words)exp2_series<0, 3>(x - (shifted - kRoundingShift));
+  return (Floats)((series + ((Words)shifted << 23)) & ~(Words)(x < -64));
 #endif
 }
 

@@ -12,15 +12,13 @@ class RowReader {
   ROPEWAY_INLINE explicit RowReader(const InputRow& row) : row_(row) {
     if (!row.norm.gains) return;
     if (row.norm.subtract_mean) {
-      Floats sums = {};
-      for (int i = 0; i < row.width; i += kLanes) sums += centered(i);
-      mean_ = lane_sum(sums) / row.width;
+      const auto add = [&](Floats sums, int i) ROPEWAY_INLINE_LAMBDA { return sums + centered(i); };
+      mean_ = sum_across(row.width, add) / row.width;
     }
-    Floats squares = {};
-    for (int i = 0; i < row.width; i += kLanes) {
-      squares = multiply_add(centered(i), centered(i), squares);
-    }
-    scale_ = 1 / __builtin_sqrtf(lane_sum(squares) / row.width + row.norm.epsilon);
+    const float energy = sum_across(row.width, [&](Floats sums, int i) ROPEWAY_INLINE_LAMBDA {
+      return multiply_add(centered(i), centered(i), sums);
+    });
+    scale_ = 1 / __builtin_sqrtf(energy / row.width + row.norm.epsilon);
   }
 
   ROPEWAY_INLINE Floats operator()(int i) const {

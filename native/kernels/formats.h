@@ -12,7 +12,7 @@ namespace {
 // Formats that are read in a way of their own say so by overriding these.
 struct PlainSteps {
   static constexpr bool kHasWinograd = false, kWinograd = false, kCompressed = false,
-                        kFixedPoint = false;
+                        kFixedPoint = false, kRoundsInputs = false;
   static constexpr int kStepWords = kPanelColumns, kStepsAtOnce = 1;
 };
 
@@ -48,11 +48,30 @@ struct BFloat16 : Float32 {
   static ROPEWAY_INLINE Words unpack(Words weights, int part) {
     return part == 0 ? weights << 16 : weights & 0xFFFF0000;
   }
+  // The product is not exact, but this format's bits depend on the instruction set anyway.
+  static ROPEWAY_INLINE Floats dot(Floats sums, Words inputs, Words weights) {
+    return add_exact_product((Floats)inputs, (Floats)weights, sums);
+  }
 #endif
 };
 
-// On x86 one side of a dot product is unsigned, so the inputs are held with a bias. With pair sums,
-// no two neighbouring weights add up to more than 128 in size, so that none saturates.
+// Bfloat16 on both sides, with the bits of x86's dot product on every set: each product is exact,
+// and a word's high half is added first.
+struct BFloat16Pairs : BFloat16 {
+  static constexpr bool kRoundsInputs = true;
+
+#if !defined(ROPEWAY_HAS_BFLOAT16_DOT)
+  static ROPEWAY_INLINE Words unpack(Words weights, int part) {
+    return BFloat16::unpack(weights, 1 - part);
+  }
+  static ROPEWAY_INLINE void store_inputs(Word* to, Floats values) {
+    store(to, swap_lanes<1>(round_to_bfloat16(values)));
+  }
+#endif
+};
+
+// On x86 one side of a dot product is unsigned, so the inputs are held with a bias. No two
+// neighbouring weights add up to more than 128 in size, so that no pair sum saturates.
 struct Int8 : PlainSteps {
   using Sums = Ints;
   static constexpr bool kQuantized = true;

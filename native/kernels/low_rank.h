@@ -19,36 +19,47 @@ ROPEWAY_INLINE Floats load_weights(const Element* block, int r, int lane) {
   }
 }
 
+// The running sums of one vector of every chunk. A block's later vectors find it in the cache.
+template <class Element, int Rows>
+ROPEWAY_INLINE void sum_down(const DownTask& task, const Element* weights, int vector,
+                             Floats (&parts)[Rows][kRankStep][kSumVectors]) {
+  const int width = task.low_rank->input_width, lane = vector * kLanes;
+  Floats sums[Rows][kRankStep] = {};
+  for (int chunk = 0; chunk < width; chunk += kChunkWords, weights += kRankStep * kChunkWords) {
+    ROPEWAY_UNROLL
+    for (size_t byte = 0; byte < kRankStep * kChunkWords * sizeof(Element); byte += 64) {
+      __builtin_prefetch(reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(weights) +
+                                                       kDownAheadBytes + byte));
+    }
+    ROPEWAY_UNROLL
+    for (int r = 0; r < kRankStep; ++r) {
+      const Floats factors = load_weights(weights, r, lane);
+      ROPEWAY_UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        const Floats inputs = load<Floats>(task.inputs + row * width + chunk + lane);
+        sums[row][r] = multiply_add(inputs, factors, sums[row][r]);
+      }
+    }
+  }
+  ROPEWAY_UNROLL
+  for (int i = 0; i < Rows * kRankStep; ++i) {
+    parts[i / kRankStep][i % kRankStep][vector] = sums[i / kRankStep][i % kRankStep];
+  }
+}
+
 template <class Element, int Rows>
 void project_rows_down(const DownTask& task) {
-  const int width = task.low_rank->input_width;
+  static_assert(kChunkWords == kSumLanes);
   const auto* weights = static_cast<const Element*>(task.low_rank->down);
-  weights += size_t(task.first_rank) * width;
   for (int rank = task.first_rank; rank < task.end_rank; rank += kRankStep) {
-    Floats sums[Rows][kRankStep] = {};
-    for (int chunk = 0; chunk < width; chunk += kChunkWords, weights += kRankStep * kChunkWords) {
-      ROPEWAY_UNROLL
-      for (size_t byte = 0; byte < kRankStep * kChunkWords * sizeof(Element); byte += 64) {
-        __builtin_prefetch(reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(weights) +
-                                                         kDownAheadBytes + byte));
-      }
-      ROPEWAY_UNROLL
-      for (int lane = 0; lane < kChunkWords; lane += kLanes) {
-        ROPEWAY_UNROLL
-        for (int r = 0; r < kRankStep; ++r) {
-          const Floats factors = load_weights(weights, r, lane);
-          ROPEWAY_UNROLL
-          for (int row = 0; row < Rows; ++row) {
-            const Floats inputs = load<Floats>(task.inputs + row * width + chunk + lane);
-            sums[row][r] = multiply_add(inputs, factors, sums[row][r]);
-          }
-        }
-      }
+    Floats parts[Rows][kRankStep][kSumVectors];
+    for (int v = 0; v < kSumVectors; ++v) {
+      sum_down(task, weights + size_t(rank) * task.low_rank->input_width, v, parts);
     }
     ROPEWAY_UNROLL
     for (int row = 0; row < Rows; ++row) {
       ROPEWAY_UNROLL
-      for (int r = 0; r < kRankStep; ++r) task.outputs[row][rank + r] = lane_sum(sums[row][r]);
+      for (int r = 0; r < kRankStep; ++r) task.outputs[row][rank + r] = sum_parts(parts[row][r]);
     }
   }
 }

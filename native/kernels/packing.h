@@ -28,14 +28,15 @@ template <class F>
 void encode_weights(const MatrixView& matrix, int column, float* values, Word* words) {
   const int width = matrix.input_width;
   if constexpr (F::kQuantized) {
-    Floats mean_products = {};  // The mean input is multiplied here, exactly, once and for all.
+    // The mean input is multiplied here, exactly, once and for all.
+    matrix.biases[column] += sum_across(width, [&](Floats sums, int i) ROPEWAY_INLINE_LAMBDA {
+      return sums + load<Floats>(values + i) * load<Floats>(matrix.input_means + i);
+    });
     const auto scaled = [&](int i) {
-      mean_products += load<Floats>(values + i) * load<Floats>(matrix.input_means + i);
       return load<Floats>(values + i) / load<Floats>(matrix.input_scales + i);
     };
     const float peak = rotate(width, scaled, values);
     const QuantizedRow row = quantize_weights(F{}, values, width, peak, words);
-    matrix.biases[column] += lane_sum(mean_products);
     matrix.column_scales[column] = row.step / kWidthStep;
     matrix.column_offsets[column] = -F::kInputBias * row.level_sum;
   } else if constexpr (F::kFixedPoint) {

@@ -13,7 +13,7 @@ ROPEWAY_INLINE void mix_lanes(Floats (&block)[Vectors]) {
   if constexpr (Distance < kLanes) {
     const Floats signs = (kLaneNumbers & Distance) == 0 ? splat(1) : splat(-1);
     ROPEWAY_UNROLL
-    for (Floats& x : block) x = multiply_add(x, signs, swap_lanes<Distance>(x));
+    for (Floats& x : block) x = add_exact_product(x, signs, swap_lanes<Distance>(x));
     mix_lanes<Distance * 2>(block);
   }
 }
@@ -101,8 +101,8 @@ struct QuantizedRow {
 };
 
 QuantizedRow quantize_weights(Int8, const float* values, int width, float peak, Word* words) {
-  // Rounding can add 1 to a pair, which leaves it within 128.
-  const float step = step_for(kHasPairSums ? larger(pair_peak(values, width), peak) : peak, 127);
+  // Every set heeds the limit on pairs, so that all hold the same integers. Rounding can add 1.
+  const float step = step_for(larger(pair_peak(values, width), peak), 127);
   auto* levels = reinterpret_cast<int8_t*>(words);
   for (int i = 0; i < width; i += kLanes) {
     store(levels + i, round_to_bytes(load<Floats>(values + i), 1 / step, 0));
@@ -113,13 +113,11 @@ QuantizedRow quantize_weights(Int8, const float* values, int width, float peak, 
 }
 
 QuantizedRow quantize_weights(Int4, const float* values, int width, float, Word* words) {
-  Floats squares = {};
-  for (int i = 0; i < width; i += kLanes) {
-    squares += load<Floats>(values + i) * load<Floats>(values + i);
-  }
-  const float energy = lane_sum(squares);
+  const float energy = sum_across(width, [&](Floats sums, int i) ROPEWAY_INLINE_LAMBDA {
+    return sums + load<Floats>(values + i) * load<Floats>(values + i);
+  });
   const float inverse_step = kInt4LevelsPerDeviation / __builtin_sqrtf(energy / width + 1e-30f);
-  Floats overlaps = {};
+  Floats overlaps[kSumVectors] = {};
   Ints level_sums = {};
   for (int start = 0; start < width; start += kWidthStep) {
     Word codes[kWidthStep / 4];  // a byte each
@@ -133,14 +131,14 @@ QuantizedRow quantize_weights(Int4, const float* values, int width, float, Word*
         code -= above;
         level += above & (kInt4Levels[next] - kInt4Levels[next - 1]);
       }
-      overlaps += value * __builtin_convertvector(level, Floats);
+      overlaps[i / kLanes % kSumVectors] += value * __builtin_convertvector(level, Floats);
       level_sums += level;
       store(codes + i / 4, low_bytes_of((Words)code));
     }
     for (int i = 0; i < kWidthStep / 8; ++i) *words++ = codes[2 * i] | codes[2 * i + 1] << 4;
   }
   // This step leaves the error at right angles to the row, so that no product shrinks on average.
-  return {energy > 0 ? energy / lane_sum(overlaps) : 0, lane_sum(level_sums)};
+  return {energy > 0 ? energy / sum_parts(overlaps) : 0, lane_sum(level_sums)};
 }
 
 }  // namespace

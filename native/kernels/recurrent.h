@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/rows.h"
+#include "kernels/scalar_math.h"
 
 namespace ropeway {
 namespace {
@@ -52,9 +53,9 @@ DeltaScales delta_scales(const DeltaTask& task, int token) {
     return 1 / __builtin_sqrtf(sum_squares(head + row, task.key_dim) + kLengthEpsilon);
   };
   const float step = task.steps[token * task.controls_stride] + task.step_bias;
-  const float softplus = step > 20 ? step : __builtin_log1pf(__builtin_expf(step));
-  return {__builtin_expf(-task.decay_rate * softplus),
-          1 / (1 + __builtin_expf(-task.strengths[token * task.controls_stride])),
+  const float softplus = step > 20 ? step : log_one_plus(exponential(step));
+  return {static_cast<float>(exponential(-task.decay_rate * softplus)),
+          static_cast<float>(1 / (1 + exponential(-task.strengths[token * task.controls_stride]))),
           inverse_length(task.keys), inverse_length(task.queries) / __builtin_sqrtf(task.key_dim)};
 }
 

@@ -22,12 +22,10 @@ ROPEWAY_INLINE void store_first(float* to, Floats vector, int count) {
 }
 
 float sum_squares(const float* values, int count) {
-  Floats sums = {};
-  for (int i = 0; i < count; i += kLanes) {
+  return sum_across(count, [&](Floats sums, int i) ROPEWAY_INLINE_LAMBDA {
     const Floats vector = load_first(values + i, count - i);
-    sums = multiply_add(vector, vector, sums);
-  }
-  return lane_sum(sums);
+    return multiply_add(vector, vector, sums);
+  });
 }
 
 void normalize_heads(const float* heads, int head_count, int head_dim, const float* gains,
@@ -84,13 +82,11 @@ LogitPeak find_peak(const float* logits, int padded_count) {
 }
 
 float exponentiate(const float* logits, int padded_count, float peak, float scale, float* weights) {
-  Floats sums = {};
-  for (int i = 0; i < padded_count; i += kLanes) {
+  return sum_across(padded_count, [&](Floats sums, int i) ROPEWAY_INLINE_LAMBDA {
     const Floats vector = power_of_two((load<Floats>(logits + i) - peak) * (scale * kLog2OfE));
     store(weights + i, vector);
-    sums += vector;
-  }
-  return lane_sum(sums);
+    return sums + vector;
+  });
 }
 
 }  // namespace

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/scalar_math.h"
+
 namespace ropeway {
 namespace {
 
@@ -45,7 +47,7 @@ void Sampler::decide(const TokenRow& token, float* logits, Outcome& outcome) {
   if (outcome.token_id == kNoToken || (!top_count && target == kSample)) return;
 
   const float sum = kernels_.exponentiate(logits, padded_size_, peak.logit, 1, weights_.data());
-  const auto log_sum = static_cast<float>(std::log(double{sum}));
+  const auto log_sum = static_cast<float>(logarithm(sum));
   outcome.logprob = logits[outcome.token_id] - peak.logit - log_sum;
   if (top_count.value_or(0) == 0) return;
   keep_likeliest(logits, *top_count);
@@ -72,11 +74,11 @@ int32_t Sampler::sample(const TokenRow& token, const float* logits, LogitPeak pe
   const uint64_t key = mix(mix(mix(sampling.seed, 0), sampling.choice), token.position() + 1);
   const auto draw = [&](int32_t token_id) { return uniform(mix(key, token_id)); };
   int32_t winner = peak.token_id;
-  double winning_time = -std::log1p(-draw(winner));
+  double winning_time = -log_one_plus(-draw(winner));
   for (const Candidate& candidate : candidates_) {
     const double chance = draw(candidate.token_id), weight = weights_[candidate.token_id];
     if (chance >= winning_time * weight) continue;  // -log(1 - x) >= x spares nearly every log.
-    const double time = -std::log1p(-chance) / weight;
+    const double time = -log_one_plus(-chance) / weight;
     if (time < winning_time) winner = candidate.token_id, winning_time = time;
   }
   return winner;

@@ -50,8 +50,8 @@ ROPEWAY_INLINE Floats splat(float value) { return value - Floats{}; }
 }  // namespace
 }  // namespace ropeway
 
-// Each defines the register tile (kTileRows by kPanelVectors), multiply_add, dot_int8 with its
-// kInt8InputBias, and look_up_nibbles.
+// Each defines the register tile (kTileRows by kPanelVectors), a multiply_add that rounds once,
+// dot_int8 with its kInt8InputBias, and look_up_nibbles.
 #if defined(ROPEWAY_PORTABLE)
 #include "simd/portable.h"
 #elif defined(__AVX512F__)
@@ -72,6 +72,15 @@ constexpr bool kHasPairSums = true;
 #else
 constexpr bool kHasPairSums = false;
 #endif
+
+// Fused or not, whichever is faster. Where the product fits in a float, the bits are the same.
+ROPEWAY_INLINE Floats add_exact_product(Floats a, Floats b, Floats c) {
+#if defined(ROPEWAY_EMULATES_FUSING)
+  return a * b + c;
+#else
+  return multiply_add(a, b, c);
+#endif
+}
 
 // Adds `Count` dot products, each of `left(i)` and `right(i)`. No two products of bytes add up
 // to more than `MaxPairSum` in size, so several pair sums can be added before they are widened.
@@ -124,6 +133,7 @@ ROPEWAY_INLINE Vector swap_lanes(Vector vector) {
   return swap_lanes<Distance>(vector, std::make_integer_sequence<int, kLanes>{});
 }
 
+// Its order depends on the width, so floats go through sums.h.
 template <int Distance = kLanes / 2, class Vector>
 ROPEWAY_INLINE auto lane_sum(Vector vector) {
   if constexpr (Distance == 0) {
@@ -168,13 +178,20 @@ ROPEWAY_INLINE Words add_bytes(Words a, Words b) {
   return (Words)((Bytes)a + (Bytes)b);
 }
 
-// Rounds to nearest, ties to even.
+// To nearest, ties to even, in the high half of each word.
+ROPEWAY_INLINE Words round_to_bfloat16(Floats values) {
+  const Words bits = (Words)values;
+  return (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000;
+}
+
+// Subnormals become zero, as they do in the instruction.
 ROPEWAY_INLINE LaneHalves to_bfloat16(Floats values) {
 #if defined(ROPEWAY_HAS_BFLOAT16_DOT)
   return convert_to_bfloat16(values);
 #else
   const Words bits = (Words)values;
-  return __builtin_convertvector((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, LaneHalves);
+  const Words rounded = (bits & 0x7F800000) == 0 ? bits & 0x80000000 : round_to_bfloat16(values);
+  return __builtin_convertvector(rounded >> 16, LaneHalves);
 #endif
 }
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ropeway.compute import elementary
 from ropeway.compute.batch import SAMPLE, Sampling, Segment
 from ropeway.compute.step_executor import StepExecutor
 from ropeway.core.errors import ExecutionError
@@ -53,7 +54,7 @@ class PoolingOutput(BaseOutputProcessor):
     def add_vectors(self, vectors: Vectors) -> None:
         vectors = vectors[:, : self._vectors.shape[1]]
         if self._normalizes:
-            vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(_LEAST_LENGTH)
+            vectors = vectors / elementary.lengths(vectors).clip(_LEAST_LENGTH)
         self._vectors[self.done_count : self.done_count + len(vectors)] = vectors
         self.done_count += len(vectors)
 

@@ -33,7 +33,7 @@ def _buckets(reach: int) -> NDArray[np.intp]:
     """The bucket of each key's position less the query's. Far ones have two to a doubling."""
     offsets = np.arange(-reach, reach + 1)
     distances = np.abs(offsets)
-    squares = np.maximum(distances / _EXACT_DISTANCES, 1) ** 2
-    far = np.minimum(_EXACT_DISTANCES + np.log2(squares).astype(np.intp), _BUCKETS_EACH_WAY - 1)
+    _, exponents = np.frexp(np.square(np.maximum(distances / _EXACT_DISTANCES, 1)))
+    far = np.minimum(_EXACT_DISTANCES + exponents - 1, _BUCKETS_EACH_WAY - 1)
     near_or_far = np.where(distances < _EXACT_DISTANCES, distances, far)
     return np.where(offsets > 0, near_or_far + _BUCKETS_EACH_WAY, near_or_far)

@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import Field, PlainValidator
 
 from ropeway.chat.conversation import Json
+from ropeway.compute import elementary
 from ropeway.core.pooling import PoolingResult
 from ropeway.engine.pooling.inputs import prepare_embedding
 from ropeway.server.access import Caller
@@ -39,7 +40,7 @@ def embed(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
     def write(result: PoolingResult) -> Json:
         vectors, pooler = result.vectors, model.pipeline.model.pooler
         if pooler and not pooler.normalizes:  # This route's clients count on a length of 1.
-            lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+            lengths = elementary.lengths(vectors)
             vectors = np.divide(vectors, lengths, out=vectors, where=lengths > 0)
         return {
             "model": body.model or model.name,
