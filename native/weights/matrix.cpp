@@ -27,7 +27,7 @@ size_t Matrix::plain_panel_words() const {
 }
 
 size_t Matrix::word_count() const {
-  return weight_words_ + 4 * column_count() + 2 * view_.input_width;
+  return weight_words_ + 4 * column_count() + 2 * view_.input_width + kChunkWords;
 }
 
 size_t Matrix::byte_count(const Kernels& kernels, const MatrixShape& shape) {
@@ -80,16 +80,30 @@ void Matrix::pack(Cpu& cpu, std::span<const SourceRows> sources, std::span<const
   }
 
   const bool can_compress = shape_.format == Format::kBFloat16 && kernels_.compress_panel;
-  is_compressed_ = can_compress && fill_panels(cpu, columns.data(), true);
-  if (!is_compressed_) fill_panels(cpu, columns.data(), false);
+  if (!(can_compress && fill_panels(cpu, columns.data(), true))) {
+    fill_panels(cpu, columns.data(), false);
+  }
+  compression_mark() = is_compressed_;
+}
+
+void Matrix::restore() {
+  if (shape_.format == Format::kBFloat16 && kernels_.compress_panel) {
+    set_compressed(compression_mark());
+  }
+}
+
+void Matrix::set_compressed(bool is_compressed) {
+  const size_t plain_words = plain_panel_words();
+  is_compressed_ = is_compressed;
+  view_.panel_words =
+      is_compressed ? kernels_.compressed_header_words(view_.input_width) + plain_words * 3 / 4
+                    : plain_words;
 }
 
 // False if the weights are too varied to compress.
 bool Matrix::fill_panels(Cpu& cpu, const SourceRow* columns, bool compress) {
+  set_compressed(compress);
   const size_t plain_words = plain_panel_words();
-  view_.panel_words =
-      compress ? kernels_.compressed_header_words(view_.input_width) + plain_words * 3 / 4
-               : plain_words;
   const size_t row_words = size_t(kernels_.panel_columns + 1) * view_.input_width;
   const size_t thread_words = row_words + (compress ? plain_words : 0);
   Word* scratch = cpu.packing_scratch.reserve(thread_words * cpu.pool.thread_count());

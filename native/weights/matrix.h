@@ -27,8 +27,6 @@ class Matrix {
  public:
   static size_t byte_count(const Kernels& kernels, const MatrixShape& shape);
 
-  // In an integer format, `memory` may already hold what `pack` wrote there for the same shape and
-  // instruction set.
   Matrix(const Kernels& kernels, const MatrixShape& shape, std::span<uint8_t> memory);
   Matrix(const Matrix&) = delete;
 
@@ -39,6 +37,9 @@ class Matrix {
   // For a grouped matrix: the blocks of each band. False if a scale is infinite or NaN.
   bool pack_blocks(Cpu& cpu, std::span<const std::span<const uint8_t>> sources,
                    std::span<const float> biases);
+  // In place of packing, once the memory holds a copy of what that wrote for the same shape and
+  // instruction set.
+  void restore();
 
   const MatrixShape& shape() const { return shape_; }
   const MatrixView& view() const { return view_; }
@@ -57,6 +58,8 @@ class Matrix {
   int column_count() const { return view_.output_width * (shape_.gated ? 2 : 1); }
   size_t plain_panel_words() const;
   size_t word_count() const;
+  Word& compression_mark() const { return view_.panels[word_count() - kChunkWords]; }
+  void set_compressed(bool is_compressed);
   bool fill_panels(Cpu& cpu, const SourceRow* columns, bool compress);
   void lay_out_strips();
   std::pair<int, int> rows_of_strip(int strip) const;
