@@ -248,6 +248,7 @@ void bind_matrix(nb::module_& module) {
             new (self) Matrix(cpu.kernels, shape, as_span(memory));
           },
           "cpu"_a, "shape"_a, "memory"_a.noconvert(), nb::keep_alive<1, 4>())
+      .def("restore", &Matrix::restore)
       .def("pack_blocks", pack_blocks, "cpu"_a, "tensors"_a, "biases"_a = nb::none())
       .def("pack", pack, "cpu"_a, "tensors"_a, "biases"_a = nb::none(),
            "input_means"_a = nb::none(), "input_scales"_a = nb::none());
@@ -281,12 +282,17 @@ void bind_steps(nb::module_& module) {
   nb::class_<Linear>(module, "Linear")
       .def(nb::init<std::shared_ptr<Matrix>, int, int, std::optional<Norm>, Activation, bool>(),
            "matrix"_a, "input"_a, "output"_a, "norm"_a.none(), "activation"_a, "accumulate"_a);
+  nb::class_<QueryGrowth>(module, "QueryGrowth")
+      .def(nb::init<float, int>(), "rate"_a, "period_tokens"_a);
   nb::class_<Attention>(module, "Attention")
       .def(nb::init<int, int, std::optional<int>, int, int, int, float, int, std::optional<Norm>,
-                    std::optional<Norm>, bool, Floats, int>(),
+                    std::optional<Norm>, bool, Floats, int, std::optional<Norm>, Floats,
+                    std::optional<QueryGrowth>, std::optional<int>>(),
            "input"_a, "output"_a, "angles"_a.none(), "head_count"_a, "kv_head_count"_a,
            "head_dim"_a, "scale"_a, "cache_group"_a, "query_norm"_a.none(), "key_norm"_a.none(),
-           "is_causal"_a = true, "distance_biases"_a = Floats{}, "reach"_a = 0);
+           "is_causal"_a = true, "distance_biases"_a = Floats{}, "reach"_a = 0,
+           "value_norm"_a = nb::none(), "sinks"_a = Floats{}, "query_growth"_a = nb::none(),
+           "source"_a = nb::none());
   nb::class_<Normalize>(module, "Normalize")
       .def(nb::init<int, int, Norm, bool>(), "input"_a, "output"_a, "norm"_a, "accumulate"_a);
   nb::class_<Multiply>(module, "Multiply").def(nb::init<int, int>(), "input"_a, "output"_a);

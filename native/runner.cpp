@@ -29,7 +29,8 @@ Runner::Runner(Cpu& cpu, const Program& program, Format kv_format, std::span<uin
   require(&cpu.kernels == &program.kernels, "the program is for another instruction set");
   for (int index = 0; index < std::ssize(program.steps); ++index) {
     const Step& step = program.steps[index];
-    if (std::holds_alternative<Attention>(step) || is_recurrent(step)) last_keeping_index_ = index;
+    const auto* attention = std::get_if<Attention>(&step);
+    if ((attention && !attention->source) || is_recurrent(step)) last_keeping_index_ = index;
   }
   for (int thread = 0; !program.pooling && thread < cpu.pool.thread_count(); ++thread) {
     samplers_.emplace_back(cpu.kernels, program.vocab_size);

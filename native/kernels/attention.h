@@ -305,7 +305,13 @@ void write_output(const QueryTile& tile, const float* totals) {
   for (int row = 0; row < tile.query_count; ++row) {
     const float* total = totals + row * (dim + kPartialExtraFloats);
     float* output = tile.output + head_offset(tile, row, tile.output_stride);
-    const float inverse_sum = 1 / total[dim + 1];
+    float inverse_sum = 1 / total[dim + 1];
+    if (tile.sinks) {
+      const float sink = tile.sinks[(tile.first_query + row) % tile.group_size] * kLog2OfE;
+      const float peak = larger(total[dim], sink);
+      const float kept = power_of_two(splat(total[dim] - peak))[0];
+      inverse_sum = kept / (total[dim + 1] * kept + power_of_two(splat(sink - peak))[0]);
+    }
     for (int i = 0; i < head_dim; ++i) output[i] = total[i] * inverse_sum;
   }
 }

@@ -21,7 +21,7 @@ enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kSigmoid, kTanh }
 inline constexpr int kWidthStep = 64;
 inline constexpr int kChunkWords = 16;  // One cache line.
 inline constexpr int kPageTokens = 16;
-inline constexpr int kMaxHeadDim = 256;
+inline constexpr int kMaxHeadDim = 512;
 // Attention finishes each block of keys alone and merges the blocks in order.
 inline constexpr int kBlockKeys = 256;
 
@@ -183,6 +183,7 @@ struct QueryTile {
   // Null, or what is added to a score, at the key's position less the query's. A line of padding
   // follows the last. It needs a `group_size` of 1.
   const float* distance_biases;
+  const float* sinks;  // Null, or by head: the score of a key whose value is zero.
 };
 
 // A query's attention over some keys: `padded_dim` weighted sums, then the top score and the sum

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <climits>
 
+#include "kernels/scalar_math.h"
 #include "ops/linear.h"
 
 namespace ropeway {
@@ -32,6 +33,10 @@ std::vector<size_t> lay_out_page(const Program& program, Format format) {
   size_t words = 0;
   for (const Step& step : program.steps) {
     const auto* attention = std::get_if<Attention>(&step);
+    if (attention && attention->source) {
+      offsets.push_back(offsets[*attention->source]);
+      continue;
+    }
     offsets.push_back(attention ? group_words[attention->cache_group] : 0);
     if (!attention) continue;
     size_t& used = group_words[attention->cache_group];
@@ -51,6 +56,12 @@ void prepare_heads(const Kernels& kernels, const std::optional<Norm>& norm, floa
                             heads);
   }
   if (rotated_dim) kernels.rotate_heads(heads, head_count, head_dim, rotated_dim, angles);
+}
+
+void grow_queries(const QueryGrowth& growth, int position, std::span<float> queries) {
+  if (position < growth.period_tokens) return;
+  const float factor = 1 + growth.rate * logarithm(1.0 + position / growth.period_tokens);
+  for (float& value : queries) value *= factor;
 }
 
 }  // namespace
@@ -110,9 +121,13 @@ void PagedAttention::store(int step_index, std::span<const TokenRow> tokens, Row
     float* keys = heads[row] + step.head_count * step.head_dim;
     prepare_heads(cpu_.kernels, step.query_norm, heads[row], step.head_count, angles[row],
                   rotated_dim, step.head_dim);
+    const int position = tokens[row].position();
+    if (step.query_growth) grow_queries(*step.query_growth, position, {heads[row], keys});
+    if (step.source) return;
     prepare_heads(cpu_.kernels, step.key_norm, keys, step.kv_head_count, angles[row], rotated_dim,
                   step.head_dim);
-    const int position = tokens[row].position();
+    prepare_heads(cpu_.kernels, step.value_norm, keys + step.kv_head_count * step.head_dim,
+                  step.kv_head_count, nullptr, 0, step.head_dim);
     const int page_id =
         tokens[row].segment->page_ids[position / kPageTokens * group_count() + step.cache_group];
     for (int head = 0; head < step.kv_head_count; ++head) {
@@ -141,12 +156,12 @@ void PagedAttention::cut_tiles(int step_index, std::span<const TokenRow> tokens,
       const int text_tokens = step.is_causal ? 0 : segment->token_ids.size();
       const int query_count = count * group_size;
       for (int query = 0; query < query_count; query += cpu_.kernels.tile_rows) {
-        tiles_.push_back({cache, &segment->page_ids[step.cache_group], group_count(),
-                          program_.cache_windows[step.cache_group], heads[first] + offset,
-                          heads.stride, output[first] + offset, output.stride, group_size,
-                          tokens[first].position(), query,
-                          std::min(cpu_.kernels.tile_rows, query_count - query), step.scale,
-                          nullptr, text_tokens, biases});
+        tiles_.push_back(
+            {cache, &segment->page_ids[step.cache_group], group_count(),
+             program_.cache_windows[step.cache_group], heads[first] + offset, heads.stride,
+             output[first] + offset, output.stride, group_size, tokens[first].position(), query,
+             std::min(cpu_.kernels.tile_rows, query_count - query), step.scale, nullptr,
+             text_tokens, biases, step.sinks.empty() ? nullptr : &step.sinks[head * group_size]});
       }
     }
   }

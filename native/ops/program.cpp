@@ -51,19 +51,23 @@ struct Checker {
   }
 
   void operator()(const Attention& step) const {
-    require(step.head_dim > 0 && step.head_dim <= kMaxHeadDim, "heads may have up to 256 dims");
+    require(step.head_dim > 0 && step.head_dim <= kMaxHeadDim, "heads may have up to 512 dims");
     require(step.kv_head_count > 0 && step.head_count > 0 && step.head_count <= 1 << 16 &&
                 step.head_count % step.kv_head_count == 0,
             "query heads must be a multiple of KV heads");
-    require(width(step.input) == (step.head_count + 2 * step.kv_head_count) * step.head_dim &&
+    const int stored_count = step.source ? 0 : 2 * step.kv_head_count;
+    require(width(step.input) == (step.head_count + stored_count) * step.head_dim &&
                 width(step.output) == step.head_count * step.head_dim &&
                 (!step.angles || width(*step.angles) <= step.head_dim),
             "attention does not fit its buffers");
     require(step.cache_group >= 0 && step.cache_group < std::ssize(program.cache_windows),
             "no such cache group");
-    for (const auto& norm : {step.query_norm, step.key_norm}) {
+    for (const auto& norm : {step.query_norm, step.key_norm, step.value_norm}) {
       require(!norm || head_dim(*norm) == step.head_dim, "a norm does not fit its heads");
     }
+    require(step.sinks.empty() || std::ssize(step.sinks) == step.head_count, "sinks do not fit");
+    require(!step.query_growth || step.query_growth->period_tokens > 0, "bad period of growth");
+    if (step.source) check_source(step);
     require(step.is_causal ||
                 (program.pooling && program.cache_windows[step.cache_group] == kMaxPositions),
             "bidirectional attention needs pooling, and has no window");
@@ -74,6 +78,17 @@ struct Checker {
                 std::ssize(step.distance_biases) == step.head_count * (2 * int64_t{step.reach} + 1),
             "distance biases do not fit");
     program.max_positions = std::min(program.max_positions, step.reach + 1);
+  }
+
+  void check_source(const Attention& step) const {
+    require(*step.source >= 0 && *step.source < std::ssize(program.steps), "no such step");
+    const auto* source = std::get_if<Attention>(&program.steps[*step.source]);
+    require(source && source < &step && !source->source,
+            "keys can be shared only with an earlier layer that stores them");
+    require(!program.pooling, "a program that pools cannot share keys");  // It may overwrite them.
+    require(source->kv_head_count == step.kv_head_count && source->head_dim == step.head_dim &&
+                source->cache_group == step.cache_group,
+            "attention does not fit its source");
   }
 
   void operator()(const Normalize& step) const {

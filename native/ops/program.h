@@ -46,7 +46,14 @@ struct Linear {
   std::vector<std::shared_ptr<const LowRank>> low_ranks = {};  // By adapter. Any may be null.
 };
 
-// Its input holds the query, key and value heads, in that order.
+// Queries are multiplied by `1 + rate * ln(1 + position / period_tokens)`, the quotient rounded
+// down.
+struct QueryGrowth {
+  float rate;
+  int period_tokens;
+};
+
+// Its input holds the query, key and value heads, in that order. With a source, the queries alone.
 struct Attention {
   int input;
   int output;
@@ -62,6 +69,10 @@ struct Attention {
   // Empty, or [head][key's position less the query's], from `-reach` to `reach`. A Program pads it.
   std::vector<float> distance_biases = {};
   int reach = 0;
+  std::optional<Norm> value_norm = {};
+  std::vector<float> sinks = {};  // Empty, or by head: the score of a key whose value is zero.
+  std::optional<QueryGrowth> query_growth = {};
+  std::optional<int> source = {};  // An earlier step, whose keys and values it reads.
 };
 
 // RMSNorm of each run of `norm.gains.size()` values in a row, or LayerNorm of the whole row.

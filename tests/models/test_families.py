@@ -114,8 +114,3 @@ def test_yarn_stretches_the_context_past_what_the_config_says(tmp_path):
     driver = open_driver(tmp_path)
     assert driver.executor.model.max_model_len == 640
     assert_close(driver.logprobs([TEXT[:200]], [200])[0], model, TEXT[:200])
-
-
-def test_the_context_ends_where_queries_would_be_scaled(saved_model):
-    folder, _ = saved_model("ministral3")
-    assert open_driver(folder).executor.model.max_model_len == 600

@@ -59,10 +59,10 @@ _QWEN3_5 = {
 _QWEN3_5_MOE = _QWEN3_5 | _QWEN3_MOE | {"head_dim": 24, "shared_expert_intermediate_size": 29}
 _MINISTRAL3 = {
     "head_dim": 22,
-    "max_position_embeddings": 4 * 600,
+    "max_position_embeddings": 4 * 150,
     "rope_parameters": _YARN
     | {
-        "original_max_position_embeddings": 600,
+        "original_max_position_embeddings": 150,
         "rope_theta": 1e6,
         "mscale": 1.0,
         "mscale_all_dim": 1.0,

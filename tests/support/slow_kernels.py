@@ -33,7 +33,7 @@ def rotate(heads, frequencies, scale):
     return np.concatenate([turned.real, turned.imag], axis=-1)
 
 
-def attend(queries, keys, values, scale, window=None):
+def attend(queries, keys, values, scale, window=None, sinks=None):
     """Causal attention over [position, head, dim]. Neighbouring queries share a KV head."""
     group_size = queries.shape[1] // keys.shape[1]
     is_visible = np.tri(len(queries), dtype=bool)
@@ -41,7 +41,9 @@ def attend(queries, keys, values, scale, window=None):
     outputs = []
     for head in range(queries.shape[1]):
         scores = queries[:, head] @ keys[:, head // group_size].T * scale
-        shares = np.exp(log_softmax(np.where(is_visible, scores, -np.inf)))
+        sink = np.full((len(scores), 1), -np.inf if sinks is None else sinks[head])
+        scores = np.hstack([np.where(is_visible, scores, -np.inf), sink])
+        shares = np.exp(log_softmax(scores))[:, :-1]
         outputs.append(shares @ values[:, head // group_size])
     return np.concatenate(outputs, axis=1)
 

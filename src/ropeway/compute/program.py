@@ -135,8 +135,16 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class QueryGrowth:
+    """Multiplies queries by `1 + rate * ln(1 + position // period_tokens)`, as Llama 4 does."""
+
+    rate: float
+    period_tokens: int
+
+
+@dataclass(frozen=True)
 class Attention:
-    """Attention over a paged cache of its own. Unless it is causal, a token sees its whole text.
+    """Attention over a paged cache. Unless it is causal, a token sees its whole text.
 
     Query and key heads are normalized, then their first `angles.width` dimensions are rotated. A
     token sees the last `window` keys, its own included.
@@ -155,6 +163,12 @@ class Attention:
     is_causal: bool = True
     distance_biases: Weight | None = None
     """Added to scores: [head, key's position less the query's], with 0 in the middle."""
+    value_norm: Norm | None = None
+    sinks: Weight | None = None
+    """By head, the score of one more key, whose value is zero."""
+    query_growth: QueryGrowth | None = None
+    source: "Attention | None" = None
+    """The earlier layer whose keys and values it reads. `input` then holds the queries alone."""
 
 
 @dataclass(frozen=True)
@@ -322,6 +336,9 @@ class Program:
         angles: Value | None = None,
         window: int | None = None,
         head_norms: tuple[Norm, Norm] | None = None,
+        value_norm: Norm | None = None,
+        sinks: Weight | None = None,
+        query_growth: QueryGrowth | None = None,
     ) -> Value:
         """Attention over the query, key and value `heads`. `head_norms` is for the first two."""
         head_dim = heads.width // (head_count + 2 * kv_head_count)
@@ -329,7 +346,29 @@ class Program:
         norms = head_norms or (None, None)
         return self.record(
             Attention(
-                output, heads, angles, head_count, kv_head_count, head_dim, scale, window, *norms
+                *(output, heads, angles, head_count, kv_head_count, head_dim, scale, window),
+                *norms,
+                value_norm=value_norm,
+                sinks=sinks,
+                query_growth=query_growth,
+            )
+        )
+
+    def attention_over(
+        self, source: Value, queries: Value, *, query_norm: Norm | None = None
+    ) -> Value:
+        """Attention that stores nothing, and is otherwise like the one that gave `source`."""
+        layer = next(op for op in self.ops if isinstance(op, Attention) and op.output is source)
+        return self.record(
+            replace(
+                layer,
+                output=Value(queries.width),
+                input=queries,
+                head_count=queries.width // layer.head_dim,
+                query_norm=query_norm,
+                key_norm=None,
+                value_norm=None,
+                source=layer.source or layer,
             )
         )
 

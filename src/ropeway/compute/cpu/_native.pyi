@@ -75,6 +75,7 @@ class MatrixShape:
 
 class Matrix:
     def __init__(self, cpu: Cpu, shape: MatrixShape, memory: NDArray[np.uint8]) -> None: ...
+    def restore(self) -> None: ...
     def pack_blocks(
         self,
         cpu: Cpu,
@@ -126,6 +127,9 @@ class Linear:
         accumulate: bool,
     ) -> None: ...
 
+class QueryGrowth:
+    def __init__(self, rate: float, period_tokens: int) -> None: ...
+
 class Attention:
     def __init__(
         self,
@@ -142,6 +146,10 @@ class Attention:
         is_causal: bool = True,
         distance_biases: Sequence[float] = (),
         reach: int = 0,
+        value_norm: Norm | None = None,
+        sinks: Sequence[float] = (),
+        query_growth: QueryGrowth | None = None,
+        source: int | None = None,
     ) -> None: ...
 
 class Normalize:

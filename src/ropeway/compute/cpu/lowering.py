@@ -32,12 +32,12 @@ def lower(program: Program, weights: PackedWeights) -> _native.Program:
     buffers, buffer_widths = assign_buffers(program, lambda value: value.width)
     buffers.setdefault(program.ops[-1].output, _NO_BUFFER)  # Logits have a place of their own.
     groups = group_caches(program)
-    steps = [_lower_op(op, buffers, weights, groups) for op in program.ops]
+    steps = [_lower_op(op, program, buffers, weights, groups) for op in program.ops]
     return _native.Program(weights.cpu, buffer_widths, steps, groups.windows)
 
 
 def _lower_op(
-    op: Op, buffers: dict[Value, int], weights: PackedWeights, groups: CacheGroups
+    op: Op, program: Program, buffers: dict[Value, int], weights: PackedWeights, groups: CacheGroups
 ) -> "_native.Step":
     output = buffers[op.output]
     match op:
@@ -62,22 +62,8 @@ def _lower_op(
                 _native.Activation[op.activation],
                 op.accumulate,
             )
-        case Attention(distance_biases=biases):
-            return _native.Attention(
-                buffers[op.input],
-                output,
-                buffers[op.angles] if op.angles else None,
-                op.head_count,
-                op.kv_head_count,
-                op.head_dim,
-                op.scale,
-                groups.group_by_op[op],
-                _lower_norm(op.query_norm) if op.query_norm else None,
-                _lower_norm(op.key_norm) if op.key_norm else None,
-                op.is_causal,
-                read_floats(biases).ravel().tolist() if biases else [],
-                biases.shape[1] // 2 if biases else 0,
-            )
+        case Attention():
+            return _lower_attention(op, program, buffers, groups)
         case Normalize():
             return _native.Normalize(buffers[op.input], output, _lower_norm(op.norm), op.accumulate)
         case Multiply():
@@ -90,6 +76,31 @@ def _lower_op(
             return _lower_delta_rule(op, buffers)
         case Pool():
             return _native.Pool(buffers[op.input], output, _native.Pooling[op.mode])
+
+
+def _lower_attention(
+    op: Attention, program: Program, buffers: dict[Value, int], groups: CacheGroups
+) -> _native.Attention:
+    biases, growth = op.distance_biases, op.query_growth
+    return _native.Attention(
+        buffers[op.input],
+        buffers[op.output],
+        buffers[op.angles] if op.angles else None,
+        op.head_count,
+        op.kv_head_count,
+        op.head_dim,
+        op.scale,
+        groups.group_by_op[op.source or op],
+        _lower_norm(op.query_norm) if op.query_norm else None,
+        _lower_norm(op.key_norm) if op.key_norm else None,
+        op.is_causal,
+        read_floats(biases).ravel().tolist() if biases else [],
+        biases.shape[1] // 2 if biases else 0,
+        _lower_norm(op.value_norm) if op.value_norm else None,
+        read_floats(op.sinks).tolist() if op.sinks else [],
+        _native.QueryGrowth(growth.rate, growth.period_tokens) if growth else None,
+        [each.output for each in program.ops].index(op.source.output) if op.source else None,
+    )
 
 
 def _lower_experts(

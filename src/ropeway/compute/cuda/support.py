@@ -14,8 +14,21 @@ def lacking_for(program: Program) -> str | None:
             return "a mixture of experts"
         if isinstance(op, Convolution | DeltaRule):
             return "recurrent layers"
-        if getattr(op, "head_dim", 0) > _MAX_HEAD_DIM:
-            return f"attention heads of over {_MAX_HEAD_DIM} dimensions"
-        if isinstance(op, Attention) and op.head_count > TILE_QUERIES * op.kv_head_count:
-            return f"over {TILE_QUERIES} query heads to a key head"  # Decode has one tile for them.
+        if isinstance(op, Attention) and (lacking := _lacking_for_attention(op)):
+            return lacking
     return None
+
+
+def _lacking_for_attention(op: Attention) -> str | None:
+    needs = {
+        f"attention heads of over {_MAX_HEAD_DIM} dimensions": op.head_dim > _MAX_HEAD_DIM,
+        # Decode has one tile for them.
+        f"over {TILE_QUERIES} query heads to a key head": (
+            op.head_count > TILE_QUERIES * op.kv_head_count
+        ),
+        "attention sinks": op.sinks,
+        "a norm of attention's values": op.value_norm,
+        "queries scaled by position": op.query_growth,
+        "layers that share keys and values": op.source,
+    }
+    return next((name for name, is_needed in needs.items() if is_needed), None)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ropeway.compute.program import Activation, Matrix, Norm, Program, Value, Weight
+from ropeway.compute.program import Activation, Matrix, Norm, Program, QueryGrowth, Value, Weight
 from ropeway.models.checkpoint.config import Config
 from ropeway.models.checkpoint.folder import Checkpoint
 from ropeway.models.families.layers import ACTIVATIONS, embedding_and_head
@@ -37,6 +37,7 @@ class Decoder:
         self.activation: Activation = config.choice("hidden_act", ACTIVATIONS, "silu")
         self.attention_scale: float = self.head_dim**-0.5
         self.gains_are_less_one = False
+        self.query_growth: QueryGrowth | None = None
 
         self._checkpoint = checkpoint
         found = (
@@ -105,8 +106,7 @@ class Decoder:
         positions = self.config.size("max_position_embeddings")
         rope = read_rope(config, rotated_dim, positions)
         self.program.max_positions = max(self.program.max_positions, rope.reach_positions)
-        if rope.end_position:
-            self.program.max_positions = min(self.program.max_positions, rope.end_position)
+        self.query_growth = rope.query_growth
         if rope.short_context_tokens:
             self.program.short_context_tokens = rope.short_context_tokens
         return self.program.angles(rope.frequencies, rope.scale, rope.long_frequencies)
@@ -168,6 +168,7 @@ class Decoder:
             angles=angles,
             window=window,
             head_norms=head_norms,
+            query_growth=self.query_growth,
         )
 
     def attention(

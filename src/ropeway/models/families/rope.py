@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from ropeway.compute.program import Angles, Program
+from ropeway.compute.program import Angles, Program, QueryGrowth
 from ropeway.models.checkpoint.config import Config
 
 _Frequencies = NDArray[np.float32]
@@ -23,8 +23,7 @@ class Rope:
     long_frequencies: _Frequencies | None = None
     short_context_tokens: int | None = None
     """A longer text takes `long_frequencies`."""
-    end_position: int | None = None
-    """Where queries would start to be scaled by position. No op does that, so the context ends."""
+    query_growth: QueryGrowth | None = None
 
 
 def rotations(program: Program) -> list[object]:
@@ -59,8 +58,9 @@ def read_rope(config: Config, rotated_dim: int, max_positions: int) -> Rope:
     frequencies = np.reciprocal(wavelengths.astype(np.float32))
     parameters.refuse_unless_neutral(_UNSUPPORTED)
     rope = parameters.choice("rope_type", _SCALINGS)(frequencies, parameters)
-    if parameters.number("llama_4_scaling_beta", 0):
-        rope = replace(rope, end_position=parameters.size("original_max_position_embeddings"))
+    if rate := parameters.number("llama_4_scaling_beta", 0):
+        period_tokens = parameters.size("original_max_position_embeddings")
+        rope = replace(rope, query_growth=QueryGrowth(rate, period_tokens))
     # As YaRN's authors and GGUF define it. `attention_factor` replaces the scale instead.
     return replace(rope, scale=rope.scale * parameters.positive("attn_factor", 1))
 
