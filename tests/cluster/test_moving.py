@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+from dataclasses import replace
 
 import pytest
 
@@ -14,7 +15,7 @@ pytest.importorskip("ray", reason="The cluster extra is not installed.")
 
 from ropeway.cluster.fleet import Member, ReplicaLostError
 from ropeway.cluster.generation import Generation
-from ropeway.cluster.messages import Progress
+from ropeway.cluster.messages import Progress, Report
 
 
 class DyingFleet:
@@ -73,3 +74,40 @@ def test_a_request_is_not_passed_to_every_replica_that_it_kills():
         request = engine.prepare(GenerationRequest(prompt_token_ids=[5], max_tokens=50))
         with pytest.raises(EngineClosedError):
             run(engine, request, *[0] * 10)
+
+
+class MixedFleet(DyingFleet):
+    """Its first member dies after two tokens. Each has the fingerprint that its id starts with."""
+
+    def __init__(self, engine, *ids):
+        super().__init__(engine, 2)
+        self.placement, self._ids = Placement(16), ids
+        self.members = {
+            i: Member(i, Report(0, True, False, [], fingerprints={"m": i[0]})) for i in ids
+        }
+        for id_ in ids:
+            self.placement.add_replica(id_, 0)
+
+    async def candidates(self, avoided):
+        return [self.members[id_] for id_ in (self._ids[1:] if avoided else self._ids[:1])]
+
+    async def call(self, member, order, on_answer):
+        def stamp(progress):
+            chunks = [replace(chunk, system_fingerprint=member.id[0]) for chunk in progress.chunks]
+            on_answer(replace(progress, chunks=chunks))
+
+        await super().call(member, order, stamp)
+
+
+@pytest.mark.parametrize(
+    ("ids", "expected"), [("a1 b a2 c", "a"), ("a1 a2 b", "a"), ("a1 b", None)]
+)
+def test_a_replica_with_the_same_fingerprint_goes_on_or_the_answer_has_none(ids, expected):
+    with InferenceEngine(FakeExecutor()) as engine:
+        request = engine.prepare(
+            GenerationRequest(prompt_token_ids=[5], max_tokens=5, ignore_eos=True)
+        )
+        seen, fleet = [], MixedFleet(engine, *ids.split())
+        result = asyncio.run(Generation(fleet, "m", request, "id", seen.append).run())
+    assert (result.system_fingerprint, result.seed) == (expected, request.seed)
+    assert seen[-1].chunks[-1].system_fingerprint == expected

@@ -6,7 +6,9 @@ import shutil
 import pytest
 
 from ropeway import InferenceEngine, ModelLoadError
-from ropeway.compute.cpu import _native
+from ropeway.compute.cpu import _native, numerics
+from ropeway.models.checkpoint.folder import Checkpoint
+from ropeway.models.loading.description import identity_of
 from ropeway.models.loading.loader import load_executor
 from tests.support.executor_driver import open_driver
 from tests.support.random_families import edit_json
@@ -41,7 +43,7 @@ def test_all_that_decides_the_bits_changes_it(copy_of, monkeypatch):
     seen.append(fingerprint(folder))
     edit_json(folder / "config.json", rms_norm_eps=0.1)
     seen.append(fingerprint(folder))
-    monkeypatch.setattr(_native, "KERNEL_VERSION", "another")
+    monkeypatch.setattr(numerics, "NUMERICS_VERSION", 0)
     seen.append(fingerprint(folder))
     for instruction_set in _native.instruction_sets()[1:]:
         monkeypatch.setenv("ROPEWAY_INSTRUCTION_SET", instruction_set)
@@ -50,11 +52,34 @@ def test_all_that_decides_the_bits_changes_it(copy_of, monkeypatch):
 
 
 def test_weights_that_change_before_they_are_identified_are_an_error(llama):
-    loaded = load_executor(llama).model
+    identity = identity_of(Checkpoint(llama))
     change_one_weight(llama)
-    for digest in (loaded.fingerprint, loaded.identity):
-        with pytest.raises(ModelLoadError, match="safetensors has changed since it was loaded"):
-            digest()
+    with pytest.raises(ModelLoadError, match="safetensors has changed since it was loaded"):
+        identity()
+
+
+@pytest.mark.parametrize("options", [{"quantize": "int8"}, {"dtype": "float32"}], ids=str)
+def test_the_instruction_set_counts_only_for_bfloat16(llama, monkeypatch, options):
+    expected = load_executor(llama, **options).model.system_fingerprint()
+    monkeypatch.setenv("ROPEWAY_INSTRUCTION_SET", "portable")
+    assert load_executor(llama, **options).model.system_fingerprint() == expected
+
+
+def test_text_and_defaults_change_answers_fingerprints_but_not_the_caches(llama):
+    def digests():
+        model = load_executor(llama).model
+        return model.fingerprint(), model.system_fingerprint()
+
+    (llama / "generation_config.json").write_text("{}")
+    seen = [digests()]
+    edit_json(llama / "config.json", _name_or_path="elsewhere", transformers_version="9")
+    edit_json(llama / "generation_config.json", transformers_version="9", top_p=1)
+    assert digests() == seen[0]
+    edit_json(llama / "generation_config.json", do_sample=True, temperature=0.5)
+    seen.append(digests())
+    (llama / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    seen.append(digests())
+    assert [len(set(each)) for each in zip(*seen, strict=True)] == [1, 3]
 
 
 @pytest.mark.parametrize("prefix_cache", [True, False])

@@ -179,6 +179,8 @@ def _print_answer(engine: "InferenceEngine", request: GenerationRequest, pieces:
     if first_token_s is not None and token_count > 1:
         figures.append(f"first after {(first_token_s - started_s) * 1000:.0f} ms")
         figures.append(f"then {(token_count - 1) / (ended_s - first_token_s):.1f} a second")
+    if result.seed is not None:
+        figures.append(f"seed {result.seed}")
     if result.finish_reason == "length":
         figures.append("cut off at the token limit")
     _note(f"[{', '.join(figures)}]")

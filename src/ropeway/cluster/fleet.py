@@ -61,6 +61,9 @@ class Member:
     def directory_id(self) -> str | None:
         return self.report.directory_id if self.report else None
 
+    def fingerprint_of(self, model: str) -> str | None:
+        return self.report.fingerprints.get(model) if self.report else None
+
     @property
     def is_serving(self) -> bool:
         return self.report is not None and not (self.is_leaving or self.is_lost)

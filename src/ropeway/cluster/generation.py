@@ -13,6 +13,7 @@ from ropeway.core.errors import EngineClosedError
 from ropeway.core.pooling import PoolingRequest
 from ropeway.core.request import PreparedRequest
 from ropeway.core.results import Choice, GenerationResult, Message, TokenChunk, TokenLogprob, Usage
+from ropeway.engine.output import told_seed
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +21,9 @@ logger = logging.getLogger(__name__)
 class Generation:
     """Its seed is fixed, and noise depends on position. So a replica that is given the tokens so
     far samples the very ones that would have come next, and `on_progress` never sees the join.
+
+    That takes a replica with the same fingerprint. If only others are left, one of them goes on,
+    and the answer has no fingerprint from there, since none of them would give it.
     """
 
     def __init__(
@@ -39,7 +43,10 @@ class Generation:
         self._prompt_logprobs: list[TokenLogprob | None] | None = None
         self._results: dict[int | None, GenerationResult] = {}
         self._failed: list[Member] = []
+        self._starter: Member | None = None
         self._has_started = False
+        self._fingerprints: set[str | None] = set()
+        """Of all that have given a part of the answer."""
         self.has_moved = False
 
     async def run(self) -> GenerationResult:
@@ -60,7 +67,10 @@ class Generation:
         """Of one choice, or of the whole request until it is lost after it has started."""
         fleet, request = self._fleet, self._request
         for attempt in range(1, MAX_ATTEMPTS + 1):
-            loads = {m.id: len(m.calls) for m in await fleet.candidates(self._failed)}
+            candidates = await fleet.candidates(self._failed)
+            if choice is not None:
+                candidates = self._like_the_first(candidates) or candidates
+            loads = {m.id: len(m.calls) for m in candidates}
             member = fleet.members[fleet.placement.choose(request, loads, self._model)]
             token_ids = () if choice is None else self._token_ids(choice)
             order = Generate(self._model, request, self._id, choice, token_ids)
@@ -78,9 +88,21 @@ class Generation:
             else:
                 return
 
+    def _like_the_first(self, members: list[Member]) -> list[Member]:
+        """Those that are known to give the bits of the replica that began the answer."""
+        wanted = self._starter.fingerprint_of(self._model) if self._starter else None
+        return [m for m in members if wanted and m.fingerprint_of(self._model) == wanted]
+
+    @property
+    def _fingerprint(self) -> str | None:
+        return next(iter(self._fingerprints)) if len(self._fingerprints) == 1 else None
+
     def _take(self, member: Member, choice: int | None, progress: Progress) -> None:
         self._has_started = not isinstance(self._request, PoolingRequest)  # That one starts over.
+        self._starter = self._starter or member
         for chunk in progress.chunks:
+            self._fingerprints.add(chunk.system_fingerprint)
+            chunk.system_fingerprint = self._fingerprint
             self._chunks[chunk.index].append(chunk)
             if chunk.prompt_logprobs is not None:
                 self._prompt_logprobs = list(chunk.prompt_logprobs)
@@ -120,7 +142,12 @@ class Generation:
             min(cached_tokens, prompt_tokens),
         )
         return GenerationResult(
-            request_id=self._id, choices=choices, usage=usage, prompt_logprobs=self._prompt_logprobs
+            request_id=self._id,
+            choices=choices,
+            usage=usage,
+            prompt_logprobs=self._prompt_logprobs,
+            system_fingerprint=self._fingerprint,
+            seed=told_seed(self._request),
         )
 
 

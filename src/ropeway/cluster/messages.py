@@ -184,6 +184,8 @@ class Report:
     index: list[dict[str, str]]
     models: dict[ModelKey, ModelState] = field(default_factory=dict)
     metrics: Sequence[Metric] = ()
+    fingerprints: dict[str, str | None] = field(default_factory=dict)
+    """Of the language models that it has loaded, by name."""
     directory_id: str | None = None
     """Of its state directory, which outlasts it."""
 

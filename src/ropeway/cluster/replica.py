@@ -234,6 +234,10 @@ class Replica:
                     for model in models
                 },
                 metrics=self._metrics(),
+                fingerprints={
+                    name: engine.pipeline.model.system_fingerprint()
+                    for name, engine in list(self._engines.by_name.items())
+                },
                 directory_id=self._directory_id,
             )
             await asyncio.sleep(REPORT_INTERVAL_S)

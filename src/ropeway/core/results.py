@@ -41,6 +41,7 @@ class TokenChunk:
     """On each choice's first chunk, if asked for: one for each prompt token, the first None."""
     finish_reason: FinishReason | None = None
     """Set on each choice's last chunk."""
+    system_fingerprint: str | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +124,10 @@ class GenerationResult:
     choices: list[Choice]
     usage: Usage
     prompt_logprobs: list[TokenLogprob | None] | None = None
+    system_fingerprint: str | None = None
+    """Where it is equal, an equal request with this `seed` gets an equal answer."""
+    seed: int | None = None
+    """The one that it was sampled with, given or drawn. None if it was greedy."""
 
     @property
     def text(self) -> str:

@@ -49,7 +49,7 @@ def load_executors(
     executor = load_executor(settings.model, settings)
     loaded.callback(executor.close)
     if settings.state_dir is not None and executor.model.identity:
-        executor.model.identity()  # now, while the files are those that were loaded
+        executor.model.identity()  # raises if there is none
     if not settings.draft_model:
         return executor, settings.speculate
     if executor.model.pooler:  # It generates nothing, though another model of its server may.

@@ -167,7 +167,8 @@ class LocalBackend:
     def _new_output(self, request_id: str, request: GenerationRequest) -> BaseOutputProcessor:
         request = self.prepare(request)
         if isinstance(request, PoolingRequest) and self.pipeline and self.pipeline.model.pooler:
-            return PoolingOutput(request_id, request, self.pipeline.model.pooler)
+            fingerprint = self.pipeline.model.system_fingerprint()
+            return PoolingOutput(request_id, request, self.pipeline.model.pooler, fingerprint)
         if self.pipeline and isinstance(request, PreparedRequest):
             return OutputProcessor(request_id, request, self.pipeline.model)
         return SerialOutputProcessor(request_id, request)

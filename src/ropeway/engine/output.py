@@ -40,6 +40,7 @@ class BaseOutputProcessor:
         self.prompt_length = len(self.token_ids)
         self.completion_tokens = 0
         self.cached_tokens = 0
+        self.system_fingerprint: str | None = None
         self.prompt_logprobs: list[TokenLogprob | None] | None = None
         self._logprobs: list[TokenLogprob] | None = None if request.logprobs is None else []
         self._texts: list[str] = []
@@ -56,6 +57,8 @@ class BaseOutputProcessor:
             choices=[choice._as_choice(index) for index, choice in enumerate(choices)],
             usage=Usage(self.prompt_length, completion_tokens, first.cached_tokens),
             prompt_logprobs=self.prompt_logprobs,
+            system_fingerprint=self.system_fingerprint,
+            seed=told_seed(self.request),
         )
         choices.clear()  # a cycle, which would keep their memory until the next collection
         return result
@@ -89,6 +92,7 @@ class OutputProcessor(BaseOutputProcessor):
         self._model = model
         self._index = index
         self.adapter = model.adapters[request.adapter] if request.adapter else None
+        self.system_fingerprint = model.system_fingerprint(request.adapter)
         ignores_eos = request.ignore_eos and not request.constraint
         format_ends = end_token_ids(request.reply_format, model.tokenizer)
         eos_ids = () if ignores_eos else (*model.generation_defaults.eos_token_ids, *format_ends)
@@ -148,8 +152,12 @@ class OutputProcessor(BaseOutputProcessor):
         request = self.request
         if request.max_tokens == 0:
             self._finish_reason = "length"
-            scores = self.prompt_logprobs
-            return TokenChunk(index=self._index, prompt_logprobs=scores, finish_reason="length")
+            return TokenChunk(
+                index=self._index,
+                prompt_logprobs=self.prompt_logprobs,
+                finish_reason="length",
+                system_fingerprint=self.system_fingerprint,
+            )
         self.token_ids.append(token_id)
         self.completion_tokens = count = self.completion_tokens + 1
         if self._budget:
@@ -158,7 +166,9 @@ class OutputProcessor(BaseOutputProcessor):
         is_stop_id = token_id in self.stop_ids
         output = self._output_text
         text = "" if is_stop_id else output.push(token_id, may_stop=count > request.min_tokens)
-        chunk = TokenChunk(text, (token_id,), index=self._index)
+        chunk = TokenChunk(
+            text, (token_id,), index=self._index, system_fingerprint=self.system_fingerprint
+        )
         if count == 1:
             chunk.prompt_logprobs = self.prompt_logprobs
         if self._logprobs is not None:
@@ -225,6 +235,11 @@ class SerialOutputProcessor(BaseOutputProcessor):
             self._finish_reason = chunk.finish_reason
         self._texts.append(chunk.text)
         return chunk
+
+
+def told_seed(request: GenerationRequest) -> int | None:
+    """The seed that its answer reports: none if the seed has no say."""
+    return int(request.seed) if request.seed is not None and request.temperature != 0 else None
 
 
 def _grammar_cursor(request: GenerationRequest) -> "GrammarCursor":

@@ -18,7 +18,8 @@ from ropeway.core.sampling import SAMPLING_FIELDS
 from ropeway.models.language_model import LanguageModel
 
 _BANNING_BIAS = -100.0
-_RANDOM_SEEDS = (None, -1)  # Clients of llama.cpp and vLLM send -1 for "any".
+_SEED_BITS = 53  # JavaScript and jq would round a longer one that a client is told.
+RANDOM_SEEDS = (None, -1)  # Clients of llama.cpp and vLLM send -1 for "any".
 _OPTIONS = [field.name for field in fields(GenerationRequest) if field.name not in PROMPT_FIELDS]
 
 
@@ -149,7 +150,7 @@ class RequestPipeline:
             logit_bias=_biases(request, defaults.banned_token_ids),
             constraint=request.constraint and self._compile(request.constraint),
             parses_reply=bool(request.messages) or getattr(request, "parses_reply", False),
-            seed=secrets.randbits(64) if request.seed in _RANDOM_SEEDS else request.seed,
+            seed=secrets.randbits(_SEED_BITS) if request.seed in RANDOM_SEEDS else request.seed,
         )
         return PreparedRequest(**resolved, reply_format=reply_format).sealed_by(self._key)
 

@@ -1,13 +1,19 @@
 """What the engine and the server need to know about a loaded model."""
 
+import hashlib
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ropeway.core.errors import InvalidRequestError
+from ropeway.core.errors import InvalidRequestError, ModelLoadError
+from ropeway.core.sampling import SAMPLING_FIELDS
 from ropeway.text.tokenizer import Tokenizer
 
 Task = Literal["generation", "embedding", "reranking"]
+
+PIPELINE_VERSION = 1
+"""Raise it with any change to the tokens, grammar or reply that an equal request gets."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +27,12 @@ class GenerationDefaults:
     min_tokens: int = 0
     stop_strings: tuple[str, ...] = ()
     banned_token_ids: tuple[int, ...] = ()
+
+    def in_effect(self) -> list[object]:
+        """Equal for two that treat every request alike, however they are spelled."""
+        numbers = [float(self.sampling.get(n, f.default)) for n, f in SAMPLING_FIELDS.items()]
+        sets = (self.eos_token_ids, self.stop_strings, self.banned_token_ids)
+        return [numbers, self.max_tokens, self.min_tokens, *(sorted({*each}) for each in sets)]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -59,13 +71,26 @@ class LanguageModel:
     """Prompt and output together. Never more than the KV pool holds."""
     generation_defaults: GenerationDefaults
     fingerprint: Callable[[], bytes] | None = None
-    """Equal for two models only if each may use the other's KV pages and state slots. Its first
-    call for a checkpoint reads all the weights."""
+    """Of all that decides the logits, and so the KV pages and state slots, for given tokens."""
     identity: Callable[[], bytes] | None = None
     """Of the weights' files alone, so it outlasts an upgrade. Token ids are saved under it."""
     pooler: Pooler | None = None
     """Set if it gives vectors, and generates nothing."""
     adapters: Mapping[str, Adapter] = field(default_factory=dict)
+    text_digest: bytes = b""
+    """Of the files that turn text into tokens and back."""
+
+    def system_fingerprint(self, adapter: str | None = None) -> str | None:
+        """Names all that decides the answer to a request. None if the weights have no digest."""
+        try:
+            logits = self.fingerprint() if self.fingerprint else None
+        except ModelLoadError:
+            return None
+        if logits is None:
+            return None
+        term = self.adapters[adapter].digest if adapter else b""
+        digests = (each.hex() for each in (logits, self.text_digest, term))
+        return fingerprint_of(PIPELINE_VERSION, *digests, self.generation_defaults.in_effect())
 
     @property
     def task(self) -> Task:
@@ -80,3 +105,9 @@ class LanguageModel:
     def require_task(self, task: Task) -> None:
         if task != self.task:
             raise InvalidRequestError(f"This model is for {self.task}, not {task}.", "model")
+
+
+def fingerprint_of(*parts: object) -> str:
+    """A `system_fingerprint` that stands for this JSON."""
+    text = json.dumps(parts, sort_keys=True, default=str)
+    return "fp_" + hashlib.sha256(text.encode()).hexdigest()[:20]

@@ -6,9 +6,11 @@ from typing import Any
 
 from ropeway.chat.conversation import Conversation
 from ropeway.core.request import GenerationRequest, PreparedRequest
+from ropeway.core.results import GenerationResult
 from ropeway.engine.backend import Backend
 from ropeway.engine.pipeline import RequestPipeline
 from ropeway.engine.sequence import SequenceContext
+from ropeway.models.language_model import fingerprint_of
 from ropeway.serving.response_store import ResponseStore
 from ropeway.text.tokenizer import Tokenizer
 
@@ -42,6 +44,18 @@ class ServedModel:
         if isinstance(name, str) and name in self.pipeline.model.adapters:
             return replace(self, name=name, pipeline=self.pipeline.for_adapter(name))
         return self
+
+    def system_fingerprint(self, of_engine: str | None) -> str | None:
+        """That of the engine that answered, with the template's defaults, which only this knows."""
+        if of_engine and self.template_arguments:
+            return fingerprint_of(of_engine, dict(self.template_arguments))
+        return of_engine
+
+    def provenance(self, result: GenerationResult) -> dict[str, Any]:
+        """The fields with which an answer can be had again, or verified."""
+        fingerprint = self.system_fingerprint(result.system_fingerprint)
+        fields = {"system_fingerprint": fingerprint, "seed": result.seed}
+        return {name: value for name, value in fields.items() if value is not None}
 
     def prepare_chat(self, chat: Conversation, sampling: GenerationRequest) -> PreparedRequest:
         self.backend.require_room(sampling)

@@ -42,8 +42,15 @@ class PoolingOutput(BaseOutputProcessor):
 
     request: PoolingRequest
 
-    def __init__(self, request_id: str, request: PoolingRequest, pooler: Pooler) -> None:
+    def __init__(
+        self,
+        request_id: str,
+        request: PoolingRequest,
+        pooler: Pooler,
+        system_fingerprint: str | None = None,
+    ) -> None:
         super().__init__(request_id, request)
+        self.system_fingerprint = system_fingerprint
         self.prompt_length = sum(len(text.token_ids) for text in request.texts)
         self.done_count = 0
         self._vectors = np.empty((len(request.texts), request.dimensions or pooler.width), "f4")
@@ -63,6 +70,7 @@ class PoolingOutput(BaseOutputProcessor):
             request_id=self.request_id,
             choices=[self._as_choice(0)],
             usage=Usage(self.prompt_length, 0),
+            system_fingerprint=self.system_fingerprint,
             vectors=self._vectors,
         )
 

@@ -1,27 +1,30 @@
-"""What the engine is told of a model, with the digests under which its work can be saved."""
+"""What the engine is told of a model, with the digests of all that decides its answers."""
 
 import hashlib
 import json
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
-import numpy as np
 import xxhash
 
 from ropeway.compute.cpu.weight_cache import cache_folder
 from ropeway.compute.program import Program
 from ropeway.core.errors import ModelLoadError
-from ropeway.models.checkpoint.folder import Checkpoint, FileStamp
+from ropeway.models.checkpoint.folder import INDEX_FILE, Checkpoint, FileStamp
 from ropeway.models.families.rope import rotations
 from ropeway.models.language_model import LanguageModel
 from ropeway.models.loading.generation_config import read_generation_defaults
+from ropeway.models.loading.hub import SMALL_FILES
 from ropeway.models.loading.pooler import read_pooler
 from ropeway.models.loading.quantized_copy import CopyCheckpoint
 from ropeway.text.tokenizer import Tokenizer
 
 _FILE_DIGEST_BYTES = 16
+# They say how a config was saved, and nothing of the model.
+_IDLE_FIELDS = {"_name_or_path", "transformers_version", "use_cache"}
 
 
 def describe(
@@ -34,11 +37,14 @@ def describe(
 ) -> LanguageModel:
     """`arithmetic` has the formats and the kernels: all but the model that decides its bits.
 
-    The result keeps neither the checkpoint nor the weights alive. Its identity is worked out once,
-    so the files may go after that. Before, their loss is a `ModelLoadError`.
+    The result keeps neither the checkpoint nor the weights alive. Its identity is worked out on a
+    thread while the weights load, and the files may go after that.
     """
-    identity = identity_of(checkpoint)
-    decisive = [checkpoint.config.fields, rotations(program), arithmetic, np.__version__]
+    hashing = ThreadPoolExecutor(1, "ropeway-digest")
+    identity = hashing.submit(identity_of(checkpoint)).result
+    hashing.shutdown(wait=False)
+    config = {k: v for k, v in checkpoint.config.fields.items() if k not in _IDLE_FIELDS}
+    decisive = [config, rotations(program), arithmetic]
     return LanguageModel(
         name,
         tokenizer,
@@ -48,6 +54,7 @@ def describe(
         partial(_fingerprint, json.dumps(decisive, sort_keys=True), identity),
         identity,
         read_pooler(checkpoint, program) if program.pools else None,
+        text_digest=_text_digest(checkpoint),
     )
 
 
@@ -58,10 +65,20 @@ def identity_of(checkpoint: Checkpoint) -> Callable[[], bytes]:
 
 
 def _fingerprint(settings: str, identity: Callable[[], bytes]) -> bytes:
-    from importlib.metadata import version
+    return hashlib.sha256(settings.encode() + identity()).digest()
 
-    release = f"{version('ropeway')} {settings}"
-    return hashlib.sha256(release.encode() + identity()).digest()
+
+def _text_digest(checkpoint: Checkpoint) -> bytes:
+    """Of the tokenizer's, templates' and pooling's files. A GGUF file has them in its identity."""
+    folder, digest = checkpoint.path, xxhash.xxh3_128()
+    # What counts of the generation config is in the model's defaults.
+    patterns = set(SMALL_FILES) - {"generation_config.json", INDEX_FILE}
+    for file in sorted({file for pattern in patterns for file in folder.glob(pattern)}):
+        with suppress(OSError):  # What can't be read has had no say.
+            contents = file.read_bytes()
+            digest.update(f"{file.relative_to(folder)} {len(contents)} ".encode())
+            digest.update(contents)
+    return digest.digest()
 
 
 def _identity(paths: Sequence[Path], stamps: Sequence[FileStamp]) -> bytes:

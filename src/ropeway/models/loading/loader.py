@@ -12,6 +12,7 @@ from ropeway.compute.cpu.device import DEVICE, ThreadPool
 from ropeway.compute.cpu.executor import CpuExecutor, CpuProgram
 from ropeway.compute.cpu.machine import choose_instruction_set, default_thread_count
 from ropeway.compute.cpu.memory_budget import MemoryBudget
+from ropeway.compute.cpu.numerics import numerics
 from ropeway.compute.program import Program
 from ropeway.compute.step_executor import StepExecutor
 from ropeway.models.checkpoint.folder import Checkpoint
@@ -43,7 +44,9 @@ def load_executor(
     model: str | os.PathLike[str], options: LoadOptions | None = None, **changes: Any
 ) -> StepExecutor[LanguageModel]:
     """Loads a model with `options`, of which `changes` replace some. Leaves room for its draft."""
-    return _load(model, replace(options or LoadOptions(), **changes))
+    executor = _load(model, replace(options or LoadOptions(), **changes))
+    executor.model.system_fingerprint()  # Waits until the files have been read for the last time.
+    return executor
 
 
 def load_draft(
@@ -158,7 +161,8 @@ def _load_on_cpu(
     try:
         tokenizer = read_tokenizer(checkpoint)
         samples = calibration_samples(program, tokenizer) if quantize else []
-        arithmetic = [dtype, quantize, samples, cpu.instruction_set, _native.KERNEL_VERSION]
+        kernels = numerics(program, quantize or dtype, cpu.instruction_set)
+        arithmetic = [dtype, quantize, laid_out.kv_format.name, samples, kernels]
         language_model = describe(name, checkpoint, program, tokenizer, max_model_len, arithmetic)
         language_model = replace(language_model, adapters=adapters)
         if quantize:

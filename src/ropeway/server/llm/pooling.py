@@ -49,7 +49,7 @@ class _VectorWriter:
 
     def whole(self, results: Sequence[GenerationResult]) -> dict[str, Any]:
         assert isinstance(results[0], PoolingResult)
-        return self.write(results[0])
+        return self.write(results[0]) | {"system_fingerprint": results[0].system_fingerprint}
 
 
 def pooling_exchange(

@@ -37,7 +37,9 @@ output [
   { name: "finish_reason" data_type: TYPE_STRING dims: 1 },
   { name: "num_input_tokens" data_type: TYPE_UINT32 dims: 1 },
   { name: "num_cached_tokens" data_type: TYPE_UINT32 dims: 1 },
-  { name: "num_output_tokens" data_type: TYPE_UINT32 dims: 1 }
+  { name: "num_output_tokens" data_type: TYPE_UINT32 dims: 1 },
+  { name: "system_fingerprint" data_type: TYPE_STRING dims: 1 },
+  { name: "seed" data_type: TYPE_UINT64 dims: 1 }
 ]
 """
 _NUMBERS = ("max_tokens", "min_tokens", "seed", *SAMPLING_FIELDS)
@@ -105,6 +107,10 @@ def text_outputs(text: str, result: GenerationResult | None = None) -> Tensors:
             "num_cached_tokens": _count_tensor(usage.cached_tokens),
             "num_output_tokens": _count_tensor(usage.completion_tokens),
         }
+        if result.system_fingerprint:
+            outputs["system_fingerprint"] = _text_tensor(result.system_fingerprint)
+        if result.seed is not None:
+            outputs["seed"] = "UINT64", (1,), (result.seed % 2**64).to_bytes(8, "little")
     return outputs
 
 

@@ -40,7 +40,8 @@ class MessageWriter(BlockWriter):
         return _event("ping")
 
     def stream_end(self, results: Sequence[GenerationResult]) -> bytes:
-        delta = _event("message_delta", delta=self._ending(results[0]), usage=_usage(results[0]))
+        fields = {"delta": self._ending(results[0]), "usage": _usage(results[0])}
+        delta = _event("message_delta", **fields, **self._model.provenance(results[0]))
         return delta + _event("message_stop")
 
     def stream_error(self, error: RopewayError) -> bytes:
@@ -66,7 +67,7 @@ class MessageWriter(BlockWriter):
 
     def _finished(self, result: GenerationResult) -> Json:
         content = [_content(block, block.text) for block in self._reply.blocks]
-        ending = self._ending(result)
+        ending = self._ending(result) | self._model.provenance(result)
         return {**self._empty_message, "content": content, **ending, "usage": _usage(result)}
 
     def _ending(self, result: GenerationResult) -> Json:

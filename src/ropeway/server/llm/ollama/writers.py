@@ -25,7 +25,7 @@ class _Writer(ABC):
 
     def __init__(self, model: ServedModel, name: str | None, request: PreparedRequest) -> None:
         self._model_name = name or model.name  # As the client spelled it.
-        self._tokenizer = model.tokenizer
+        self._model = model
         self._load_ns = round(model.waited_s * 1e9)
         self._request = request
         self._reply = ReplyParser(request.reply_format)
@@ -101,7 +101,7 @@ class _Writer(ABC):
         said = self._said("".join(text), {name: value for name, value in others.items() if value})
         part = {"model": self._model_name, "created_at": datetime.now(UTC), **said, "done": False}
         if logprobs:
-            part["logprobs"] = chat_logprobs(self._tokenizer, logprobs)["content"]
+            part["logprobs"] = chat_logprobs(self._model.tokenizer, logprobs)["content"]
         return part
 
     def _ending(self, result: GenerationResult) -> Json:
@@ -116,6 +116,7 @@ class _Writer(ABC):
             "prompt_eval_duration": self._first_token_ns - self._started_ns,
             "eval_count": result.usage.completion_tokens,
             "eval_duration": ended_ns - self._first_token_ns,
+            **self._model.provenance(result),
         }
 
     @abstractmethod

@@ -14,7 +14,7 @@ from ropeway.server.llm.block_writer import BlockWriter, named_event
 from ropeway.server.llm.openai.builtin_tools import call_fields
 from ropeway.server.llm.openai.response_items import packed_reasoning
 from ropeway.server.llm.openai.tools import ToolSet, custom_input
-from ropeway.text.tokenizer import Tokenizer
+from ropeway.serving.served_model import ServedModel
 
 _ID_PREFIX = {"text": "msg_", "reasoning": "rs_", "call": "fc_", "custom": "ctc_", "builtin": "tc_"}
 _EVENT_STEM = {
@@ -34,7 +34,7 @@ class ResponseWriter(BlockWriter):
     def __init__(
         self,
         settings: Json,
-        tokenizer: Tokenizer,
+        model: ServedModel,
         reply_format: ReplyFormat,
         tools: ToolSet,
         *,
@@ -44,7 +44,7 @@ class ResponseWriter(BlockWriter):
         """`on_finished` gets the response before the client does, and fails it by raising."""
         super().__init__(reply_format)
         self._on_finished = on_finished
-        self._tokenizer = tokenizer
+        self._model = model
         self._tools = tools
         self._packs_reasoning = packs_reasoning
         self._sequence_numbers = itertools.count()
@@ -123,7 +123,9 @@ class ResponseWriter(BlockWriter):
 
     def _finished(self, result: GenerationResult) -> Json:
         usage, is_cut = result.usage, self._reply.ending == "length"
-        reasoning_tokens = self._reply.count_reasoning_tokens(self._tokenizer, result.token_ids)
+        reasoning_tokens = self._reply.count_reasoning_tokens(
+            self._model.tokenizer, result.token_ids
+        )
         response = self._in_progress | {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
@@ -138,6 +140,7 @@ class ResponseWriter(BlockWriter):
                 "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
                 "total_tokens": usage.total_tokens,
             },
+            **self._model.provenance(result),
         }
         self._on_finished(response)
         return response

@@ -142,7 +142,7 @@ def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
 
     writer = ResponseWriter(
         settings,
-        model.tokenizer,
+        model,
         request.reply_format,
         tools,
         on_finished=save,

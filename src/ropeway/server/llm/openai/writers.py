@@ -12,6 +12,7 @@ from ropeway.chat.conversation import Json
 from ropeway.core.errors import RopewayError
 from ropeway.core.request import PreparedRequest
 from ropeway.core.results import GenerationResult, TokenChunk
+from ropeway.engine.output import told_seed
 from ropeway.server.llm.bodies import tier_of
 from ropeway.server.llm.openai.bodies import ChoicesBody
 from ropeway.server.llm.openai.errors import error_body
@@ -31,6 +32,7 @@ class ChoicesWriter(ABC, Generic[_Body]):
 
     def __init__(self, body: _Body, model: ServedModel, requests: list[PreparedRequest]) -> None:
         self._body = body
+        self._model = model
         self._tokenizer = model.tokenizer
         self._requests = requests
         first = requests[0]
@@ -45,7 +47,13 @@ class ChoicesWriter(ABC, Generic[_Body]):
             "object": self._CHUNK_OBJECT if body.stream else self._OBJECT,
             "created": int(time.time()),
             "model": model.name,
+            "system_fingerprint": None,  # Only the replica that answers can tell.
         }
+        self._seeds = [told_seed(request) for request in requests]
+        self._shares_seed = len(set(self._seeds)) == 1
+        """If not, each prompt of a list has drawn its own, which its choices carry."""
+        if self._shares_seed and self._seeds[0] is not None:
+            self._head["seed"] = self._seeds[0]
         if "service_tier" in body.model_fields_set:
             self._head["service_tier"] = tier_of(first)
         if body.stream_options.include_usage:
@@ -63,6 +71,7 @@ class ChoicesWriter(ABC, Generic[_Body]):
         if frame and not chunk.finish_reason:
             # Even an empty text, as for half a character: clients time a stream by its events.
             return orjson.dumps(chunk.text).join(frame)
+        self._head["system_fingerprint"] = self._model.system_fingerprint(chunk.system_fingerprint)
         if self._is_plain_text and not frame:
             # Nearly all events differ only in their text, so the rest is serialized once.
             event = self._choice_event(chunk.index, self._text_fields(_TEXT_PLACEHOLDER))
@@ -73,7 +82,10 @@ class ChoicesWriter(ABC, Generic[_Body]):
     def stream_end(self, results: Sequence[GenerationResult]) -> bytes:
         if not self._body.stream_options.include_usage:
             return _DONE
-        return _event(self._head | {"choices": [], "usage": self._usage(results)}) + _DONE
+        return (
+            _event(self._final_head(results) | {"choices": [], "usage": self._usage(results)})
+            + _DONE
+        )
 
     def stream_error(self, error: RopewayError) -> bytes:
         return _event(error_body(error)) + _DONE
@@ -90,11 +102,22 @@ class ChoicesWriter(ABC, Generic[_Body]):
                     prompt_logprobs=result.prompt_logprobs,
                     finish_reason=choice.finish_reason,
                 )
-                choices.append({"index": chunk.index, **self._whole_fields(chunk)})
-        return self._head | {"choices": choices, "usage": self._usage(results)}
+                choices.append(self._numbered(chunk.index) | self._whole_fields(chunk))
+        return self._final_head(results) | {"choices": choices, "usage": self._usage(results)}
+
+    def _final_head(self, results: Sequence[GenerationResult]) -> Json:
+        """Replicas that differ may have shared a list of prompts, and then no fingerprint holds."""
+        fingerprint, *others = {result.system_fingerprint for result in results}
+        shared = None if others else self._model.system_fingerprint(fingerprint)
+        return self._head | {"system_fingerprint": shared}
+
+    def _numbered(self, index: int) -> Json:
+        if self._shares_seed:
+            return {"index": index}
+        return {"index": index, "seed": self._seeds[index // self._body.n]}
 
     def _choice_event(self, index: int, fields: Json, **outer: object) -> bytes:
-        choice = {"index": index, "logprobs": None, "finish_reason": None, **fields}
+        choice = {**self._numbered(index), "logprobs": None, "finish_reason": None, **fields}
         return _event(self._head | {"choices": [choice], **outer})
 
     def _usage(self, results: Sequence[GenerationResult]) -> Json:

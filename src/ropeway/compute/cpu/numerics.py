@@ -1,0 +1,19 @@
+"""What decides the bits that the CPU's kernels give, besides the model and its formats."""
+
+from ropeway.compute.cpu.blocks import grouped_shape
+from ropeway.compute.program import Matrix, Program, multiplied_matrices
+
+NUMERICS_VERSION = 1
+"""Raise it with any change to a result's bits, or to the layout of KV pages and state slots."""
+
+
+def numerics(program: Program, weight_format: str, instruction_set: str) -> str:
+    """Only products of bfloat16 weights depend on the instruction set."""
+    matrices = (matrix for op in program.ops for matrix in multiplied_matrices(op))
+    if weight_format == "bfloat16" and any(map(_stays_bfloat16, matrices)):
+        return f"cpu {NUMERICS_VERSION} {instruction_set}"
+    return f"cpu {NUMERICS_VERSION}"
+
+
+def _stays_bfloat16(matrix: Matrix) -> bool:
+    return not (any(weight.needs_float32 for weight in matrix.weights) or grouped_shape(matrix))
