@@ -172,15 +172,8 @@ bool dequantize(BlockType type, const Vector<const uint8_t>& blocks, int width,
 }
 
 void bind_blocks(nb::module_& module) {
-  nb::enum_<BlockType>(module, "BlockType")
-      .value("Q4_0", BlockType::kQ4_0)
-      .value("Q4_1", BlockType::kQ4_1)
-      .value("Q5_0", BlockType::kQ5_0)
-      .value("Q5_1", BlockType::kQ5_1)
-      .value("Q8_0", BlockType::kQ8_0)
-      .value("Q4_K", BlockType::kQ4_K)
-      .value("Q5_K", BlockType::kQ5_K)
-      .value("Q6_K", BlockType::kQ6_K);
+  nb::enum_<BlockType> types(module, "BlockType");
+  for (int i = 0; i < kBlockTypeCount; ++i) types.value(kBlockLayouts[i].name, BlockType(i));
   nb::class_<Band>(module, "Band").def(nb::init<BlockType, int>(), "type"_a, "row_count"_a);
   module.def("dequantize", dequantize, "type"_a, "blocks"_a, "width"_a, "values"_a.noconvert());
 }
@@ -232,10 +225,11 @@ void bind_matrix(nb::module_& module) {
            "gated"_a)
       .def_static(
           "grouped",
-          [](std::vector<Band> bands, int input_width, int output_width, bool gated) {
-            return MatrixShape{Format::kGrouped, input_width, output_width, gated, bands};
+          [](std::vector<Band> bands, int input_width, int output_width, bool gated,
+             std::vector<int> places) {
+            return MatrixShape{Format::kGrouped, input_width, output_width, gated, bands, places};
           },
-          "bands"_a, "input_width"_a, "output_width"_a, "gated"_a)
+          "bands"_a, "input_width"_a, "output_width"_a, "gated"_a, "group_places"_a)
       .def_prop_ro("is_grouped", [](const MatrixShape& shape) { return !shape.bands.empty(); })
       .def("byte_count", [](const MatrixShape& shape, const Cpu& cpu) {
         return Matrix::byte_count(cpu.kernels, shape);

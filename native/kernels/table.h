@@ -52,7 +52,8 @@ struct MatrixView {
   int32_t* column_winograd_terms;  // Stands in for those in Winograd's products.
   float* input_means;
   float* input_scales;
-  const Strip* strips;  // Null but in the grouped format.
+  const Strip* strips;      // Null but in the grouped format.
+  const int* group_places;  // Null, or which of a strip's groups meets each of the input's.
 };
 
 // A row of a checkpoint's matrix. Null `values` stand for zeros.

@@ -13,7 +13,8 @@ struct MatrixShape {
   int input_width;
   int output_width;
   bool gated;
-  std::vector<Band> bands = {};  // The stacked rows of a grouped matrix.
+  std::vector<Band> bands = {};        // The stacked rows of a grouped matrix.
+  std::vector<int> group_places = {};  // Empty, or which of its groups meets each of the input's.
 };
 
 // Rows of a checkpoint's tensor, each `input_width` long.

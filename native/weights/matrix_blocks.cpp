@@ -1,5 +1,6 @@
 // The part of Matrix that holds GGUF's block types.
 #include <algorithm>
+#include <ranges>
 
 #include "weights/matrix.h"
 
@@ -28,6 +29,18 @@ void Matrix::lay_out_strips() {
   }
   require(row_count == shape_.output_width * (shape_.gated ? 2 : 1),
           "the bands do not add up to the matrix");
+  if (std::vector<int>& places = shape_.group_places; !places.empty()) {
+    // Padding stays where it is.
+    if (shape_.input_width < view_.input_width &&
+        std::ssize(places) * kGroupValues == shape_.input_width) {
+      places.push_back(places.size());
+    }
+    std::vector<int> sorted = places;
+    std::ranges::sort(sorted);
+    require(std::ranges::equal(sorted, std::views::iota(0, view_.input_width / kGroupValues)),
+            "each group needs a place of its own");
+    view_.group_places = places.data();
+  }
   weight_words_ = 0;
   for (int strip = 0; strip < column_count() / kernels_.lanes; ++strip) {
     const auto [first, count] = rows_of_strip(strip);

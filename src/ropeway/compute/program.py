@@ -18,6 +18,12 @@ class Blocks:
 
     type_name: str
     read: Callable[[], NDArray[np.uint8]]
+    """Gives a row of bytes for each of its rows."""
+    group_places: tuple[int, ...] = ()
+    """Where a row has each group of 32 weights, if not in order."""
+
+    def picked(self, rows: Sequence[int]) -> "Blocks":
+        return replace(self, read=lambda: self.read()[np.asarray(rows)])
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,8 @@ class Weight:
         """These rows. Unlike any other derived weight, it still takes its module's adapters."""
         shape = (len(rows), *self.shape[1:])
         weight = self.derived(label, shape, lambda tensor: tensor[np.asarray(rows)])
+        blocks = self.blocks.picked(rows) if self.blocks and len(shape) == 2 else None
+        weight = replace(weight, blocks=blocks, needs_float32=self.needs_float32)
         if not (module := self.module):
             return weight
         return replace(weight, module=replace(module, rows=[module.rows[row] for row in rows]))

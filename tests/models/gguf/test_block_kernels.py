@@ -7,13 +7,17 @@ import numpy as np
 import pytest
 
 from ropeway.compute.cpu import _native
-from ropeway.compute.cpu.blocks import block_weight, grouped_shape
+from ropeway.compute.cpu.blocks import block_weight, grouped_shape, with_inputs_reordered
 from ropeway.compute.program import Matrix, Program
 from ropeway.core.errors import ModelLoadError
 from tests.support.kernel_rig import Rig, end_with_probe, noise, program_fed_with, segment, weight
 
 TYPES = list(_native.BlockType.__members__)
-_FACTOR_BYTES = {"Q4_1": [1, 3], "Q5_1": [1, 3], "Q4_K": [1, 3], "Q5_K": [1, 3], "Q6_K": [209]}
+# Where the high bytes of a block's float16 are, if not at 1. MXFP4 has an exponent instead.
+_FACTOR_BYTES = {
+    **{name: [1, 3] for name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K")},
+    "Q2_K": [81, 83], "Q3_K": [109], "Q6_K": [209], "MXFP4": [0],
+}
 _seeds = itertools.count()
 
 every_type = pytest.mark.parametrize("type_name", TYPES)
@@ -27,6 +31,8 @@ def random_blocks(type_name, row_count, width, high_byte=None):
     shape = (row_count, width // block_values, block_bytes)
     blocks = np.random.default_rng(seed).integers(256, size=shape, dtype=np.uint8)
     blocks[..., _FACTOR_BYTES.get(type_name, [1])] &= 0x8F
+    if type_name == "MXFP4":
+        blocks[..., 0] = 110 + blocks[..., 0] % 16
     if high_byte:
         blocks[-1, -1, _FACTOR_BYTES.get(type_name, [1])[-1]] = high_byte
     blocks = blocks.reshape(row_count, -1)
@@ -35,7 +41,7 @@ def random_blocks(type_name, row_count, width, high_byte=None):
 
 
 def width_for(type_name):
-    return 512 if type_name.endswith("K") else 96  # An odd number of groups is padded.
+    return 512 if type_name.endswith(("K", "XS")) else 96  # An odd number of groups is padded.
 
 
 def exact_inputs(row_count, width):
@@ -106,6 +112,22 @@ def test_a_stack_may_mix_types(bands, gated, instruction_set):
     )
 
 
+@pytest.mark.parametrize("type_name", ["Q4_K", "Q5_0"])
+def test_picked_rows_and_reordered_groups_stay_in_blocks(type_name):
+    width, rows = width_for(type_name), [5, 0, 5, 17]
+    stored, values = random_blocks(type_name, 20, width)
+    order = np.roll(np.arange(width), 32).tolist()
+    moved, inputs = (
+        with_inputs_reordered(stored.picked("some", rows), order),
+        exact_inputs(3, width),
+    )
+    np.testing.assert_array_equal(moved.read(), values[rows][:, order])
+    assert grouped_shape(Matrix((moved,)))
+    outputs = multiply(Matrix((moved,)), inputs, _native.instruction_sets()[0])
+    assert_close(outputs, inputs.astype(np.float64) @ moved.read().T)
+    assert not with_inputs_reordered(stored, np.roll(order, 16).tolist()).blocks
+
+
 def test_types_that_meet_inside_a_strip_fall_back_to_floats():
     stored, values = zip(random_blocks("Q4_0", 20, 64), random_blocks("Q8_0", 9, 64), strict=True)
     inputs = exact_inputs(3, 64)
@@ -115,10 +137,10 @@ def test_types_that_meet_inside_a_strip_fall_back_to_floats():
 
 
 @every_instruction_set
-def test_bits_depend_on_neither_batch_nor_threads(instruction_set):
+def test_bits_depend_on_neither_batch_nor_threads_nor_instruction_set(instruction_set):
     matrix = Matrix(tuple(random_blocks(name, 16, 512)[0] for name in TYPES))
     inputs = noise(np.random.default_rng(0), 230, 512)
-    together = multiply(matrix, inputs, instruction_set)
+    together = multiply(matrix, inputs, "portable")
     rig = rig_for(matrix, inputs, instruction_set, threads=3)
     for start, count in [(0, 230), (7, 1), (9, 2), (20, 7), (40, 13), (100, 25)]:
         apart = rig.probe(segment([0] * count, start))
@@ -137,7 +159,7 @@ def test_an_input_that_is_not_a_number_spoils_its_own_row_only(instruction_set):
 
 @every_type
 def test_a_scale_that_is_not_finite_is_refused(type_name):
-    stored, _ = random_blocks(type_name, 3, 256, high_byte=0x7C)
+    stored, _ = random_blocks(type_name, 3, 256, high_byte=0xFC)
     with pytest.raises(ModelLoadError, match=f"{stored.name} is damaged"):
         stored.read()
     with pytest.raises(ModelLoadError, match=f"{stored.name} is damaged"):

@@ -50,9 +50,14 @@ class BlockType(enum.Enum):
     Q5_0 = 2
     Q5_1 = 3
     Q8_0 = 4
-    Q4_K = 5
-    Q5_K = 6
-    Q6_K = 7
+    Q2_K = 5
+    Q3_K = 6
+    Q4_K = 7
+    Q5_K = 8
+    Q6_K = 9
+    IQ4_NL = 10
+    IQ4_XS = 11
+    MXFP4 = 12
 
 class Band:
     def __init__(self, type: BlockType, row_count: int) -> None: ...
@@ -67,7 +72,11 @@ class MatrixShape:
     ) -> None: ...
     @staticmethod
     def grouped(
-        bands: Sequence[Band], input_width: int, output_width: int, gated: bool
+        bands: Sequence[Band],
+        input_width: int,
+        output_width: int,
+        gated: bool,
+        group_places: Sequence[int],
     ) -> MatrixShape: ...
     @property
     def is_grouped(self) -> bool: ...

@@ -1,7 +1,8 @@
 """Weights in GGUF's block types, which the kernels multiply as they are."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from ropeway.compute.program import Blocks, Matrix, Weight
 from ropeway.core.errors import ModelLoadError
 
 _WIDEST_STRIP_ROWS = 16  # The rows of a strip, which is one vector wide, share a type.
+_GROUP_VALUES = 32
 
 
 def block_weight(
@@ -20,10 +22,21 @@ def block_weight(
         values = np.empty(shape, np.float32)
         block_type = _native.BlockType[type_name]
         if not _native.dequantize(block_type, read_blocks().ravel(), shape[-1], values.ravel()):
-            raise _damaged(name)
+            raise damaged_scales(name)
         return values
 
     return Weight(name, shape, dequantize, Blocks(type_name, read_blocks))
+
+
+def with_inputs_reordered(weight: Weight, order: Sequence[int]) -> Weight:
+    """These columns of a matrix that is only multiplied. Blocks share scales, so their columns
+    cannot move. If whole groups do, the kernels move the inputs instead."""
+    moved = weight.derived("reordered", weight.shape, lambda values: values[..., np.asarray(order)])
+    places = tuple(start // _GROUP_VALUES for start in order[::_GROUP_VALUES])
+    by_groups = [place * _GROUP_VALUES + i for place in places for i in range(_GROUP_VALUES)]
+    if not weight.blocks or list(order) != by_groups:
+        return moved
+    return replace(moved, blocks=replace(weight.blocks, group_places=places))
 
 
 def grouped_shape(matrix: Matrix) -> _native.MatrixShape | None:
@@ -34,13 +47,15 @@ def grouped_shape(matrix: Matrix) -> _native.MatrixShape | None:
         above[0] != below[0] and end % matrix.output_width % _WIDEST_STRIP_ROWS
         for (above, below), end in zip(itertools.pairwise(bands), ends, strict=False)
     )
-    if splits_strip or len(bands) < len(matrix.weights):
+    orders = {w.blocks.group_places for w in matrix.weights if w.blocks}
+    if splits_strip or len(bands) < len(matrix.weights) or len(orders) > 1:
         return None
     return _native.MatrixShape.grouped(
         [_native.Band(_native.BlockType[name], row_count) for name, row_count in bands],
         matrix.input_width,
         matrix.output_width,
         matrix.gated,
+        orders.pop(),
     )
 
 
@@ -49,8 +64,8 @@ def pack_blocks(
 ) -> None:
     tensors = [weight.blocks.read().ravel() for weight in matrix.weights if weight.blocks]
     if not packed.pack_blocks(cpu, tensors, biases):
-        raise _damaged(" or ".join(weight.name for weight in matrix.weights))
+        raise damaged_scales(" or ".join(weight.name for weight in matrix.weights))
 
 
-def _damaged(name: str) -> ModelLoadError:
+def damaged_scales(name: str) -> ModelLoadError:
     return ModelLoadError(f"{name} is damaged: one of its scales is infinite or not a number.")
