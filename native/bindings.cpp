@@ -19,6 +19,7 @@ namespace {
 template <class Element>
 using Vector = nb::ndarray<Element, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Tensor = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Table = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using OptionalFloats = std::optional<Vector<const float>>;
 
 template <class Element>
@@ -80,6 +81,18 @@ Segment read_segment(nb::handle from, std::vector<Vector<const int32_t>>& borrow
   return to;
 }
 
+void read_inserts(nb::handle from, Segment& to, std::vector<Table>& borrowed_embeddings) {
+  read(from.attr("rotary_lag"), to.rotary_lag);
+  for (nb::handle each : nb::object(from.attr("inserts"))) {
+    const Table& rows = borrowed_embeddings.emplace_back(nb::cast<Table>(each[1]));
+    to.inserts.push_back({nb::cast<int>(each[0]),
+                          static_cast<int>(rows.shape(0)),
+                          nb::cast<int>(each[2]),
+                          nb::cast<bool>(each[3]),
+                          {rows.data(), rows.size()}});
+  }
+}
+
 Runner::Observer read_observer(nb::handle from) {
   if (from.is_none()) return {};
   return [from](int step_index, const std::vector<float>& rows, size_t width) {
@@ -98,8 +111,10 @@ struct BoundRunner {
   nb::tuple run(const nb::list& python_segments, const nb::object& python_observer) {
     std::vector<Segment> segments;
     std::vector<Vector<const int32_t>> borrowed_masks;
+    std::vector<Table> borrowed_embeddings;
     for (nb::handle segment : python_segments) {
       segments.push_back(read_segment(segment, borrowed_masks));
+      read_inserts(segment, segments.back(), borrowed_embeddings);
       if (program.adapter_count) read(segment[10], segments.back().adapter);
     }
     const Runner::Observer observer = read_observer(python_observer);
@@ -111,6 +126,13 @@ struct BoundRunner {
       top_logprobs.append(outcome.top_logprobs);
     }
     return nb::make_tuple(token_ids, logprobs, top_logprobs);
+  }
+
+  void run_piece(std::pair<int, int> grid, std::pair<int, int> steps, std::pair<int, int> rows,
+                 const std::vector<Vector<float>>& lasting_buffers) {
+    Piece piece = {grid.first, grid.second, steps.first, steps.second, rows.first, rows.second, {}};
+    for (const auto& buffer : lasting_buffers) piece.lasting_buffers.push_back(as_span(buffer));
+    without_gil(cpu, [&] { runner.run_piece(piece); });
   }
 
   nb::bytes run_pooled(const nb::list& python_segments, const nb::object& python_observer) {
@@ -268,8 +290,9 @@ void bind_steps(nb::module_& module) {
       .def(nb::init<std::shared_ptr<Matrix>, int, bool, bool, float, bool>(), "table"_a, "output"_a,
            "by_position"_a, "accumulate"_a, "scale"_a, "by_type"_a = false);
   nb::class_<Angles>(module, "Angles")
-      .def(nb::init<Floats, float, int, std::optional<Floats>>(), "frequencies"_a, "scale"_a,
-           "output"_a, "long_frequencies"_a = nb::none());
+      .def(nb::init<Floats, float, int, std::optional<Floats>, std::vector<int>>(), "frequencies"_a,
+           "scale"_a, "output"_a, "long_frequencies"_a = nb::none(), "axes"_a = std::vector<int>{});
+  nb::class_<Given>(module, "Given").def(nb::init<int>(), "output"_a);
   nb::class_<Norm>(module, "Norm")
       .def(nb::init<Floats, Floats, float, bool>(), "gains"_a, "biases"_a, "epsilon"_a,
            "subtract_mean"_a);
@@ -316,6 +339,7 @@ void bind_program(nb::module_& module) {
       .def("add_low_rank", add_low_rank, "adapter"_a, "step"_a, "down"_a, "up"_a)
       .def("state_slot_bytes", RecurrentState::slot_bytes)
       .def("page_bytes", PagedAttention::page_bytes, "kv_format"_a);
+  module.def("row_stride", row_stride, "width"_a);
   nb::class_<BoundRunner>(module, "Runner")
       .def(
           "__init__",
@@ -329,6 +353,8 @@ void bind_program(nb::module_& module) {
           "state_memory"_a.noconvert() = nb::none(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(),
           nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>())
       .def("run", &BoundRunner::run, "segments"_a, "observer"_a = nb::none())
+      .def("run_piece", &BoundRunner::run_piece, "grid"_a, "steps"_a, "rows"_a,
+           "lasting_buffers"_a.noconvert())
       .def("run_pooled", &BoundRunner::run_pooled, "segments"_a, "observer"_a = nb::none());
 }
 

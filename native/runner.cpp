@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace ropeway {
 namespace {
@@ -25,14 +26,15 @@ Runner::Runner(Cpu& cpu, const Program& program, Format kv_format, std::span<uin
       attention_(cpu, program, kv_format, kv_memory),
       recurrent_(cpu, program, state_memory),
       experts_(cpu, linear_),
-      buffers_(program.buffer_widths.size()) {
+      buffers_(program.buffer_widths.size()),
+      buffer_rows_(buffers_.size()) {
   require(&cpu.kernels == &program.kernels, "the program is for another instruction set");
   for (int index = 0; index < std::ssize(program.steps); ++index) {
     const Step& step = program.steps[index];
     const auto* attention = std::get_if<Attention>(&step);
     if ((attention && !attention->source) || is_recurrent(step)) last_keeping_index_ = index;
   }
-  for (int thread = 0; !program.pooling && thread < cpu.pool.thread_count(); ++thread) {
+  for (int thread = 0; program.gives_logits() && thread < cpu.pool.thread_count(); ++thread) {
     samplers_.emplace_back(cpu.kernels, program.vocab_size);
   }
 }
@@ -43,6 +45,7 @@ void Runner::check(const Segment& segment) const {
   const int64_t end = int64_t{segment.start_position} + std::ssize(segment.token_ids);
   require(segment.start_position >= 0 && end <= program_.max_positions, "position out of range");
   attention_.check(segment);
+  check_inserts(segment);
   require(!program_.takes_whole_texts || segment.start_position == 0, "a text must run whole");
   require(segment.type_ids.empty() || (segment.type_ids.size() == segment.token_ids.size() &&
                                        all_within(segment.type_ids, 0, program_.type_count)),
@@ -66,8 +69,28 @@ void Runner::check(const Segment& segment) const {
   require(sampling.top_logprob_count.value_or(0) >= 0, "negative count of top logprobs");
 }
 
+void Runner::check_inserts(const Segment& segment) const {
+  require(segment.rotary_lag >= 0 && segment.rotary_lag <= segment.start_position,
+          "the rotary lag is out of range");
+  int64_t end = 0;
+  for (const Insert& insert : segment.inserts) {
+    require(insert.start_position >= end && insert.token_count > 0 && insert.grid_width >= 0 &&
+                insert.grid_width <= insert.token_count,
+            "inserts are out of order, or misshapen");
+    end = int64_t{insert.start_position} + insert.token_count;
+    const auto* embed = std::get_if<Embed>(&program_.steps.front());
+    require(embed && end <= program_.max_positions &&
+                std::ssize(insert.embeddings) ==
+                    int64_t{insert.token_count} * program_.buffer_widths[embed->output],
+            "an insert does not fit the program");
+    require(
+        !insert.is_bidirectional || end <= segment.start_position + std::ssize(segment.token_ids),
+        "a segment may not end within a bidirectional insert");
+  }
+}
+
 std::vector<Outcome> Runner::run(std::span<const Segment> segments, const Observer& observer) {
-  require(!program_.pooling, "the program gives vectors, not logits");
+  require(program_.gives_logits(), "the program gives vectors, not logits");
   std::vector<Outcome> outcomes;
   for (const Segment& segment : segments) {
     check(segment);
@@ -101,6 +124,48 @@ std::vector<float> Runner::run_pooled(std::span<const Segment> segments, const O
   return vectors;
 }
 
+void Runner::run_piece(const Piece& piece) {
+  const int64_t row_count = int64_t{piece.grid_height} * piece.grid_width;
+  const int step_count = program_.steps.size();
+  require(program_.is_given_rows && !program_.pooling, "the program does not run in pieces");
+  require(piece.grid_width > 0 && row_count <= program_.max_positions && piece.first_row >= 0 &&
+              piece.first_row < piece.end_row && piece.end_row <= row_count,
+          "rows out of range");
+  require(piece.first_step >= 0 && piece.end_step <= step_count, "no such step");
+  require(piece.lasting_buffers.size() == buffers_.size(), "buffers do not match the program");
+  Segment grid = {};
+  grid.token_ids.resize(row_count);
+  grid.page_ids.resize(divide_up(row_count, kPageTokens) * program_.cache_windows.size());
+  std::iota(grid.page_ids.begin(), grid.page_ids.end(), 0);
+  grid.inserts = {{0, static_cast<int>(row_count), piece.grid_width, true}};
+  attention_.check(grid);
+  tokens_.clear();
+  for (int row = piece.first_row; row < piece.end_row; ++row) tokens_.push_back({&grid, row});
+  for (size_t index = 0; index < buffers_.size(); ++index) {
+    const std::span<float> lasting = piece.lasting_buffers[index];
+    const size_t stride = row_stride(program_.buffer_widths[index]);
+    require(lasting.empty() || lasting.size() >= row_count * stride, "a buffer is too small");
+    buffer_rows_[index] = lasting.empty() ? buffers_[index].reserve(tokens_.size() * stride)
+                                          : lasting.data() + piece.first_row * stride;
+  }
+  const auto attention_at = [&](int index) {
+    return index < step_count ? std::get_if<Attention>(&program_.steps[index]) : nullptr;
+  };
+  for (int index = piece.first_step; index < piece.end_step; ++index) {
+    if (const Attention* step = attention_at(index)) {
+      require(index == piece.first_step, "attention must start a piece");
+      attention_.attend(index, tokens_, buffer(step->input), buffer(step->output));
+      continue;
+    }
+    require(!is_recurrent(program_.steps[index]), "a piece has no state");
+    std::visit([&](const auto& step) { run_step(index, step); }, program_.steps[index]);
+    if (const Attention* next = attention_at(index + 1)) {
+      const Rows angles = next->angles ? buffer(*next->angles) : Rows{};
+      attention_.store(index + 1, tokens_, buffer(next->input), angles);
+    }
+  }
+}
+
 void Runner::run_passes(std::span<const Segment> segments, const Observer& observer,
                         const std::function<void()>& finish_pass) {
   std::vector<TokenRow> tokens;
@@ -115,6 +180,8 @@ void Runner::run_passes(std::span<const Segment> segments, const Observer& obser
   for (size_t pass = 1, start = 0; pass <= pass_count; ++pass) {
     size_t end = tokens.size() * pass / pass_count;
     while (program_.takes_whole_texts && end < tokens.size() && tokens[end].index > 0) ++end;
+    // A token's pass must store every key that it sees.
+    if (end > 0) end += tokens[end - 1].visible_key_count() - tokens[end - 1].position() - 1;
     tokens_.assign(tokens.begin() + std::exchange(start, end), tokens.begin() + end);
     run_pass(observer);
     finish_pass();
@@ -123,14 +190,15 @@ void Runner::run_passes(std::span<const Segment> segments, const Observer& obser
 }
 
 Rows Runner::buffer(int index) const {
-  return {buffers_[index].data(), row_stride(program_.buffer_widths[index]),
+  return {buffer_rows_[index], row_stride(program_.buffer_widths[index]),
           static_cast<int>(tokens_.size())};
 }
 
 // Runs every step but the one that gives the logits.
 void Runner::run_pass(const Observer& observer) {
   for (size_t index = 0; index < buffers_.size(); ++index) {
-    buffers_[index].reserve(tokens_.size() * row_stride(program_.buffer_widths[index]));
+    buffer_rows_[index] =
+        buffers_[index].reserve(tokens_.size() * row_stride(program_.buffer_widths[index]));
   }
   const int last_index = program_.steps.size() - 1;
   for (int index = 0; index <= last_index && !tokens_.empty(); ++index) {
@@ -141,13 +209,19 @@ void Runner::run_pass(const Observer& observer) {
   }
 }
 
-void Runner::run_step(int, const Embed& step) {
+void Runner::run_step(int index, const Embed& step) {
   const Matrix& table = *step.table;
   const size_t width = table.view().input_width;
   float* thread_rows = thread_rows_.reserve(width * cpu_.pool.thread_count());
   const Rows output = buffer(step.output);
   for_each_row(cpu_.pool, output.count, [&](int row, int thread) {
     const TokenRow& token = tokens_[row];
+    if (const Insert* insert = index == 0 ? token.insert() : nullptr) {
+      const size_t count = program_.buffer_widths[step.output];
+      const size_t first = (token.position() - insert->start_position) * count;
+      std::copy_n(&insert->embeddings[first], count, output[row]);
+      return;
+    }
     float* values = step.accumulate ? thread_rows + thread * width : output[row];
     const int key = step.by_position ? token.position()
                     : step.by_type   ? token.type_id()
@@ -164,9 +238,13 @@ void Runner::run_step(int, const Angles& step) {
   for_each_row(cpu_.pool, output.count, [&](int row, int) {
     const bool is_long = step.long_frequencies && tokens_[row].segment->is_long;
     const std::vector<float>& frequencies = is_long ? *step.long_frequencies : step.frequencies;
+    const Segment& segment = *tokens_[row].segment;
+    const auto positions =
+        rotary_positions(segment.inserts, segment.rotary_lag, tokens_[row].position());
     for (size_t i = 0; i < count; ++i) {
+      const int position = positions[step.axes.empty() ? 0 : step.axes[i]];
       // The product is rounded to float32, as it was when the model was trained.
-      const double angle = static_cast<float>(tokens_[row].position()) * frequencies[i];
+      const double angle = static_cast<float>(position) * frequencies[i];
       output[row][i] = static_cast<float>(std::cos(angle)) * step.scale;
       output[row][count + i] = static_cast<float>(std::sin(angle)) * step.scale;
     }

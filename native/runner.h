@@ -11,6 +11,18 @@
 
 namespace ropeway {
 
+// Some steps of a program that is given its rows, on some of the rows of one grid.
+struct Piece {
+  int grid_height;
+  int grid_width;
+  int first_step;  // An Attention step may only be first, and every row must have come up to it.
+  int end_step;
+  int first_row;
+  int end_row;
+  // By buffer: the whole grid's rows for one that outlasts a piece, and empty for any other.
+  std::vector<std::span<float>> lasting_buffers;
+};
+
 class Runner {
  public:
   // Is shown the input of a Linear or Experts step, as its matrices will see it, before it runs.
@@ -25,12 +37,17 @@ class Runner {
   // For a program that pools: a vector for each segment that has targets, one after another.
   std::vector<float> run_pooled(std::span<const Segment> segments, const Observer& observer = {});
 
+  // All that it leaves is in the piece's lasting buffers and the KV memory.
+  void run_piece(const Piece& piece);
+
  private:
+  void check_inserts(const Segment& segment) const;
   void check(const Segment& segment) const;
   void run_passes(std::span<const Segment> segments, const Observer& observer,
                   const std::function<void()>& finish_pass);
   void run_pass(const Observer& observer);
   void run_step(int index, const Embed& step);
+  void run_step(int, const Given&) {}
   void run_step(int index, const Angles& step);
   void run_step(int index, const Linear& step);
   void run_step(int index, const Attention& step);
@@ -55,6 +72,7 @@ class Runner {
   int last_keeping_index_ = -1;
   bool keeps_first_target_only_ = false;
   std::vector<Scratch<float>> buffers_;
+  std::vector<float*> buffer_rows_;  // Where each buffer has the first row of the pass.
   Scratch<float> thread_rows_;
   Scratch<float> logits_;
   std::vector<Sampler> samplers_;  // by thread

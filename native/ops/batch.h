@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "ops/inserts.h"
+
 namespace ropeway {
 
 inline constexpr int32_t kSample = -1;
@@ -47,6 +49,8 @@ struct Segment {
   bool is_long = false;
   std::vector<int32_t> type_ids = {};
   int adapter = kNoAdapter;
+  std::vector<Insert> inserts = {};
+  int rotary_lag = 0;
 };
 
 // One token of a segment.
@@ -56,6 +60,17 @@ struct TokenRow {
 
   int position() const { return segment->start_position + index; }
   int type_id() const { return segment->type_ids.empty() ? 0 : segment->type_ids[index]; }
+  const Insert* insert() const {
+    for (const Insert& insert : segment->inserts) {
+      if (insert.holds(position())) return &insert;
+    }
+    return nullptr;
+  }
+  // The position after the last key that it sees in a causal layer.
+  int visible_key_count() const {
+    const Insert* around = insert();
+    return around && around->is_bidirectional ? around->end_position() : position() + 1;
+  }
   // Negative for a token that has no target.
   int target_index() const {
     return index - static_cast<int>(segment->token_ids.size() - segment->targets.size());

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <climits>
 
+#include "ops/inserts.h"
+
 namespace ropeway {
 namespace {
 
@@ -32,7 +34,12 @@ struct Checker {
     limit = std::min(limit, table.output_width);
   }
 
+  void operator()(const Given& step) const { width(step.output); }
+
   void operator()(const Angles& step) const {
+    require((step.axes.empty() || step.axes.size() == step.frequencies.size()) &&
+                std::ranges::all_of(step.axes, [](int a) { return a >= 0 && a < kRotaryAxes; }),
+            "rotary axes do not fit");
     require(2 * std::ssize(step.frequencies) == width(step.output), "frequencies do not fit");
     require(!step.long_frequencies || step.long_frequencies->size() == step.frequencies.size(),
             "long frequencies do not fit");
@@ -41,7 +48,7 @@ struct Checker {
   void operator()(const Linear& step) const {
     const MatrixShape& matrix = shape(step.matrix);
     require(matrix.input_width == width(step.input), "a matrix does not fit its input");
-    const bool is_head = !program.pooling && &step == &program.head();
+    const bool is_head = program.gives_logits() && &step == &program.head();
     require(is_head ? !step.accumulate : matrix.output_width == width(step.output),
             "a matrix does not fit its output");
     if (!step.norm) return;
@@ -68,8 +75,8 @@ struct Checker {
     require(step.sinks.empty() || std::ssize(step.sinks) == step.head_count, "sinks do not fit");
     require(!step.query_growth || step.query_growth->period_tokens > 0, "bad period of growth");
     if (step.source) check_source(step);
-    require(step.is_causal ||
-                (program.pooling && program.cache_windows[step.cache_group] == kMaxPositions),
+    require(step.is_causal || (!program.gives_logits() &&
+                               program.cache_windows[step.cache_group] == kMaxPositions),
             "bidirectional attention needs pooling, and has no window");
     program.takes_whole_texts |= !step.is_causal;
     if (step.distance_biases.empty()) return;
@@ -193,20 +200,21 @@ Program::Program(const Kernels& kernels, std::vector<int> widths, std::vector<St
       vocab_size(INT_MAX),
       max_positions(kMaxPositions),
       type_count(INT_MAX),
-      pooling(find_pooling(steps)) {
+      pooling(find_pooling(steps)),
+      is_given_rows(!steps.empty() && std::holds_alternative<Given>(steps.front())) {
   for (int width : buffer_widths) require(width > 0 && width <= 1 << 24, "bad buffer width");
   require(windows.size() <= kMaxCacheGroups, "too many cache groups");
   for (const std::optional<int>& window : windows) {
     cache_windows.push_back(window.value_or(kMaxPositions));
     require(cache_windows.back() > 0, "a window must hold a key");
   }
-  require(pooling || (!steps.empty() && std::holds_alternative<Linear>(steps.back())),
+  require(!gives_logits() || (!steps.empty() && std::holds_alternative<Linear>(steps.back())),
           "a program must end in its logits, or pool");
   const Checker checker{*this};
-  if (!pooling) vocab_size = checker.shape(head().matrix).output_width;
+  if (gives_logits()) vocab_size = checker.shape(head().matrix).output_width;
   const int logit_count = vocab_size;
   for (const Step& step : steps) std::visit(checker, step);
-  require(pooling || vocab_size == logit_count, "the logits outnumber the embeddings");
+  require(!gives_logits() || vocab_size == logit_count, "the logits outnumber the embeddings");
   for (Step& step : steps) {
     if (auto* convolution = std::get_if<Convolution>(&step)) pad_channels(*convolution);
     if (auto* linear = std::get_if<Linear>(&step); linear && linear->norm) {

@@ -21,12 +21,18 @@ struct Embed {
   bool by_type = false;
 };
 
+// Rows that the caller writes into a buffer. A program that has these runs in pieces.
+struct Given {
+  int output;
+};
+
 // The cosines, and then the sines, of each token's position times the frequencies.
 struct Angles {
   std::vector<float> frequencies;
   float scale;
   int output;
   std::optional<std::vector<float>> long_frequencies = {};  // For segments that are long.
+  std::vector<int> axes = {};  // Empty, or the rotary axis that each frequency follows.
 };
 
 struct Norm {
@@ -132,19 +138,20 @@ struct Pool {
 };
 
 using Step = std::variant<Embed, Angles, Linear, Attention, Normalize, Multiply, Experts,
-                          Convolution, DeltaRule, Pool>;
+                          Convolution, DeltaRule, Pool, Given>;
 
 inline bool is_recurrent(const Step& step) {
   return std::holds_alternative<Convolution>(step) || std::holds_alternative<DeltaRule>(step);
 }
 
 // Checked on construction, so that running it stays within its buffers. It ends in logits or, if it
-// pools, in a vector for each segment.
+// pools, in a vector for each segment. One that is given its rows ends in rows.
 struct Program {
   Program(const Kernels& kernels, std::vector<int> buffer_widths, std::vector<Step> steps,
           std::vector<std::optional<int>> cache_windows = {std::nullopt});
 
-  const Linear& head() const { return std::get<Linear>(steps.back()); }  // Unless it pools.
+  const Linear& head() const { return std::get<Linear>(steps.back()); }  // If it gives logits.
+  bool gives_logits() const { return !pooling && !is_given_rows; }
   int output_buffer() const;
   // Gives a Linear step a term for the segments that name `adapter`. Not while the program runs.
   void add_low_rank(int adapter, int step_index, SourceRows down, int input_width, SourceRows up);
@@ -157,6 +164,7 @@ struct Program {
   int max_positions;               // positions are below these,
   int type_count;                  // as types are below this.
   std::optional<Pooling> pooling;
+  bool is_given_rows;
   // Each segment is a whole text, and runs in one pass. No layer's keys are then needed again.
   bool takes_whole_texts = false;
   int adapter_count = 0;

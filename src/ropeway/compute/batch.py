@@ -54,6 +54,18 @@ class Sampling:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
+class Insert(NamedTuple):
+    """A run of tokens whose embeddings are given. The kernels read these fields by position."""
+
+    start_position: int
+    embeddings: NDArray[np.float32]
+    """A row for each token, though a segment may hold only some of them."""
+    grid_width: int = 0
+    """If not 0, its rotary positions are a grid's. Text goes on from the end of the longer side."""
+    is_bidirectional: bool = False
+    """Each of its tokens sees them all, so no segment may end within it."""
+
+
 class Segment(NamedTuple):
     """A run of one request's tokens. The kernels read these fields by position."""
 
@@ -86,6 +98,10 @@ class Segment(NamedTuple):
     """Each token's type, for an encoder that has several. Empty is all 0."""
     adapter: int = NO_ADAPTER
     """The number of the adapter whose terms are added to its products."""
+    inserts: Sequence[Insert] = ()
+    """Those that it has tokens of, in order."""
+    rotary_lag: int = 0
+    """How far the grids before those have left rotary positions behind positions."""
 
 
 @dataclass(slots=True)

@@ -16,22 +16,22 @@ def assign_buffers(
 
     A value takes over the buffer of a dead one of the same kind, so that it stays in cache.
     """
-    last_use = {value: index for index, op in enumerate(program.ops) for value in _values(op)}
+    last_use = {value: index for index, op in enumerate(program.ops) for value in values_of(op)}
     buffers: dict[Value, int] = {}
     kinds: list[KindT] = []
     free_by_kind: defaultdict[KindT, list[int]] = defaultdict(list)
-    for index, op in enumerate(program.ops if program.pools else program.ops[:-1]):
+    for index, op in enumerate(program.ops[:-1] if program.gives_logits else program.ops):
         if op.output not in buffers:
             free = free_by_kind[kind_of(op.output)]
             if not free:
                 free.append(len(kinds))
                 kinds.append(kind_of(op.output))
             buffers[op.output] = free.pop()
-        for value in dict.fromkeys(_values(op)):
+        for value in dict.fromkeys(values_of(op)):
             if last_use[value] == index:
                 free_by_kind[kind_of(value)].append(buffers[value])
     return buffers, kinds
 
 
-def _values(op: Op) -> list[Value]:
+def values_of(op: Op) -> list[Value]:
     return [field for field in vars(op).values() if isinstance(field, Value)]

@@ -124,12 +124,21 @@ class Embed:
 
 
 @dataclass(frozen=True)
+class Given:
+    """Rows that the caller supplies. A program that starts with these ends in rows, not logits."""
+
+    output: Value
+
+
+@dataclass(frozen=True)
 class Angles:
     output: Value
     frequencies: NDArray[np.float32]
     scale: float
     long_frequencies: NDArray[np.float32] | None = None
     """For a text of more than the program's `short_context_tokens`."""
+    axes: tuple[int, ...] = ()
+    """What each frequency follows within a grid: 0 for time, 1 for the row, 2 for the column."""
 
 
 @dataclass(frozen=True)
@@ -261,6 +270,7 @@ Op = (
     | Convolution
     | DeltaRule
     | Pool
+    | Given
 )
 
 
@@ -276,7 +286,7 @@ def _products_per_token(op: Op) -> int:
 
 
 class Program:
-    """Records ops in the order they run. The last gives the logits, unless one of them pools."""
+    """Records ops in the order they run. The last gives logits, unless one pools or is given."""
 
     def __init__(self, max_positions: int) -> None:
         self.max_positions = max_positions
@@ -287,6 +297,10 @@ class Program:
     def pools(self) -> bool:
         """Whether it ends in a vector for each text, in place of logits."""
         return any(isinstance(op, Pool) for op in self.ops)
+
+    @property
+    def gives_logits(self) -> bool:
+        return not (self.pools or isinstance(self.ops[0], Given))
 
     @property
     def vocab_size(self) -> int:

@@ -118,6 +118,7 @@ class Angles:
         scale: float,
         output: int,
         long_frequencies: Sequence[float] | None = None,
+        axes: Sequence[int] = (),
     ) -> None: ...
 
 class Norm:
@@ -203,6 +204,9 @@ class DeltaRule:
         step_biases: Sequence[float],
     ) -> None: ...
 
+class Given:
+    def __init__(self, output: int) -> None: ...
+
 class Pool:
     def __init__(self, input: int, output: int, mode: Pooling) -> None: ...
 
@@ -218,6 +222,7 @@ Step: TypeAlias = (
     | Convolution
     | DeltaRule
     | Pool
+    | Given
 )
 
 class Program:
@@ -234,6 +239,8 @@ class Program:
     def state_slot_bytes(self) -> int: ...
     def page_bytes(self, kv_format: Format) -> int: ...
 
+def row_stride(width: int) -> int: ...
+
 class Runner:
     def __init__(
         self,
@@ -248,6 +255,13 @@ class Runner:
         segments: list[Segment],
         observer: Callable[[int, NDArray[np.float32]], None] | None = None,
     ) -> tuple[list[int], list[float], list[list[tuple[int, float]]]]: ...
+    def run_piece(
+        self,
+        grid: tuple[int, int],
+        steps: tuple[int, int],
+        rows: tuple[int, int],
+        lasting_buffers: Sequence[NDArray[np.float32]],
+    ) -> None: ...
     def run_pooled(
         self,
         segments: list[Segment],

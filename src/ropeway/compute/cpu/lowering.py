@@ -14,6 +14,7 @@ from ropeway.compute.program import (
     DeltaRule,
     Embed,
     Experts,
+    Given,
     Linear,
     Matrix,
     Multiply,
@@ -52,7 +53,9 @@ def _lower_op(
             )
         case Angles():
             long = None if op.long_frequencies is None else op.long_frequencies.tolist()
-            return _native.Angles(op.frequencies.tolist(), op.scale, output, long)
+            return _native.Angles(op.frequencies.tolist(), op.scale, output, long, op.axes)
+        case Given():
+            return _native.Given(output)
         case Linear():
             return _native.Linear(
                 weights.matrices[op.matrix],
