@@ -12,6 +12,7 @@ from ropeway.cli.library import list_models, ps, pull, rm, show
 from ropeway.cli.repository import ServeCommand
 from ropeway.cli.serve import serve
 from ropeway.cli.terminal import chat, generate
+from ropeway.cli.verify import verify
 from ropeway.core.errors import RopewayError
 
 app = typer.Typer(
@@ -26,6 +27,7 @@ app.command(cls=ServeCommand, context_settings=_FROM_ENVIRONMENT)(serve)
 app.command(context_settings=_FROM_ENVIRONMENT)(generate)
 app.command(context_settings=_FROM_ENVIRONMENT)(chat)
 app.command(context_settings=_FROM_ENVIRONMENT)(batch)
+app.command(context_settings=_FROM_ENVIRONMENT)(verify)
 app.command()(bench)  # It would send the server's own ROPEWAY_API_KEY to any URL.
 app.command()(pull)
 app.command("list")(list_models)

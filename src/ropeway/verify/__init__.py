@@ -1,0 +1,1 @@
+"""Checks that a model gave recorded answers, at the cost of reading them."""
