@@ -16,7 +16,10 @@ TYPES = list(_native.BlockType.__members__)
 # Where the high bytes of a block's float16 are, if not at 1. MXFP4 has an exponent instead.
 _FACTOR_BYTES = {
     **{name: [1, 3] for name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K")},
-    "Q2_K": [81, 83], "Q3_K": [109], "Q6_K": [209], "MXFP4": [0],
+    "Q2_K": [81, 83],
+    "Q3_K": [109],
+    "Q6_K": [209],
+    "MXFP4": [0],
 }
 _seeds = itertools.count()
 
