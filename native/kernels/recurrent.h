@@ -36,6 +36,8 @@ void convolve(const ConvolutionTask& task) {
 // tokens go by. Four vectors, with two sums each, hide the latency of a multiply-add.
 constexpr int kStripVectors = 4;
 constexpr int kStripColumns = kStripVectors * kLanes;
+// In memory it is cut every 64 columns on every set, so that a saved state suits any of them.
+constexpr int kStateStride = kWidthStep;
 constexpr int kTokensPerSweep = 64;
 constexpr float kLengthEpsilon = 1e-6f;
 
@@ -63,7 +65,7 @@ DeltaScales delta_scales(const DeltaTask& task, int token) {
 ROPEWAY_INLINE void recall(const float* strip, const float* key, int key_dim, Floats* recalled) {
   ROPEWAY_UNROLL
   for (int v = 0; v < kStripVectors; ++v) recalled[v] = Floats{};
-  for (int i = 0; i < key_dim; ++i, strip += kStripColumns) {
+  for (int i = 0; i < key_dim; ++i, strip += kStateStride) {
     ROPEWAY_UNROLL
     for (int v = 0; v < kStripVectors; ++v) {
       recalled[v] = multiply_add(load<Floats>(strip + v * kLanes), splat(key[i]), recalled[v]);
@@ -74,7 +76,8 @@ ROPEWAY_INLINE void recall(const float* strip, const float* key, int key_dim, Fl
 void sweep_strip(const DeltaTask& task, int first_column, int first_token, int token_count,
                  const DeltaScales* scales) {
   const int key_dim = task.key_dim;
-  float* const strip = task.state + size_t(first_column) * key_dim;
+  const int offset = first_column % kStateStride;
+  float* const strip = task.state + size_t(first_column - offset) * key_dim + offset;
   Floats recalled[kStripVectors];
   recall(strip, task.keys + first_token * task.heads_stride, key_dim, recalled);
   for (int index = 0; index < token_count; ++index) {
@@ -93,10 +96,10 @@ void sweep_strip(const DeltaTask& task, int first_column, int first_token, int t
     }
     // One pass updates the state, answers the query, and does the next token's `recall`.
     float* cells = strip;
-    for (int i = 0; i < key_dim; ++i, cells += kStripColumns) {
+    for (int i = 0; i < key_dim; ++i, cells += kStateStride) {
       ROPEWAY_UNROLL
       for (int v = 0; v < kStripVectors; ++v) {
-        if (index == 0) __builtin_prefetch(cells + key_dim * kStripColumns + v * kLanes, 1, 2);
+        if (index == 0) __builtin_prefetch(cells + key_dim * kStateStride + v * kLanes, 1, 2);
         const Floats cell = multiply_add(corrections[v], splat(key[i]),
                                          load<Floats>(cells + v * kLanes) * scale.decay);
         store(cells + v * kLanes, cell);

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from ropeway.compute import elementary
 from ropeway.compute.program import Angles, Program, QueryGrowth
 from ropeway.models.checkpoint.config import Config
 
@@ -54,7 +55,7 @@ def read_rope(config: Config, rotated_dim: int, max_positions: int) -> Rope:
         overrides[name] = config.size(name)
     parameters = Config(config.path, defaults | declared | overrides)
     exponents = np.arange(0, rotated_dim, 2, dtype=np.float32) / np.float32(rotated_dim)
-    wavelengths = parameters.positive("rope_theta") ** exponents.astype(np.float64)
+    wavelengths = elementary.power(parameters.positive("rope_theta"), exponents)
     frequencies = np.reciprocal(wavelengths.astype(np.float32))
     parameters.refuse_unless_neutral(_UNSUPPORTED)
     rope = parameters.choice("rope_type", _SCALINGS)(frequencies, parameters)
@@ -63,6 +64,10 @@ def read_rope(config: Config, rotated_dim: int, max_positions: int) -> Rope:
         rope = replace(rope, query_growth=QueryGrowth(rate, period_tokens))
     # As YaRN's authors and GGUF define it. `attention_factor` replaces the scale instead.
     return replace(rope, scale=rope.scale * parameters.positive("attn_factor", 1))
+
+
+def _log(number: float) -> float:
+    return float(elementary.log(number))
 
 
 def _unscaled(frequencies: _Frequencies, parameters: Config) -> Rope:
@@ -94,7 +99,7 @@ def _yarn(frequencies: _Frequencies, parameters: Config) -> Rope:
 
     def index_that_turns(times: float) -> float:
         wavelength = trained_positions / (times * 2 * math.pi)
-        return count * math.log(wavelength, parameters.positive("rope_theta"))
+        return count * _log(wavelength) / _log(parameters.positive("rope_theta"))
 
     first = index_that_turns(parameters.number("beta_fast", 0) or 32)
     last = index_that_turns(parameters.number("beta_slow", 0) or 1)
@@ -103,7 +108,7 @@ def _yarn(frequencies: _Frequencies, parameters: Config) -> Rope:
     first, last = max(first, 0), min(last, 2 * count - 1)
     shares = (np.arange(count) - first) / (last - first or 0.001)
 
-    growth = 0.1 * math.log(max(factor, 1))
+    growth = 0.1 * _log(max(factor, 1))
     above, below = parameters.number("mscale", 0), parameters.number("mscale_all_dim", 0)
     scale = (1 + above * growth) / (1 + below * growth) if above and below else 1 + growth
     scale = parameters.number("attention_factor", scale)
@@ -120,7 +125,7 @@ def _longrope(frequencies: _Frequencies, parameters: Config) -> Rope:
     trained_positions = parameters.size("original_max_position_embeddings", minimum=2)
     long, short = divided_by("long_factor"), divided_by("short_factor")
     stretch = parameters.size("max_position_embeddings") / trained_positions
-    growth = math.log(max(parameters.number("factor", stretch), 1), trained_positions)
+    growth = _log(max(parameters.number("factor", stretch), 1)) / _log(trained_positions)
     usual_scale = parameters.number("attention_factor", math.sqrt(1 + growth))
     scale = parameters.number("short_mscale", usual_scale)
     if parameters.number("long_mscale", usual_scale) != scale:
