@@ -34,7 +34,7 @@ def pull(model: options.Model, *, flags: options.QuantizeFlag) -> None:
 
 
 def list_models() -> None:
-    """List the models that have been downloaded, and their quantized copies."""
+    """List the models that have been downloaded, and their quantized and packed copies."""
     from ropeway.models.loading.library import pulled_models
 
     if not (models := pulled_models()):
@@ -51,6 +51,8 @@ def list_models() -> None:
 def show(model: options.Model, *, flags: options.QuantizeFlag) -> None:
     """Describe a model that is on this machine."""
     from ropeway.chat.capabilities import capabilities
+    from ropeway.models.loading.library import packed_name, pulled_models
+    from ropeway.models.loading.quantized_copy import source_name
     from ropeway.models.loading.summary import summarize
 
     summary = summarize(model, flags["quantize"])
@@ -64,6 +66,9 @@ def show(model: options.Model, *, flags: options.QuantizeFlag) -> None:
         "size": _size(summary.size_bytes),
         "weights": str(summary.weight_files[0]),
     }
+    for packed in pulled_models():
+        if packed.name == packed_name(source_name(model)):
+            rows["packed copy"] = f"{packed.paths[0]} ({_size(packed.size_bytes)})"
     _print_table(rows.items())
 
 
@@ -71,14 +76,15 @@ def rm(
     names: Annotated[list[str], Argument(metavar="NAME...", help="As `ropeway list` shows it.")],
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask about the Hub's cache.")] = False,
 ) -> None:
-    """Remove downloads or quantized copies. Each has a name of its own."""
+    """Remove downloads or copies. Each has a name of its own. A packed copy goes with its model."""
     from ropeway.models.loading.hub import hub_cache
-    from ropeway.models.loading.library import dependent_copies, pulled_models, remove
+    from ropeway.models.loading.library import dependent_copies, packed_name, pulled_models, remove
 
     by_name = {model.name: model for model in pulled_models()}
     if unknown := [name for name in names if name not in by_name]:
         raise RopewayError(f"`ropeway list` has no {', '.join(unknown)}. Nothing was removed.")
-    models = [by_name[name] for name in dict.fromkeys(names)]
+    packed = filter(by_name.__contains__, map(packed_name, names))
+    models = [by_name[name] for name in dict.fromkeys([*names, *packed])]
     for copy in (copy for model in models for copy in dependent_copies(model)):
         if copy.name not in names:
             until = " after an upgrade of Ropeway or a change of CPU" if copy.runs_alone else ""

@@ -55,6 +55,7 @@ class CpuProgram:
         self.cpu = cpu
         self.kv_format = _native.Format[kv_format]
         self._weights = PackedWeights(cpu, matrix_shapes(program, _native.Format[weight_format]))
+        self.cached: CachedWeights | None = None
         self.lowered = lower(program, self._weights)
         self.weight_bytes = self._weights.memory.nbytes
         self.page_bytes = self.lowered.page_bytes(self.kv_format)
@@ -74,18 +75,30 @@ class CpuProgram:
         self.lowered.add_low_rank(adapter, op_index, down, up)
         self.weight_bytes += down.nbytes + int(np.count_nonzero(up)) * up.itemsize
 
-    def load_weights(self) -> None:
+    def load_weights(self, cached: CachedWeights | None = None) -> None:
+        if cached and self._restore(cached):
+            return
         for matrix in self._weights.matrices:
             self._weights.pack(matrix)
+        if cached:
+            cached.save_later(self._weights.memory)
 
     def load_quantized_weights(
         self, samples: Sequence[Sequence[int]], cached: CachedWeights
     ) -> None:
-        if cached.restore(self._weights.memory, self.cpu.thread_count):
+        if self._restore(cached):
             return
         _log.info("Quantizing the weights. Later starts will read them from %s", cached.path)
         calibration.quantize(self.program, self.lowered, self._weights, samples)
         cached.save(self._weights.memory)
+
+    def _restore(self, cached: CachedWeights) -> bool:
+        self.cached = cached
+        if not cached.restore(self._weights.memory, self.cpu.thread_count):
+            return False
+        for matrix in self._weights.matrices.values():
+            matrix.restore()
+        return True
 
 
 def _allocate_rows(count: int, row_bytes: int) -> NDArray[np.uint8]:
@@ -116,6 +129,7 @@ class CpuExecutor(StepExecutor[ModelT]):
     ) -> None:
         self._core_share = program.cpu.thread_count / default_thread_count()
         self._reservation = reservation
+        self._cached = program.cached
         self.memory_bytes = reservation.firm_bytes if reservation else 0
         self._output_width = program.program.ops[-1].output.width
         self.model = model
@@ -173,6 +187,8 @@ class CpuExecutor(StepExecutor[ModelT]):
             pool.in_use.release()
 
     def close(self) -> None:
+        if self._cached:
+            self._cached.close()
         self.page_memory = self.slot_memory = np.empty((0, 0), np.uint8)
         self._binding = None  # It holds the last references to the weights and the pages.
         if self._reservation:

@@ -22,7 +22,7 @@ def matrix_shapes(
         for op in program.ops
         if isinstance(op, Embed)
     }
-    # Beside integers it is float32, as packed bfloat16 cannot be restored from its memory alone.
+    # Beside integers it is float32, whose products are the same on every instruction set.
     is_bfloat16 = weight_format == _native.Format.bfloat16
     float_format = weight_format if is_bfloat16 else _native.Format.float32
     products = [op for op in program.ops if multiplied_matrices(op)]

@@ -1,4 +1,4 @@
-"""The models on this machine: downloads in the Hub's cache, and Ropeway's quantized copies."""
+"""The models on this machine: downloads in the Hub's cache, and Ropeway's own copies."""
 
 import shutil
 from collections import defaultdict
@@ -18,7 +18,10 @@ from ropeway.models.loading.hub import (
 )
 from ropeway.models.loading.opening import local_path
 from ropeway.models.loading.options import QUANTIZATIONS
+from ropeway.models.loading.packed_copy import packed_copies
 from ropeway.models.loading.quantized_copy import QuantizedCopy, copies_of, folder_of, read_copy
+
+_PACKED = "packed"
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class PulledModel:
     """One name in the library, and the files that go if it is removed."""
 
     name: str
-    """It loads by this name, with no download, unless it has a `problem`."""
+    """It loads by this name, with no download, unless it has a `problem` or is only a cache."""
     format: str
     paths: list[Path]
     hub_id: str | None = None
@@ -49,13 +52,22 @@ class PulledModel:
 def pulled_models() -> list[PulledModel]:
     """All that Ropeway can run, whichever program downloaded it, and its own leftovers."""
     found = list(_copies())
+    for source, folder in packed_copies():
+        found.append(PulledModel(packed_name(source), _PACKED, [folder]))
     for repository in hub_cache().glob("models--*"):
         found += _downloads(repository.name.removeprefix("models--").replace("--", "/"))
     return sorted(found, key=lambda model: model.name.lower())
 
 
 def runnable_names() -> list[str]:
-    return [model.name for model in pulled_models() if not model.problem]
+    return [
+        model.name for model in pulled_models() if not model.problem and model.format != _PACKED
+    ]
+
+
+def packed_name(model: str) -> str:
+    """The name of its packed copy, which is of no use without it."""
+    return f"{model}:{_PACKED}"
 
 
 def dependent_copies(model: PulledModel) -> list[QuantizedCopy]:

@@ -23,6 +23,7 @@ from ropeway.models.loading.description import describe
 from ropeway.models.loading.devices import choose_device
 from ropeway.models.loading.opening import open_checkpoint
 from ropeway.models.loading.options import QUANTIZATIONS, LoadOptions
+from ropeway.models.loading.packed_copy import load_packed
 from ropeway.models.loading.quantization import calibration_samples, load_quantized
 from ropeway.models.loading.quantized_copy import split_copy_name
 from ropeway.models.loading.sizing import (
@@ -168,7 +169,7 @@ def _load_on_cpu(
         if quantize:
             load_quantized(laid_out, language_model, checkpoint, samples, quantize)
         else:
-            laid_out.load_weights()
+            load_packed(laid_out, name, checkpoint, dtype)
     except BaseException:
         reservation.release()  # The traceback keeps it alive, perhaps during a second try.
         raise
