@@ -39,9 +39,9 @@ def serving(service, **access):
 
 
 @contextmanager
-def serve_process(*arguments):
+def serve_process(*arguments, program=ROPEWAY):
     """Yields a `ropeway serve` process that is ready, its URL, and its log so far."""
-    command = [*ROPEWAY, "serve", *arguments, "--port", "0"]
+    command = [*program, "serve", *arguments, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             log = ""

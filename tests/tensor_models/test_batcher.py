@@ -35,8 +35,11 @@ def add(batcher, sequence_id, value, **fields):
     return batcher.submit(SequenceRequest({"X": [[value]]}, sequence_id=sequence_id, **fields))
 
 
-def test_the_configuration_is_tritons_own_message():
-    assert ModelSequenceBatching is model_config_pb2.ModelSequenceBatching
+def test_the_configuration_may_be_of_tritonclients_class():
+    theirs = text_format.Parse(STATE, model_config_pb2.ModelSequenceBatching())
+    with SequenceBatcher(RunningSum(), theirs) as batcher:
+        add(batcher, "a", 2, start=True)
+        assert add(batcher, "a", 3).result(10) == {"SUM": 5}
 
 
 @pytest.mark.parametrize("strategy", ["", "oldest {}"])

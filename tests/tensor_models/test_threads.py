@@ -3,9 +3,9 @@
 import asyncio
 
 import pytest
-from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from ropeway.compute.cpu import machine
+from ropeway.tensor_models.config.messages import ModelConfig
 from ropeway.tensor_models.runtimes.onnx_session import open_session
 from ropeway.tensor_models.runtimes.python.environment import OWN_COMMAND
 from ropeway.tensor_models.runtimes.python.process import ModelProcess

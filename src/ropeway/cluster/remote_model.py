@@ -7,14 +7,13 @@ from contextlib import suppress
 from functools import partial
 from time import monotonic
 
-from tritonclient.grpc.model_config_pb2 import ModelConfig
-
 from ropeway.cluster.fleet import MAX_ATTEMPTS, Fleet, Member, ReplicaLostError
 from ropeway.cluster.messages import Abandon, Infer, Inferred, Listing, ModelState
 from ropeway.cluster.placement import remember
 from ropeway.core.errors import EngineClosedError, RopewayError
 from ropeway.core.sequence import SequenceId, SequenceQueues, UnknownSequenceError
 from ropeway.storage.errors import StorageError
+from ropeway.tensor_models.config.messages import ModelConfig
 from ropeway.tensor_models.errors import cancelled_error
 from ropeway.tensor_models.model import Model
 from ropeway.tensor_models.persistence.store import SequenceStore

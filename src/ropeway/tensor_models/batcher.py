@@ -84,7 +84,8 @@ class SequenceBatcher:
         if not models or max_batch_size < 1 or max_queue_size < 0:
             raise ValueError("A batcher needs a model, and sizes that are positive.")
         full = ModelConfig(name=type(models[0]).__name__, max_batch_size=max_batch_size)
-        full.sequence_batching.CopyFrom(config)
+        # By its bytes, since it may be of tritonclient's class.
+        full.sequence_batching.ParseFromString(config.SerializeToString())
         fill_defaults(full)
         check_config(full)
         for name in ragged_inputs:

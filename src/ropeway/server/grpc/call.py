@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from google.protobuf.message import DecodeError
-from grpc import StatusCode
 
 from ropeway.core.errors import BackpressureError, InvalidRequestError
 from ropeway.server.grpc.http2 import Headers, Stream
+from ropeway.server.grpc.status import StatusCode
 from ropeway.server.http.offload import SMALL_BYTES, Offload, compress
 from ropeway.server.http.request_body import BodyTooLargeError, decompress
 from ropeway.server.http.request_budget import Lease, RequestBudget
@@ -269,7 +269,7 @@ def _size(size_bytes: int) -> str:
 
 @lru_cache(maxsize=16)
 def _trailers(status: StatusCode, text: str, with_head: bool) -> Headers:
-    fields = {b"grpc-status": b"%d" % status.value[0]}
+    fields = {b"grpc-status": b"%d" % status}
     if text:
         fields[b"grpc-message"] = text.encode()
     return tuple((_HEAD | fields if with_head else fields).items())

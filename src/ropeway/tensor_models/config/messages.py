@@ -1,18 +1,42 @@
-"""Triton's own configuration messages, as `tritonclient` ships them."""
+"""Triton's protobuf messages, made from the schema that the build takes from `tritonclient`."""
 
+from importlib.resources import files
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
-from tritonclient.grpc import model_config_pb2
+from google.protobuf import message_factory
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
+from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
 
 from ropeway.core.errors import ModelLoadError
 
 Message: TypeAlias = Any
 """A protobuf message. Their classes are built at run time, so they have no static types."""
 
-DataType = model_config_pb2.DataType
-ModelConfig = model_config_pb2.ModelConfig
-ModelInstanceGroup = model_config_pb2.ModelInstanceGroup
-ModelSequenceBatching = model_config_pb2.ModelSequenceBatching
+
+def _read_schema() -> SimpleNamespace:
+    schema = FileDescriptorSet.FromString((files(__package__) / "triton.binpb").read_bytes())
+    # They get a pool of their own, where no other version of tritonclient can collide with them.
+    classes = message_factory.GetMessages(schema.file)
+    for message_class in classes.values():
+        _attach_nested(message_class)
+    return SimpleNamespace(**{c.DESCRIPTOR.name: c for c in classes.values()})
+
+
+def _attach_nested(message_class: Message) -> None:
+    for nested in message_class.DESCRIPTOR.nested_types:
+        nested_class = message_factory.GetMessageClass(nested)
+        setattr(message_class, nested.name, nested_class)
+        _attach_nested(nested_class)
+
+
+protocol = _read_schema()
+"""Every message's class, by its name."""
+
+ModelConfig = protocol.ModelConfig
+ModelInstanceGroup = protocol.ModelInstanceGroup
+ModelSequenceBatching = protocol.ModelSequenceBatching
+DataType: Any = EnumTypeWrapper(ModelConfig.DESCRIPTOR.file.enum_types_by_name["DataType"])
 
 
 class ConfigError(ModelLoadError):

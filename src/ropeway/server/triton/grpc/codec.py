@@ -4,7 +4,6 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from tritonclient.grpc import service_pb2
 
 from ropeway.core.errors import InvalidRequestError, RopewayError
 from ropeway.server.http.offload import SMALL_BYTES
@@ -12,7 +11,7 @@ from ropeway.server.triton.common import limits
 from ropeway.server.triton.common.calls import message_of
 from ropeway.server.triton.common.extensions import TensorOptions
 from ropeway.server.triton.common.parameters import apply_parameters
-from ropeway.tensor_models.config.messages import Message
+from ropeway.tensor_models.config.messages import Message, protocol
 from ropeway.tensor_models.model import Model
 from ropeway.tensor_models.request import Request, Response
 from ropeway.tensor_models.signature import count_strings
@@ -38,7 +37,7 @@ Decoded = tuple[Message, Request | RopewayError, TensorOptions | None]
 
 
 def decode_inference(data: bytes) -> Decoded:
-    message = service_pb2.ModelInferRequest.FromString(data)
+    message = protocol.ModelInferRequest.FromString(data)
     try:
         if len(data) > limits.MAX_PARTS:  # Each part takes a byte at least.
             count = len(message.inputs) + len(message.outputs) + len(message.parameters)
@@ -147,13 +146,13 @@ def encode_response(model: Model, request_id: str, response: Response, streamed:
         parts.append(_field(_RAW_OUTPUT_TAG, tensor[2]))
     if response.parameters:
         parameters = {name: _parameter(value) for name, value in response.parameters.items()}
-        parts.append(service_pb2.ModelInferResponse(parameters=parameters).SerializeToString())
+        parts.append(protocol.ModelInferResponse(parameters=parameters).SerializeToString())
     body = b"".join(parts)
     return _field(_INFER_RESPONSE_TAG, body) if streamed else body
 
 
 def encode_stream_error(request_id: str, response: Response) -> bytes:
-    message = service_pb2.ModelStreamInferResponse(
+    message = protocol.ModelStreamInferResponse(
         error_message=message_of(response.error) or "the model failed",
         infer_response={"id": request_id, "parameters": _final_parameter(response.final)},
     )
@@ -164,7 +163,7 @@ def encode_stream_error(request_id: str, response: Response) -> bytes:
 def _head(
     name: str, version: str, layout: tuple[tuple[str, str, Shape], ...], final: bool | None
 ) -> bytes:
-    message = service_pb2.ModelInferResponse(
+    message = protocol.ModelInferResponse(
         model_name=name,
         model_version=version,
         parameters=None if final is None else _final_parameter(final),
@@ -180,8 +179,8 @@ def _final_parameter(final: bool) -> dict[str, Any]:
 def _parameter(value: object) -> Message:
     field = _PARAMETER_FIELDS.get(type(value))
     if field is None or (isinstance(value, int) and not -(2**63) <= value < 2**63):
-        return service_pb2.InferParameter(string_param=str(value))
-    return service_pb2.InferParameter(**{field: value})
+        return protocol.InferParameter(string_param=str(value))
+    return protocol.InferParameter(**{field: value})
 
 
 def _field(tag: bytes, data: bytes) -> bytes:

@@ -6,13 +6,12 @@ from functools import partial
 from typing import Any
 
 from google.protobuf.json_format import ParseDict
-from grpc import StatusCode
-from tritonclient.grpc import service_pb2
 
 from ropeway.core.errors import RopewayError
 from ropeway.server.access import ANYONE, ApiKeys, AuthenticationError, Caller
 from ropeway.server.grpc.call import Call, Handler
 from ropeway.server.grpc.server import MakeHandler
+from ropeway.server.grpc.status import StatusCode
 from ropeway.server.http.offload import Offload
 from ropeway.server.triton.common import limits, metadata
 from ropeway.server.triton.common.calls import control, message_of, only_response, statuses_of
@@ -25,7 +24,7 @@ from ropeway.server.triton.grpc.codec import (
 )
 from ropeway.server.triton.grpc.port import NOT_SERVING, PATH_PREFIX, SERVING, STANDARD_HEALTH
 from ropeway.server.triton.grpc.stream import InferenceStream, read_shared_inputs
-from ropeway.tensor_models.config.messages import Message
+from ropeway.tensor_models.config.messages import Message, protocol
 from ropeway.tensor_models.repository import Repository
 
 _WITHOUT_KEY = {"ServerLive", "ServerReady", STANDARD_HEALTH}
@@ -79,7 +78,7 @@ class _UnaryCall(Handler):
     def decode(self, data: bytes) -> Any:
         if self._method == "ModelInfer":
             return decode_inference(data)
-        message_type = getattr(service_pb2, f"{self._method}Request", None)
+        message_type = getattr(protocol, f"{self._method}Request", None)
         return message_type and message_type.FromString(data)
 
     def on_message(self, decoded: Any) -> None:
@@ -122,7 +121,7 @@ def _unary_methods(
 
     async def config(_: Caller, message: Message) -> bytes:
         model = repository.find(message.name, message.version)
-        return bytes(service_pb2.ModelConfigResponse(config=model.config).SerializeToString())
+        return bytes(protocol.ModelConfigResponse(config=model.config).SerializeToString())
 
     async def standard_health(_: Caller, message: Message) -> bytes:
         return SERVING if repository.is_ready else NOT_SERVING
@@ -155,7 +154,7 @@ def _region_methods(extensions: Extensions) -> dict[str, _Answer]:
 
     async def status(caller: Caller, message: Message) -> bytes:
         regions = {region["name"]: region for region in memory.status(caller, message.name)}
-        response = service_pb2.SystemSharedMemoryStatusResponse(regions=regions)
+        response = protocol.SystemSharedMemoryStatusResponse(regions=regions)
         return bytes(response.SerializeToString())
 
     async def register(caller: Caller, message: Message) -> bytes:
@@ -183,5 +182,5 @@ def _region_methods(extensions: Extensions) -> dict[str, _Answer]:
 async def _describe(
     method: str, describe: Callable[[Message], dict[str, Any]], _: Caller, message: Message
 ) -> bytes:
-    response = getattr(service_pb2, f"{method}Response")()
+    response = getattr(protocol, f"{method}Response")()
     return bytes(ParseDict(describe(message), response).SerializeToString())

@@ -3,11 +3,10 @@
 import asyncio
 from functools import partial
 
-from grpc import StatusCode
-
 from ropeway.core.errors import RopewayError
 from ropeway.server.access import Caller
 from ropeway.server.grpc.call import Call, Handler, Work
+from ropeway.server.grpc.status import StatusCode
 from ropeway.server.http.offload import Offload
 from ropeway.server.http.request_budget import Lease, RequestBudget
 from ropeway.server.triton.common.calls import submit_as
