@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 
 from ropeway import Constraint, GenerationRequest, InferenceEngine
+from ropeway.engine.pipeline import RequestPipeline
+from ropeway.models.loading.loader import load_executor
+from ropeway.verify.replay import Expected, Replayer
 from tests.support.random_families import reference_logprobs, save_random_model
 
 TEXT = random.Random(0).choices(range(5, 256), k=140)
@@ -101,3 +104,12 @@ def test_private_pages_of_both_kinds_are_forgotten(phi3):
     with open_engine(phi3, prefix_cache=False) as engine:
         bits(engine, REQUESTS[6:7])
         assert engine.kv_cache_pool.cached_pages == 0
+
+
+def test_a_replay_crosses_over_where_generating_does(phi3, alone):
+    executor = load_executor(phi3[0], dtype="float32", threads=1)
+    pipeline, replayer = RequestPipeline(executor.model), Replayer(executor)
+    for request, (choices, scores) in zip(REQUESTS, alone, strict=True):
+        expected = [Expected("", choice.token_ids, 100) for choice in choices]
+        result = replayer.replay(pipeline.prepare(request), expected)
+        assert (result.choices, result.prompt_logprobs) == (choices, scores)
