@@ -36,6 +36,7 @@ template <class Work>
 auto without_gil(Cpu& cpu, const Work& work) {
   nb::gil_scoped_release released;
   std::lock_guard lock(cpu.in_use);
+  const NodeBinding binding(cpu.pool.node_of(0));
   return work();
 }
 
@@ -226,8 +227,17 @@ void bind_processor(nb::module_& module) {
     for (const Kernels* kernels : supported_kernels()) names.emplace_back(kernels->name);
     return names;
   });
+  nb::class_<Node>(module, "Node")
+      .def(nb::init<int, std::vector<int>, int>(), "id"_a, "cpus"_a, "thread_count"_a);
+  nb::class_<LoggedJob>(module, "LoggedJob")
+      .def_ro("name", &LoggedJob::name)
+      .def_ro("serial_seconds", &LoggedJob::serial_seconds)
+      .def_ro("task_seconds", &LoggedJob::task_seconds);
   nb::class_<Cpu>(module, "Cpu")
-      .def(nb::init<const std::string&, int>(), "instruction_set"_a, "thread_count"_a)
+      .def(nb::init<const std::string&, int, std::vector<Node>>(), "instruction_set"_a,
+           "thread_count"_a, "nodes"_a = std::vector<Node>{})
+      .def("start_log", [](Cpu& cpu) { without_gil(cpu, [&] { cpu.pool.start_log(); }); })
+      .def("end_log", [](Cpu& cpu) { return without_gil(cpu, [&] { return cpu.pool.end_log(); }); })
       .def_prop_ro("instruction_set", [](const Cpu& cpu) { return cpu.kernels.name; })
       .def_prop_ro("thread_count", [](const Cpu& cpu) { return cpu.pool.thread_count(); })
       .def("read_memory", read_memory, "words"_a, "stream_count"_a)
@@ -265,6 +275,12 @@ void bind_matrix(nb::module_& module) {
           },
           "cpu"_a, "shape"_a, "memory"_a.noconvert(), nb::keep_alive<1, 4>())
       .def("restore", &Matrix::restore)
+      .def(
+          "place_on_nodes",
+          [](const Matrix& matrix, Cpu& cpu) {
+            return without_gil(cpu, [&] { return place_on_nodes(cpu.pool, matrix); });
+          },
+          "cpu"_a)
       .def("pack_blocks", pack_blocks, "cpu"_a, "tensors"_a, "biases"_a = nb::none())
       .def("pack", pack, "cpu"_a, "tensors"_a, "biases"_a = nb::none(),
            "input_means"_a = nb::none(), "input_scales"_a = nb::none());
@@ -313,10 +329,14 @@ void bind_steps(nb::module_& module) {
   nb::class_<Normalize>(module, "Normalize")
       .def(nb::init<int, int, Norm, bool>(), "input"_a, "output"_a, "norm"_a, "accumulate"_a);
   nb::class_<Multiply>(module, "Multiply").def(nb::init<int, int>(), "input"_a, "output"_a);
+  nb::class_<ClampedGate>(module, "ClampedGate")
+      .def(nb::init<float, float>(), "limit"_a, "alpha"_a);
   nb::class_<Experts>(module, "Experts")
-      .def(nb::init<int, int, int, std::vector<Linear>, std::vector<Linear>, int, bool>(),
+      .def(nb::init<int, int, int, std::vector<Linear>, std::vector<Linear>, int, bool, bool,
+                    Floats, Floats, std::optional<ClampedGate>, bool>(),
            "input"_a, "scores"_a, "output"_a, "expansions"_a, "contractions"_a, "active_count"_a,
-           "renormalize"_a);
+           "renormalize"_a, "softmax"_a, "selection_biases"_a, "scales"_a, "clamped_gate"_a.none(),
+           "accumulate"_a);
   nb::class_<Convolution>(module, "Convolution")
       .def(nb::init<int, int, int, Floats, Floats, Activation>(), "input"_a, "output"_a,
            "tap_count"_a, "taps"_a, "biases"_a, "activation"_a);

@@ -25,7 +25,7 @@ Runner::Runner(Cpu& cpu, const Program& program, Format kv_format, std::span<uin
       linear_(cpu),
       attention_(cpu, program, kv_format, kv_memory),
       recurrent_(cpu, program, state_memory),
-      experts_(cpu, linear_),
+      experts_(cpu),
       buffers_(program.buffer_widths.size()),
       buffer_rows_(buffers_.size()) {
   require(&cpu.kernels == &program.kernels, "the program is for another instruction set");
@@ -251,13 +251,16 @@ void Runner::run_step(int, const Angles& step) {
   });
 }
 
-void Runner::run_step(int index, const Linear& step) {
-  const Linear* next = nullptr;
-  while (!next && ++index < std::ssize(program_.steps)) {
-    next = std::get_if<Linear>(&program_.steps[index]);
+// The matrix of the next Linear step, if there is one.
+const Matrix* Runner::matrix_after(int index) const {
+  while (++index < std::ssize(program_.steps)) {
+    if (const auto* next = std::get_if<Linear>(&program_.steps[index])) return next->matrix.get();
   }
-  linear_.run(step, buffer(step.input), buffer(step.output), next ? next->matrix.get() : nullptr,
-              tokens_);
+  return nullptr;
+}
+
+void Runner::run_step(int index, const Linear& step) {
+  linear_.run(step, buffer(step.input), buffer(step.output), matrix_after(index), tokens_);
 }
 
 void Runner::run_step(int index, const Attention& step) {
@@ -291,8 +294,9 @@ void Runner::run_step(int, const Multiply& step) {
   });
 }
 
-void Runner::run_step(int, const Experts& step) {
-  experts_.run(step, buffer(step.input), buffer(step.scores), buffer(step.output));
+void Runner::run_step(int index, const Experts& step) {
+  experts_.run(step, buffer(step.input), buffer(step.scores), buffer(step.output),
+               matrix_after(index));
 }
 
 void Runner::run_step(int index, const Convolution& step) {

@@ -61,6 +61,7 @@ class Runner {
   void keep_target_rows();
   void decide_targets(Outcome* outcomes);
   Rows buffer(int index) const;
+  const Matrix* matrix_after(int index) const;
 
   Cpu& cpu_;
   const Program& program_;

@@ -42,9 +42,27 @@ void finish_rows(const Product& product, int panel, int first_row, int row_count
   }
 }
 
+void finish_clamped_rows(const Product& product, int panel, int first_row, int row_count,
+                         const Floats (*tile)[kPanelVectors]) {
+  const MatrixView& matrix = product.matrix;
+  const Floats limit = splat(product.clamped_gate->limit);
+  for (int v = 0; v < kPanelVectors; v += 2) {
+    const int column = column_index(matrix, panel, v);
+    const float* biases = matrix.biases + column;
+    for (int row = 0; row < row_count; ++row) {
+      const Floats gate = smaller(limit, tile[row][v] + load<Floats>(biases));
+      const Floats up = tile[row][v + 1] + load<Floats>(biases + matrix.output_width);
+      store(product.output + (first_row + row) * product.output_stride + column,
+            times_sigmoid(gate, gate * product.clamped_gate->alpha) *
+                (larger(-limit, smaller(limit, up)) + 1.0f));
+    }
+  }
+}
+
 // Adapter, bias, activation, gate and residual, for a tile of finished products.
 __attribute__((noinline)) void finish_tile(const Product& product, int panel, int first_row,
                                            int row_count, const Floats (*tile)[kPanelVectors]) {
+  if (product.clamped_gate) return finish_clamped_rows(product, panel, first_row, row_count, tile);
   if (product.low_rank_rows) return finish_rows<true>(product, panel, first_row, row_count, tile);
   finish_rows<false>(product, panel, first_row, row_count, tile);
 }

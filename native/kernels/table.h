@@ -108,6 +108,13 @@ struct DownTask {
   float* outputs[kDownRows];
 };
 
+// Stands in for a gated matrix's activation: with the gate at most `limit` and the other half
+// within it either way, `gate * sigmoid(alpha * gate) * (other + 1)`.
+struct ClampedGate {
+  float limit;
+  float alpha;
+};
+
 struct Product {
   MatrixView matrix;
   EncodedRows input;
@@ -116,6 +123,7 @@ struct Product {
   Activation activation;
   bool accumulate;
   const LowRankRow* low_rank_rows = nullptr;  // One for each row, if any has an adapter.
+  const ClampedGate* clamped_gate = nullptr;
 };
 
 struct NormView {

@@ -3,36 +3,6 @@
 #include <algorithm>
 
 namespace ropeway {
-namespace {
-
-// With fewer tasks than this for each thread, some would wait long for the last.
-constexpr int kMinTasksPerThread = 4;
-
-// With this many tiles for each thread, reading all the weights costs a thread less than fetching
-// rows from the others' caches does, so it keeps to a band of rows.
-constexpr int kMinTilesPerOwnBand = 8;
-
-// About what memory can deliver between two products, and well within a core's own cache.
-constexpr size_t kBytesFetchedWhileWaiting = 192 << 10;
-
-// How a product is cut into tasks: every panel, for each band of tiles.
-struct Split {
-  int panel_count;
-  int tile_count;
-  int band_count;
-
-  Split(const Matrix& matrix, int tile_count, int thread_count)
-      : panel_count(matrix.panel_count()), tile_count(tile_count) {
-    const int needed = divide_up(kMinTasksPerThread * thread_count, panel_count);
-    const int worthwhile = std::min(thread_count, tile_count / kMinTilesPerOwnBand);
-    band_count = std::min(tile_count, std::max(needed, worthwhile));
-  }
-
-  int task_count() const { return panel_count * band_count; }
-  int first_tile(int band) const { return tile_count * band / band_count; }
-};
-
-}  // namespace
 
 InputRow input_row(const Linear& step, Rows input, int row) {
   NormView view = {};
@@ -59,16 +29,9 @@ std::vector<float> LinearRunner::read_inputs(const Linear& step, Rows input) con
 EncodedRows LinearRunner::encode(const Linear& step, Rows input) {
   const Matrix& matrix = *step.matrix;
   const size_t width = matrix.view().input_width;
-  // Tiles of equal height: 16 rows run faster as 8 and 8 than as 12 and 4.
-  const int tile_count = divide_up(input.count, cpu_.kernels.tile_rows);
-  const int rows_per_tile = divide_up(input.count, tile_count);
-  const int row_words = width / matrix.kernels().inputs_per_word;
-  const EncodedRows encoded = {words_.reserve(size_t(tile_count) * rows_per_tile * row_words),
-                               scales_.reserve(input.count),
-                               winograd_terms_.reserve(input.count),
-                               input.count,
-                               rows_per_tile,
-                               row_words};
+  const int tile_height = rows_per_tile(cpu_.kernels, input.count);
+  inputs_.reserve(EncodedInputs::word_count(matrix, input.count, tile_height), input.count);
+  const EncodedRows encoded = inputs_.take(matrix, input.count, tile_height);
   float* thread_rows = thread_rows_.reserve(width * cpu_.pool.thread_count());
   for_each_row(cpu_.pool, input.count, [&](int row, int thread) {
     matrix.kernels().encode_row(matrix.view(), input_row(step, input, row), encoded, row,
@@ -80,35 +43,16 @@ EncodedRows LinearRunner::encode(const Linear& step, Rows input) {
 void LinearRunner::run(const Linear& step, Rows input, Rows output, const Matrix* next,
                        std::span<const TokenRow> tokens) {
   const Matrix& matrix = *step.matrix;
-  ThreadPool& pool = cpu_.pool;
   const LowRankRow* low_rank_rows = adapters_.project(step, input, tokens);
-  const Product product = {matrix.view(),   encode(step, input), output.data,  output.stride,
-                           step.activation, step.accumulate,     low_rank_rows};
-  const int tile_count = divide_up(input.count, product.input.rows_per_tile);
-  const Split split(matrix, tile_count, pool.thread_count());
-  const Matrix& following = next ? *next : matrix;
-  const Split following_split(following, tile_count, pool.thread_count());
-
-  const size_t unpacked_words = size_t(matrix.view().input_width) * cpu_.kernels.panel_columns;
-  Word* thread_panels = thread_panels_.reserve(unpacked_words * pool.thread_count());
-
-  pool.run(split.task_count(), [&](int task, int thread) {
-    // Within its share a thread goes on to the next task, and after that to the next matrix.
-    const bool goes_on = task >= pool.first_task(split.task_count(), thread) &&
-                         task + 1 < pool.first_task(split.task_count(), thread + 1);
-    const Matrix& upcoming = goes_on ? matrix : following;
-    const int following_task = pool.first_task(following_split.task_count(), thread);
-    const int upcoming_task = goes_on ? task + 1 : following_task;
-    pool.prefetch_while_idle(thread, following.panel(following_task % following.panel_count()),
-                             kBytesFetchedWhileWaiting);
-    if (low_rank_rows) adapters_.prefetch(matrix, task % split.panel_count);
-    const int band = task / split.panel_count;
-    matrix.kernels().multiply_panel(
-        product,
-        {task % split.panel_count, split.first_tile(band), split.first_tile(band + 1),
-         upcoming.panel(upcoming_task % upcoming.panel_count()), upcoming.view().panel_words,
-         thread_panels + thread * unpacked_words, cpu_.has_spare_adders});
-  });
+  const MatrixProduct product = {&matrix,
+                                 {matrix.view(), encode(step, input), output.data, output.stride,
+                                  step.activation, step.accumulate, low_rank_rows}};
+  products_.run(
+      {&product, 1}, next,
+      [&](int panel) {
+        if (low_rank_rows) adapters_.prefetch(matrix, panel);
+      },
+      "multiply");
 }
 
 }  // namespace ropeway

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "ops/adapters.h"
+#include "ops/products.h"
 #include "ops/program.h"
 #include "runtime/scratch.h"
 
@@ -13,7 +14,7 @@ InputRow input_row(const Linear& step, Rows input, int row);
 
 class LinearRunner {
  public:
-  explicit LinearRunner(Cpu& cpu) : cpu_(cpu), adapters_(cpu) {}
+  explicit LinearRunner(Cpu& cpu) : cpu_(cpu), adapters_(cpu), products_(cpu) {}
 
   // `next` is the matrix that will be used after this one, if any. `tokens` name the rows'
   // adapters.
@@ -29,20 +30,25 @@ class LinearRunner {
   Cpu& cpu_;
   AdapterRunner adapters_;
   Scratch<float> thread_rows_;
-  Scratch<Word> words_;
-  Scratch<float> scales_;
-  Scratch<int32_t> winograd_terms_;
-  Scratch<Word> thread_panels_;
+  EncodedInputs inputs_;
+  ProductRunner products_;
 };
 
 // Calls `body(row, thread)` for each row, in tasks large enough to be worth sharing.
 template <class Body>
-void for_each_row(ThreadPool& pool, int row_count, const Body& body) {
-  constexpr int kRowsPerTask = 4;
-  pool.run(divide_up(row_count, kRowsPerTask), [&](int task, int thread) {
-    const int end = std::min(row_count, (task + 1) * kRowsPerTask);
-    for (int row = task * kRowsPerTask; row < end; ++row) body(row, thread);
-  });
+void for_each_row(ThreadPool& pool, int row_count, const Body& body,
+                  const char* name = __builtin_FUNCTION()) {
+  constexpr int kMaxRowsPerTask = 4, kMaxUnsharedRows = 2;
+  const int step = row_count <= kMaxUnsharedRows
+                       ? kMaxUnsharedRows
+                       : std::min(kMaxRowsPerTask, divide_up(row_count, pool.thread_count()));
+  pool.run(
+      divide_up(row_count, step),
+      [&](int task, int thread) {
+        const int end = std::min(row_count, (task + 1) * step);
+        for (int row = task * step; row < end; ++row) body(row, thread);
+      },
+      name);
 }
 
 }  // namespace ropeway

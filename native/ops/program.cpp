@@ -118,6 +118,9 @@ struct Checker {
     require(std::ssize(step.expansions) == count && std::ssize(step.contractions) == count &&
                 step.active_count > 0 && step.active_count <= count,
             "experts do not fit their scores");
+    for (const std::vector<float>* values : {&step.selection_biases, &step.scales}) {
+      require(values->empty() || std::ssize(*values) == count, "experts do not fit their scores");
+    }
     require(step.input != step.output && width(step.output) == row_width,
             "experts do not fit their buffers");
     for (int expert = 0; expert < count; ++expert) {
@@ -126,6 +129,10 @@ struct Checker {
       require(up.input_width == row_width && up.output_width == down.input_width &&
                   down.output_width == row_width,
               "an expert's matrices do not fit");
+      const MatrixShape& first = step.expansions[0].matrix->shape();
+      require(up.format == first.format && up.output_width == first.output_width,
+              "experts differ in size or format");
+      require(!down.gated && (up.gated || !step.clamped_gate), "an expert's gate does not fit");
       require(
           !expansion.norm && !contraction.norm && !expansion.accumulate && !contraction.accumulate,
           "an expert has no norm or residual of its own");

@@ -95,7 +95,8 @@ struct Multiply {
   int output;
 };
 
-// Adds to `output` the experts with the highest scores, each weighed by its share of their softmax.
+// A mixture of experts, which ropeway/compute/program.py writes out. A row is encoded once, so all
+// the expansions must be packed with the same input means and scales.
 struct Experts {
   int input;
   int scores;
@@ -104,6 +105,11 @@ struct Experts {
   std::vector<Linear> contractions;
   int active_count;
   bool renormalize;  // Whether the chosen shares are scaled to add up to 1.
+  bool softmax = true;
+  std::vector<float> selection_biases = {};  // These two are empty, or have one for each expert.
+  std::vector<float> scales = {};
+  std::optional<ClampedGate> clamped_gate = {};
+  bool accumulate = true;
 };
 
 // Each channel's causal convolution over tokens.

@@ -76,7 +76,9 @@ static const Kernels& kernels_named(const std::string& name) {
   throw std::invalid_argument("this processor cannot run the instruction set " + name);
 }
 
-Cpu::Cpu(const std::string& instruction_set, int thread_count)
-    : kernels(kernels_named(instruction_set)), has_spare_adders(is_amd()), pool(thread_count) {}
+Cpu::Cpu(const std::string& instruction_set, int thread_count, std::vector<Node> nodes)
+    : kernels(kernels_named(instruction_set)),
+      has_spare_adders(is_amd()),
+      pool(thread_count, std::move(nodes)) {}
 
 }  // namespace ropeway

@@ -19,7 +19,7 @@ const char* kernel_version();
 std::vector<const Kernels*> supported_kernels();
 
 struct Cpu {
-  Cpu(const std::string& instruction_set, int thread_count);
+  Cpu(const std::string& instruction_set, int thread_count, std::vector<Node> nodes = {});
 
   const Kernels& kernels;
   const bool has_spare_adders;  // Vector additions run beside dot products, not in their place.

@@ -14,7 +14,8 @@ add_custom_target(kernels COMMAND check_kernels ${REQUIRED_INSTRUCTION_SET})
 
 find_package(Threads REQUIRED)
 add_executable(check_thread_pool check_thread_pool.cpp
-  ../../native/runtime/core_lender.cpp ../../native/runtime/thread_pool.cpp)
+  ../../native/runtime/core_lender.cpp ../../native/runtime/numa.cpp
+  ../../native/runtime/thread_pool.cpp)
 target_include_directories(check_thread_pool PRIVATE ../../native)
 target_link_libraries(check_thread_pool PRIVATE Threads::Threads)
 add_custom_target(threads COMMAND check_thread_pool)

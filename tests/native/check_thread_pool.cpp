@@ -35,10 +35,35 @@ void take_long(bool sleeps) {
   while (std::chrono::steady_clock::now() < end) continue;
 }
 
+bool runs_more_tasks_than_shares_can_count() {
+  std::vector<int> runs(300'000);
+  ropeway::ThreadPool(2).run(runs.size(), [&](int task, int) { ++runs[task]; });
+  return std::ranges::count(runs, 1) == std::ssize(runs);
+}
+
+// Two nodes of one core each, which is the one that we are on.
+bool binds_threads_to_nodes([[maybe_unused]] int core_count) {
+#if defined(__linux__)
+  const int core = sched_getcpu();
+  ropeway::ThreadPool pool(3, {{0, {core}, 1}, {1, {core}, 2}});
+  std::atomic<int> bound_count = 0, arrived_count = 0;
+  {
+    const ropeway::NodeBinding binding(pool.node_of(0));
+    pool.run(3, [&](int, int thread) {
+      bound_count += allowed_core_count() == 1 && pool.node_of(thread)->id == (thread > 0);
+      for (++arrived_count; arrived_count < 3;) std::this_thread::yield();
+    });
+  }
+  return bound_count == 3 && allowed_core_count() == core_count;
+#else
+  return true;
+#endif
+}
+
 int main() {
   const int core_count = allowed_core_count();
   std::mt19937 random(1);
-  for (int thread_count : {1, 2, 3, 8}) {
+  for (int thread_count : {1, 2, 3, 8, 21}) {
     ropeway::ThreadPool pool(thread_count);
     for (int job = 0; job < 2000; ++job) {
       std::vector<int> runs(random() % 40), runs_by_thread(thread_count);
@@ -58,6 +83,10 @@ int main() {
         return 1;
       }
     }
+  }
+  if (!runs_more_tasks_than_shares_can_count() || !binds_threads_to_nodes(core_count)) {
+    std::puts("FAILED with many tasks, or with nodes");
+    return 1;
   }
   std::puts("ok     thread pool");
 }

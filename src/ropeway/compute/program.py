@@ -203,9 +203,21 @@ class Multiply:
 
 
 @dataclass(frozen=True)
+class ClampedGate:
+    """`gate * sigmoid(alpha * gate) * (up + 1)`, after cutting `gate` off at `limit` and `up` at
+    `limit` either way."""
+
+    limit: float
+    alpha: float
+
+
+@dataclass(frozen=True)
 class Experts:
-    """Adds to `output` the `active_count` MLPs with the highest scores, in the order of their
-    numbers. Each is weighed by the softmax of all scores or, if it renormalizes, of the chosen."""
+    """The weighted sum of the `active_count` heaviest MLPs, in the order of their numbers.
+
+    The weights are the softmax of the scores. If it renormalizes, the chosen ones are divided by
+    their sum. Then they are multiplied by `scale` and by their `expert_scales`.
+    """
 
     output: Value
     input: Value
@@ -215,6 +227,15 @@ class Experts:
     activation: Activation
     active_count: int
     renormalize: bool
+    softmax: bool = True
+    """False takes the scores as the weights, and adds 1e-6 to the sum that renormalizes them."""
+    selection_biases: Weight | None = None
+    """Added to the weights while choosing, and only then."""
+    scale: float = 1.0
+    expert_scales: Weight | None = None
+    clamped_gate: ClampedGate | None = None
+    """Stands in for `activation`."""
+    accumulate: bool = True
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,20 @@ KERNEL_VERSION: str
 
 def instruction_sets() -> list[str]: ...
 
+class Node:
+    def __init__(self, id: int, cpus: Sequence[int], thread_count: int) -> None: ...
+
+class LoggedJob:
+    name: str
+    serial_seconds: float
+    task_seconds: list[float]
+
 class Cpu:
-    def __init__(self, instruction_set: str, thread_count: int) -> None: ...
+    def __init__(
+        self, instruction_set: str, thread_count: int, nodes: Sequence[Node] = ()
+    ) -> None: ...
+    def start_log(self) -> None: ...
+    def end_log(self) -> list[LoggedJob]: ...
     @property
     def instruction_set(self) -> str: ...
     @property
@@ -85,6 +97,7 @@ class MatrixShape:
 class Matrix:
     def __init__(self, cpu: Cpu, shape: MatrixShape, memory: NDArray[np.uint8]) -> None: ...
     def restore(self) -> None: ...
+    def place_on_nodes(self, cpu: Cpu) -> list[int]: ...
     def pack_blocks(
         self,
         cpu: Cpu,
@@ -168,6 +181,9 @@ class Normalize:
 class Multiply:
     def __init__(self, input: int, output: int) -> None: ...
 
+class ClampedGate:
+    def __init__(self, limit: float, alpha: float) -> None: ...
+
 class Experts:
     def __init__(
         self,
@@ -178,6 +194,11 @@ class Experts:
         contractions: Sequence[Linear],
         active_count: int,
         renormalize: bool,
+        softmax: bool,
+        selection_biases: Sequence[float],
+        scales: Sequence[float],
+        clamped_gate: ClampedGate | None,
+        accumulate: bool,
     ) -> None: ...
 
 class Convolution:

@@ -116,6 +116,8 @@ def _lower_experts(
             for matrix in matrices
         ]
 
+    scales = read_floats(op.expert_scales) if op.expert_scales else np.ones(op.scores.width)
+    gate = op.clamped_gate
     return _native.Experts(
         buffers[op.input],
         buffers[op.scores],
@@ -124,6 +126,11 @@ def _lower_experts(
         linears(op.contractions, "none"),
         op.active_count,
         op.renormalize,
+        op.softmax,
+        read_floats(op.selection_biases).tolist() if op.selection_biases else [],
+        (scales * op.scale).tolist(),
+        _native.ClampedGate(gate.limit, gate.alpha) if gate else None,
+        op.accumulate,
     )
 
 
