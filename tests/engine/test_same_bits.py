@@ -66,7 +66,9 @@ def test_on_one_thread_in_a_pool_too_small_for_all(alone):
 @pytest.mark.parametrize("prefix_cache", [True, False])
 def test_preempted(executor, alone, prefix_cache, monkeypatch):
     urgent = GenerationRequest("Now", max_tokens=1, priority=Priority.CRITICAL)
-    with InferenceEngine(executor, 1, prefix_cache=prefix_cache) as engine:
+    # A budget that follows the machine's speed might never get a prompt through in six ticks.
+    options = {"prefix_cache": prefix_cache, "prefill_token_budget": 32}
+    with InferenceEngine(executor, 1, **options) as engine:
 
         def interrupting_step(batch, step=executor.step):
             if engine.stats.ticks % 6 == 0:
