@@ -129,6 +129,7 @@ CASES = {
         "gemma3",
         {"text_config": _GEMMA3, "vision_config": _SIGLIP, "mm_tokens_per_image": 4},
     ),
+    "idefics3": ("idefics3", {"text_config": {"model_type": "llama"}, "vision_config": _SIGLIP}),
     "qwen3_moe": ("qwen3_moe", _QWEN3_MOE | {"norm_topk_prob": True, "mlp_only_layers": [1]}),
     "qwen3_moe-stacked": ("qwen3_moe", _QWEN3_MOE | {"decoder_sparse_step": 2}),
     "qwen3_5_text": ("qwen3_5_text", _QWEN3_5 | {"attention_bias": True}),

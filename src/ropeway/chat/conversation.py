@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from ropeway.chat.images import image_part_text, is_image_part, joined_parts
 from ropeway.core.errors import refusal
 from ropeway.core.request import GenerationRequest
 
@@ -154,7 +155,7 @@ def joined_messages(messages: Sequence[Json]) -> Json:
     joined = {key: value for message in reversed(messages) for key, value in message.items()}
     for key in ("content", "reasoning_content", "reasoning", "thinking"):
         if texts := [text for m in messages if (text := m.get(key)) and isinstance(text, str)]:
-            joined[key] = "\n\n".join(texts)
+            joined[key] = joined_parts(texts, "\n\n")
     if calls := [call for message in messages for call in message.get("tool_calls") or ()]:
         joined["tool_calls"] = calls
     return joined
@@ -173,12 +174,14 @@ def as_text(record: Mapping[str, Any]) -> str:
 
 
 def joined_text(content: object, field: str, text_types: Sequence[str] = ("text",)) -> str:
-    """The text of a string, or of a list of text parts."""
+    """The text of a string, or of a list of parts. Images are in it: see `images`."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
-        raise refusal(field, "must be a string or a list of text parts")
-    return "\n".join(part_text(part, f"{field}[{i}]", text_types) for i, part in enumerate(content))
+        raise refusal(field, "must be a string or a list of parts")
+    return joined_parts(
+        part_text(part, f"{field}[{i}]", text_types) for i, part in enumerate(content)
+    )
 
 
 def part_text(part: Any, field: str, text_types: Sequence[str] = ("text",)) -> str:
@@ -186,6 +189,8 @@ def part_text(part: Any, field: str, text_types: Sequence[str] = ("text",)) -> s
     match part:
         case {"type": str(kind), "text": str(text)} if kind in text_types:
             return text
+        case _ if is_image_part(part):
+            return image_part_text(part, field)
         case {"type": "refusal", "refusal": str(text)}:
             return text
         case {"type": "document", "source": {"type": "text", "data": str(text)}}:
@@ -203,7 +208,7 @@ def part_text(part: Any, field: str, text_types: Sequence[str] = ("text",)) -> s
         case {"type": str(kind)} if kind.endswith(_RECORDS):
             return as_text(part)
         case {"type": str(kind)} if kind not in text_types:
-            raise refusal(field, f"has the type {kind[:80]!r}, but this model reads only text")
+            raise refusal(field, f"has the type {kind[:80]!r}, but only text and images are read")
     raise refusal(field, "is not a well-formed part of a message")
 
 

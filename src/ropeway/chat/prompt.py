@@ -1,5 +1,6 @@
 """Turns a conversation into token ids, and says what its reply may hold."""
 
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
@@ -7,6 +8,7 @@ from ropeway.chat.conversation import Conversation, Json, plain_messages
 from ropeway.chat.fitting import fit_messages
 from ropeway.chat.formats import FALLBACK, call_format_of, fit_tools, thinking_after
 from ropeway.chat.formats.tool_prompt import Tools
+from ropeway.chat.images import ImageMarkup, refuse_images
 from ropeway.chat.template_probe import PROBE_TOOL, TemplateProbe
 from ropeway.core.errors import InvalidRequestError
 from ropeway.core.reply_format import ReplyFormat
@@ -22,18 +24,20 @@ _TWO_CALLS = ("user", "call", "tool", "tool")
 class ChatEncoder:
     """A tokenizer with its chat templates, each compiled at first use. Safe across threads."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, images: ImageMarkup | None = None) -> None:
         self._tokenizer = tokenizer
+        self._images = images
         self._templates: dict[str, ChatTemplate] = {}
         self._probe = cache(self._new_probe)
 
     def encode(
-        self, chat: Conversation, max_model_len: int | None = None
+        self, chat: Conversation, max_model_len: int | None = None, image_texts: Sequence[str] = ()
     ) -> tuple[list[int], ReplyFormat]:
         """The ids up to where the assistant's next answer starts, and the format of that answer.
 
         Only the template makes control tokens: text that spells one gets the ids of text.
-        `max_model_len` is as in `Tokenizer.encode`.
+        `max_model_len` is as in `Tokenizer.encode`. `image_texts` are for the places that
+        `take_images` left.
         """
         functions = chat.offered_functions()
         listed = [f for f in functions if f["name"] not in chat.described_in_messages] or functions
@@ -41,8 +45,10 @@ class ChatEncoder:
         source = self._source(chat, has_tools=bool(tools))
         template, own_format = self._template(source), call_format_of(source)
         plain = plain_messages(chat.messages)
+        for message in plain:
+            refuse_images(message["content"], "this model reads only text")
         messages, tools = self._fit(chat, source, template.stamp_replies(plain), tools)
-        token_ids = template.encode(chat, messages, tools, max_model_len)
+        token_ids = template.encode(chat, messages, tools, max_model_len, image_texts)
         is_continued = chat.continue_final_message
         opening = self._tokenizer.decode(token_ids[-_TURN_OPENING_TOKENS:])
         prompt_end = plain[-1]["content"] if is_continued else opening
@@ -116,5 +122,5 @@ class ChatEncoder:
         from ropeway.chat.template import ChatTemplate  # Jinja is slow to import.
 
         if source not in self._templates:
-            self._templates[source] = ChatTemplate(source, self._tokenizer)
+            self._templates[source] = ChatTemplate(source, self._tokenizer, self._images)
         return self._templates[source]

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, NoReturn
@@ -16,29 +16,38 @@ from ropeway.chat.control_tokens import ControlTokens, unstamped
 from ropeway.chat.conversation import THINKING_SWITCHES, Conversation, Json
 from ropeway.chat.effort import known_efforts, nearest_effort
 from ropeway.chat.formats.tool_prompt import Tools
+from ropeway.chat.images import ImageMarkup, as_parts, has_images
 from ropeway.chat.stamp import STAMP
-from ropeway.core.errors import InvalidRequestError
+from ropeway.core.errors import InvalidRequestError, refusal
 from ropeway.text.tokenizer import Tokenizer
 
 # No message holds these, and no filter alters digits.
 _MARK_START, _MARK_END = (f"{secrets.randbits(64):020}" for _ in range(2))
 _STAMP_IN_ASCII = json.dumps(STAMP).strip('"')
 
+_Render = Callable[[list[Json], Mapping[str, Any]], str]
+
 
 class ChatTemplate:
     """A template, compiled for one tokenizer. Its methods raise `InvalidRequestError`."""
 
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, source: str, tokenizer: Tokenizer, images: ImageMarkup | None = None
+    ) -> None:
+        self._images = images
         with _blaming_template():
             tree = _ENVIRONMENT.parse(source)
             literals = list(_literals(tree))
             texts = {getattr(node, field) for node, field in literals}
+            texts.update(images.markers if images else ())
             self._control_tokens = ControlTokens(tokenizer, texts)
             for node, field in literals:
                 setattr(node, field, self._control_tokens.stamp_literal(getattr(node, field)))
             self._template = _ENVIRONMENT.from_string(tree)
         # Each render copies these, which is slow for the `ChainMap` that Jinja keeps them in.
         self._template.globals = dict(self._template.globals)
+        self._needs_parts = False
+        self._needs_parts = images is not None and not self._shows_strings()
         self._efforts = known_efforts(source, self._sample_at_effort)
 
     def stamp_replies(self, messages: list[Json]) -> list[Json]:
@@ -53,10 +62,15 @@ class ChatTemplate:
         """The text for a probe. Reasoning is on, since some templates show it only then."""
         switches = dict.fromkeys((*THINKING_SWITCHES, "add_generation_prompt"), True)
         variables = {"documents": None, "tools": tools or None, **self._control_tokens.variables}
-        return _render(self._template, messages, variables | switches | arguments)
+        return self._render(messages, variables | switches | arguments)
 
     def encode(
-        self, chat: Conversation, messages: list[Json], tools: Tools, max_model_len: int | None
+        self,
+        chat: Conversation,
+        messages: list[Json],
+        tools: Tools,
+        max_model_len: int | None,
+        image_texts: Sequence[str] = (),
     ) -> list[int]:
         """The prompt's ids. `messages` and `tools` are the chat's, as fitted to this template."""
         tidy = self._control_tokens.without_idle_stamps
@@ -72,10 +86,42 @@ class ChatTemplate:
         }
         if chat.reasoning_effort and "reasoning_effort" not in chat.template_arguments:
             variables["reasoning_effort"] = nearest_effort(chat.reasoning_effort, self._efforts)
-        render = _render_open_ended if chat.continue_final_message else _render
-        text = render(self._template, messages, variables)
-        _check_none_dropped(self._template, messages, variables)
+        if chat.continue_final_message:
+            text = _render_open_ended(self._render, messages, variables)
+        else:
+            text = self._render(messages, variables)
+        _check_none_dropped(self._render, messages, variables)
+        if image_texts:
+            text = self._with_images(text, image_texts)
         return self._control_tokens.encode(text, max_model_len)
+
+    def _render(self, messages: list[Json], variables: Mapping[str, Any]) -> str:
+        if self._images:
+            messages = [
+                {**m, "content": as_parts(m["content"])}
+                if self._needs_parts or has_images(m["content"])
+                else m
+                for m in messages
+            ]
+        with _blaming_template():
+            return self._template.render(variables, messages=messages)
+
+    def _shows_strings(self) -> bool:
+        """Some templates for images take a content only as a list of parts."""
+        try:
+            return _MARK_END in self.render_sample([{"role": "user", "content": _MARK_END}], ())
+        except InvalidRequestError:
+            return False
+
+    def _with_images(self, text: str, image_texts: Sequence[str]) -> str:
+        assert self._images
+        first, *others = text.split(STAMP + self._images.placeholder)
+        if len(others) != len(image_texts):
+            raise refusal(
+                "messages", "has an image that the model's chat template has no place for"
+            )
+        stamped = map(self._control_tokens.stamp_literal, image_texts)
+        return first + "".join(map(str.__add__, stamped, others))
 
     def _sample_at_effort(self, effort: str) -> str | None:
         messages = [{"role": "user", "content": "Hello"}]
@@ -85,13 +131,11 @@ class ChatTemplate:
             return None
 
 
-def _render_open_ended(
-    template: jinja2.Template, messages: list[Json], variables: Mapping[str, Any]
-) -> str:
+def _render_open_ended(render: _Render, messages: list[Json], variables: Mapping[str, Any]) -> str:
     """Cuts off what follows the last message's content, trimmed if the template trims it."""
     *earlier, last = messages
     marked = {**last, "content": f"{last['content']}{_MARK_END} "}
-    text, found, rest = _render(template, [*earlier, marked], variables).rpartition(_MARK_END)
+    text, found, rest = render([*earlier, marked], variables).rpartition(_MARK_END)
     if not found:
         raise InvalidRequestError(
             "The model's chat template leaves out the last message, so it can't be continued.",
@@ -101,7 +145,7 @@ def _render_open_ended(
 
 
 def _check_none_dropped(
-    template: jinja2.Template, messages: list[Json], variables: Mapping[str, Any]
+    render: _Render, messages: list[Json], variables: Mapping[str, Any]
 ) -> None:
     """Many templates skip a role that they don't know, so mark each message and look for it.
 
@@ -109,7 +153,7 @@ def _check_none_dropped(
     would blame templates that rightly trim it, or cut the reasoning from its front.
     """
     marked = [_marked(m, f"{_MARK_START}{i}{_MARK_END}") for i, m in enumerate(messages)]
-    after_marks = _render(template, marked, variables).split(_MARK_START)[1:]
+    after_marks = render(marked, variables).split(_MARK_START)[1:]
     found = {text.partition(_MARK_END)[0] for text in after_marks}
     for index, message in enumerate(messages):
         if marked[index] is not message and str(index) not in found:
@@ -130,11 +174,6 @@ def _marked(message: Json, mark: str) -> Json:
         case {"content": content} if content.strip():
             return {**message, "content": content + mark}
     return message
-
-
-def _render(template: jinja2.Template, messages: list[Json], variables: Mapping[str, Any]) -> str:
-    with _blaming_template():
-        return template.render(variables, messages=messages)
 
 
 @contextmanager

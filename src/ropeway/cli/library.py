@@ -56,13 +56,15 @@ def show(model: options.Model, *, flags: options.QuantizeFlag) -> None:
     from ropeway.models.loading.summary import summarize
 
     summary = summarize(model, flags["quantize"])
+    tokenizer = summary.checkpoint.read_tokenizer()
+    processor = summary.image_processor(tokenizer)
     rows = {
         "family": summary.family,
         "parameters": summary.parameter_size,
         "context": f"{summary.context_tokens} tokens",
         "hidden size": str(summary.hidden_size),
         "quantization": summary.quantization or "none",
-        "capabilities": ", ".join(capabilities(summary.checkpoint.read_tokenizer(), summary.task)),
+        "capabilities": ", ".join(capabilities(tokenizer, summary.task, processor)),
         "size": _size(summary.size_bytes),
         "weights": str(summary.weight_files[0]),
     }

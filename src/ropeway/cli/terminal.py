@@ -1,18 +1,24 @@
 """`ropeway generate` and `ropeway chat`: a model in the terminal, with no server."""
 
+import os
+import shlex
 import sys
 import time
+from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option, secho
 
 from ropeway.cli import options
-from ropeway.core.errors import ContextLengthError, RopewayError
+from ropeway.core.errors import ContextLengthError, InvalidRequestError, RopewayError
 from ropeway.core.request import GenerationRequest
 
 if TYPE_CHECKING:
     from ropeway.engine.engine import InferenceEngine
+
+_Message = dict[str, Any]
 
 
 @options.expand_flags
@@ -22,6 +28,10 @@ def generate(
     raw: Annotated[
         bool, Option("--raw", help="Continue the text as it is, without the chat template.")
     ] = False,
+    image: Annotated[
+        list[Path] | None,
+        Option(help="An image to ask about. Repeat it for several.", exists=True, dir_okay=False),
+    ] = None,
     system: options.System = None,
     max_tokens: options.MaxTokens = None,
     temperature: options.Temperature = None,
@@ -31,8 +41,10 @@ def generate(
     flags: options.LoadFlags,
 ) -> None:
     """Answer one prompt. A model with no chat template continues the text instead."""
-    if raw and system is not None:
-        raise BadParameter("--system needs the chat template, which --raw turns off.")
+    if raw and (system is not None or image):
+        flag = "--image" if image else "--system"
+        raise BadParameter(f"{flag} needs the chat template, which --raw turns off.")
+    files = [_read_image(path) for path in image or ()]
     if prompt == "-":
         prompt = _read_stdin()
     if not prompt:
@@ -45,10 +57,10 @@ def generate(
         adapter=_adapter(flags),
     )
     with _load(model, flags) as engine:
-        if system is None and (raw or engine.model.tokenizer.chat_template is None):
+        if system is None and not files and (raw or engine.model.tokenizer.chat_template is None):
             request = replace(request, prompt=prompt)
         else:
-            request = replace(request, messages=[*_opening(system), _message("user", prompt)])
+            request = replace(request, messages=[*_opening(system), _question(files, prompt)])
         _print_answer(engine, request, [])
 
 
@@ -78,12 +90,20 @@ def chat(
         if engine.model.tokenizer.chat_template is None:
             raise RopewayError(f"{model} has no chat template. Try `ropeway generate`.")
         _note("Ctrl-C stops an answer. /clear starts over. /exit or Ctrl-D leaves.")
+        if engine.model.image_processor:
+            _note("/image PATH adds an image to your next message.")
         history = _opening(system)
+        files: list[bytes] = []
         while (line := _read_line()) != "/exit":
             if line == "/clear":
-                history = _opening(system)
+                history, files = _opening(system), []
+            elif line.partition(" ")[0] == "/image":
+                try:
+                    files.append(_read_image(_typed_path(line.removeprefix("/image").strip())))
+                except RopewayError as error:
+                    _note(str(error))
             elif line:
-                history = _take_turn(engine, request, history, line)
+                history, files = _take_turn(engine, request, history, _question(files, line)), []
 
 
 def _adapter(flags: options.LoadFlags) -> str | None:
@@ -99,11 +119,31 @@ def _load(model: str, flags: options.LoadFlags) -> "InferenceEngine":
     return InferenceEngine.from_pretrained(model, **flags)
 
 
-def _message(role: str, content: str) -> dict[str, str]:
+def _message(role: str, content: object) -> _Message:
     return {"role": role, "content": content}
 
 
-def _opening(system: str | None) -> list[dict[str, str]]:
+def _question(files: list[bytes], text: str) -> _Message:
+    images = [{"type": "image", "image": file} for file in files]
+    return _message("user", [*images, {"type": "text", "text": text}])
+
+
+def _typed_path(text: str) -> Path:
+    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    with suppress(ValueError):
+        if len(words := shlex.split(text)) == 1:
+            text = words[0]
+    return Path(os.path.expanduser(text))
+
+
+def _read_image(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise RopewayError(f"Could not read {path}: {error.strerror}.") from None
+
+
+def _opening(system: str | None) -> list[_Message]:
     return [] if system is None else [_message("system", system)]
 
 
@@ -129,15 +169,23 @@ def _read_line() -> str:
 
 
 def _take_turn(
-    engine: "InferenceEngine", request: GenerationRequest, history: list[dict[str, str]], line: str
-) -> list[dict[str, str]]:
+    engine: "InferenceEngine",
+    request: GenerationRequest,
+    history: list[_Message],
+    question: _Message,
+) -> list[_Message]:
     """Returns the conversation after the turn. An interrupted answer stays as far as it got."""
-    messages = [*history, _message("user", line)]
+    messages = [*history, question]
     pieces: list[str] = []
     try:
         _print_answer(engine, replace(request, messages=messages), pieces)
     except ContextLengthError as error:
         _note(f"{error} Send less, or /clear the conversation.")
+        return history
+    except InvalidRequestError as error:
+        if len(question["content"]) == 1:
+            raise
+        _note(str(error))  # A bad image must not cost the conversation.
         return history
     except KeyboardInterrupt:
         _note("[stopped]")

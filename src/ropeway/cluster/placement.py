@@ -56,7 +56,7 @@ class Placement:
     def choose(self, request: GenerationRequest, loads: Mapping[str, int], model: str = "") -> str:
         """One of the replicas in `loads`, which counts the open requests of each."""
         key, salt = request.prompt_cache_key, request.cache_salt
-        blocks = _blocks_of(request.prompt_token_ids or (), salt, request.adapter or model)
+        blocks = _blocks_of(request.prompt_token_ids or (), request, model)
         replica = self.owner(key, salt) or self.owner(self._earlier_keys.pop(key or "", None), salt)
         if replica is None or replica not in loads:
             replica = self._best_cached(blocks, loads)
@@ -72,7 +72,7 @@ class Placement:
     ) -> None:
         if replica in self._blocks:
             context = [*(request.prompt_token_ids or ()), *token_ids]
-            self._note(replica, _blocks_of(context, request.cache_salt, request.adapter or model))
+            self._note(replica, _blocks_of(context, request, model))
 
     def _best_cached(self, blocks: Sequence[int], loads: Mapping[str, int]) -> str:
         """Of the replicas that are not overloaded, the least busy with the longest prefix."""
@@ -114,10 +114,15 @@ def _digest(key: str, salt: str | None) -> int:
     return xxh3_128_intdigest(repr((key, salt)).encode())
 
 
-def _blocks_of(token_ids: Sequence[int], salt: str | None, model: str) -> list[int]:
-    """A hash for each whole block, of its tokens and all before them."""
+def _blocks_of(token_ids: Sequence[int], request: GenerationRequest, model: str) -> list[int]:
+    """A hash for each whole block, of its tokens and all before them.
+
+    All images have the same tokens, so the first one's digest tells such chats apart.
+    """
+    first_image = [image.digest for image in getattr(request, "images", ())[:1]]
+    root = request.cache_salt, request.adapter or model, first_image
     tokens = memoryview(array("i", token_ids))
-    blocks, block = [], xxh3_64_intdigest(repr((salt, model)).encode())
+    blocks, block = [], xxh3_64_intdigest(repr(root).encode())
     for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
         block = xxh3_64_intdigest(tokens[end - BLOCK_TOKENS : end], seed=block)
         blocks.append(block)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ropeway.compute.batch import Batch, Segment, StepResult
+from ropeway.compute.tower import TileEncoder
 from ropeway.core.priority import Priority
 
 ModelT = TypeVar("ModelT")
@@ -44,6 +45,8 @@ class StepExecutor(ABC, Generic[ModelT]):
     """Under LongRoPE, a longer text is run in segments that say `is_long`, from its first token."""
     runs_ahead: bool = False
     """Whether it makes use of `Batch.continues`."""
+    tower: TileEncoder | None = None
+    """Makes the embeddings of `Insert`s, if the model reads images. It runs within a turn."""
 
     @abstractmethod
     def step(self, batch: Batch) -> StepResult:

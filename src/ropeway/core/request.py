@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from ropeway.core.constraint import Constraint
 from ropeway.core.errors import InvalidRequestError
+from ropeway.core.image import PromptImage
 from ropeway.core.options import Range
 from ropeway.core.priority import Priority
 from ropeway.core.reply_format import ReplyFormat
@@ -197,6 +198,8 @@ class PreparedRequest(GenerationRequest):
     """
 
     reply_format: ReplyFormat = dataclasses.field(default_factory=ReplyFormat)
+    images: tuple[PromptImage, ...] = ()
+    """In the order of their tokens in the prompt."""
     parses_reply: bool = False
     """Whether its result's `message` is parsed. A server has no need: it parses as it writes."""
     output_type: "type[BaseModel] | None" = None

@@ -14,6 +14,7 @@ from ropeway.core.priority import Priority
 from ropeway.core.worker import Worker
 from ropeway.engine.cache.disk_tier import DiskTier
 from ropeway.engine.cache.kv_cache import KVCache
+from ropeway.engine.image_encoder import ImageEncoder
 from ropeway.engine.pooling.scheduler import PoolingScheduler, run_tick
 from ropeway.engine.runner import TickRunner
 from ropeway.engine.scheduling.base import BaseScheduler
@@ -130,12 +131,17 @@ def _batching(
     )
     masker = Masker(wake)
     opened.callback(masker.close)
-    runner = TickRunner(executor, masker, draft, disk)
+    images = None
+    if executor.tower:
+        images = ImageEncoder(executor, wake, shares=settings.prefix_cache)
+        opened.callback(images.close)
+    runner = TickRunner(executor, masker, draft, disk, images=images)
     if disk:
         opened.callback(lambda: runner.transfer(cache.transfers))
 
     def run_in_turn(tick: Tick) -> TickOutcome:
-        with executor.turn(max([req.priority for req in tick.reqs], default=Priority.NORMAL)):
+        reqs = [*tick.reqs, tick.encoding[0]] if tick.encoding else tick.reqs
+        with executor.turn(max([req.priority for req in reqs], default=Priority.NORMAL)):
             return runner.run(tick)
 
     return StepScheduler(settings, cache, executor, speculates=speculate != "off"), run_in_turn

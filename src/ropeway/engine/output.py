@@ -21,6 +21,7 @@ from ropeway.core.results import (
     Usage,
 )
 from ropeway.core.sampling import SAMPLING_FIELDS
+from ropeway.engine.inserts import Inserts
 from ropeway.models.language_model import LanguageModel
 from ropeway.text.stop_strings import StopStrings
 
@@ -93,6 +94,7 @@ class OutputProcessor(BaseOutputProcessor):
         self._index = index
         self.adapter = model.adapters[request.adapter] if request.adapter else None
         self.system_fingerprint = model.system_fingerprint(request.adapter)
+        self.inserts = Inserts(self.token_ids, request.images, model) if request.images else None
         ignores_eos = request.ignore_eos and not request.constraint
         format_ends = end_token_ids(request.reply_format, model.tokenizer)
         eos_ids = () if ignores_eos else (*model.generation_defaults.eos_token_ids, *format_ends)

@@ -5,16 +5,20 @@ import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 
-from ropeway.chat.conversation import Conversation
+from ropeway.chat.conversation import Conversation, plain_messages
+from ropeway.chat.images import take_images
 from ropeway.chat.prompt import ChatEncoder
 from ropeway.chat.reply_grammar import reply_constraint
 from ropeway.chat.reply_parser import hides_markers
 from ropeway.core.constraint import Constraint
 from ropeway.core.errors import ContextLengthError, InvalidRequestError, refusal
+from ropeway.core.image import PromptImage
 from ropeway.core.pooling import PoolingRequest
 from ropeway.core.reply_format import ReplyFormat
 from ropeway.core.request import PROMPT_FIELDS, GenerationRequest, PreparedRequest
 from ropeway.core.sampling import SAMPLING_FIELDS
+from ropeway.engine.image_reader import ImageReader
+from ropeway.engine.inserts import Inserts
 from ropeway.models.language_model import LanguageModel
 
 _BANNING_BIAS = -100.0
@@ -31,7 +35,8 @@ class RequestPipeline:
 
     def __init__(self, model: LanguageModel) -> None:
         self.model = model
-        self.chat = ChatEncoder(model.tokenizer)
+        self.chat = ChatEncoder(model.tokenizer, model.image_processor)
+        self._images = ImageReader(*model.require_images()) if model.image_processor else None
         self._key = secrets.randbits(64)
         self._adapter: str | None = None
         self._by_adapter: dict[str, RequestPipeline] = {}
@@ -73,17 +78,33 @@ class RequestPipeline:
             token_ids = self.model.tokenizer.encode(request.prompt, self.model.max_model_len)
             return self._resolve(request, "prompt", token_ids, ReplyFormat())
         reply_format = getattr(request, "reply_format", ReplyFormat())
-        return self._resolve(request, "prompt_token_ids", request.prompt_token_ids, reply_format)
+        token_ids, images = request.prompt_token_ids, getattr(request, "images", ())
+        return self._resolve(request, "prompt_token_ids", token_ids, reply_format, images=images)
+
+    def encode_chat(
+        self, chat: Conversation, max_model_len: int | None = None, salt: str | None = None
+    ) -> tuple[list[int], ReplyFormat, tuple[PromptImage, ...]]:
+        """As `ChatEncoder.encode`, and with its images."""
+        if not self._images:
+            return *self.chat.encode(chat, max_model_len), ()
+        messages, sources = take_images(plain_messages(chat.messages))
+        images, texts = self._images.read(sources, salt)
+        token_ids, reply_format = self.chat.encode(
+            replace(chat, messages=messages), max_model_len, texts
+        )
+        return self._images.widen(token_ids, images) if images else token_ids, reply_format, images
 
     def _prepare_chat(self, request: GenerationRequest, chat: Conversation) -> PreparedRequest:
-        token_ids, reply_format = self.chat.encode(chat, self.model.max_model_len)
+        token_ids, reply_format, images = self.encode_chat(
+            chat, self.model.max_model_len, request.cache_salt
+        )
         answer = request.constraint
         if not (reply_format.is_plain_text or chat.is_verbatim):
             request = self._fit_to_reply(request, chat, reply_format)
         elif answer and (answer.json_schema is not None or answer.choice):  # It is all answer.
             reply_format = replace(reply_format, thinking=None)
             reply_format = reply_format if reply_format.functions else ReplyFormat()
-        return self._resolve(request, "messages", token_ids, reply_format, answer)
+        return self._resolve(request, "messages", token_ids, reply_format, answer, images)
 
     def _fit_to_reply(
         self, request: GenerationRequest, chat: Conversation, reply_format: ReplyFormat
@@ -116,6 +137,7 @@ class RequestPipeline:
         token_ids: Sequence[int] | None,
         reply_format: ReplyFormat,
         answer: Constraint | None = None,
+        images: tuple[PromptImage, ...] = (),
     ) -> PreparedRequest:
         """Fits a valid request to the model's context, vocabulary and defaults.
 
@@ -128,6 +150,8 @@ class RequestPipeline:
         room = self.model.max_model_len - len(token_ids)
         if room < (0 if request.max_tokens == 0 else 1):
             raise ContextLengthError(len(token_ids), self.model.max_model_len, field)
+        if images:
+            self._require_images_fit(token_ids, images, request.adapter)
         self._require_known_ids(token_ids, field)
         self._require_known_ids(request.stop_token_ids, "stop_token_ids")
         self._require_known_ids(list(request.logit_bias or ()), "logit_bias")
@@ -144,6 +168,7 @@ class RequestPipeline:
             resolved["output_type"] = earlier if answer.grammar else answer.output_type
         resolved.update(
             prompt_token_ids=list(map(int, token_ids)),
+            images=images,
             max_tokens=max_tokens,
             min_tokens=min(min_tokens, max_tokens),
             stop=_stops(request, defaults.stop_strings),
@@ -160,6 +185,14 @@ class RequestPipeline:
         model = self.model
         eos_token_ids = model.generation_defaults.eos_token_ids
         return compile_constraint(constraint, model.tokenizer, model.vocab_size, eos_token_ids)
+
+    def _require_images_fit(
+        self, token_ids: Sequence[int], images: Sequence[PromptImage], adapter: str | None
+    ) -> None:
+        if adapter and self.model.adapters[adapter].adapts_tower:
+            problem = f"has images, but {adapter!r} adapts the vision tower, which is not supported"
+            raise refusal("messages", f"{problem}. Merge it into the weights")
+        Inserts(token_ids, images, self.model)
 
     def _require_known_ids(self, token_ids: Sequence[int], field: str) -> None:
         for extreme in (min(token_ids, default=0), max(token_ids, default=0)):

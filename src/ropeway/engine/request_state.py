@@ -56,6 +56,10 @@ class RequestState(PriorityRequest[OutputProcessor]):
         return self.masks is not None and not self.masks.done()
 
     @property
+    def awaits_inputs(self) -> bool:
+        return self.work.inserts is not None and self.work.inserts.is_waiting
+
+    @property
     def owed(self) -> int:
         return len(self.work.token_ids) - self.computed
 
@@ -86,6 +90,7 @@ class RequestState(PriorityRequest[OutputProcessor]):
         if (unscored := work.first_unscored_position) is not None:
             targets = (*token_ids[max(start, unscored) + 1 : end + 1], *targets)
         history = token_ids[:end] if work.sampling.needs_history else ()
+        inserts, rotary_lag = work.inserts.of_segment(start, end) if work.inserts else ((), 0)
         return Segment(
             token_ids[start:end],
             start,
@@ -98,4 +103,6 @@ class RequestState(PriorityRequest[OutputProcessor]):
             self.is_long,
             (),
             work.adapter.number if work.adapter else NO_ADAPTER,
+            inserts,
+            rotary_lag,
         )

@@ -9,6 +9,7 @@ from ropeway.compute.batch import SAMPLE, Batch, Segment, StepResult
 from ropeway.compute.step_executor import StepExecutor
 from ropeway.engine.cache.disk_tier import DiskTier
 from ropeway.engine.cache.transfers import Transfers
+from ropeway.engine.image_encoder import ImageEncoder
 from ropeway.engine.scheduling.masking import Masker
 from ropeway.engine.scheduling.tick import Tick, TickOutcome
 from ropeway.engine.speculation.draft_model import DraftModel
@@ -30,7 +31,9 @@ class TickRunner:
         draft_executor: StepExecutor[Any] | None = None,
         disk: DiskTier | None = None,
         clock: Callable[[], float] = time.perf_counter,
+        images: ImageEncoder | None = None,
     ) -> None:
+        self._images = images
         self._masker = masker
         self._executor = executor
         self._disk = disk
@@ -41,6 +44,15 @@ class TickRunner:
         self._speculator = Speculator(model, clock)
 
     def run(self, tick: Tick) -> TickOutcome:
+        if tick.encoding and self._images:
+            try:
+                self._images.advance(*tick.encoding)
+            except Exception as error:
+                logger.exception("An image could not be encoded")
+                return self._run_batch(tick)._replace(encoding_failure=error)
+        return self._run_batch(tick)
+
+    def _run_batch(self, tick: Tick) -> TickOutcome:
         if tick.transfers:
             self.transfer(tick.transfers)
         added_count = self._add_drafts(tick) if tick.drafts else 0

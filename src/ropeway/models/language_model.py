@@ -8,6 +8,7 @@ from typing import Literal
 
 from ropeway.core.errors import InvalidRequestError, ModelLoadError
 from ropeway.core.sampling import SAMPLING_FIELDS
+from ropeway.models.vision.processor import ImageProcessor
 from ropeway.text.tokenizer import Tokenizer
 
 Task = Literal["generation", "embedding", "reranking"]
@@ -60,6 +61,8 @@ class Adapter:
     number: int
     digest: bytes
     """Of what it adds to the weights, whatever its name and place."""
+    adapts_tower: bool = False
+    """It has terms for the vision tower too, which are not applied."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +80,8 @@ class LanguageModel:
     pooler: Pooler | None = None
     """Set if it gives vectors, and generates nothing."""
     adapters: Mapping[str, Adapter] = field(default_factory=dict)
+    image_processor: ImageProcessor | None = None
+    """Set if it reads images."""
     text_digest: bytes = b""
     """Of the files that turn text into tokens and back."""
 
@@ -89,7 +94,8 @@ class LanguageModel:
         if logits is None:
             return None
         term = self.adapters[adapter].digest if adapter else b""
-        digests = (each.hex() for each in (logits, self.text_digest, term))
+        images = [self.image_processor.digest] if self.image_processor else []
+        digests = (each.hex() for each in (logits, self.text_digest, term, *images))
         return fingerprint_of(PIPELINE_VERSION, *digests, self.generation_defaults.in_effect())
 
     @property
@@ -101,6 +107,12 @@ class LanguageModel:
             loaded = ", ".join(map(repr, self.adapters)) or "none"
             message = f"The adapter {name!r:.200} does not exist. This model has {loaded}."
             raise InvalidRequestError(message, "adapter")
+
+    def require_images(self) -> tuple[ImageProcessor, int]:
+        """Its rules for images, and the id of their tokens."""
+        if not (processor := self.image_processor):
+            raise InvalidRequestError("This model reads only text.", "messages")
+        return processor, self.tokenizer.added_token_ids[processor.image_token]
 
     def require_task(self, task: Task) -> None:
         if task != self.task:

@@ -63,7 +63,7 @@ class ServedModel:
 
     def encode_chat(self, chat: Conversation) -> list[int]:
         """The prompt's ids, even if they are too many for the context."""
-        return self.pipeline.chat.encode(self._with_defaults(chat))[0]
+        return self.pipeline.encode_chat(self._with_defaults(chat))[0]
 
     def open_sequence(self, token_ids: Iterable[int]) -> SequenceContext:
         return SequenceContext(self.pipeline, self.backend, token_ids)

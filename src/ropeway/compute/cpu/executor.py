@@ -24,6 +24,7 @@ from ropeway.compute.cpu.weight_cache import CachedWeights
 from ropeway.compute.cpu.weights import PackedWeights, for_kernels, matrix_shapes
 from ropeway.compute.program import Attention, Program
 from ropeway.compute.step_executor import StepExecutor
+from ropeway.compute.tower import TileEncoder
 from ropeway.core.errors import EngineClosedError, ModelLoadError
 from ropeway.core.priority import Priority
 
@@ -126,6 +127,7 @@ class CpuExecutor(StepExecutor[ModelT]):
         state_slot_count: int = 0,
         reservation: Reservation | None = None,
         pool: ThreadPool | None = None,
+        tower: TileEncoder | None = None,
     ) -> None:
         self._core_share = program.cpu.thread_count / default_thread_count()
         self._reservation = reservation
@@ -133,6 +135,7 @@ class CpuExecutor(StepExecutor[ModelT]):
         self.memory_bytes = reservation.firm_bytes if reservation else 0
         self._output_width = program.program.ops[-1].output.width
         self.model = model
+        self.tower = tower
         self.page_count = page_count
         self.cache_windows = program.cache_windows
         self.state_slot_count = state_slot_count
@@ -190,6 +193,7 @@ class CpuExecutor(StepExecutor[ModelT]):
         if self._cached:
             self._cached.close()
         self.page_memory = self.slot_memory = np.empty((0, 0), np.uint8)
+        self.tower = None
         self._binding = None  # It holds the last references to the weights and the pages.
         if self._reservation:
             self._reservation.release()

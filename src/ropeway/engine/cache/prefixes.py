@@ -1,8 +1,8 @@
 """Prefix matching: the keys of a text's pages and snapshots, and how far they let a request skip.
 
 A prefix of whole pages is known by a hash of its last page's tokens and of the prefix before that,
-so equal hashes mean equal text from position 0. A key is such a hash and a tag: for one cache
-group's last page of that prefix, or for the recurrent state at its end.
+so equal hashes mean equal text, and images, from position 0. A key is such a hash and a tag: for
+one cache group's last page of that prefix, or for the recurrent state at its end.
 
 The choices of one request share its prompt in the same way as requests do. With the prefix cache
 off, they do so under a salt that is theirs alone.
@@ -60,7 +60,9 @@ class PrefixMatcher:
             start = len(hashes) * self.page_tokens
             tokens = array("i", req.work.token_ids[start : start + self.page_tokens])
             before = hashes[-1] if hashes else self._root_hash(req)
-            hashes.append(sha256(b"page" + before + tokens.tobytes()).digest())
+            inserts = req.work.inserts
+            given = inserts.contents(start, start + self.page_tokens) if inserts else b""
+            hashes.append(sha256(b"page" + before + tokens.tobytes() + given).digest())
         return hashes[index]
 
     def snapshot_key(self, req: RequestState, length: int) -> bytes:

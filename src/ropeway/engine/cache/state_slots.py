@@ -36,6 +36,8 @@ class StateSlots:
     def choose_checkpoints(self, req: RequestState, running: Iterable[RequestState]) -> None:
         """Near the end of a new request's prompt, and where it parts from unfinished ones."""
         req.checkpoints.update(self._checkpoint(req, each) for each in _CHECKPOINT_DISTANCES)
+        if inserts := req.work.inserts:  # for another question about the same images
+            req.checkpoints.add(self._prefixes.shareable(req, inserts.end))
         for other in running:
             shared = self._shared_length(req, other)
             if other.computed < shared * self._page_tokens:

@@ -48,6 +48,9 @@ class PrefillPacer:
             self, self._most_tokens, max(units - decode_units, units * _LEAST_SHARE)
         )
 
+    def duration_ms(self, units: float) -> float:
+        return TARGET_TICK_MS * units / (self._units_per_tick or _UNMEASURED_UNITS)
+
     def observe(self, units: float, elapsed_ms: float) -> None:
         """Learn from a tick that held prefill."""
         fitting = units * TARGET_TICK_MS / max(elapsed_ms, 1e-3)
@@ -67,6 +70,18 @@ class PrefillBudget:
         self._tokens = tokens
         self._units = units
         self.spent_units = 0.0
+
+    def spend_rest(self) -> float:
+        """Gives all that is left to work that is timed, not counted. Returns its milliseconds."""
+        units = self._tokens if self._units is None else self._units - self.spent_units
+        if not self._tokens or units <= 0:
+            return 0
+        duration_ms = self._pacer.duration_ms(units)
+        if self._units is None:  # Even with no bound, an abort or an arrival must get its turn.
+            duration_ms = min(duration_ms, TARGET_TICK_MS * _UNHURRIED_TICKS)
+        self._tokens = 0
+        self.spent_units += duration_ms / self._pacer.duration_ms(1)
+        return duration_ms
 
     def spend(self, start: int, wanted: int) -> int:
         """How many of a request's `wanted` tokens, from position `start`, this tick takes."""

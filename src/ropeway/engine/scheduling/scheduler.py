@@ -10,6 +10,8 @@ Running ahead is left to the executor, which `Batch.continues` tells when that i
 Recurrent state moves only forward. So a request that has it gets no guesses, and after a failed
 batch starts again from a snapshot.
 
+Some tokens' embeddings come from an encoder, which gets what is left of a tick's prefill.
+
 Under LongRoPE a text that outgrows the short context is computed again, with the long factors.
 """
 
@@ -27,7 +29,7 @@ from ropeway.engine.cache.transfers import Allocation, Transfers
 from ropeway.engine.output import OutputProcessor
 from ropeway.engine.request_state import RequestState
 from ropeway.engine.scheduling.base import BaseScheduler, GenerationChannel
-from ropeway.engine.scheduling.prefill_budget import PrefillPacer
+from ropeway.engine.scheduling.prefill_budget import PrefillBudget, PrefillPacer
 from ropeway.engine.scheduling.tick import Tick, TickOutcome
 from ropeway.engine.settings import EngineSettings
 from ropeway.engine.speculation.draft import Draft, DraftHistory
@@ -87,7 +89,7 @@ class StepScheduler(BaseScheduler[RequestState, OutputProcessor]):
         if tick.reqs:
             self._grant_drafts(tick)
             tick.batch.continues = self._runs_ahead and self._make_way_to_continue(tick)
-        elif not tick.transfers:
+        elif not (tick.transfers or tick.encoding):
             return None
         return tick
 
@@ -101,9 +103,12 @@ class StepScheduler(BaseScheduler[RequestState, OutputProcessor]):
             if req.is_running:
                 self._apply(tick, index, outcome.result, first_target, now)
             first_target += len(segment.targets)
-        if tick.reqs:
+        if tick.encoding and outcome.encoding_failure and tick.encoding[0].is_running:
+            self._end(tick.encoding[0], ExecutionError.caused_by(outcome.encoding_failure), now)
+        if tick.reqs or tick.encoding:
             self.stats.ticks += 1
-            self._account_for_time(tick, now, is_typical=not (outcome.was_retried or tick.was_cut))
+            is_odd = outcome.was_retried or tick.was_cut or tick.encoding
+            self._account_for_time(tick, now, is_typical=not is_odd)
 
     def _take_failure(self, req: RequestState, end: int, error: Exception, now: float) -> None:
         """The runner has tried the segment again alone, unless that needs state that is lost."""
@@ -177,6 +182,8 @@ class StepScheduler(BaseScheduler[RequestState, OutputProcessor]):
         entry.is_running = False
         if history := self._draft_histories.pop(entry.arrival, None):
             history.is_over = True
+        if entry.work.inserts:
+            entry.work.inserts.release()
         self.cache.free(entry)
 
     def _end(
@@ -205,22 +212,32 @@ class StepScheduler(BaseScheduler[RequestState, OutputProcessor]):
         slots = self.cache.slots
         pages_filling: set[bytes] = set()
         for req in sorted((req for req in running if not req.is_decoding), key=RequestState.place):
-            if req.is_loading or req.awaits_masks:
+            if req.is_loading or req.awaits_masks or req.awaits_inputs:
                 continue
             self.cache.skip_cached(req)
             page_hash = self.cache.next_page_hash(req)
             if page_hash in pages_filling:
                 continue  # another request is computing the same prefix: it is free a tick later
-            wanted = slots.tokens_to_checkpoint(req) if slots else req.owed
-            if not (token_count := budget.spend(req.computed, wanted)):
+            if not self._fund_chunk(tick, req, budget):
                 tick.passed_over.append(req)
                 continue
-            self._fund(tick, req, slots.aligned(req, token_count) if slots else token_count)
             if page_hash:
                 pages_filling.add(page_hash)
             if slots and slots.pool.free_count:  # its earlier pages are no use until a snapshot
                 pages_filling.update(req.page_hashes)
         tick.prefill_units = budget.spent_units
+
+    def _fund_chunk(self, tick: Tick, req: RequestState, budget: PrefillBudget) -> bool:
+        slots, inserts, start = self.cache.slots, req.work.inserts, req.computed
+        if inserts and inserts.next_to_encode(start):
+            if duration_ms := budget.spend_rest():
+                tick.encoding = req, duration_ms / 1000
+            return duration_ms > 0
+        wanted = slots.tokens_to_checkpoint(req) if slots else req.owed
+        if count := budget.spend(start, inserts.ready_count(start, wanted) if inserts else wanted):
+            count = slots.aligned(req, count) if slots else count
+            self._fund(tick, req, inserts.whole_count(start, count) if inserts else count)
+        return count > 0
 
     def _fund(self, tick: Tick, req: RequestState, token_count: int) -> None:
         req.last_turn = next(self._turns)

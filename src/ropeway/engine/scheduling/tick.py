@@ -19,6 +19,8 @@ class Tick:
     """One for each of the batch's segments."""
     transfers: Transfers | None = None
     """A tick may have these and no segments."""
+    encoding: tuple[RequestState, float] | None = None
+    """A request whose `inserts` are worked on before the batch, and for how many seconds."""
     runs_singly: bool = False
     """Each segment is a step of its own, so that a failure shows whose it is."""
     drafts: dict[int, Draft] = field(default_factory=dict)
@@ -57,3 +59,4 @@ class TickOutcome(NamedTuple):
     failures: dict[int, Exception]
     """By index of segment."""
     was_retried: bool = False
+    encoding_failure: Exception | None = None

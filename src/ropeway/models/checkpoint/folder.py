@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from ropeway.compute.program import Weight
 from ropeway.core.errors import ModelLoadError
 from ropeway.models.checkpoint.config import Config
-from ropeway.models.checkpoint.refusals import refuse_adapter, refuse_quantized
+from ropeway.models.checkpoint.refusals import VISION_TENSOR, refuse_adapter, refuse_quantized
 from ropeway.models.checkpoint.sentence_transformers import MODULES_FILE
 from ropeway.text.tokenizer import Tokenizer
 
@@ -101,6 +101,10 @@ class Checkpoint:
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    @property
+    def has_vision_weights(self) -> bool:
+        return "vision_config" in self.config and any(map(VISION_TENSOR.fullmatch, self._tensors))
 
     def weight(self, name: str, *shape: int) -> Weight:
         tensor = self._tensors.get(name)

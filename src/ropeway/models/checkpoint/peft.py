@@ -17,8 +17,14 @@ from ropeway.models.checkpoint.refusals import ADAPTER_FILE
 _WEIGHTS_FILE = "adapter_model.safetensors"
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_[AB]\.weight")
 # What a module's name starts with depends on the class that was tuned.
-_PREFIX = re.compile(r"^((model|language_model|transformer)\.)*")
-_NOT_FOR_TEXT = ("vision_tower.", "multi_modal_projector.", "visual.")
+_PREFIX = re.compile(r"^((model|language_model|text_model|transformer)\.)*")
+_NOT_FOR_TEXT = (
+    "vision_tower.",
+    "multi_modal_projector.",
+    "visual.",
+    "vision_model.",
+    "connector.",
+)
 
 # Any other field that is set asks for a kind of adapter that is not applied, or is yet unknown.
 _APPLIED_FIELDS = {"r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora"}
@@ -60,6 +66,11 @@ def read_adapter(folder: Path, shapes: Mapping[str, tuple[int, int]]) -> dict[st
     if not terms:
         raise ModelLoadError(f"{path} adapts no module of the language model.")
     return terms
+
+
+def adapts_tower(folder: Path) -> bool:
+    modules = _factors_by_module(folder / _WEIGHTS_FILE)
+    return any(_PREFIX.sub("", module).startswith(_NOT_FOR_TEXT) for module in modules)
 
 
 def _refuse_other_kinds(config: Config) -> None:

@@ -17,9 +17,11 @@ _NEUTRAL_FIELDS = {
     **dict.fromkeys(("logits_scaling", "logit_scale"), 1),
     **dict.fromkeys(("rope_interleaved", "rope_traditional", "alibi"), False),
 }
+VISION_TENSOR = re.compile(
+    r"(model\.)?(vision_tower|multi_modal_projector|visual|vision_model|connector)\..*"
+)
 _NOT_FOR_TEXT = re.compile(
-    r"(model\.)?(vision_tower|multi_modal_projector|visual)\..*"
-    r"|(model\.)?mtp\..*"  # It guesses later tokens.
+    VISION_TENSOR.pattern + r"|(model\.)?mtp\..*"  # It guesses later tokens.
     r"|(v_head|value_head|multiple_choice_head)\..*"  # Left from training, beside the head.
     r"|.*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias|_extra_state)"  # Not learned.
 )

@@ -10,8 +10,8 @@ from ropeway.models.checkpoint.folder import Checkpoint
 from ropeway.models.families.layers import ACTIVATIONS, embedding_and_head
 from ropeway.models.families.rope import declared_rope, read_rope
 
-# The last two are the text halves of checkpoints that also have a vision model.
-_PREFIXES = ("model.", "", "model.language_model.", "language_model.model.")
+# The last three are the text halves of checkpoints that also have a vision model.
+_PREFIXES = ("model.", "", "model.language_model.", "language_model.model.", "model.text_model.")
 _IS_WINDOWED = {"full_attention": False, "sliding_attention": True}
 
 

@@ -16,6 +16,8 @@ _DEFAULTS = {
 
 def build(checkpoint: Checkpoint) -> Program:
     decoder = Decoder(checkpoint, _DEFAULTS)
+    if "text_config" in checkpoint.config:  # Idefics3 may wrap a decoder of any family.
+        decoder.config.refuse_unless_neutral({"model_type": "llama"})
     # A model that was converted from another family may have kept its window.
     slides = "sliding_window" in decoder.config and decoder.config.flag("use_sliding_window", True)
     windows = decoder.layer_windows([slides] * len(decoder.layers))

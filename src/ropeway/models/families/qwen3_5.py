@@ -3,9 +3,19 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ropeway.compute.program import Convolution, DeltaRule, Matrix, Norm, Program, Value, Weight
+from ropeway.compute.program import (
+    Angles,
+    Convolution,
+    DeltaRule,
+    Matrix,
+    Norm,
+    Program,
+    Value,
+    Weight,
+)
 from ropeway.models.checkpoint.folder import Checkpoint
 from ropeway.models.families.decoder import Decoder
+from ropeway.models.families.rope import declared_rope
 
 _ATTENDS = {"linear_attention": False, "full_attention": True}
 
@@ -36,7 +46,7 @@ def record(decoder: Decoder, mlp: Callable[[Decoder, str], None]) -> Program:
     ]
     attends = decoder.config.choices("layer_types", _ATTENDS, kinds)
     decoder.embed()
-    angles = decoder.angles(partial=True)  # For text, all three axes of its RoPE are the position.
+    angles = _grid_angles(decoder)
     for layer, is_attention in zip(decoder.layers, attends, strict=True):
         norm = decoder.norm(f"{layer}.input_layernorm")
         if is_attention:
@@ -45,6 +55,16 @@ def record(decoder: Decoder, mlp: Callable[[Decoder, str], None]) -> Program:
             _delta_net(decoder, f"{layer}.linear_attn", norm)
         mlp(decoder, layer)
     return decoder.finish()
+
+
+def _grid_angles(decoder: Decoder) -> Value:
+    """Frequencies follow time, row and column by turns. In text all three are the position."""
+    angles, ops = decoder.angles(partial=True), decoder.program.ops
+    counts = declared_rope(decoder.config).numbers("mrope_section", 3, [11, 11, 10])
+    axes = (i % 3 if i // 3 < counts[i % 3] else 0 for i in range(angles.width // 2))
+    assert isinstance(ops[-1], Angles)
+    ops[-1] = replace(ops[-1], axes=tuple(axes))
+    return angles
 
 
 def _gated_attention(decoder: Decoder, layer: str, norm: Norm, angles: Value) -> None:

@@ -1,6 +1,7 @@
 """The architectures that Ropeway runs, by the `model_type` in their config.json."""
 
 from importlib import import_module
+from types import ModuleType
 
 from ropeway.compute.program import Program
 from ropeway.models.checkpoint.config import Config
@@ -14,6 +15,7 @@ _FAMILIES = {
     "gemma3": "gemma3",
     "gemma3_text": "gemma3",
     "gpt2": "gpt2",
+    "idefics3": "llama",
     "lfm2": "lfm2",
     "llama": "llama",
     "ministral": "mistral",
@@ -32,6 +34,12 @@ _FAMILIES = {
 }
 _ENCODERS = {"bert": "bert", "mpnet": "mpnet", "roberta": "roberta", "xlm-roberta": "roberta"}
 _FAMILIES |= _ENCODERS
+# Each of these has a `read_processor(checkpoint, max_tokens)` and a `record_tower(checkpoint)`.
+_VISION_HALVES = {
+    "idefics3": "idefics3_vision",
+    "qwen3_5": "qwen3_5_vision",
+    "qwen3_5_moe": "qwen3_5_vision",
+}
 
 
 def is_encoder(config: Config) -> bool:
@@ -40,6 +48,11 @@ def is_encoder(config: Config) -> bool:
 
 def require_family(config: Config) -> None:
     config.choice("model_type", _FAMILIES)
+
+
+def vision_half(config: Config) -> ModuleType | None:
+    name = _VISION_HALVES.get(config.fields["model_type"])
+    return import_module(f"ropeway.models.families.{name}") if name else None
 
 
 def record_program(checkpoint: Checkpoint) -> Program:

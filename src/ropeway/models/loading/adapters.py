@@ -9,7 +9,7 @@ from ropeway.compute.adapter import terms_by_op
 from ropeway.compute.cpu.executor import CpuProgram
 from ropeway.compute.program import Linear
 from ropeway.core.errors import ModelLoadError
-from ropeway.models.checkpoint.peft import read_adapter
+from ropeway.models.checkpoint.peft import adapts_tower, read_adapter
 from ropeway.models.language_model import Adapter
 
 
@@ -30,11 +30,11 @@ def load_adapters(
     }
     adapters = {}
     for number, (name, folder) in enumerate(folders.items()):
-        digest = hashlib.sha256()
-        for index, term in terms_by_op(program, read_adapter(Path(folder).expanduser(), shapes)):
+        digest, path = hashlib.sha256(), Path(folder).expanduser()
+        for index, term in terms_by_op(program, read_adapter(path, shapes)):
             laid_out.add_low_rank(number, index, term)
             digest.update(f"{index} {term.down.shape} {term.up.shape}".encode())
             for factor in term:
                 digest.update(factor.data)
-        adapters[name] = Adapter(number, digest.digest())
+        adapters[name] = Adapter(number, digest.digest(), adapts_tower(path))
     return adapters

@@ -32,6 +32,7 @@ SMALL_FILES = [
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
+    "*processor_config.json",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
     *sentence_transformers.FILE_PATTERNS,

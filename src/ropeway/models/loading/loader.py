@@ -35,6 +35,7 @@ from ropeway.models.loading.sizing import (
     size_pool,
 )
 from ropeway.models.loading.tokenizer_cache import read_tokenizer
+from ropeway.models.loading.vision import lazy_tower, read_image_processor
 
 _log = logging.getLogger(__name__)
 
@@ -165,7 +166,8 @@ def _load_on_cpu(
         kernels = numerics(program, quantize or dtype, cpu.instruction_set)
         arithmetic = [dtype, quantize, laid_out.kv_format.name, samples, kernels]
         language_model = describe(name, checkpoint, program, tokenizer, max_model_len, arithmetic)
-        language_model = replace(language_model, adapters=adapters)
+        processor = None if program.pools else read_image_processor(checkpoint, tokenizer, options)
+        language_model = replace(language_model, adapters=adapters, image_processor=processor)
         if quantize:
             load_quantized(laid_out, language_model, checkpoint, samples, quantize)
         else:
@@ -184,7 +186,8 @@ def _load_on_cpu(
         footprint.describe_pools(page_count, slot_count),
         max_model_len,
     )
-    return CpuExecutor(language_model, laid_out, page_count, slot_count, reservation, pool)
+    tower = lazy_tower(checkpoint, processor, cpu, options) if processor else None
+    return CpuExecutor(language_model, laid_out, page_count, slot_count, reservation, pool, tower)
 
 
 def _footprints(laid_out: CpuProgram, options: LoadOptions) -> tuple[Footprint, Footprint]:

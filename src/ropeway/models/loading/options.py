@@ -63,6 +63,12 @@ class LoadOptions(Options):
             unset="the model's own",
         ),
     ] = None
+    max_image_tokens: Annotated[
+        int,
+        Option(
+            "Images are scaled down to about this many tokens, where the model allows.", least=1
+        ),
+    ] = 4096
 
     @property
     def draft_model(self) -> str | os.PathLike[str] | None:

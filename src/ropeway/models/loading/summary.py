@@ -11,8 +11,12 @@ from ropeway.models.checkpoint.folder import Checkpoint
 from ropeway.models.families.registry import record_program
 from ropeway.models.language_model import Task
 from ropeway.models.loading.opening import open_checkpoint, require_local
+from ropeway.models.loading.options import LoadOptions
 from ropeway.models.loading.pooler import read_pooler
 from ropeway.models.loading.quantized_copy import CopyCheckpoint, copies_of, split_copy_name
+from ropeway.models.loading.vision import read_image_processor
+from ropeway.models.vision.processor import ImageProcessor
+from ropeway.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,9 @@ class ModelSummary:
     weight_files: list[Path]
     size_bytes: int
     modified_s: float
+
+    def image_processor(self, tokenizer: Tokenizer) -> ImageProcessor | None:
+        return read_image_processor(self.checkpoint, tokenizer, LoadOptions())
 
     @property
     def parameter_size(self) -> str:

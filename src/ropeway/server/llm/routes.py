@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 from weakref import WeakSet
 
+import orjson
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -95,6 +96,11 @@ def model_routes(registry: ModelRegistry) -> list[Route]:
                 prepared = await respond_to(request, body, held)
                 if isinstance(prepared, Response):
                     return prepared
+                images = [image for each in prepared[1].requests for image in each.images]
+                if images:  # Unlike its text, these stay in memory until the request ends.
+                    lease.release()
+                    kept = held.enter_context(Lease(RequestBudget.of_this_loop()))
+                    kept.resize(sum(len(image.file) for image in images))
                 return Answer(*prepared, held.pop_all())
 
         async def respond_to_short(request: Request, body: bytes, held: ExitStack) -> _Prepared:
@@ -107,7 +113,8 @@ def model_routes(registry: ModelRegistry) -> list[Route]:
                 demand = Demand.of(fields, dialect)
                 model = held.enter_context(await lease_for(request, registry, demand))
             warm_pipelines = warm[fields.get("messages") is not None]
-            if fields.keys() <= _QUICK_FIELDS and model.pipeline in warm_pipelines:
+            is_quick = fields.keys() <= _QUICK_FIELDS and not _may_decode_images(model, fields)
+            if is_quick and model.pipeline in warm_pipelines:
                 return respond(request, fields, model)
             response = await asyncio.to_thread(respond, request, fields, model)
             warm_pipelines.add(model.pipeline)
@@ -132,6 +139,11 @@ def model_routes(registry: ModelRegistry) -> list[Route]:
 
     others = (route for dialect in DIALECTS for route in dialect.other_routes(registry))
     return [*map(post, _GENERATING | _READING), *others]
+
+
+def _may_decode_images(model: ServedModel, fields: _Json) -> bool:
+    """A few bytes can hold millions of pixels. Every form of image has that word in it."""
+    return model.pipeline.model.image_processor is not None and b"image" in orjson.dumps(fields)
 
 
 def _most_logprobs(request: GenerationRequest) -> int:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from ropeway.chat.conversation import Conversation, Json
+from ropeway.chat.images import image_text
 from ropeway.core.constraint import Constraint
 from ropeway.core.errors import refusal
 from ropeway.core.request import MAX_TOP_LOGPROBS, GenerationRequest
@@ -105,7 +106,7 @@ class _Message(Strict):
     ]
     content: str | None = None
     thinking: str | None = None
-    images: list[Any] | None = None
+    images: Items[str] | None = None
     tool_calls: Items[_ToolCall] | None = None
     tool_name: str | None = None
     tool_call_id: str | None = None
@@ -121,7 +122,8 @@ class _ChatBody(_Body):
 
 
 class _GenerateBody(_Body):
-    prompt: str
+    prompt: str = ""
+    images: Items[str] | None = None
     system: str = ""
     raw: bool = False
     context: Items[int] = Field(default_factory=list)
@@ -145,16 +147,21 @@ def chat(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
 
 
 def generate(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
-    body = _GenerateBody.read(fields, template=("",), images=([],))
-    if body.raw and (body.system or body.context):
-        raise refusal("raw", "cannot be combined with `system` or `context`")
+    body = _GenerateBody.read(fields, template=("",))
+    if body.raw and (body.system or body.context or body.images):
+        raise refusal("raw", "cannot be combined with `system`, `context` or `images`")
+    if (
+        model.pipeline.model.image_processor
+        and model.pipeline.model.require_images()[1] in body.context
+    ):
+        raise refusal("context", "has an image's tokens, but not the image. Use /api/chat")
     sampling = body.request(caller)
     with fields_named(**body.names_for_errors(), messages="prompt", prompt_token_ids="context"):
-        if body.raw or not (model.tokenizer.chat_template or body.system):
+        if body.raw or not (model.tokenizer.chat_template or body.system or body.images):
             model.backend.require_room(sampling)
             request = model.pipeline.prepare(replace(sampling, prompt=body.prompt))
         else:
-            turns = {"system": body.system, "user": body.prompt}
+            turns = {"system": body.system, "user": _content(body.images, body.prompt, "images")}
             messages = [{"role": role, "content": text} for role, text in turns.items() if text]
             request = model.prepare_chat(body.conversation(messages), sampling)
         if body.context:
@@ -164,14 +171,18 @@ def generate(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
     return writer.exchange(body.stream)
 
 
+def _content(images: list[str] | None, text: str, field: str) -> str:
+    """As in Ollama, images come before the text."""
+    return "".join(image_text(each, f"{field}[{i}]") for i, each in enumerate(images or ())) + text
+
+
 def _template_messages(messages: list[_Message]) -> Iterator[Json]:
     """Ollama's calls need no ids, but templates do. A result answers the first call that fits."""
     unanswered: dict[str, str] = {}
     for index, message in enumerate(messages):
         field = f"messages[{index}]"
-        if message.images:
-            raise refusal(f"{field}.images", "is not supported: this model reads only text")
-        turn: Json = {"role": message.role, "content": message.content or ""}
+        content = _content(message.images, message.content or "", f"{field}.images")
+        turn: Json = {"role": message.role, "content": content}
         if message.thinking:
             turn["reasoning_content"] = message.thinking
         if message.tool_calls:

@@ -63,10 +63,12 @@ def _description(entry: ModelEntry) -> Json:
     if running := entry.running:
         model = running.pipeline.model
         tokenizer, task, defaults = model.tokenizer, model.task, model.generation_defaults
+        processor = model.image_processor
     else:
         summary = summarize(entry.spec.settings.model, entry.spec.settings.quantize)
         tokenizer, task = summary.checkpoint.read_tokenizer(), summary.task
         defaults = read_generation_defaults(summary.checkpoint, None, 0)
+        processor = summary.image_processor(tokenizer)
     listing = _listing(entry)
     details = listing["details"]
     family, context_tokens = details["family"], details["context_length"]
@@ -75,7 +77,7 @@ def _description(entry: ModelEntry) -> Json:
     return {
         "modified_at": listing["modified_at"],
         "details": details,
-        "capabilities": capabilities(tokenizer, task),
+        "capabilities": capabilities(tokenizer, task, processor),
         "template": tokenizer.chat_template or "",
         "parameters": lines.replace("repetition_penalty", "repeat_penalty"),
         "model_info": {

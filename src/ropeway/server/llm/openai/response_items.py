@@ -5,14 +5,14 @@ from contextlib import suppress
 from typing import Any
 
 from ropeway.chat.conversation import Json, as_text, joined_text
+from ropeway.chat.images import image_part_text, refuse_images
 from ropeway.core.errors import refusal
 from ropeway.server.llm.message_parts import tool_call
 from ropeway.server.llm.openai.builtin_tools import call_arguments, output_text
 from ropeway.server.llm.openai.tools import ToolSet, function_name
 
 _TEXT_TYPES = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
-# What these say is in a picture, or encrypted for OpenAI.
-_UNREADABLE = ("computer_call_output", "image_generation_call", "compaction")
+_UNREADABLE = ("image_generation_call", "compaction")  # The work of OpenAI's own models.
 _OF_ASSISTANT = ("_call", "mcp_approval_request", "mcp_list_tools", "program")
 _OF_USER = ("_output", "mcp_approval_response", "current_time_reminder")
 _PACKED = "ropeway:"
@@ -40,7 +40,11 @@ def message_of(item: Any, field: str, tools: ToolSet) -> Json:
         case {"type": "reasoning", **rest}:
             parts = rest.get("content") or _unpacked(rest.get("encrypted_content"))
             text = joined_text(parts or rest.get("summary") or "", f"{field}.content", _TEXT_TYPES)
+            refuse_images(text, "reasoning holds only text")
             return {"role": "assistant", "content": "", "reasoning_content": text}
+        case {"type": "computer_call_output", **rest}:
+            screenshot = rest["output"] if isinstance(rest.get("output"), dict) else {}
+            return {"role": "user", "content": image_part_text(screenshot, f"{field}.output")}
         case {"type": "additional_tools" | "tool_search_output", "tools": [*definitions]}:
             functions = tools.load(definitions, f"{field}.tools")
             return {"role": "system", "content": as_text({"type": "new_tools", "tools": functions})}
@@ -48,7 +52,7 @@ def message_of(item: Any, field: str, tools: ToolSet) -> Json:
             content = joined_text(parts, f"{field}.content", _TEXT_TYPES)
             return {"role": "system" if role == "developer" else role, "content": content}
         case {"type": str(kind)} if kind in _UNREADABLE:
-            raise refusal(field, f"has the type {kind!r}, but this model reads only text")
+            raise refusal(field, f"has the type {kind!r}, which this model cannot read")
         case {"type": str(kind)} if not kind.startswith(("function_call", "custom_tool_call")):
             if kind.endswith(_OF_ASSISTANT + _OF_USER):  # The work of a tool that is not served.
                 role = "assistant" if kind.endswith(_OF_ASSISTANT) else "user"

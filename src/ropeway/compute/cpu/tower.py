@@ -1,0 +1,151 @@
+"""Runs a vision tower on the CPU. Nothing of it is read or held until the first image comes."""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from time import perf_counter
+
+import numpy as np
+
+from ropeway.compute.cpu import _native
+from ropeway.compute.cpu.device import DEVICE
+from ropeway.compute.cpu.lowering import lower
+from ropeway.compute.cpu.stages import Floats, Shift, StagedProgram, Work
+from ropeway.compute.cpu.weights import PackedWeights, matrix_shapes, read_floats
+from ropeway.compute.tower import Normalization, Pixels, TileEncoding, Tower
+from ropeway.core.errors import ModelLoadError
+
+
+class CpuTower:
+    """A `TileEncoder`. Only the thread that runs ticks may use it."""
+
+    def __init__(
+        self,
+        record: Callable[[], Tower],
+        normalization: Normalization,
+        cpu: _native.Cpu,
+        weight_format: str,
+        kv_format: str,
+    ) -> None:
+        self._record, self._normalization = record, normalization
+        self._kind_of_pool = cpu.instruction_set, cpu.thread_count
+        self._formats = _native.Format[weight_format], _native.Format[kv_format]
+        self._loaded: _LoadedTower | None = None
+
+    def __call__(self, pixels: Pixels) -> TileEncoding:
+        return _Encoding(partial(self._encode, pixels), self._kind_of_pool)
+
+    def _encode(self, pixels: Pixels, shift: Shift) -> Work[Floats]:
+        if self._loaded is None:
+            self._loaded = _LoadedTower(self._record(), shift.cpu, *self._formats)
+        return self._loaded.encode(pixels, self._normalization.levels(), shift)
+
+
+class _Encoding:
+    """Work that borrows the device's threads for each of its shifts."""
+
+    def __init__(self, start: Callable[[Shift], Work[Floats]], kind_of_pool: tuple[str, int]):
+        self._start, self._kind_of_pool = start, kind_of_pool
+        self._started: tuple[Shift, Work[Floats]] | None = None
+
+    def advance(self, deadline_s: float) -> Floats | None:
+        pool = DEVICE.acquire_pool(*self._kind_of_pool)
+        try:
+            if self._started is None:
+                self._started = (shift := Shift(pool.cpu, deadline_s)), self._start(shift)
+            shift, work = self._started
+            shift.cpu, shift.deadline_s = pool.cpu, deadline_s
+            return next(work)
+        except StopIteration as finished:
+            embeddings: Floats = finished.value
+            return embeddings
+        finally:
+            pool.in_use.release()
+
+
+class _LoadedTower:
+    """A tower laid out for the kernels. Its first tile packs the weights, in pieces too."""
+
+    def __init__(
+        self,
+        tower: Tower,
+        cpu: _native.Cpu,
+        weight_format: _native.Format,
+        kv_format: _native.Format,
+    ) -> None:
+        self._tower = tower
+        programs = tower.encoder, tower.projector
+        shapes = {m: s for each in programs for m, s in matrix_shapes(each, weight_format).items()}
+        self._weights = PackedWeights(cpu, shapes)
+        with DEVICE.memory.reserving() as (self._reservation, free_bytes, _):
+            if (needed_bytes := self._weights.memory.nbytes) > free_bytes:
+                raise ModelLoadError(
+                    f"The vision tower needs {needed_bytes >> 20} MiB, and {free_bytes >> 20} are "
+                    "free. Unload a model, or lower kv_cache_tokens."
+                )
+            self._reservation.firm_bytes = needed_bytes
+        self._unpacked = list(shapes)
+        self._encoder, self._projector = (
+            StagedProgram(each, lower(each, self._weights), kv_format) for each in programs
+        )
+        side = math.isqrt(tower.position_table.shape[0])
+        self._positions = read_floats(tower.position_table).reshape(side, side, -1)
+
+    def encode(self, pixels: Pixels, levels: Floats, shift: Shift) -> Work[Floats]:
+        while self._unpacked:
+            self._weights.cpu = shift.cpu
+            self._weights.pack(self._unpacked[-1])
+            self._unpacked.pop()
+            if perf_counter() > shift.deadline_s:
+                yield
+        tower = self._tower
+        size, merged = tower.patch_pixels, tower.merged_patches
+        height, width = grid = pixels.shape[0] // size, pixels.shape[1] // size
+        patches = _squares(pixels[: height * size, : width * size], size)
+
+        def given_patches(indices: range) -> tuple[Floats, Floats]:
+            rows, columns = np.divmod(indices, width)
+            found = patches[rows, columns].reshape(len(indices), -1)
+            values = np.empty(found.shape, np.float32)
+            for channel in range(3):
+                values[:, channel::3] = levels[channel].take(found[:, channel::3])
+            return values, _interpolate(self._positions, grid, rows, columns)
+
+        encoded = yield from self._encoder.run(grid, given_patches, shift)
+        squares = _squares(encoded.reshape(height, width, -1), merged)
+
+        def given_squares(indices: range) -> tuple[Floats]:
+            found = squares[np.divmod(indices, width // merged)].reshape(
+                len(indices), merged**2, -1
+            )
+            if tower.averages:
+                return (reduce(np.add, found.swapaxes(0, 1)) / np.float32(merged**2),)
+            return (found.reshape(len(indices), -1),)
+
+        projected = yield from self._projector.run(squares.shape[:2], given_squares, shift)
+        return projected.copy()
+
+
+def _squares(grid: np.ndarray, side: int) -> np.ndarray:
+    """A view: [square's row, square's column, row, column, values]."""
+    height, width, depth = grid.shape
+    return grid.reshape(height // side, side, width // side, side, depth).swapaxes(1, 2)
+
+
+def _interpolate(
+    table: Floats, grid: tuple[int, int], rows: np.ndarray, columns: np.ndarray
+) -> Floats:
+    """Bilinearly, with the grid's corners on the table's."""
+    if grid == table.shape[:2]:
+        return table[rows, columns]
+    total = np.zeros((len(rows), table.shape[2]), np.float32)
+    for row, row_share in _neighbours(rows, grid[0], len(table)):
+        for column, column_share in _neighbours(columns, grid[1], len(table)):
+            total += table[row, column] * (row_share * column_share)[:, None]
+    return total
+
+
+def _neighbours(indices: np.ndarray, count: int, side: int) -> list[tuple[np.ndarray, Floats]]:
+    below, remainder = np.divmod(indices * (side - 1), max(count - 1, 1))
+    share = (remainder / max(count - 1, 1)).astype(np.float32)
+    return [(below, 1 - share), (np.minimum(below + 1, side - 1), share)]
