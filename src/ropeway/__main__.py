@@ -1,5 +1,13 @@
-"""`python -m ropeway`."""
+"""The entry point of `ropeway` and `python -m ropeway`."""
 
-from ropeway.cli.main import main
+from ropeway.core.imports import importing
 
-main()
+
+def main() -> None:
+    with importing():
+        from ropeway.cli import main as cli
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

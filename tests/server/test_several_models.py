@@ -19,6 +19,8 @@ from ropeway.cli.main import app
 from ropeway.compute.cpu.device import DEVICE
 from ropeway.compute.cpu.executor import CpuExecutor
 from ropeway.compute.cpu.memory_budget import MemoryBudget
+from ropeway.compute.cpu.weights import PackedWeights
+from ropeway.core import cancellation
 from ropeway.server.startup import Listeners, load_service
 from ropeway.serving import registry
 from ropeway.storage.directory import StateDirectory
@@ -207,7 +209,7 @@ def test_a_client_can_name_only_what_is_served(start, folder):
 
 def test_with_no_model_it_follows_what_is_pulled(start, monkeypatch):
     pulled = ["a"]
-    monkeypatch.setattr("ropeway.serving.engine_loader.runnable_names", lambda: pulled)
+    monkeypatch.setattr("ropeway.models.loading.library.runnable_names", lambda: pulled)
     client = start()
     assert client.ask("b").status_code == 404
     pulled[:] = ["b", "c"]
@@ -345,3 +347,23 @@ def test_an_adapter_comes_from_a_table_or_a_batchs_flag(start, folder, tmp_path)
 )
 def test_adapters_must_be_told_apart(arguments, words):
     assert words in CliRunner().invoke(app, arguments.split(), obj=lambda *_: None).output
+
+
+def test_a_server_that_stops_calls_off_a_load(start, monkeypatch):
+    packed, is_loading, pack = [], threading.Event(), PackedWeights.pack
+
+    def slow_pack(*given):
+        is_loading.set()
+        assert cancellation._cancelled.get().wait(60)
+        packed.append(pack(*given))
+
+    monkeypatch.setattr(PackedWeights, "pack", slow_pack)
+    url = start("a", "b").base_url.join("/v1/completions")
+    reserved_bytes = DEVICE.memory.firm_bytes
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(httpx.post, url, json=REQUEST | {"model": "a"}, timeout=60)
+        assert is_loading.wait(60)
+        start("b", "c")
+        assert waiting.result().status_code == 503
+    assert packed == []
+    assert DEVICE.memory.firm_bytes <= reserved_bytes

@@ -1,7 +1,6 @@
 """`ropeway serve --config FILE`: a TOML file that has the flags' names as its keys."""
 
 import json
-import tomllib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any
@@ -25,6 +24,8 @@ _NAMES_OF_MODELS = ("model", "speculate")
 def _read(context: Context, parameter: CallbackParam, path: Path | None) -> Path | None:
     """Makes the file's values the flags' defaults, so that a flag or a variable overrides them."""
     if path is not None:
+        import tomllib
+
         try:
             table = tomllib.loads(path.read_text("utf-8-sig"))
         except (OSError, ValueError) as error:

@@ -14,6 +14,12 @@ from ropeway.server.settings import ServerSettings
 from ropeway.server.startup import run_server
 from ropeway.tensor_models.settings import RepositorySettings
 
+_NOTHING_TO_SERVE = """No model was named, and none has been pulled. Try one of:
+
+  ropeway serve HuggingFaceTB/SmolLM2-360M-Instruct   downloads that model, and serves it
+  ropeway pull MODEL                                  adds one to what `ropeway serve` serves
+  ropeway serve --model-repository FOLDER             serves tensor models"""
+
 
 @options.expand_flags
 def serve(
@@ -97,7 +103,7 @@ def serve(
     specs, pattern = models.read_models(named, tables, shared), models.read_pattern(shared)
     serves_pulled = not (specs or model_repository or files)
     if serves_pulled and not (specs := models.pulled(pattern)):
-        raise BadParameter("Give a MODEL or a --model-repository, or run `ropeway pull` first.")
+        raise BadParameter(_NOTHING_TO_SERVE)
     if grpc_port is None and (model_repository or files):
         grpc_port = repository.GRPC_PORT
     if allow_grpc == "false":

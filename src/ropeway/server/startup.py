@@ -3,9 +3,11 @@
 import socket
 from contextlib import ExitStack
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple
 
 from ropeway.core.errors import RopewayError
+from ropeway.core.imports import import_numpy_without_threads, importing
 from ropeway.server.http.listener import address_of, allow_many_connections, is_loopback, listen
 from ropeway.server.settings import Address, ServerSettings
 
@@ -13,6 +15,9 @@ if TYPE_CHECKING:
     from ropeway.server.grpc.server import GrpcServer
     from ropeway.server.service import Service
     from ropeway.storage.directory import StateDirectory
+
+# Between them, these import nearly all that a first answer needs.
+_FOR_LANGUAGE_MODELS = ("monitoring.service", "llm.service", "llm.openai.bodies")
 
 
 class Listeners(NamedTuple):
@@ -30,6 +35,8 @@ class Listeners(NamedTuple):
 def run_server(settings: ServerSettings) -> None:
     """Serves until a signal. All that can be refused quickly comes before the models load."""
     with ExitStack() as resources:
+        with importing():
+            import_numpy_without_threads()
         listeners, directory = claim_all(settings, resources), None
         if settings.state_dir is not None:
             from ropeway.storage.directory import StateDirectory
@@ -37,11 +44,16 @@ def run_server(settings: ServerSettings) -> None:
             directory = StateDirectory.open(settings.state_dir, settings.state_dir_size)
             resources.enter_context(directory)
 
-        from ropeway.server.asgi.http_server import HttpServer
+        with importing():
+            from ropeway.server.asgi.http_server import HttpServer
 
-        HttpServer(settings, grpc=listeners.grpc).load_and_run(
-            listeners.for_http, lambda: load_service(settings, listeners, directory, resources)
-        )
+        def load() -> "Service":
+            with importing():
+                for name in _FOR_LANGUAGE_MODELS if settings.models else ():
+                    import_module(f"ropeway.server.{name}")
+            return load_service(settings, listeners, directory, resources)
+
+        HttpServer(settings, grpc=listeners.grpc).load_and_run(listeners.for_http, load)
 
 
 def claim_all(settings: ServerSettings, resources: ExitStack) -> Listeners:

@@ -11,7 +11,6 @@ from ropeway.core.errors import ModelLoadError
 from ropeway.engine.engine import InferenceEngine
 from ropeway.models.loading.description import identity_of
 from ropeway.models.loading.hub import hub_cache
-from ropeway.models.loading.library import runnable_names
 from ropeway.models.loading.loader import measure_fit, needed_checkpoints
 from ropeway.models.loading.opening import open_checkpoint, require_local
 from ropeway.models.loading.sizing import MemoryShortageError
@@ -87,6 +86,8 @@ def download(spec: ModelSpec) -> None:
 
 def pulled_specs(pattern: ModelSpec) -> list[ModelSpec]:
     """Whatever has been pulled, each with the settings of `pattern`."""
+    from ropeway.models.loading.library import runnable_names
+
     return [pattern.for_model(name) for name in runnable_names()]
 
 

@@ -74,6 +74,7 @@ class ModelRegistry:
         self._entries: dict[str, ModelEntry] = {}
         self._grants: dict[Claim, asyncio.Future[None]] = {}
         self._changes: set[asyncio.Task[None]] = set()
+        self._loading: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
 
     def __iter__(self) -> Iterator[ModelEntry]:
@@ -194,6 +195,8 @@ class ModelRegistry:
         for claim in list(self._residency.waiting):
             self._residency.release(claim, monotonic())
             self._settle(claim, EngineClosedError(_STOPPING))
+        if self._loading:  # Nobody waits for it any more, and it may take minutes.
+            self._loading.cancel()
         while self._changes:
             await asyncio.wait(self._changes)
         if self._timer:
@@ -229,7 +232,7 @@ class ModelRegistry:
                 case Grant(claim):
                     self._settle(claim)
                 case Load():
-                    self._spawn(self._load(self.records[action.model], action))
+                    self._loading = self._spawn(self._load(self.records[action.model], action))
                 case Unload(name):
                     self._spawn(self._unload(self.records[name]))
         if self._timer:
@@ -245,11 +248,12 @@ class ModelRegistry:
         else:
             granted.set_result(None)
 
-    def _spawn(self, change: Coroutine[None, None, None]) -> None:
+    def _spawn(self, change: Coroutine[None, None, None]) -> asyncio.Task[None]:
         # In a context of its own, since it is no part of the request that set it off.
         task = asyncio.create_task(change, context=Context())
         self._changes.add(task)
         task.add_done_callback(self._changes.discard)
+        return task
 
     async def _load(self, record: ModelRecord, order: Load) -> None:
         name, grants = order.model, list[Grant]()

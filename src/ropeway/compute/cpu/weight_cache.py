@@ -25,6 +25,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from ropeway.compute.cpu.pages import Pages, can_move_pages
+from ropeway.core.cancellation import raise_if_cancelled
 
 _log = logging.getLogger(__name__)
 
@@ -227,5 +228,6 @@ def _run_all(threads: ThreadPoolExecutor, tasks: list[partial[None]]) -> None:
     try:
         for done in [threads.submit(task) for task in tasks]:
             done.result()
+            raise_if_cancelled()
     finally:
         threads.shutdown(cancel_futures=True)

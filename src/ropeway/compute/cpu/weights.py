@@ -10,6 +10,7 @@ from ropeway.compute.cpu import _native
 from ropeway.compute.cpu.blocks import grouped_shape, pack_blocks
 from ropeway.compute.cpu.memory import allocate
 from ropeway.compute.program import Embed, Matrix, Program, Weight, multiplied_matrices
+from ropeway.core.cancellation import raise_if_cancelled
 
 
 def matrix_shapes(
@@ -64,6 +65,7 @@ class PackedWeights:
         input_means: NDArray[np.float32] | None = None,
         input_scales: NDArray[np.float32] | None = None,
     ) -> None:
+        raise_if_cancelled()
         biases = np.concatenate([*map(read_floats, matrix.biases)]) if matrix.biases else None
         if self.shapes[matrix].is_grouped:
             pack_blocks(self.cpu, self.matrices[matrix], matrix, biases)

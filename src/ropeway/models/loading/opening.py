@@ -5,7 +5,6 @@ from pathlib import Path
 
 from ropeway.core.errors import ModelLoadError
 from ropeway.models.checkpoint.folder import Checkpoint, weight_files
-from ropeway.models.checkpoint.gguf.checkpoint import GgufCheckpoint
 from ropeway.models.loading.gguf_hub import REPO_AND_QUANT, cached_file, find_gguf_file
 from ropeway.models.loading.hub import cached_snapshot, find_model_folder
 from ropeway.models.loading.quantized_copy import (
@@ -58,13 +57,19 @@ def _copy(model: str | os.PathLike[str], quantize: str) -> QuantizedCopy | None:
     return next((copy for copy in copies_of(model, quantize) if copy.runs_alone), None)
 
 
+def _open_gguf(path: Path) -> Checkpoint:
+    from ropeway.models.checkpoint.gguf.checkpoint import GgufCheckpoint
+
+    return GgufCheckpoint(path)
+
+
 def _open(model: str | os.PathLike[str]) -> Checkpoint:
     path = Path(model).expanduser()
     if path.is_file():
-        return GgufCheckpoint(path)
+        return _open_gguf(path)
     if not path.exists():
         if isinstance(model, str) and (match := REPO_AND_QUANT.fullmatch(model)):
-            return GgufCheckpoint(find_gguf_file(*match.groups()))
+            return _open_gguf(find_gguf_file(*match.groups()))
         if path.suffix == ".gguf":
             raise ModelLoadError(f"There is no GGUF file at {os.fspath(model)!r}.")
     elif not (path / "config.json").exists() and (file := min(path.glob("*.gguf"), default=None)):

@@ -1,7 +1,5 @@
 """A server's service as an ASGI application, with metrics and the dashboard."""
 
-from prometheus_client import CONTENT_TYPE_LATEST, ProcessCollector, generate_latest
-from prometheus_client.registry import CollectorRegistry
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -13,19 +11,22 @@ from ropeway.core.errors import RopewayError
 from ropeway.server.dashboard.routes import dashboard_routes
 from ropeway.server.errors import error_headers, public_message, status_and_code
 from ropeway.server.http.json_io import json_response
+from ropeway.server.http.offload import import_in_thread
 from ropeway.server.llm.dialects import DIALECTS
 from ropeway.server.monitoring.request_log import id_headers, log_refusal
 from ropeway.server.service import Service
 
 
 def create_app(service: Service) -> Starlette:
-    registry = CollectorRegistry()
-    ProcessCollector(registry=registry)
-    for collector in service.collectors:
-        registry.register(collector)
-
     async def metrics(request: Request) -> Response:
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+        await import_in_thread("ropeway.server.monitoring.metrics")
+        import prometheus_client as prometheus
+
+        registry = prometheus.CollectorRegistry()
+        for collector in (prometheus.PROCESS_COLLECTOR, *service.collectors):
+            registry.register(collector)
+        text = prometheus.generate_latest(registry)
+        return Response(text, media_type=prometheus.CONTENT_TYPE_LATEST)
 
     return Starlette(
         routes=[

@@ -4,9 +4,8 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from prometheus_client.registry import Collector
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -15,6 +14,10 @@ from ropeway.core.errors import InvalidRequestError
 from ropeway.server.access import caller_of
 from ropeway.server.dashboard.page import page_response
 from ropeway.server.http.json_io import json_response
+from ropeway.server.http.offload import import_in_thread
+
+if TYPE_CHECKING:
+    from prometheus_client.registry import Collector
 
 
 class Poll(NamedTuple):
@@ -28,11 +31,12 @@ class Poll(NamedTuple):
 Timeline = Callable[[Poll], object]
 
 
-def dashboard_routes(collectors: Sequence[Collector], timeline: Timeline | None) -> list[Route]:
+def dashboard_routes(collectors: "Sequence[Collector]", timeline: Timeline | None) -> list[Route]:
     async def page(request: Request) -> Response:
         return page_response()
 
     async def state(request: Request) -> Response:
+        await import_in_thread("ropeway.server.monitoring.metrics")
         return state_response(dashboard_state(collectors, timeline, read_poll(request)))
 
     return [Route("/dashboard", page), Route("/dashboard/state", state)]
@@ -46,7 +50,7 @@ def read_poll(request: Request) -> Poll:
 
 
 def dashboard_state(
-    collectors: Sequence[Collector], timeline: Timeline | None, poll: Poll
+    collectors: "Sequence[Collector]", timeline: Timeline | None, poll: Poll
 ) -> dict[str, object]:
     return {
         "timeline": timeline(poll) if timeline else None,
@@ -59,7 +63,7 @@ def state_response(state: dict[str, object]) -> Response:
     return json_response(state, headers={"cache-control": "no-store"})
 
 
-def _samples(collectors: Sequence[Collector]) -> dict[str, list[dict[str, str | float]]]:
+def _samples(collectors: "Sequence[Collector]") -> dict[str, list[dict[str, str | float]]]:
     """The gauges and counters of `/metrics`, so that the two can't disagree."""
     samples = defaultdict[str, list[dict[str, str | float]]](list)
     for collector in collectors:

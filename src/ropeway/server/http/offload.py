@@ -5,6 +5,7 @@ are worked on together, and a small one never waits behind a large one.
 """
 
 import asyncio
+import importlib
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,11 +19,19 @@ _MEDIUM_THREADS = 4
 _WINDOW_BITS = {b"deflate": zlib.MAX_WBITS, b"gzip": 16 + zlib.MAX_WBITS}
 
 _Result = TypeVar("_Result")
+_imported: set[str] = set()  # Unlike `sys.modules`, it has none that is still being imported.
 
 
 def compress(data: bytes, coding: bytes, level: int) -> bytes:
     """`coding` is `gzip` or `deflate`, as HTTP and gRPC both name them."""
     return zlib.compress(data, level, _WINDOW_BITS[coding])
+
+
+async def import_in_thread(name: str) -> None:
+    """Readies a module that the server started without, so that no import holds up the loop."""
+    if name not in _imported:
+        await asyncio.to_thread(importlib.import_module, name)
+        _imported.add(name)
 
 
 class Offload:

@@ -2,14 +2,12 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
+from threading import Event
 
-from prometheus_client.core import Metric
-from prometheus_client.registry import Collector
-
+from ropeway.core.cancellation import run_until
 from ropeway.engine.engine import InferenceEngine
-from ropeway.server.monitoring.metrics import EngineCollector, merged
 from ropeway.server.monitoring.request_log import request_log
 from ropeway.serving import engine_loader
 from ropeway.serving.entry import RunningModel
@@ -21,7 +19,7 @@ KEPT_TOKENIZERS = 4
 """Of the latest loads. One takes tens of megabytes, and a fifth of a small model's load."""
 
 
-class LocalEngines(Collector):
+class LocalEngines:
     """The `ModelLoader` of a plain server or a replica. It watches each engine while it runs."""
 
     def __init__(self) -> None:
@@ -40,13 +38,17 @@ class LocalEngines(Collector):
         return self.watch(spec.name, engine_loader.start_engine(spec))
 
     async def load(self, spec: ModelSpec, order: Load) -> RunningModel:
-        engine = await asyncio.to_thread(engine_loader.start_engine_on_demand, spec, order)
+        cancelled, start = Event(), partial(engine_loader.start_engine_on_demand, spec, order)
+        loading = asyncio.create_task(asyncio.to_thread(run_until, cancelled, start))
+        try:
+            engine = await asyncio.shield(loading)
+        except asyncio.CancelledError:
+            cancelled.set()
+            with suppress(Exception, asyncio.CancelledError):
+                await asyncio.to_thread((await loading).close)  # It was past its last matrix.
+            raise
         self._tokenizers.append(engine.pipeline.model.tokenizer)  # The next load will find it.
         return self.watch(spec.name, engine)
 
     async def identify(self, spec: ModelSpec) -> bytes | None:
         return await asyncio.to_thread(engine_loader.read_identity, spec)
-
-    def collect(self) -> Iterator[Metric]:
-        collectors = [EngineCollector(engine, name) for name, engine in list(self.by_name.items())]
-        return merged((metric, {}) for collector in collectors for metric in collector.collect())

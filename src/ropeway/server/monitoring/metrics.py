@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from itertools import accumulate
+from typing import TYPE_CHECKING
 
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -13,9 +14,11 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from ropeway.core.priority import Priority
-from ropeway.engine.engine import InferenceEngine
 from ropeway.engine.telemetry.histogram import BOUNDS_S, Histogram
-from ropeway.serving.registry import ModelRegistry
+
+if TYPE_CHECKING:  # Every server's first scrape imports this module.
+    from ropeway.engine.engine import InferenceEngine
+    from ropeway.serving.registry import ModelRegistry
 
 _BUCKET_NAMES = (*map(str, BOUNDS_S), "+Inf")
 
@@ -23,7 +26,7 @@ _BUCKET_NAMES = (*map(str, BOUNDS_S), "+Inf")
 class EngineCollector(Collector):
     """One engine's metrics, labelled with its model's name."""
 
-    def __init__(self, engine: InferenceEngine, model_name: str) -> None:
+    def __init__(self, engine: "InferenceEngine", model_name: str) -> None:
         self._engine = engine
         self._model_name = model_name
 
@@ -103,7 +106,7 @@ class EngineCollector(Collector):
 class RegistryCollector(Collector):
     """Which models are loaded or awaited. Unlike an engine's metrics, these outlast an unload."""
 
-    def __init__(self, registry: ModelRegistry) -> None:
+    def __init__(self, registry: "ModelRegistry") -> None:
         self._registry = registry
 
     def collect(self) -> Iterator[Metric]:

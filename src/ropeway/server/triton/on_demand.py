@@ -3,14 +3,16 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from typing import TYPE_CHECKING
 
-from prometheus_client.core import Metric
-from prometheus_client.registry import Collector
 from starlette.routing import Route, Router, WebSocketRoute
 from starlette.types import Receive, Scope, Send
 
 from ropeway.server.http.json_io import json_response
 from ropeway.server.service import Service
+
+if TYPE_CHECKING:
+    from prometheus_client.core import Metric
 
 
 def on_demand(make_service: Callable[[], Service]) -> Service:
@@ -20,7 +22,7 @@ def on_demand(make_service: Callable[[], Service]) -> Service:
     return Service(routes, [deferred], deferred.lifespan)
 
 
-class _Deferred(Collector):
+class _Deferred:
     def __init__(self, make_service: Callable[[], Service]) -> None:
         self._make_service = make_service
         self._service = Service()
@@ -36,7 +38,7 @@ class _Deferred(Collector):
         router = await asyncio.shield(self._router)
         await router(scope, receive, send)
 
-    def collect(self) -> Iterator[Metric]:
+    def collect(self) -> "Iterator[Metric]":
         for collector in self._service.collectors:
             yield from collector.collect()
 

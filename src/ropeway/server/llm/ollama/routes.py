@@ -8,6 +8,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from ropeway.server.http.json_io import json_response
+from ropeway.server.http.offload import import_in_thread
 from ropeway.server.llm.dialect import Dialect, import_handler
 from ropeway.server.llm.ollama.errors import error_body
 from ropeway.server.llm.ollama.keep_alive import keep_alive_s, load_or_unload
@@ -32,6 +33,7 @@ _INSTEAD_OF_ROUTE = {
 def _other_routes(registry: "ModelRegistry") -> list[Route]:
     def describing(path: str, method: str) -> Route:
         async def endpoint(request: Request) -> Response:
+            await import_in_thread("ropeway.server.llm.ollama.listings")
             handle = import_handler(f"ollama.listings:{path.rpartition('/')[2]}")
             return json_response(await handle(registry, request))
 
