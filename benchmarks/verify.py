@@ -29,10 +29,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--quantize", choices=("int8", "int4"))
+    parser.add_argument("--threads", type=int)
     parser.add_argument("--max-tokens", type=int, default=256)
     arguments = parser.parse_args()
+    options = {"quantize": arguments.quantize, "threads": arguments.threads}
     with (
-        closing(load_executor(arguments.model, quantize=arguments.quantize)) as executor,
+        closing(load_executor(arguments.model, **options)) as executor,
         InferenceEngine(executor, prefix_cache=False) as engine,
     ):
         model = ServedModel(arguments.model, engine.pipeline, engine.backend)

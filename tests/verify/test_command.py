@@ -76,6 +76,8 @@ def test_every_dialects_sampled_answers_are_verified_and_a_change_is_not(files):
         ("/api/generate", {"prompt": "red"} | options),
     )
     bodies[1] |= ChatCompletion.model_validate(bodies[1]).model_dump()  # as a client saves it
+    bodies[1]["choices"][0]["my_score"] = 5
+    del bodies[5]["context"]
     status, output = files.verify()
     assert (status, output[:37]) == (0, "6 verified, 0 different, 0 can't tell"), output
     bodies[0]["choices"][3]["text"] += "x"

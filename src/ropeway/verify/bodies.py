@@ -23,6 +23,8 @@ _COMPARED = (
     *("status", "stop_reason", "stop_sequence", "done_reason"),
     *("data", "embedding", "embeddings", "results"),
 )
+_ESSENTIAL = {*_TEXT_KEYS, "choices", "data", "embedding", "embeddings", "results"}
+_FIGURES = {"logprobs", "prompt_logprobs", "token_ids", "prompt_token_ids"}
 _INCIDENTAL = ("id", "call_id", "signature", "seed")
 _MODELS_OWN = ("arguments", "input", "top_logprobs")
 """Any key may appear in these."""
@@ -103,8 +105,8 @@ def _count(answer: Json, *keys: str) -> int | None:
 
 
 def differences(recorded: Json, replayed: Json) -> list[Difference]:
-    """A client may add or drop empty fields as it saves an answer, so those count as absent."""
-    found = [d for k in _COMPARED for d in _compare((k,), recorded.get(k), replayed.get(k))]
+    bodies = ({key: body.get(key) for key in _COMPARED} for body in (recorded, replayed))
+    found = list(_compare((), *bodies))
     counts = output_token_count(recorded), output_token_count(replayed)
     if counts[0] is not None and counts[0] != counts[1]:
         found.append(Difference(("usage",), *counts))
@@ -118,10 +120,19 @@ def _compare(place: Place, recorded: Any, replayed: Any) -> Iterator[Difference]
     if isinstance(recorded, dict | None) and isinstance(replayed, dict | None):
         recorded, replayed = recorded or {}, replayed or {}
         for key in replayed | recorded:
-            if is_models_own or key not in _INCIDENTAL:
+            if is_models_own or _counts(key, recorded.get(key), replayed.get(key)):
                 yield from _compare((*place, key), recorded.get(key), replayed.get(key))
     elif isinstance(recorded, list | None) and isinstance(replayed, list | None):
         for index, pair in enumerate(zip_longest(recorded or (), replayed or ())):
             yield from _compare((*place, index), *pair)
     else:
         yield Difference(place, recorded, replayed)
+
+
+def _counts(key: str, recorded: object, replayed: object) -> bool:
+    """Whoever saves an answer may add fields or drop some, but none that the model wrote."""
+    if recorded is None:
+        return key in _ESSENTIAL
+    if replayed is None:
+        return key in _ESSENTIAL or key in _FIGURES
+    return key not in _INCIDENTAL
