@@ -110,6 +110,6 @@ def test_a_replay_crosses_over_where_generating_does(phi3, alone):
     executor = load_executor(phi3[0], dtype="float32", threads=1)
     pipeline, replayer = RequestPipeline(executor.model), Replayer(executor)
     for request, (choices, scores) in zip(REQUESTS, alone, strict=True):
-        expected = [Expected("", choice.token_ids, 100) for choice in choices]
+        expected = [Expected(choice.text, choice.token_ids, 100) for choice in choices]
         result = replayer.replay(pipeline.prepare(request), expected)
         assert (result.choices, result.prompt_logprobs) == (choices, scores)

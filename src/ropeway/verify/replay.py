@@ -23,6 +23,7 @@ from ropeway.compute.step_executor import StepExecutor
 from ropeway.core.errors import ExecutionError
 from ropeway.core.request import PreparedRequest
 from ropeway.core.results import GenerationResult
+from ropeway.engine.engine import InferenceEngine
 from ropeway.engine.output import OutputProcessor
 from ropeway.models.language_model import LanguageModel
 from ropeway.verify.guesses import Guesser
@@ -55,11 +56,19 @@ class Replayer:
 
     def replay(self, request: PreparedRequest, expected: Sequence[Expected]) -> GenerationResult:
         """Raises `ExecutionError` where generating would."""
+        if request.images:
+            return self._generate(request)
         first = OutputProcessor("replay", request, self._executor.model)
         outputs = [first, *(first.fork() for _ in range(1, request.n))]
         for output, choice in zip(outputs, expected, strict=True):
             self._replay_choice(output, choice)
         return first.result()
+
+    def _generate(self, request: PreparedRequest) -> GenerationResult:
+        """Only an engine encodes images. It has the pages to itself until it is closed."""
+        self._keep([])
+        with InferenceEngine(self._executor) as engine:
+            return engine.submit(request).result()
 
     def _replay_choice(self, output: OutputProcessor, expected: Expected) -> None:
         request, model = output.request, self._executor.model
