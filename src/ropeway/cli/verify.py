@@ -55,7 +55,7 @@ def verify(
     except OSError as error:
         raise RopewayError(f"{error.filename}: {error.strerror}.") from None
     with (
-        closing(load_executor(model, **flags | {"speculate": "off"})) as executor,
+        closing(load_executor(model, None, **flags | {"speculate": "off"})) as executor,
         InferenceEngine(executor, speculate="off") as engine,
     ):
         served = ServedModel(model, engine.pipeline, engine.backend, template_arguments)

@@ -83,7 +83,7 @@ def is_cut_off(answer: Json) -> bool:
 
 
 def created_at(answer: Json) -> datetime | None:
-    created = answer.get("created", answer.get("created_at"))
+    created: Any = answer.get("created", answer.get("created_at", -1))
     with suppress(TypeError, ValueError, OverflowError, OSError):
         if isinstance(created, str):
             created = datetime.fromisoformat(created).timestamp()
