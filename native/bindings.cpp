@@ -74,6 +74,7 @@ Segment read_segment(nb::handle from, std::vector<Vector<const int32_t>>& borrow
   read(from[5], to.history);
   read(from[7], to.state_slot);
   read(from[8], to.is_long);
+  read(from[13], to.guess_count);
   for (nb::handle mask : nb::object(from[6])) {
     to.masks.emplace_back();
     if (mask.is_none()) continue;
@@ -328,7 +329,12 @@ void bind_steps(nb::module_& module) {
            "source"_a = nb::none());
   nb::class_<Normalize>(module, "Normalize")
       .def(nb::init<int, int, Norm, bool>(), "input"_a, "output"_a, "norm"_a, "accumulate"_a);
-  nb::class_<Multiply>(module, "Multiply").def(nb::init<int, int>(), "input"_a, "output"_a);
+  nb::class_<Multiply>(module, "Multiply")
+      .def(nb::init<int, int, int>(), "input"_a, "output"_a, "first_column"_a = 0);
+  nb::class_<Scale>(module, "Scale").def(nb::init<int, float>(), "output"_a, "factor"_a);
+  nb::class_<StateSpace>(module, "StateSpace")
+      .def(nb::init<int, int, int, int, Floats, Floats, Floats>(), "input"_a, "steps"_a, "output"_a,
+           "state_dim"_a, "decay_rates"_a, "step_biases"_a, "skip_gains"_a);
   nb::class_<ClampedGate>(module, "ClampedGate")
       .def(nb::init<float, float>(), "limit"_a, "alpha"_a);
   nb::class_<Experts>(module, "Experts")
@@ -356,6 +362,7 @@ void bind_program(nb::module_& module) {
                 Program(cpu.kernels, std::move(widths), std::move(steps), std::move(windows));
           },
           "cpu"_a, "buffer_widths"_a, "steps"_a, "cache_windows"_a)
+      .def_rw("logit_cap", &Program::logit_cap)
       .def("add_low_rank", add_low_rank, "adapter"_a, "step"_a, "down"_a, "up"_a)
       .def("state_slot_bytes", RecurrentState::slot_bytes)
       .def("page_bytes", PagedAttention::page_bytes, "kv_format"_a);
@@ -384,6 +391,7 @@ void bind_program(nb::module_& module) {
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // An engine left open at exit is not the user's concern.
   module.attr("PAGE_TOKENS") = ropeway::kPageTokens;
+  module.attr("MAX_STATE_GUESSES") = ropeway::RecurrentState::kMaxGuesses;
   module.attr("KERNEL_VERSION") = ropeway::kernel_version();
   module.attr("MAX_HEAD_DIM") = ropeway::kMaxHeadDim;
   ropeway::bind_processor(module);

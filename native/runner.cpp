@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "kernels/scalar_math.h"
+
 namespace ropeway {
 namespace {
 
@@ -53,6 +55,9 @@ void Runner::check(const Segment& segment) const {
   require(segment.adapter >= kNoAdapter && segment.adapter < program_.adapter_count,
           "no such adapter");
   require(segment.targets.size() <= segment.token_ids.size(), "more targets than tokens");
+  require(segment.guess_count == 0 ||
+              (segment.guess_count > 0 && segment.guess_count < std::ssize(segment.token_ids)),
+          "guesses must follow a known token");
   require(segment.masks.empty() || segment.masks.size() == segment.targets.size(),
           "masks do not match the targets");
   require(all_within(segment.token_ids, 0, vocab_size) &&
@@ -182,6 +187,7 @@ void Runner::run_passes(std::span<const Segment> segments, const Observer& obser
     while (program_.takes_whole_texts && end < tokens.size() && tokens[end].index > 0) ++end;
     // A token's pass must store every key that it sees.
     if (end > 0) end += tokens[end - 1].visible_key_count() - tokens[end - 1].position() - 1;
+    while (end < tokens.size() && tokens[end].is_guess()) ++end;
     tokens_.assign(tokens.begin() + std::exchange(start, end), tokens.begin() + end);
     run_pass(observer);
     finish_pass();
@@ -245,8 +251,9 @@ void Runner::run_step(int, const Angles& step) {
       const int position = positions[step.axes.empty() ? 0 : step.axes[i]];
       // The product is rounded to float32, as it was when the model was trained.
       const double angle = static_cast<float>(position) * frequencies[i];
-      output[row][i] = static_cast<float>(std::cos(angle)) * step.scale;
-      output[row][count + i] = static_cast<float>(std::sin(angle)) * step.scale;
+      const auto [cosine, sine] = cosine_and_sine(angle);
+      output[row][i] = static_cast<float>(cosine) * step.scale;
+      output[row][count + i] = static_cast<float>(sine) * step.scale;
     }
   });
 }
@@ -289,9 +296,19 @@ void Runner::run_step(int, const Normalize& step) {
 
 void Runner::run_step(int, const Multiply& step) {
   const Rows input = buffer(step.input), output = buffer(step.output);
+  const int width = program_.buffer_widths[step.output];
+  const bool broadcasts = program_.buffer_widths[step.input] == 1;
   for_each_row(cpu_.pool, input.count, [&](int row, int) {
-    cpu_.kernels.multiply(output[row], input[row], program_.buffer_widths[step.input]);
+    if (broadcasts) return cpu_.kernels.scale(output[row], *input[row], width);
+    cpu_.kernels.multiply(output[row], input[row] + step.first_column, width);
   });
+}
+
+void Runner::run_step(int, const Scale& step) {
+  const Rows output = buffer(step.output);
+  const int width = program_.buffer_widths[step.output];
+  for_each_row(cpu_.pool, output.count,
+               [&](int row, int) { cpu_.kernels.scale(output[row], step.factor, width); });
 }
 
 void Runner::run_step(int index, const Experts& step) {
@@ -305,6 +322,11 @@ void Runner::run_step(int index, const Convolution& step) {
 
 void Runner::run_step(int index, const DeltaRule& step) {
   recurrent_.apply_delta_rule(index, tokens_, buffer(step.input), buffer(step.controls),
+                              buffer(step.output));
+}
+
+void Runner::run_step(int index, const StateSpace& step) {
+  recurrent_.scan_state_space(index, tokens_, buffer(step.input), buffer(step.steps),
                               buffer(step.output));
 }
 
@@ -364,6 +386,9 @@ void Runner::decide_targets(Outcome* outcomes) {
     linear_.run(program_.head(), {hidden[first], hidden.stride, count}, logits, nullptr,
                 std::span(tokens_).subspan(first, count));
     cpu_.pool.run(count, [&](int row, int thread) {
+      if (const auto cap = program_.logit_cap) {
+        cpu_.kernels.cap_logits(logits[row], program_.vocab_size, *cap);
+      }
       samplers_[thread].decide(tokens_[first + row], logits[row], outcomes[first + row]);
     });
   }

@@ -53,9 +53,11 @@ class Runner {
   void run_step(int index, const Attention& step);
   void run_step(int index, const Normalize& step);
   void run_step(int index, const Multiply& step);
+  void run_step(int index, const Scale& step);
   void run_step(int index, const Experts& step);
   void run_step(int index, const Convolution& step);
   void run_step(int index, const DeltaRule& step);
+  void run_step(int index, const StateSpace& step);
   void run_step(int index, const Pool& step);
   void observe(int index, const Observer& observer);
   void keep_target_rows();

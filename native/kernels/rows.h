@@ -45,6 +45,10 @@ void multiply(float* values, const float* factors, int count) {
   for (int i = 0; i < count; ++i) values[i] *= factors[i];
 }
 
+void scale(float* values, float factor, int count) {
+  for (int i = 0; i < count; ++i) values[i] *= factor;
+}
+
 void add_scaled(float* sums, const float* values, float scale, int count) {
   for (int i = 0; i < count; ++i) sums[i] += values[i] * scale;
 }
@@ -63,6 +67,13 @@ void rotate_heads(float* heads, int head_count, int head_dim, int rotated_dim,
       low[i] = x * cosines[i] - y * sines[i];
       high[i] = y * cosines[i] + x * sines[i];
     }
+  }
+}
+
+void cap_logits(float* logits, int count, float cap) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats capped = activate(Activation::kTanh, load_first(logits + i, count - i) / cap);
+    store_first(logits + i, capped * cap, count - i);
   }
 }
 

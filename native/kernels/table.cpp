@@ -7,6 +7,7 @@
 #include "kernels/probes.h"
 #include "kernels/recurrent.h"
 #include "kernels/rows.h"
+#include "kernels/state_space.h"
 
 #define ROPEWAY_QUOTE(name) #name
 #define ROPEWAY_NAME(name) ROPEWAY_QUOTE(name)
@@ -52,12 +53,15 @@ extern const Kernels kKernels = {
 
     .convolve = convolve,
     .apply_delta_rule = apply_delta_rule,
+    .scan_state_space = scan_state_space,
     .rotate_heads = rotate_heads,
     .normalize_heads = normalize_heads,
     .normalize_row = normalize_row,
     .project_down = project_down,
     .multiply = multiply,
+    .scale = scale,
     .add_scaled = add_scaled,
+    .cap_logits = cap_logits,
     .find_peak = find_peak,
     .exponentiate = exponentiate,
     .read_memory = read_memory,

@@ -250,6 +250,26 @@ struct DeltaTask {
   float* state;  // `key_dim` by the padded `value_dim`, in an order of the kernel's own
 };
 
+// Up to kWidthStep channels of a StateSpace step, over consecutive tokens of one request.
+struct StateSpaceTask {
+  const float* inputs;
+  const float* keys;  // Each is followed by its token's query.
+  size_t input_stride;
+  const float* steps;  // This and the three vectors below start at head 0.
+  size_t steps_stride;
+  float* output;  // Gets kWidthStep channels, however many there are.
+  size_t output_stride;
+  int token_count;
+  int first_channel;
+  int channel_count;
+  int head_dim;
+  int state_dim;
+  const float* decay_rates;
+  const float* step_biases;
+  const float* skip_gains;
+  float* state;  // `state_dim` by kWidthStep, in an order of the kernel's own
+};
+
 struct LogitPeak {
   float logit;  // NaN if any logit is.
   int token_id;
@@ -269,6 +289,7 @@ struct Kernels {
 
   void (*convolve)(const ConvolutionTask&);
   void (*apply_delta_rule)(const DeltaTask&);
+  void (*scan_state_space)(const StateSpaceTask&);
   void (*rotate_heads)(float* heads, int head_count, int head_dim, int rotated_dim,
                        const float* cosines_and_sines);
   // RMSNorm of each head. `output` may be `heads`.
@@ -277,7 +298,9 @@ struct Kernels {
   void (*normalize_row)(const InputRow&, float* output);  // `output` is a padded row.
   void (*project_down)(const DownTask&);
   void (*multiply)(float* values, const float* factors, int count);
+  void (*scale)(float* values, float factor, int count);
   void (*add_scaled)(float* sums, const float* values, float scale, int count);
+  void (*cap_logits)(float* logits, int count, float cap);
   LogitPeak (*find_peak)(const float* logits, int padded_count);
   // Writes `exp((logit - peak) * scale)` and returns the sum.
   float (*exponentiate)(const float* logits, int padded_count, float peak, float scale,

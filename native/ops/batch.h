@@ -51,6 +51,7 @@ struct Segment {
   int adapter = kNoAdapter;
   std::vector<Insert> inserts = {};
   int rotary_lag = 0;
+  int guess_count = 0;
 };
 
 // One token of a segment.
@@ -71,6 +72,7 @@ struct TokenRow {
     const Insert* around = insert();
     return around && around->is_bidirectional ? around->end_position() : position() + 1;
   }
+  bool is_guess() const { return index >= std::ssize(segment->token_ids) - segment->guess_count; }
   // Negative for a token that has no target.
   int target_index() const {
     return index - static_cast<int>(segment->token_ids.size() - segment->targets.size());

@@ -110,8 +110,12 @@ struct Checker {
   }
 
   void operator()(const Multiply& step) const {
-    require(width(step.input) == width(step.output), "factors do not fit");
+    const int spare_count = width(step.input) - width(step.output);
+    require(width(step.input) == 1 || (step.first_column >= 0 && step.first_column <= spare_count),
+            "factors do not fit");
   }
+
+  void operator()(const Scale& step) const { width(step.output); }
 
   void operator()(const Experts& step) const {
     const int count = width(step.scores), row_width = width(step.input);
@@ -158,6 +162,17 @@ struct Checker {
             "a delta rule does not fit its buffers");
   }
 
+  void operator()(const StateSpace& step) const {
+    const int head_count = width(step.steps);
+    require(std::ssize(step.decay_rates) == head_count &&
+                std::ssize(step.step_biases) == head_count &&
+                std::ssize(step.skip_gains) == head_count && width(step.output) % head_count == 0,
+            "a state space does not fit its heads");
+    require(step.state_dim > 0 && step.output != step.steps &&
+                width(step.input) - width(step.output) == int64_t{2} * step.state_dim,
+            "a state space does not fit its buffers");
+  }
+
   void operator()(const Pool& step) const {
     require(step.input != step.output && width(step.input) == width(step.output),
             "pooling does not fit its buffers");
@@ -190,8 +205,12 @@ void pad(Norm& norm, size_t width) {
 void pad_channels(Convolution& step) {
   const size_t width = step.biases.size(), padded_width = round_up(width, kWidthStep);
   std::vector<float> taps(step.tap_count * padded_width);
-  for (int tap = 0; tap < step.tap_count; ++tap) {
-    std::copy_n(&step.taps[tap * width], width, &taps[tap * padded_width]);
+  for (size_t first = 0; first < width; first += Convolution::kPartChannels) {
+    const size_t count = std::min<size_t>(Convolution::kPartChannels, width - first);
+    for (int tap = 0; tap < step.tap_count; ++tap) {
+      std::copy_n(&step.taps[tap * width + first], count,
+                  &taps[first * step.tap_count + tap * round_up(count, kWidthStep)]);
+    }
   }
   step.taps = std::move(taps);
   step.biases.resize(padded_width);

@@ -89,10 +89,17 @@ struct Normalize {
   bool accumulate;
 };
 
-// Multiplies `output` by `input`, in place.
+// Multiplies `output` in place by as many columns of `input`, or by its only one.
 struct Multiply {
   int input;
   int output;
+  int first_column = 0;
+};
+
+// Multiplies `output` by one number, in place.
+struct Scale {
+  int output;
+  float factor;
 };
 
 // A mixture of experts, which ropeway/compute/program.py writes out. A row is encoded once, so all
@@ -114,10 +121,14 @@ struct Experts {
 
 // Each channel's causal convolution over tokens.
 struct Convolution {
+  // A part's taps and state stay in the first-level cache, and each row is read 2 KiB at a time.
+  static constexpr int kPartChannels = 512;
+
   int input;
   int output;
   int tap_count;
-  std::vector<float> taps;  // [tap][channel], oldest first. A Program pads these two.
+  // [tap][channel], oldest first. A Program pads these two, and gathers each part's taps.
+  std::vector<float> taps;
   std::vector<float> biases;
   Activation activation;
 };
@@ -134,6 +145,17 @@ struct DeltaRule {
   std::vector<float> step_biases;  // as here.
 };
 
+// Mamba-2's selective state space, which ropeway/compute/program.py writes out.
+struct StateSpace {
+  int input;
+  int steps;
+  int output;
+  int state_dim;
+  std::vector<float> decay_rates;  // These three have one for each head.
+  std::vector<float> step_biases;
+  std::vector<float> skip_gains;
+};
+
 enum class Pooling { kFirst, kMean, kMax };
 
 // Reduces the rows of each segment's targets to one row. Later steps run on those alone.
@@ -143,11 +165,12 @@ struct Pool {
   Pooling mode;
 };
 
-using Step = std::variant<Embed, Angles, Linear, Attention, Normalize, Multiply, Experts,
-                          Convolution, DeltaRule, Pool, Given>;
+using Step = std::variant<Embed, Angles, Linear, Attention, Normalize, Multiply, Experts, Scale,
+                          Convolution, DeltaRule, StateSpace, Pool, Given>;
 
 inline bool is_recurrent(const Step& step) {
-  return std::holds_alternative<Convolution>(step) || std::holds_alternative<DeltaRule>(step);
+  return std::holds_alternative<Convolution>(step) || std::holds_alternative<DeltaRule>(step) ||
+         std::holds_alternative<StateSpace>(step);
 }
 
 // Checked on construction, so that running it stays within its buffers. It ends in logits or, if it
@@ -174,6 +197,7 @@ struct Program {
   // Each segment is a whole text, and runs in one pass. No layer's keys are then needed again.
   bool takes_whole_texts = false;
   int adapter_count = 0;
+  std::optional<float> logit_cap;  // A logit becomes `cap * tanh(logit / cap)`.
 };
 
 // One line more than the padded width: kernels may read a little past a row, and rows that are a

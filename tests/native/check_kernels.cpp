@@ -86,6 +86,7 @@ class Model {
       int position = start;
       for (int32_t& token_id : segment.token_ids) token_id = position++ * 31 % kVocabSize;
       segment.targets.assign(segment.token_ids.size(), kSample);
+      segment.guess_count = std::min<int>(segment.token_ids.size() - 1, 3);  // All are right.
       for (Outcome& outcome : runner.run({&segment, 1})) {
         sampled_ids.push_back(outcome.token_id);
         std::sort(outcome.top_logprobs.begin(), outcome.top_logprobs.end());
@@ -260,6 +261,12 @@ class Model {
                   noise(kHeads, 1, 0.1), noise(kHeads, 0, 1)},
         Normalize{kMixed, kMixed, head_norm(), false},
         Linear{matrix(kMixedWidth, kWidth), kMixed, kHidden, {}, kNone, true},
+        StateSpace{kConvolved, kControls, kMixed, kKvHeads * kWideHeadDim, noise(2 * kHeads, 1, 0.1),
+                   noise(2 * kHeads, 0, 1), noise(2 * kHeads, 1, 0.1)},
+        Normalize{kMixed, kMixed, head_norm(), false},
+        Multiply{kConvolved, kMixed, 3},
+        Linear{matrix(kMixedWidth, kWidth), kMixed, kHidden, {}, kNone, true},
+        Scale{kHidden, 0.7},
         Linear{matrix(kWidth, kSuperBlockValues), kHidden, kWide, norm(false), kNone}};
     for (int type = 0; type < kBlockTypeCount; ++type) {
       steps.push_back(Linear{blocks(BlockType(type), kWidth), kWide, kHidden, {}, kNone, true});

@@ -90,7 +90,7 @@ class Segment(NamedTuple):
     """The request's recurrent state, if the executor has slots. No other segment may share it.
 
     A segment that starts at position 0 clears the slot. Any other must start exactly where the slot
-    stopped, which the slot itself records: state can be neither rewound nor skipped ahead.
+    stopped, which the slot itself records, or after any of the guesses that it then held.
     """
     is_long: bool = False
     """It takes the long rotary frequencies, if the model has them. Its pages must have too."""
@@ -102,6 +102,9 @@ class Segment(NamedTuple):
     """Those that it has tokens of, in order."""
     rotary_lag: int = 0
     """How far the grids before those have left rotary positions behind positions."""
+    guess_count: int = 0
+    """So many of its last tokens may be taken back: the slot holds them apart from its state. At
+    most the executor's `max_guess_count`."""
 
 
 @dataclass(slots=True)

@@ -200,6 +200,15 @@ class Normalize:
 class Multiply:
     output: Value
     input: Value
+    first_column: int = 0
+    """Of `input`, which may be the wider. One that has a single column multiplies them all."""
+
+
+@dataclass(frozen=True)
+class Scale:
+    output: Value
+    factor: Weight
+    """One number."""
 
 
 @dataclass(frozen=True)
@@ -272,6 +281,25 @@ class DeltaRule:
 
 
 @dataclass(frozen=True)
+class StateSpace:
+    """Mamba-2's recurrence. Each head keeps a matrix S in the state slot, and at each token:
+
+        step = softplus(step + step_bias)
+        S = S * exp(-exp(log_decay_rate) * step) + outer(key, step * value)
+        output = query @ S + skip_gain * value
+
+    `input` holds every head's value, and then one key and one query: Mamba's x, B and C.
+    """
+
+    output: Value
+    input: Value
+    steps: Value
+    log_decay_rates: Weight
+    step_biases: Weight
+    skip_gains: Weight
+
+
+@dataclass(frozen=True)
 class Pool:
     """Reduces the rows of each segment's targets to one row. Later ops run on those alone."""
 
@@ -280,6 +308,7 @@ class Pool:
     mode: Pooling
 
 
+Recurrent = Convolution | DeltaRule | StateSpace
 Op = (
     Embed
     | Angles
@@ -288,8 +317,8 @@ Op = (
     | Normalize
     | Multiply
     | Experts
-    | Convolution
-    | DeltaRule
+    | Scale
+    | Recurrent
     | Pool
     | Given
 )
@@ -312,6 +341,8 @@ class Program:
     def __init__(self, max_positions: int) -> None:
         self.max_positions = max_positions
         self.short_context_tokens: int | None = None
+        self.logit_cap: float | None = None
+        """Each logit becomes `cap * tanh(logit / cap)`."""
         self.ops: list[Op] = []
 
     @property
@@ -419,9 +450,9 @@ class Program:
         """LayerNorm of `value`, or RMSNorm of each stretch that is as wide as the gain."""
         return self.record(Normalize(add_to or Value(value.width), value, norm, add_to is not None))
 
-    def multiply(self, value: Value, factors: Value) -> Value:
+    def multiply(self, value: Value, factors: Value, first_column: int = 0) -> Value:
         """Multiply `value` by `factors`, element by element and in place."""
-        return self.record(Multiply(value, factors))
+        return self.record(Multiply(value, factors, first_column))
 
     def pool(self, value: Value, mode: Pooling) -> Value:
         return self.record(Pool(Value(value.width), value, mode))

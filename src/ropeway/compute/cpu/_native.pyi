@@ -9,6 +9,7 @@ from ropeway.compute.batch import Segment
 
 PAGE_TOKENS: int
 MAX_HEAD_DIM: int
+MAX_STATE_GUESSES: int
 KERNEL_VERSION: str
 
 def instruction_sets() -> list[str]: ...
@@ -179,7 +180,10 @@ class Normalize:
     def __init__(self, input: int, output: int, norm: Norm, accumulate: bool) -> None: ...
 
 class Multiply:
-    def __init__(self, input: int, output: int) -> None: ...
+    def __init__(self, input: int, output: int, first_column: int = 0) -> None: ...
+
+class Scale:
+    def __init__(self, output: int, factor: float) -> None: ...
 
 class ClampedGate:
     def __init__(self, limit: float, alpha: float) -> None: ...
@@ -212,6 +216,18 @@ class Convolution:
         activation: Activation,
     ) -> None: ...
 
+class StateSpace:
+    def __init__(
+        self,
+        input: int,
+        steps: int,
+        output: int,
+        state_dim: int,
+        decay_rates: Sequence[float],
+        step_biases: Sequence[float],
+        skip_gains: Sequence[float],
+    ) -> None: ...
+
 class DeltaRule:
     def __init__(
         self,
@@ -239,14 +255,17 @@ Step: TypeAlias = (
     | Attention
     | Normalize
     | Multiply
+    | Scale
     | Experts
     | Convolution
     | DeltaRule
+    | StateSpace
     | Pool
     | Given
 )
 
 class Program:
+    logit_cap: float | None
     def __init__(
         self,
         cpu: Cpu,

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ropeway.compute import elementary
 from ropeway.compute.buffers import assign_buffers
 from ropeway.compute.cache_groups import CacheGroups, group_caches
 from ropeway.compute.cpu import _native
@@ -23,6 +24,8 @@ from ropeway.compute.program import (
     Op,
     Pool,
     Program,
+    Scale,
+    StateSpace,
     Value,
 )
 
@@ -34,7 +37,10 @@ def lower(program: Program, weights: PackedWeights) -> _native.Program:
     buffers.setdefault(program.ops[-1].output, _NO_BUFFER)  # Logits have a place of their own.
     groups = group_caches(program)
     steps = [_lower_op(op, program, buffers, weights, groups) for op in program.ops]
-    return _native.Program(weights.cpu, buffer_widths, steps, groups.windows)
+    lowered = _native.Program(weights.cpu, buffer_widths, steps, groups.windows)
+    if program.logit_cap:
+        lowered.logit_cap = program.logit_cap
+    return lowered
 
 
 def _lower_op(
@@ -70,13 +76,17 @@ def _lower_op(
         case Normalize():
             return _native.Normalize(buffers[op.input], output, _lower_norm(op.norm), op.accumulate)
         case Multiply():
-            return _native.Multiply(buffers[op.input], output)
+            return _native.Multiply(buffers[op.input], output, op.first_column)
+        case Scale():
+            return _native.Scale(output, read_floats(op.factor).item())
         case Experts():
             return _lower_experts(op, buffers, weights)
         case Convolution():
             return _lower_convolution(op, buffers)
         case DeltaRule():
             return _lower_delta_rule(op, buffers)
+        case StateSpace():
+            return _lower_state_space(op, buffers)
         case Pool():
             return _native.Pool(buffers[op.input], output, _native.Pooling[op.mode])
 
@@ -153,8 +163,20 @@ def _lower_delta_rule(op: DeltaRule, buffers: dict[Value, int]) -> _native.Delta
         op.key_head_count,
         op.key_dim,
         op.output.width // op.step_biases.shape[0],
-        np.exp(read_floats(op.log_decay_rates)).tolist(),
+        elementary.exp(read_floats(op.log_decay_rates)).tolist(),
         read_floats(op.step_biases).tolist(),
+    )
+
+
+def _lower_state_space(op: StateSpace, buffers: dict[Value, int]) -> _native.StateSpace:
+    return _native.StateSpace(
+        buffers[op.input],
+        buffers[op.steps],
+        buffers[op.output],
+        (op.input.width - op.output.width) // 2,
+        elementary.exp(read_floats(op.log_decay_rates)).tolist(),
+        read_floats(op.step_biases).tolist(),
+        read_floats(op.skip_gains).tolist(),
     )
 
 

@@ -1,7 +1,7 @@
 """What this back end cannot run yet. It imports neither PyTorch nor Triton."""
 
 from ropeway.compute.cuda.layout import TILE_QUERIES
-from ropeway.compute.program import Attention, Convolution, DeltaRule, Experts, Program
+from ropeway.compute.program import Attention, Experts, Program, Recurrent, Scale
 
 _MAX_HEAD_DIM = 256
 
@@ -9,10 +9,14 @@ _MAX_HEAD_DIM = 256
 def lacking_for(program: Program) -> str | None:
     if program.pools:
         return "pooling for embeddings or reranking"
+    if program.logit_cap:
+        return "capped logits"
     for op in program.ops:
+        if isinstance(op, Scale):
+            return "layers that scale their output"
         if isinstance(op, Experts):
             return "a mixture of experts"
-        if isinstance(op, Convolution | DeltaRule):
+        if isinstance(op, Recurrent):
             return "recurrent layers"
         if isinstance(op, Attention) and (lacking := _lacking_for_attention(op)):
             return lacking

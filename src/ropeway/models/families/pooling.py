@@ -4,12 +4,11 @@ from dataclasses import replace
 
 from ropeway.compute.program import (
     Activation,
-    Convolution,
-    DeltaRule,
     Linear,
     Matrix,
     Pooling,
     Program,
+    Recurrent,
     Value,
 )
 from ropeway.core.errors import ModelLoadError
@@ -37,7 +36,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 def embed(checkpoint: Checkpoint, program: Program) -> None:
     """Ends a program in the checkpoint's pooling and dense layers. A decoder loses its head."""
-    if any(isinstance(op, Convolution | DeltaRule) for op in program.ops):
+    if any(isinstance(op, Recurrent) for op in program.ops):
         raise ModelLoadError(
             f"{checkpoint.path} is an embedder with recurrent layers, which is not supported."
         )
