@@ -11,7 +11,7 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -91,15 +91,24 @@ def spread(samples: list[float]) -> str:
 
 
 def measure_sharing(model: str, other: str, rounds: int, flags: list[str]) -> None:
-    with serving(model, other, *flags) as both, serving(model, *flags) as lone:
-        both.work_s(model, other)
-        lone.work_s(model)
-        beside_idle, together = [], []
+    """Two equal servers show the noise. The three take turns in an order that rotates."""
+    with ExitStack() as stack:
+        commands = (model, other), (model,), (model,)
+        both, lone, twin = (stack.enter_context(serving(*each, *flags)) for each in commands)
+        servers = [both, lone, twin]
+        both.work_s(other)
+        for server in servers:
+            server.work_s(model)
+        time.sleep(3)  # For the weights to be written, or moved to huge pages.
+        beside_idle, noise, together = [], [], []
         for _ in range(rounds):
-            lone_s, model_s, other_s = lone.work_s(model), both.work_s(model), both.work_s(other)
-            beside_idle.append(lone_s / model_s)
-            together.append((model_s + other_s) / both.work_s(model, other))
+            servers.append(servers.pop(0))
+            took_s = {server: server.work_s(model) for server in servers}
+            beside_idle.append(took_s[lone] / took_s[both])
+            noise.append(took_s[lone] / took_s[twin])
+            together.append((took_s[both] + both.work_s(other)) / both.work_s(model, other))
     print(f"Speed beside an idle model, over speed as the only one: {spread(beside_idle)}")
+    print(f"  the same ratio for two servers that have only it: {spread(noise)}")
     print(f"Speed of two busy models, over taking turns: {spread(together)}")
 
 

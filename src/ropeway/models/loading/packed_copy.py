@@ -41,9 +41,10 @@ _ABANDONED_S = 600  # An unfinished file that has not grown since has lost its w
 def _source_digest() -> str:
     """Of the Python that decides what is packed, so that no edit or upgrade leaves a file stale."""
     package, digest = Path(__file__).parents[2], xxhash.xxh3_128()
-    for folder in ("models", "compute"):
-        for file in sorted((package / folder).rglob("*.py"), key=str):
-            digest.update(file.read_bytes())
+    for folder, _, names in sorted([*os.walk(package / "models"), *os.walk(package / "compute")]):
+        for name in sorted(name for name in names if name.endswith(".py")):
+            with open(f"{folder}/{name}", "rb", buffering=0) as file:
+                digest.update(file.read())
     return digest.hexdigest()
 
 
