@@ -7,7 +7,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import pre_tokenizers
 
-from ropeway.compute.batch import Batch, Sampling
+from ropeway.compute.batch import NO_SLOT, Batch, Sampling
 from ropeway.compute.cpu.executor import CpuProgram
 from ropeway.compute.cpu.machine import open_cpu
 from ropeway.models.checkpoint.gguf.checkpoint import GgufCheckpoint
@@ -139,7 +139,15 @@ def held_bytes(path):
 def logprobs(model, token_ids=TOKEN_IDS, **options):
     """Of each token after the first."""
     executor = load_executor(model, kv_cache_tokens=len(token_ids), **options)
-    scored = segment(token_ids[:-1], sampling=Sampling(top_logprob_count=0), targets=token_ids[1:])
+    page_count = -(-len(token_ids[1:]) // executor.page_tokens) * len(executor.cache_windows)
+    scored = segment(
+        token_ids[:-1],
+        pages=range(page_count),
+        sampling=Sampling(top_logprob_count=0),
+        targets=token_ids[1:],
+        state_slot=0 if executor.state_slot_count else NO_SLOT,
+        is_long=len(token_ids) > (executor.short_context_tokens or np.inf),
+    )
     values = np.array(executor.step(Batch([scored])).logprobs)
     assert np.isfinite(values).all()
     return values

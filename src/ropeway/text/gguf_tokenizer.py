@@ -3,11 +3,12 @@
 The file holds tokens, merges or scores, and only a name for the way that text is split.
 """
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer, models
+from tokenizers import AddedToken, Tokenizer, models
 
 from ropeway.core.errors import ModelLoadError
 from ropeway.text import tokenizer_pipelines as pipelines
@@ -36,20 +37,25 @@ _SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 
 _SPLITTINGS = {
     "gpt-2": pipelines.GPT2,
     **dict.fromkeys(("smollm", "starcoder", "refact"), Splitting(isolates_digits=True)),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), pipelines.LLAMA3),
-    "smaug-bpe": Splitting(pipelines.LLAMA3.pattern),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "lfm2", "pixtral"), pipelines.LLAMA3),
+    **dict.fromkeys(("smaug-bpe", "dbrx"), Splitting(pipelines.LLAMA3.pattern)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), pipelines.QWEN2),
+    "qwen35": pipelines.QWEN3_5,
     "tekken": pipelines.TEKKEN,
+    "gpt-4o": pipelines.GPT4O,
 }
+# Phi-3's other special tokens take the spaces after them. Only the model's name says so.
+_PHI3_NAME = re.compile("phi-?3", re.IGNORECASE)
+_PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 
 
 def read_gguf_tokenizer(path: Path, metadata: _Fields) -> TokenizerParts:
     fields = _tokenizer_fields(metadata)
-    _check_supported(path, fields, "model", ["gpt2", "llama"])
+    _check_supported(path, fields, "model", ["gpt2", "llama", "gemma4"])
     if fields["model"] == "gpt2":
         _check_supported(path, fields, "pre", list(_SPLITTINGS))
     try:
-        tokenizer, special_tokens = _build(fields)
+        tokenizer, special_tokens = _build(fields, str(metadata.get("general.name")))
     except KeyError as error:
         raise ModelLoadError(f"{path} lacks {_PREFIX}{error.args[0]}.") from None
     except Exception as error:  # The library raises nothing narrower.
@@ -104,7 +110,7 @@ def _types(fields: _Fields) -> list[int]:
     return types
 
 
-def _build(fields: _Fields) -> tuple[Tokenizer, dict[str, str]]:
+def _build(fields: _Fields, model_name: str) -> tuple[Tokenizer, dict[str, str]]:
     tokens, types = fields["tokens"], _types(fields)
     special_tokens = {
         f"{name}_token": tokens[id_]
@@ -113,16 +119,38 @@ def _build(fields: _Fields) -> tuple[Tokenizer, dict[str, str]]:
     }
     if fields["model"] == "gpt2":
         splitting = _SPLITTINGS[fields["pre"]]
-        vocabulary = {text: i for i, text in enumerate(tokens) if types[i] != PieceType.UNUSED}
-        merges = [tuple(merge.split(" ")) for merge in fields["merges"]]
-        model = models.BPE(vocabulary, merges, ignore_merges=splitting.prefers_whole_words)
+        model = _merging_model(fields, types, ignore_merges=splitting.prefers_whole_words)
         tokenizer, adds_bos = pipelines.byte_level_pipeline(model, splitting), splitting.adds_bos
+    elif fields["model"] == "gemma4":
+        model = _merging_model(fields, types, byte_fallback=True)
+        tokenizer, adds_bos = pipelines.llama_pipeline(model, add_prefix_space=False), True
+        fields = {**fields, "add_bos_token": True}  # Early files say otherwise, wrongly.
     else:
         tokenizer = pipelines.sentencepiece_pipeline(
             pipelines.model_of_pieces(tokens, types, fields.get("scores", [])),
             add_prefix_space=fields.get("add_space_prefix", True),
         )
         adds_bos = True
-    tokenizer.add_tokens(pipelines.whole_tokens(tokens, types))
+    whole_tokens = pipelines.whole_tokens(tokens, types)
+    if fields["model"] == "llama" and _PHI3_NAME.search(model_name):
+        whole_tokens = [
+            AddedToken(
+                token.content,
+                rstrip=token.content not in _PHI3_UNSTRIPPED,
+                normalized=False,
+                special=token.special,
+            )
+            for token in whole_tokens
+        ]
+    tokenizer.add_tokens(whole_tokens)
     pipelines.add_bos_and_eos(tokenizer, {"add_bos_token": adds_bos, **fields}, special_tokens)
     return tokenizer, special_tokens
+
+
+def _merging_model(fields: _Fields, types: list[int], **options: Any) -> models.Model:
+    vocabulary = {
+        text: i for i, text in enumerate(fields["tokens"]) if types[i] != PieceType.UNUSED
+    }
+    return models.BPE(
+        vocabulary, [tuple(merge.split(" ")) for merge in fields["merges"]], **options
+    )

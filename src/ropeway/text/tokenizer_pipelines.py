@@ -43,8 +43,10 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _WORDS = rf"{_ENDINGS}|{_LEAD}\p{{L}}+"
 _MARKED_WORDS = rf"{_ENDINGS}|{_LEAD}[\p{{L}}\p{{M}}]+"
 _CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+_CASED_WORDS_AND_ENDINGS = f"(?:{_CASED_WORDS}){_ENDINGS}?"
 
 GPT2 = Splitting()
+GPT4O = Splitting(_pattern(_CASED_WORDS_AND_ENDINGS, r"\p{N}{1,3}", after_symbols="/"))
 LLAMA3 = Splitting(_pattern(_WORDS, r"\p{N}{1,3}"), prefers_whole_words=True, adds_bos=True)
 QWEN2 = Splitting(_pattern(_WORDS, r"\p{N}"), composes_unicode=True)
 QWEN3_5 = Splitting(_pattern(_MARKED_WORDS, r"\p{N}", r"\p{L}\p{M}"), composes_unicode=True)

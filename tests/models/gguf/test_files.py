@@ -111,6 +111,26 @@ def test_each_type_matches_its_dequantized_weights(tmp_path, types):
     assert np.abs(logprobs(path) - expected).mean() < 0.06
 
 
+@pytest.mark.parametrize("type_name", ["IQ2_XXS", "IQ3_S"])
+def test_a_type_with_no_kernel_is_expanded(tmp_path, type_name):
+    kind, name = Type[type_name], "blk.0.attn_k.weight"
+    shape = gguf.quant_shape_to_byte_shape((128, WIDTH), kind)
+    blocks = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+    blocks[:, :2] = np.array([5e-4], np.float16).view(np.uint8)
+
+    def file(label, *stored):
+        return write_gguf(tmp_path / label, type_of=lambda _: "Q4_0", extra={name: stored})
+
+    path, values = file("stored.gguf", blocks, kind), gguf.dequantize(blocks, kind)
+    exact = logprobs(file("floats.gguf", values, Type.F32), dtype="float32")
+    np.testing.assert_array_equal(logprobs(path, dtype="float32"), exact)
+    expanded = file("expanded.gguf", gguf.quantize(values, Type.Q8_0), Type.Q8_0)
+    np.testing.assert_array_equal(logprobs(path), logprobs(expanded))
+    blocks[-1, 1] = 0x7C
+    with pytest.raises(ModelLoadError, match=f"{name} is damaged"):
+        load_executor(file("damaged.gguf", blocks, kind))
+
+
 def test_published_weights_stay_close_in_about_the_files_size(tmp_path):
     """Real activations have outliers, which random weights never make."""
     folder = find_model_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -163,7 +183,7 @@ def test_only_a_float_file_can_be_quantized(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"config": model_config("mamba")}, '"mamba", but .* llama, qwen2, qwen3'),
+        ({"config": model_config("mamba")}, '"mamba", but .* llama, mistral3'),
         ({"fields": {"tokenizer.ggml.pre": "viking"}}, '"viking", but .*llama-bpe'),
         ({"fields": {"tokenizer.ggml.pre": None}}, 'pre" is missing'),
         ({"fields": {"tokenizer.ggml.model": "bert"}}, '"bert", but .* gpt2, llama'),
@@ -178,13 +198,14 @@ def test_only_a_float_file_can_be_quantized(tmp_path, monkeypatch):
         ({"fields": {"llama.block_count": 3}}, "lacks the tensor .*layers.2"),
         ({"fields": {"llama.feed_forward_length": 64}}, r"ffn_gate.weight has the shape"),
         (
-            {"extra": {"blk.0.ffn_up.weight": (np.zeros((512, 110), np.uint8), Type.Q3_K)}},
-            "blk.0.ffn_up.weight is stored as Q3_K, but .* Q4_K, Q5_K, Q6_K",
+            {"extra": {"blk.0.ffn_up.weight": (np.zeros((512, 144), np.uint8), Type.NVFP4)}},
+            "blk.0.ffn_up.weight is stored as NVFP4, but .* Q4_K, Q5_K, Q6_K",
         ),
         (
             {"extra": {"blk.0.ffn_gate_inp.weight": (np.zeros((8, WIDTH), np.float32), Type.F32)}},
-            "ffn_gate_inp.weight, which is not supported",
+            "ffn_gate_inp.weight, which the model",
         ),
+        ({"fields": {"llama.expert_count": 8}}, '"llama.expert_count" is 8'),
         ({"endianess": gguf.GGUFEndian.BIG}, "little-endian"),
     ],
 )

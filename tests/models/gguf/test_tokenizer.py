@@ -86,6 +86,18 @@ def test_sentencepiece(kept_scores):
     assert [ours.visible_bytes(id_) for id_ in (2, size, size + 1)] == [b"", b"<tool_call>", b""]
 
 
+def test_phi3_takes_the_spaces_after_its_special_tokens():
+    def pieces(name):
+        tokens = ["<unk>", "<s>", "</s>", "<|user|>", "a", "▁"]
+        fields = {"model": "llama", "tokens": tokens, "token_type": [2, 3, 3, 3, 1, 1]}
+        metadata = {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
+        tokenizer = read_gguf_tokenizer(Path("model.gguf"), metadata | {"general.name": name})[0]
+        return tokenizer.encode("<|user|>  a", add_special_tokens=False).ids
+
+    assert pieces("Phi 3.5 Mini") == pieces("Llama") == [3, 5, 5, 5, 4]
+    assert pieces("Phi-3.5-mini") == [3, 5, 4]
+
+
 def test_scores_decide_which_pieces_merge():
     def pieces(scores):
         tokens = ["<unk>", "<s>", "</s>", "a", "b", "c", "ab", "bc"]

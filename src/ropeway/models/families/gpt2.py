@@ -27,9 +27,14 @@ def build(checkpoint: Checkpoint) -> Program:
         return Norm(gain, config.number("layer_norm_epsilon", 1e-5), bias, subtract_mean=True)
 
     def matrix(name: str, input_width: int, output_width: int) -> Matrix:
-        weight = checkpoint.weight(f"{prefix}{name}.weight", input_width, output_width)
+        if config.flag("stores_outputs_first", False):  # As a GGUF file does.
+            weight = checkpoint.weight(f"{prefix}{name}.weight", output_width, input_width)
+        else:
+            weight = checkpoint.weight(
+                f"{prefix}{name}.weight", input_width, output_width
+            ).transposed()
         bias = checkpoint.weight(f"{prefix}{name}.bias", output_width)
-        return Matrix((weight.transposed().of_module(name),), (bias,))
+        return Matrix((weight.of_module(name),), (bias,))
 
     program = Program(max_positions)
     table_shape = (config.size("vocab_size", 50257), width)

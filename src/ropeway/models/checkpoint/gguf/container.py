@@ -4,7 +4,10 @@ import math
 import mmap
 import re
 import struct
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,43 +34,51 @@ _TYPES = {
     3: TensorType("Q4_1", 32, 20),
     6: TensorType("Q5_0", 32, 22),
     7: TensorType("Q5_1", 32, 24),
+    10: TensorType("Q2_K", 256, 84),
+    11: TensorType("Q3_K", 256, 110),
     12: TensorType("Q4_K", 256, 144),
     13: TensorType("Q5_K", 256, 176),
     14: TensorType("Q6_K", 256, 210),
+    20: TensorType("IQ4_NL", 32, 18),
+    23: TensorType("IQ4_XS", 256, 136),
+    39: TensorType("MXFP4", 32, 17),
 }
-_OTHER_TYPE_NAMES = {
-    9: "Q8_1",
-    10: "Q2_K",
-    11: "Q3_K",
-    15: "Q8_K",
-    16: "IQ2_XXS",
-    17: "IQ2_XS",
-    18: "IQ3_XXS",
-    19: "IQ1_S",
-    20: "IQ4_NL",
-    21: "IQ3_S",
-    22: "IQ2_S",
-    23: "IQ4_XS",
-    24: "I8",
-    25: "I16",
-    26: "I32",
-    27: "I64",
-    28: "F64",
-    29: "IQ1_M",
-    34: "TQ1_0",
-    35: "TQ2_0",
-    39: "MXFP4",
-    40: "NVFP4",
-    41: "Q1_0",
-}
+# These have no kernels. Only a file that holds one waits for the `gguf` package to be imported.
+EXPANDED_TYPES = (
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
+    *("TQ1_0", "TQ2_0"),
+)
 _NUMBER_CODES = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _SPLIT_NAME = re.compile(r"(.+)-\d{5}-of-(\d{5})\.gguf")
 
 
+class File:
+    """A file on this machine. One that is yet to be downloaded offers the same."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @cached_property
+    def size_bytes(self) -> int:
+        return self.path.stat().st_size
+
+    def beginnings(self) -> Iterator[bytes | mmap.mmap]:
+        """Ever longer parts of its start, for a reader that cannot tell how much it will need."""
+        with self.path.open("rb") as file:
+            if self.size_bytes:
+                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                    yield data
+            else:
+                yield b""
+
+    def read(self, offset_bytes: int, byte_count: int) -> NDArray[np.uint8]:
+        return map_bytes(self.path, offset_bytes, byte_count)
+
+
 @dataclass(frozen=True)
 class Tensor:
-    path: Path
+    file: File
     name: str
     shape: tuple[int, ...]
     """Outermost first, as in numpy. The file lists them the other way."""
@@ -76,29 +87,49 @@ class Tensor:
 
     @property
     def type(self) -> TensorType:
-        if self.type_number not in _TYPES:
-            found = _OTHER_TYPE_NAMES.get(self.type_number, f"type {self.type_number}")
+        if self.type_number in _TYPES:
+            return _TYPES[self.type_number]
+        import gguf
+
+        kinds = {kind.value: kind for kind in gguf.GGMLQuantizationType}
+        kind = kinds.get(self.type_number)
+        if kind is None or kind.name not in EXPANDED_TYPES:
+            names = [*(known.name for known in _TYPES.values()), *EXPANDED_TYPES]
             raise ModelLoadError(
-                f"{self.path}: {self.name} is stored as {found}, but must be one of "
-                f"{', '.join(known.name for known in _TYPES.values())}. Files named Q4_K_M, "
-                "Q5_K_M, Q6_K or Q8_0 use only those."
+                f"{self.file.path}: {self.name} is stored as "
+                f"{kind.name if kind else f'type {self.type_number}'}, but must be one of "
+                f"{', '.join(names)}."
             )
-        return _TYPES[self.type_number]
+        return TensorType(kind.name, *gguf.GGML_QUANT_SIZES[kind])
 
     @property
     def byte_count(self) -> int:
         return math.prod(self.shape) // self.type.block_values * self.type.block_bytes
 
     def check_bounds(self) -> None:
+        path = self.file.path
         if not self.shape or 0 in self.shape or self.shape[-1] % self.type.block_values:
-            raise _damaged(self.path, f"{self.name} cannot have the shape {list(self.shape)}")
-        end, size = self.offset_bytes + self.byte_count, self.path.stat().st_size
+            raise _damaged(path, f"{self.name} cannot have the shape {list(self.shape)}")
+        end, size = self.offset_bytes + self.byte_count, self.file.size_bytes
         if end > size:
-            raise _damaged(self.path, f"{self.name} ends at byte {end}, but the file has {size}")
+            raise _damaged(path, f"{self.name} ends at byte {end}, but the file has {size}")
+
+    def part(self, index: int, count: int) -> "Tensor":
+        """One of `count` equal runs of its first dimension."""
+        if len(self.shape) < 2 or self.shape[0] % count or index >= count:
+            raise _damaged(self.file.path, f"{self.name} cannot have the shape {list(self.shape)}")
+        size, *rest = self.shape
+        return replace(
+            self,
+            name=f"{self.name}[{index}]",
+            shape=tuple(rest) if size == count else (size // count, *rest),
+            offset_bytes=self.offset_bytes + self.byte_count // count * index,
+        )
 
     def read_rows(self) -> NDArray[np.uint8]:
-        """The bytes of each entry of the first dimension."""
-        return map_bytes(self.path, self.offset_bytes, self.byte_count).reshape(self.shape[0], -1)
+        """The bytes of each run of the last dimension."""
+        data = self.file.read(self.offset_bytes, self.byte_count)
+        return data.reshape(math.prod(self.shape[:-1]), -1)
 
 
 def split_names(name: str) -> list[str]:
@@ -109,14 +140,14 @@ def split_names(name: str) -> list[str]:
     return [f"{stem}-{number:05}-of-{count}.gguf" for number in range(1, max(int(count), 1) + 1)]
 
 
-def read_files(paths: list[Path]) -> tuple[Config, dict[str, Tensor]]:
+def read_files(files: list[File]) -> tuple[Config, dict[str, Tensor]]:
     """The metadata, which the first file holds, and the tensors of them all."""
-    parts = [_read_file(path) for path in paths]
+    parts = [_read_file(file) for file in files]
     metadata = parts[0][0]
-    if metadata.size("split.count", 0, minimum=0) > len(paths):
+    if metadata.size("split.count", 0, minimum=0) > len(files):
         raise ModelLoadError(
-            f"{paths[0]} is one of {metadata.size('split.count')} parts, which must have names "
-            "that end like -00001-of-00002.gguf."
+            f"{files[0].path} is one of {metadata.size('split.count')} parts, which must have "
+            "names that end like -00001-of-00002.gguf."
         )
     return metadata, {tensor.name: tensor for _, tensors in parts for tensor in tensors}
 
@@ -125,29 +156,29 @@ def _damaged(path: Path, cause: str) -> ModelLoadError:
     return ModelLoadError(f"The GGUF file {path} is damaged or incomplete: {cause}.")
 
 
-def _read_file(path: Path) -> tuple[Config, list[Tensor]]:
+def _read_file(file: File) -> tuple[Config, list[Tensor]]:
     try:
-        with path.open("rb") as file:
-            if file.read(4) != b"GGUF":
+        for data in file.beginnings():
+            if data[:4] != b"GGUF":
                 raise ModelLoadError(
-                    f"{path} is not a GGUF file. Give the folder that holds config.json, or a "
-                    "GGUF file."
+                    f"{file.path} is not a GGUF file. Give the folder that holds config.json, or "
+                    "a GGUF file."
                 )
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _HeaderReader(path, data).read()
+            with suppress(struct.error, OverflowError):
+                return _HeaderReader(file, data).read()
     except OSError as error:
-        raise ModelLoadError(f"Could not read {path}: {error.strerror}.") from None
-    except (struct.error, OverflowError):
-        raise _damaged(path, "its header runs past its end") from None
+        raise ModelLoadError(f"Could not read {file.path}: {error.strerror}.") from None
     except UnicodeDecodeError:
-        raise _damaged(path, "its header has text that is not UTF-8") from None
+        raise _damaged(file.path, "its header has text that is not UTF-8") from None
+    raise _damaged(file.path, "its header runs past its end")
 
 
 class _HeaderReader:
     """Parses a header. For 32,000 tokens it takes 0.08 s, and the `gguf` package's 4.1 s."""
 
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path = path
+    def __init__(self, file: File, data: bytes | mmap.mmap) -> None:
+        self._file = file
+        self._path = file.path
         self._data = data
         self._position = len(b"GGUF")
 
@@ -163,7 +194,7 @@ class _HeaderReader:
         entries = [self._tensor_entry() for _ in range(tensor_count)]
         data_start = self._position + -self._position % metadata.size("general.alignment", 32)
         return metadata, [
-            Tensor(self._path, name, shape, type_number, data_start + offset)
+            Tensor(self._file, name, shape, type_number, data_start + offset)
             for name, shape, type_number, offset in entries
         ]
 
