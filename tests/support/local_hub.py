@@ -19,6 +19,7 @@ class LocalHub(ThreadingHTTPServer):
     def __init__(self, home, repositories):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.home, self.repositories, self.paths = home, repositories, []
+        self.sends_ranges, self.sent_whole = True, []
         self.listed_commit = _COMMIT
         """A mirror may list one commit as `main`, and hold the files of another."""
 
@@ -64,7 +65,11 @@ class _Handler(BaseHTTPRequestHandler):
             self._answer(404, {"X-Error-Code": "RevisionNotFound"}, b"{}")
         elif action == "resolve" and name not in files:
             self._answer(404, {"X-Error-Code": "EntryNotFound"}, b"{}")
+        elif action == "resolve" and self.server.sends_ranges and "Range" in self.headers:
+            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            self._answer(206, {}, files[name][first : last + 1])
         elif action == "resolve":
+            self.server.sent_whole += [name] * (self.command == "GET")
             self._answer(200, {"ETag": _digest(files[name]), "X-Repo-Commit": _COMMIT}, files[name])
         elif action == "tree":
             tree = [

@@ -62,7 +62,7 @@ def _connected(settings: ServerSettings, scale: Scale) -> Iterator[ServerSetting
             model = spec.settings
             # One download for all, and a wrong name is found before Ray has tried it many times.
             if spec.is_pinned:
-                open_checkpoint(model.model, model.quantize)
+                open_checkpoint(model.model, model.quantize, options=model)
             else:
                 download(spec)
             models.append(replace(spec, settings=replace(model, threads=model.threads or share)))

@@ -3,6 +3,7 @@
 import json
 import math
 import mmap
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -85,7 +86,10 @@ class Checkpoint:
     has_modules = False
     """Whether sentence-transformers saved it, which makes a decoder an embedder."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(
+        self, folder: Path, list_file: Callable[[Path], dict[str, StoredTensor]] | None = None
+    ) -> None:
+        """`list_file` stands in for weights that are not downloaded yet."""
         self.path = folder
         refuse_adapter(folder)
         self.has_modules = (folder / MODULES_FILE).exists()
@@ -93,10 +97,12 @@ class Checkpoint:
         refuse_quantized(self.config)
         self.paths = weight_files(folder)
         self._tensors = {
-            name: tensor for path in self.paths for name, tensor in list_tensors(path).items()
+            name: tensor
+            for path in self.paths
+            for name, tensor in (list_file or list_tensors)(path).items()
         }
         self._used_names: set[str] = set()
-        self.stamps = [FileStamp.of(path) for path in self.paths]
+        self.stamps = [] if list_file else [FileStamp.of(path) for path in self.paths]
         """The stamps of `paths`, from before any weight is read."""
 
     def __contains__(self, name: str) -> bool:
@@ -152,6 +158,12 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
             data_start = file.tell()
     except (SafetensorError, OSError) as error:
         raise ModelLoadError(f"The weights file {path} is damaged or incomplete: {error}") from None
+    return tensors_of_header(path, header, data_start)
+
+
+def tensors_of_header(
+    path: Path, header: dict[str, Any], data_start: int
+) -> dict[str, StoredTensor]:
     header.pop("__metadata__", None)
     return {
         name: StoredTensor(

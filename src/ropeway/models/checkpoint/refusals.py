@@ -42,6 +42,14 @@ def refuse_quantized(config: Config) -> None:
             )
 
 
+def refuse_quantizing_again(path: Path, block_types: Iterable[str], quantize: str | None) -> None:
+    if quantize and (names := ", ".join(block_types)):
+        raise ModelLoadError(
+            f"{path} is already quantized ({names}), and runs on integers as it is. Leave out "
+            "--quantize."
+        )
+
+
 def refuse_adapter(folder: Path) -> None:
     if (folder / ADAPTER_FILE).exists():
         raise ModelLoadError(

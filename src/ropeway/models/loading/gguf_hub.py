@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ropeway.core.errors import ModelLoadError
@@ -15,8 +15,12 @@ _log = logging.getLogger(__name__)
 REPO_AND_QUANT = re.compile(r"(\w[\w.-]*/\w[\w.-]*):(\w[\w./-]*)")
 
 
-def find_gguf_file(hub_id: str, quant: str) -> Path:
-    return cached_file(hub_id, quant) or _download(hub_id, quant)
+Check = Callable[[str, str | None, list[str]], None]
+"""It sees the repository, the revision and the names of the files, before they are downloaded."""
+
+
+def find_gguf_file(hub_id: str, quant: str, check: Check) -> Path:
+    return cached_file(hub_id, quant) or _download(hub_id, quant, check)
 
 
 def cached_quants(hub_id: str) -> dict[str, list[Path]]:
@@ -62,7 +66,7 @@ def cached_file(hub_id: str, quant: str) -> Path | None:
     return None
 
 
-def _download(hub_id: str, quant: str) -> Path:
+def _download(hub_id: str, quant: str, check: Check) -> Path:
     from huggingface_hub import hf_hub_download, model_info
 
     with explaining_hub_errors(hub_id):
@@ -74,6 +78,7 @@ def _download(hub_id: str, quant: str) -> Path:
                 f"{hub_id} has {len(found) or 'no'} GGUF files for {quant!r}. After the colon, "
                 f"give the name of one, or its end. It has: {', '.join(found or models) or 'none'}."
             )
+        check(hub_id, info.sha, split_names(found[0]))
         _log.info("Fetching %s from %s on the Hugging Face Hub", found[0], hub_id)
         parts = [hf_hub_download(hub_id, part, revision=info.sha) for part in split_names(found[0])]
     return Path(parts[0])

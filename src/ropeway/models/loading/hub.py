@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -39,14 +39,16 @@ SMALL_FILES = [
 ]
 
 
-def find_model_folder(model: str | os.PathLike[str]) -> Path:
-    """`model` is a folder, or else a Hub id."""
+def find_model_folder(
+    model: str | os.PathLike[str], check: Callable[[str, Path], None] | None = None
+) -> Path:
+    """`model` is a folder, or else a Hub id. `check` sees a download before its weights."""
     path = Path(model).expanduser()
     if model and path.is_dir():
         return path
     if not isinstance(model, str) or not _HUB_ID.fullmatch(model):
         raise ModelLoadError(f"There is no model folder at {os.fspath(model)!r}.")
-    return cached_snapshot(model) or _download(model)
+    return cached_snapshot(model) or _download(model, check)
 
 
 def hub_cache() -> Path:
@@ -87,8 +89,8 @@ def _has_its_modules(snapshot: Path) -> bool:
     return not is_encoder(config) or sentence_transformers.is_classifier(config)
 
 
-def _download(hub_id: str) -> Path:
-    from huggingface_hub import snapshot_download
+def _download(hub_id: str, check: Callable[[str, Path], None] | None) -> Path:
+    from huggingface_hub import file_exists, snapshot_download
 
     _log.info("Fetching %s from the Hugging Face Hub", hub_id)
     with explaining_hub_errors(hub_id):
@@ -99,6 +101,8 @@ def _download(hub_id: str) -> Path:
         sentence_transformers.module_folders(folder)  # It refuses those of unknown kinds.
         # Weights come last, so that a snapshot which has them has everything.
         weights = [str(path.relative_to(folder)) for path in weight_files(folder)]
+        if check and any(file_exists(hub_id, name, revision=folder.name) for name in weights):
+            check(hub_id, folder)
         snapshot_download(hub_id, revision=folder.name, allow_patterns=weights)
     if not any(path.exists() for path in weight_files(folder)):
         raise ModelLoadError(

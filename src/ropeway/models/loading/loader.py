@@ -87,7 +87,7 @@ class Fit(NamedTuple):
 def measure_fit(model: str | os.PathLike[str], options: LoadOptions) -> Fit:
     """Reads no matrix of the base. Raises `ModelLoadError` if it could not be loaded even alone."""
     options = replace(options, quantize=split_copy_name(model, options.quantize)[1])
-    checkpoint = open_checkpoint(model, options.quantize)
+    checkpoint = open_checkpoint(model, options.quantize, options=options)
     program = record_program(checkpoint)
     if choose_device(checkpoint, program, options) == "cuda":
         return Fit(options.max_model_len, has_room=True)  # Only a load finds out.
@@ -112,7 +112,7 @@ def _load(
 ) -> StepExecutor[LanguageModel]:
     instruction_set = choose_instruction_set()
     options = replace(options, quantize=split_copy_name(model, options.quantize)[1])
-    checkpoint = open_checkpoint(model, options.quantize)
+    checkpoint = open_checkpoint(model, options.quantize, options=options)
     program = record_program(checkpoint)
     name = os.fspath(model)
     if choose_device(checkpoint, program, options) == "cuda":

@@ -5,8 +5,11 @@ from pathlib import Path
 
 from ropeway.core.errors import ModelLoadError
 from ropeway.models.checkpoint.folder import Checkpoint, weight_files
+from ropeway.models.checkpoint.refusals import refuse_quantizing_again
 from ropeway.models.loading.gguf_hub import REPO_AND_QUANT, cached_file, find_gguf_file
 from ropeway.models.loading.hub import cached_snapshot, find_model_folder
+from ropeway.models.loading.options import LoadOptions
+from ropeway.models.loading.preview import Preview
 from ropeway.models.loading.quantized_copy import (
     CopyCheckpoint,
     QuantizedCopy,
@@ -16,21 +19,22 @@ from ropeway.models.loading.quantized_copy import (
 
 
 def open_checkpoint(
-    model: str | os.PathLike[str], quantize: str | None, *, may_be_copy: bool = True
+    model: str | os.PathLike[str],
+    quantize: str | None,
+    *,
+    may_be_copy: bool = True,
+    options: LoadOptions | None = None,
 ) -> Checkpoint:
     """`model` is a folder or a GGUF file, or else a Hub id, with `:quant` for a GGUF file.
 
-    Where the originals are gone, a quantized copy of them stands in.
+    Where the originals are gone, a quantized copy of them stands in. No weights are downloaded for
+    a model that could not be loaded: with `options`, if they are given.
     """
     model, quantize = split_copy_name(model, quantize)
     if may_be_copy and quantize and not local_path(model) and (copy := _copy(model, quantize)):
         return CopyCheckpoint(copy)
-    checkpoint = _open(model)
-    if quantize and checkpoint.block_types:
-        raise ModelLoadError(
-            f"{checkpoint.path} is already quantized ({', '.join(checkpoint.block_types)}), and "
-            "runs on integers as it is. Leave out --quantize."
-        )
+    checkpoint = _open(model, Preview(quantize, options))
+    refuse_quantizing_again(checkpoint.path, checkpoint.block_types, quantize)
     return checkpoint
 
 
@@ -63,19 +67,19 @@ def _open_gguf(path: Path) -> Checkpoint:
     return GgufCheckpoint(path)
 
 
-def _open(model: str | os.PathLike[str]) -> Checkpoint:
+def _open(model: str | os.PathLike[str], preview: Preview) -> Checkpoint:
     path = Path(model).expanduser()
     if path.is_file():
         return _open_gguf(path)
     if not path.exists():
         if isinstance(model, str) and (match := REPO_AND_QUANT.fullmatch(model)):
-            return _open_gguf(find_gguf_file(*match.groups()))
+            return _open_gguf(find_gguf_file(match[1], match[2], preview.check_gguf))
         if path.suffix == ".gguf":
             raise ModelLoadError(f"There is no GGUF file at {os.fspath(model)!r}.")
     elif not (path / "config.json").exists() and (file := min(path.glob("*.gguf"), default=None)):
         raise ModelLoadError(f"{path} has no config.json. Give a GGUF file's path, such as {file}.")
     try:
-        return Checkpoint(find_model_folder(model))
+        return Checkpoint(find_model_folder(model, preview.check_snapshot))
     except ModelLoadError as error:
         if path.exists() or "gguf" not in path.name.lower():
             raise
