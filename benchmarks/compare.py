@@ -36,6 +36,7 @@ class Entrant:
         await self.stop()
         self._server = Server(self._launch(workload), self.log)
         self.start_s = await self._server.start()
+        await asyncio.sleep(3)  # A server may still be writing its caches, or moving its weights.
         self._server.freeze()
         return {START: self.start_s}
 
@@ -131,7 +132,11 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("--peers", type=Path, required=True, help="the folder where the peers are installed")
     add("--json", type=Path, required=True, help="rewritten after each sample; logs go beside it")
-    add("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="a Hub id or a folder")
+    add(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-360M-Instruct",
+        help="a Hub id, a folder or a GGUF file",
+    )
     add("--widths", nargs="+", type=int, choices=WIDTHS, default=WIDTHS, help="bits per weight")
     add("--workloads", nargs="+", choices=WORKLOADS, default=DEFAULT_WORKLOADS)
     add(

@@ -35,6 +35,11 @@ class Setting:
     threads: int
     width: int
 
+    @property
+    def is_gguf(self) -> bool:
+        """Whether the model is one file for all, which makes the width only a label."""
+        return self.model.endswith(".gguf")
+
     def installed(self, path: str) -> str:
         if not (self.peers / path).exists():
             raise UnavailableError(f"{path} is not in the peers folder")
@@ -59,7 +64,7 @@ def ropeway(setting: Setting, workload: Workload) -> Launch:
     command = [str(Path(sys.executable).with_name("ropeway")), "serve", setting.model]
     command += ["--port", PORT, "--threads", str(setting.threads)]
     command += ["--no-prefix-cache", "--speculate", "off"]
-    if setting.width != 16:
+    if setting.width != 16 and not setting.is_gguf:
         command += ["--quantize", f"int{setting.width}"]
     if workload.streams > 16:
         command += ["--max-in-flight", str(workload.streams)]
@@ -70,12 +75,13 @@ def llama_cpp(setting: Setting, workload: Workload) -> Launch:
     # Its context is split evenly among slots and allocated up front, so it is sized per workload.
     slot_tokens = (workload.context_tokens // 256 + 1) * 256
     halves = "BF16.gguf" if HAS_AVX512 else "F16.gguf"
+    files = {16: halves, 8: "Q8_0.gguf", 4: "Q4_0.gguf"}
     # Flash attention wins everywhere but on one short stream.
     flash_attention = "off" if workload.measure is decode else "on"
     return Launch(
         [
             setting.installed("llama.cpp/build/bin/llama-server"),
-            *("-m", setting.converted({16: halves, 8: "Q8_0.gguf", 4: "Q4_0.gguf"})),
+            *("-m", setting.model if setting.is_gguf else setting.converted(files)),
             *("--host", "127.0.0.1", "--port", PORT),
             *("-t", str(setting.threads), "-tb", str(setting.threads)),
             *("-np", str(workload.streams), "-c", str(workload.streams * slot_tokens)),
