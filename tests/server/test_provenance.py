@@ -6,6 +6,7 @@ import orjson
 import pytest
 
 from ropeway import GenerationRequest
+from ropeway.models.language_model import GenerationDefaults
 from tests.support.fake_executor import FakeExecutor
 
 CHAT = {"model": "fake", "messages": [{"role": "user", "content": "red"}]}
@@ -19,9 +20,14 @@ BODIES = {
 }
 
 
+def endless(**fields):
+    """A model with no end token, or a drawn seed could end an answer at once."""
+    return FakeExecutor(vocab_size=1000, generation_defaults=GenerationDefaults(), **fields)
+
+
 @pytest.fixture(scope="module")
 def sampler(start_shared_server):
-    return start_shared_server(FakeExecutor(vocab_size=1000))
+    return start_shared_server(endless())
 
 
 def ask(server, path, *, stream, **sampling):
@@ -67,9 +73,7 @@ def test_the_library_is_told_the_same(sampler):
 
 
 def test_the_templates_defaults_count(sampler, start_server):
-    other = start_server(
-        FakeExecutor(vocab_size=1000), template_arguments={"enable_thinking": False}
-    )
+    other = start_server(endless(), template_arguments={"enable_thinking": False})
     assert (
         other.chat(max_tokens=1).system_fingerprint != sampler.chat(max_tokens=1).system_fingerprint
     )

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from ropeway import GenerationRequest, InferenceEngine
 from ropeway.cli.main import app
 from ropeway.engine.pipeline import RequestPipeline
-from ropeway.models.language_model import PIPELINE_VERSION
+from ropeway.models.language_model import PIPELINE_VERSION, GenerationDefaults
 from ropeway.text.tokenizer import Tokenizer
 from tests.support.chat_models import TOOLS, TWO_CALLS, WEATHER, ChatExecutor
 from tests.support.fake_executor import TOKENIZER, FakeExecutor, ScriptedExecutor
@@ -20,12 +20,17 @@ CHAT = {"messages": [{"role": "user", "content": "red"}]}
 COMPLETION = "/v1/completions", {"prompt": "red", "max_tokens": 30}
 
 
+def endless(**fields):
+    """A model with no end token, or a drawn seed could end an answer at once."""
+    return FakeExecutor(vocab_size=1000, generation_defaults=GenerationDefaults(), **fields)
+
+
 class Files:
     """A batch's two files, and the model that the commands load."""
 
     def __init__(self, folder, monkeypatch):
         self.requests, self.answers = folder / "in.jsonl", folder / "out.jsonl"
-        self.load = lambda: FakeExecutor(vocab_size=1000)
+        self.load = lambda: endless()
         monkeypatch.setattr(
             InferenceEngine, "from_pretrained", lambda *_, **__: InferenceEngine(self.load())
         )
@@ -145,9 +150,9 @@ def test_what_it_cannot_tell(files):
     ("then", "now", "reason"), [(20, 64, "--max-model-len 20"), (64, 20, "longer")]
 )
 def test_another_context_makes_no_true_answer_false(files, then, now, reason):
-    files.load = lambda: FakeExecutor(vocab_size=1000, max_model_len=then)
+    files.load = lambda: endless(max_model_len=then)
     files.record(("/v1/completions", {"prompt": [[5], [6, 7]], "n": 2, "max_tokens": 40}))
-    files.load = lambda: FakeExecutor(vocab_size=1000, max_model_len=now)
+    files.load = lambda: endless(max_model_len=now)
     status, output = files.verify()
     assert (status, reason in output) == (4, True), output
 
@@ -157,7 +162,7 @@ def test_a_dated_prompt_is_replayed_on_its_day(files, monkeypatch):
     tokenizer = Tokenizer(
         TOKENIZER.backend, {}, "{{ strftime_now('%F') }}{{ messages[0].content }}"
     )
-    files.load = lambda: FakeExecutor(vocab_size=1000, tokenizer=tokenizer)
+    files.load = lambda: endless(tokenizer=tokenizer)
     monkeypatch.setattr("ropeway.chat.template.datetime", type("Then", (), {"now": lambda: then}))
     [body] = files.record(("/v1/chat/completions", CHAT | {"max_tokens": 9}))
     monkeypatch.setattr("ropeway.chat.template.datetime", datetime)
