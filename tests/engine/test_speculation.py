@@ -98,14 +98,13 @@ def test_a_draft_model_reads_a_prefix_once_and_gives_its_pages_back():
     assert most_read == [True, False, True, True]
 
 
-def test_a_recurrent_model_is_refused_as_a_draft_and_says_that_it_gets_none(caplog):
+def test_a_recurrent_model_is_refused_as_a_draft_but_is_guessed_for():
     with pytest.raises(ModelLoadError, match="can't be a draft model"):
         InferenceEngine(FakeExecutor(), speculate=FakeExecutor(slot_count=2))
-    caplog.set_level("INFO")
     with InferenceEngine(ScriptedExecutor(prompt(40), slot_count=2)) as engine:
-        engine.submit(GenerationRequest(prompt_token_ids=prompt(40))).result()
-        assert engine.stats.drafted_tokens == 0
-    assert "Speculation is off" in caplog.text
+        result = engine.submit(GenerationRequest(prompt_token_ids=prompt(40))).result()
+        assert result.token_ids[:40] == prompt(40)
+        assert engine.stats.accepted_tokens > 10
 
 
 def test_a_draft_model_that_fails_harms_no_request():

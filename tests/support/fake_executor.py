@@ -86,7 +86,9 @@ class FakeExecutor(StepExecutor):
         }
         self.model = LanguageModel("fake", tokenizer, **fields | model_fields)
         self._cells = np.full((self.page_count, page_tokens), -1, np.int64)
-        self._states = np.full((slot_count, 1), -1, np.int64)
+        self.max_guess_count = 3 if slot_count else None
+        # The state after a slot's known tokens, and after each guess, and where the first stands.
+        self._states = np.full((slot_count, 5), -1, np.int64)
         self.page_memory, self.slot_memory = self._cells.view(np.uint8), self._states.view(np.uint8)
         self.before_step = lambda batch: None
         self.closed = False
@@ -149,7 +151,10 @@ class FakeExecutor(StepExecutor):
             held = self._cells[pages].ravel()[first % size :][: start - first].tolist()
             remembered.append((first, [cell - group for cell in held]))
         if self.state_slot_count and start:
-            remembered.append((start - 1, self._states[segment.state_slot].tolist()))
+            *states, position = self._states[segment.state_slot].tolist()
+            if not 0 <= start - position < len(states):
+                raise SystemError("A segment does not start where its slot stopped.")
+            remembered.append((start - 1, [states[start - position]]))
         last = next((cells[-1] for _, cells in remembered if cells), 0)
         context, cells, length = _TEXTS.get(last, ([], [], 0))
         context, cells = context[:length], cells[:length]
@@ -162,7 +167,13 @@ class FakeExecutor(StepExecutor):
             for group, table in enumerate(tables):
                 self._cells[table[position // size], position % size] = cells[-1] + group
         if self.state_slot_count:
-            self._states[segment.state_slot] = cells[-1]
+            guess_count = segment.guess_count
+            unused = [-1] * (self.max_guess_count - guess_count)
+            self._states[segment.state_slot] = [
+                *cells[-1 - guess_count :],
+                *unused,
+                end - guess_count,
+            ]
         if RAISES in segment.token_ids:
             raise ArithmeticError("poisoned")
         return context

@@ -31,6 +31,8 @@ class StepExecutor(ABC, Generic[ModelT]):
     state_slot_count: int = 0
     """Zero unless the model has recurrent layers. Then every segment needs a slot."""
     state_slot_bytes: int = 0
+    max_guess_count: int | None = None
+    """The most guessed tokens in one segment, if there is a limit."""
     page_memory: NDArray[np.uint8]
     """A writable row of bytes for each page, to be touched only between steps. A row may be copied
     to any page of an executor with the same release, model, formats and instruction set. Only on

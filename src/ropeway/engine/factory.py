@@ -36,7 +36,6 @@ Speculation = str | os.PathLike[str] | LanguageExecutor
 
 # Guesses keep an executor from running ahead, which gains more once there are many streams.
 _MOST_GUESSING_WHEN_RUNNING_AHEAD = 8
-_NO_SPECULATION = "Speculation is off: this model's recurrent state can't take back a wrong guess."
 
 
 def load_executors(
@@ -54,9 +53,6 @@ def load_executors(
     if not settings.draft_model:
         return executor, settings.speculate
     if executor.model.pooler:  # It generates nothing, though another model of its server may.
-        return executor, "off"
-    if executor.state_slot_count:
-        logger.warning("The draft model %s is not loaded. %s", settings.speculate, _NO_SPECULATION)
         return executor, "off"
     draft = load_draft(executor, settings)
     loaded.callback(draft.close)
@@ -117,8 +113,6 @@ def _batching(
     if executor.model.pooler:
         return PoolingScheduler(settings, executor), partial(run_tick, executor)
     draft = speculate if isinstance(speculate, StepExecutor) else None
-    if executor.state_slot_count and speculate != "off":
-        logger.log(logging.WARNING if draft else logging.INFO, _NO_SPECULATION)
     disk = None
     if settings.state_dir is not None and settings.prefix_cache:
         if executor.model.fingerprint is None:

@@ -100,6 +100,7 @@ class TickRunner:
             if index in masks:
                 draft.token_ids = masks[index].token_ids
             if draft.history and draft.room and not draft.token_ids and index not in late:
+                draft.room = min(draft.room, self._executor.max_guess_count or draft.room)
                 openings[index] = reqs[index], draft
         if openings:
             count = len(segments) - len(late)
@@ -112,7 +113,7 @@ class TickRunner:
                 draft.token_ids = masks[index].token_ids
                 segments[index] = _masked(segments[index], masks[index])
             if draft.token_ids:
-                segments[index] = _lengthened(segments[index], draft.token_ids)
+                segments[index] = _lengthened(segments[index], draft.token_ids, index in openings)
         if late:
             tick.leave_out(late)
         return sum([len(draft.token_ids) for draft in drafts.values()])
@@ -136,9 +137,10 @@ def _masked(segment: Segment, found: "Masks") -> Segment:
     return segment._replace(masks=[None] * (len(segment.targets) - 1) + [*found.masks])
 
 
-def _lengthened(segment: Segment, drafted: Sequence[int]) -> Segment:
+def _lengthened(segment: Segment, drafted: Sequence[int], is_guessed: bool) -> Segment:
     return segment._replace(
         token_ids=[*segment.token_ids, *drafted],
         targets=[*segment.targets, *[SAMPLE] * len(drafted)],
         history=segment.history and [*segment.history, *drafted],
+        guess_count=len(drafted) if is_guessed else 0,
     )

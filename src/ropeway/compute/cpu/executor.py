@@ -140,6 +140,7 @@ class CpuExecutor(StepExecutor[ModelT]):
         self.cache_windows = program.cache_windows
         self.state_slot_count = state_slot_count
         self.state_slot_bytes = program.state_slot_bytes
+        self.max_guess_count = _native.MAX_STATE_GUESSES if state_slot_count else None
         self.page_memory = _allocate_rows(page_count, program.page_bytes)
         self.slot_memory = _allocate_rows(state_slot_count, program.state_slot_bytes)
         self.attention_break_even_tokens = program.attention_break_even_tokens

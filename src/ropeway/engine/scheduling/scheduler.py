@@ -7,8 +7,8 @@ Each tick is committed before the next is planned, and only `plan` and `commit` 
 a request that is aborted while its batch runs frees its pages at once, and its result is ignored.
 Running ahead is left to the executor, which `Batch.continues` tells when that is likely to pay.
 
-Recurrent state moves only forward. So a request that has it gets no guesses, and after a failed
-batch starts again from a snapshot.
+Recurrent state moves only forward. So after a failed batch, a request that has it starts again from
+a snapshot.
 
 Some tokens' embeddings come from an encoder, which gets what is left of a tick's prefill.
 
@@ -59,7 +59,7 @@ class StepScheduler(BaseScheduler[RequestState, OutputProcessor]):
         super().__init__(settings, settings.max_in_flight)
         self.cache = cache
         self.speculative_limit = settings.speculative_limit
-        self._speculates = speculates and not cache.slots
+        self._speculates = speculates
         self._runs_ahead = executor.runs_ahead and not cache.slots
         self._short_context_tokens = executor.short_context_tokens or sys.maxsize
         self._pacer = PrefillPacer(

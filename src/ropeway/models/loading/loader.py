@@ -56,12 +56,14 @@ def load_draft(
 ) -> StepExecutor[LanguageModel]:
     """Loads the draft model of a target that has these options, with a pool of as many tokens."""
     is_on_cpu = target.device == "cpu"
+    group_count = len(target.cache_windows)
+    pool_tokens = target.page_count // group_count * target.page_tokens if group_count else None
     draft_options = LoadOptions(
         device=target.device,
         dtype=_CPU_DRAFT_DTYPE if is_on_cpu else options.dtype,
         quantize=_CPU_DRAFT_QUANTIZATION if is_on_cpu else None,
         threads=options.threads,
-        kv_cache_tokens=target.page_count // len(target.cache_windows) * target.page_tokens,
+        kv_cache_tokens=pool_tokens or target.model.max_model_len,
     )
     return _load(options.speculate, draft_options, has_default_pool=not options.kv_cache_tokens)
 
@@ -180,7 +182,7 @@ def _load_on_cpu(
         "Loaded %s: %s of %s weights, %d threads, %s kernels, %s, context of %d tokens",
         name,
         gigabytes(laid_out.weight_bytes),
-        "/".join(checkpoint.block_types) if laid_out.is_grouped else quantize or dtype,
+        (laid_out.is_grouped and "/".join(checkpoint.block_types)) or quantize or dtype,
         cpu.thread_count,
         cpu.instruction_set,
         footprint.describe_pools(page_count, slot_count),
@@ -193,7 +195,7 @@ def _load_on_cpu(
 def _footprints(laid_out: CpuProgram, options: LoadOptions) -> tuple[Footprint, Footprint]:
     """Of the model, and of the model together with its draft."""
     footprint = _footprint(laid_out)
-    if options.draft_model and not footprint.state_slot_bytes:  # A recurrent one takes no guesses.
+    if options.draft_model:
         return footprint, footprint.with_draft(_draft_footprint(options.draft_model, laid_out.cpu))
     return footprint, footprint
 
