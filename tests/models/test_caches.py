@@ -8,6 +8,7 @@ from ropeway.compute.cache_groups import group_caches
 from ropeway.compute.program import Program, Value
 from tests.support.executor_driver import open_driver
 
+RECURRENT = ["qwen3_5_text", "lfm2", "granitemoehybrid"]
 TEXT = list(range(5, 105))
 
 
@@ -54,7 +55,7 @@ def test_a_model_without_attention_has_no_pages(driver_of):
     assert executor.model.max_model_len == 640
 
 
-@pytest.mark.parametrize("case", ["qwen3_5_text", "lfm2"])
+@pytest.mark.parametrize("case", RECURRENT)
 def test_a_snapshot_resumes_exactly_here_or_in_another_executor(driver_of, case):
     driver, table = driver_of(case), []
     driver.run(Batch([driver.segment(TEXT[:41], 0, table, 0)]))
@@ -66,6 +67,38 @@ def test_a_snapshot_resumes_exactly_here_or_in_another_executor(driver_of, case)
     other.executor.slot_memory[0] = driver.executor.slot_memory[1]
     other.executor.page_memory[: len(table)] = driver.executor.page_memory[table]
     assert other.run(Batch([rest._replace(page_ids=list(range(len(table))))])) == expected
+
+
+@pytest.mark.parametrize("case", RECURRENT)
+def test_wrong_guesses_leave_no_trace(driver_of, case):
+    driver, table, start = driver_of(case), [], 0
+    [expected] = driver.logprobs([TEXT], [len(TEXT)])
+    plain = driver.executor.slot_memory[0].copy()
+    for known_count, right_count, wrong_count in [(5, 0, 8), (1, 8, 0), (1, 3, 4), (2, 1, 1)] * 2:
+        end = start + known_count + right_count
+        wrong = [token_id // 2 for token_id in TEXT[end : end + wrong_count]]
+        segment = driver.segment(TEXT[start:end] + wrong, start, table, 0)
+        rows = driver.run(Batch([segment._replace(guess_count=right_count + wrong_count)]))
+        np.testing.assert_array_equal(rows[: end - start], expected[start:end])
+        start = end
+    with pytest.raises(ValueError, match="where its state slot stopped"):
+        driver.run(Batch([driver.segment(TEXT[:1], start + 2, table, 0)]))
+    rest = driver.segment(TEXT[start:], start, table, 0)
+    with pytest.raises(ValueError, match="too many guesses"):
+        driver.run(Batch([rest._replace(guess_count=driver.executor.max_guess_count + 1)]))
+    np.testing.assert_array_equal(driver.run(Batch([rest])), expected[start:])
+    np.testing.assert_array_equal(driver.executor.slot_memory[0], plain)
+
+
+def test_guesses_are_not_parted_where_a_long_batch_is_cut_in_two(driver_of):
+    driver, text = driver_of("lfm2-no-attention"), (TEXT * 9)[:305]
+    [expected] = driver.logprobs([text], [len(text)], first_target=296)
+    tables = [], []
+    guessing = driver.segment(text[:304], 0, tables[0], 0, first_target=296)
+    other = driver.segment(text[:296], 0, tables[1], 1, first_target=296)
+    rows = driver.run(Batch([guessing._replace(guess_count=8), other]))
+    rows += driver.run(Batch([driver.segment(text[304:], 304, tables[0], 0)]))
+    np.testing.assert_array_equal(rows, expected)
 
 
 def test_misused_slots_are_refused_and_no_state_changes(driver_of):

@@ -78,6 +78,9 @@ def test_the_engine_matches_transformers_from_a_cached_prefix(saved_model, case)
         ("gpt2", {"scale_attn_weights": False, "num_attention_heads": 8}),
         ("gpt2", {"activation_function": "relu"}),
         ("qwen3_5_text", {"head_dim": 25}),
+        ("lfm2_moe", {"norm_topk_prob": False, "use_expert_bias": False, "num_dense_layers": 0}),
+        ("gemma4_text", {"attention_bias": True, "attention_k_eq_v": True}),
+        ("gemma4_text", {"model_type": "gemma4_unified_text", "hidden_size_per_layer_input": 0}),
     ],
     ids=str,
 )

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from ropeway import GenerationRequest, InferenceEngine, Priority
+from ropeway.engine.speculation.speculator import Speculator
 from ropeway.models.loading.loader import load_executor
 
 TEXT = random.Random(0).choices(range(5, 256), k=200)
@@ -16,7 +17,7 @@ REQUESTS = [
     GenerationRequest(prompt_token_ids=TEXT[:70], seed=3, prompt_logprobs=1, **COMMON),
     GenerationRequest(prompt_token_ids=[7, 8, 9] * 9, seed=4, top_k=2, **COMMON),
 ]
-CASES = ["gemma3_text", "phi3", "qwen3_5_text", "lfm2", "lfm2-no-attention"]
+CASES = ["gemma3_text", "phi3", "qwen3_5_text", "lfm2-no-attention", "granitemoehybrid"]
 
 
 def bits(results):
@@ -97,9 +98,24 @@ def test_resumed_from_disk_by_another_executor(folder, executor, alone, tmp_path
     assert resumed[0].usage.cached_tokens >= 176
 
 
-def test_with_a_draft_model_or_without_if_it_is_recurrent(folder, executor, alone, caplog):
-    with InferenceEngine.from_pretrained(folder, speculate=folder, max_in_flight=1) as engine:
+def test_with_a_draft_model(folder, executor, alone, saved_model):
+    draft = saved_model("llama")[0] if executor.state_slot_count else folder
+    with InferenceEngine.from_pretrained(folder, speculate=draft, max_in_flight=1) as engine:
         assert bits(run(engine, REQUESTS[3:])) == alone[3:]
-        is_recurrent = executor.state_slot_count > 0
-        assert ("Speculation is off" in caplog.text) == is_recurrent
-        assert not (is_recurrent and engine.stats.drafted_tokens)
+
+
+def test_with_guesses_that_go_wrong_midway(executor, alone, monkeypatch):
+    answer = TEXT + alone[0][0][0].token_ids
+
+    def fill(self, openings, *counts):
+        for req, draft in openings:
+            known = len(req.work.token_ids)
+            guesses = enumerate(answer[known : known + draft.room], known)
+            draft.token_ids = [each if at % 7 else each ^ 1 for at, each in guesses]
+            draft.chances = [1] * len(draft.token_ids)
+
+    monkeypatch.setattr(Speculator, "fill", fill)
+    with InferenceEngine(executor) as engine:
+        for _ in range(2):
+            assert bits(run(engine, REQUESTS[:1])) == alone[:1]
+        assert engine.stats.drafted_tokens > engine.stats.accepted_tokens > 50

@@ -69,6 +69,47 @@ _MINISTRAL3 = {
         "llama_4_scaling_beta": 0.1,
     },
 }
+_GEMMA4 = {
+    "num_hidden_layers": 5,
+    "head_dim": 22,
+    "global_head_dim": 44,
+    "sliding_window": 37,
+    "layer_types": [
+        f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")
+    ],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 13,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+    "final_logit_softcapping": 5.0,
+}
+_GEMMA4_MOE = {
+    "pad_token_id": 0,
+    "head_dim": 22,
+    "global_head_dim": 290,
+    "sliding_window": 37,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "use_bidirectional_attention": "vision",
+    "enable_moe_block": True,
+    "num_experts": 11,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 41,
+}
+_GRANITE = {
+    "layer_types": ["mamba", "attention", "mamba"],
+    "mamba_n_heads": 6,
+    "mamba_d_state": 21,
+    "mamba_chunk_size": 32,
+    "shared_intermediate_size": 45,
+    "num_local_experts": 0,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.3,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 1.7,
+    "rms_norm_eps": 0.01,
+}
 _SIGLIP = {
     "hidden_size": 8,
     "intermediate_size": 8,
@@ -155,6 +196,47 @@ CASES = {
             "block_ffn_dim_multiplier": 1.3,
         },
     ),
+    "lfm2_moe": (
+        "lfm2_moe",
+        {
+            "layer_types": ["conv", "full_attention", "conv"],
+            "num_dense_layers": 1,
+            "num_experts": 11,
+            "num_experts_per_tok": 3,
+            "moe_intermediate_size": 41,
+            "routed_scaling_factor": 1.3,
+        },
+    ),
+    "gemma4_text": ("gemma4_text", _GEMMA4),
+    "gemma4-experts": (
+        "gemma4",
+        {"text_config": _GEMMA4_MOE, "vision_config": _SIGLIP | {"num_key_value_heads": 1}},
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        {
+            "head_dim": 22,
+            "sliding_window": 37,
+            "intermediate_size": 41,
+            "num_local_experts": 7,
+            "num_experts_per_tok": 3,
+            "swiglu_limit": 1.5,
+            "rope_parameters": _YARN | {"truncate": False},
+        },
+    ),
+    "granitemoehybrid": ("granitemoehybrid", _GRANITE),
+    "granitemoehybrid-experts": (
+        "granitemoehybrid",
+        _GRANITE
+        | {
+            "num_local_experts": 7,
+            "intermediate_size": 41,
+            "position_embedding_type": "rope",
+            "mamba_n_heads": 2,
+            "mamba_proj_bias": True,
+            "mamba_conv_bias": False,
+        },
+    ),
     "lfm2-no-attention": (
         "lfm2",
         {"full_attn_idxs": [], "conv_L_cache": 5, "block_auto_adjust_ff_dim": False},
@@ -169,6 +251,7 @@ def save_random_model(case, folder, *, dtype="float32", shard_size="1GB", seed=0
 
     model_type, fields = json.loads(json.dumps(CASES[case]))  # transformers changes what it gets.
     fields |= changes
+    model_type = fields.pop("model_type", model_type)
     if "text_config" in fields:
         fields["text_config"] = _SHARED | fields["text_config"]
         auto_class = transformers.AutoModelForImageTextToText
@@ -188,6 +271,9 @@ def save_random_model(case, folder, *, dtype="float32", shard_size="1GB", seed=0
             else:
                 parameter.normal_(0, parameter.shape[-1] ** -0.5)
             parameter.copy_(parameter.to(getattr(torch, dtype)))
+        for name, buffer in model.named_buffers():
+            if name.endswith(("layer_scalar", "expert_bias")):
+                buffer.copy_(buffer.uniform_(0.5, 1).to(getattr(torch, dtype)))
     copy.deepcopy(model).to(getattr(torch, dtype)).save_pretrained(
         folder, max_shard_size=shard_size, save_original_format=not case.endswith("stacked")
     )

@@ -17,6 +17,9 @@ needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="It needs the 
     [
         ("qwen3_moe", {}, "qwen3_moe has a mixture of experts"),
         ("lfm2", {}, "lfm2 has recurrent layers"),
+        ("granitemoehybrid", {}, "granitemoehybrid has recurrent layers"),
+        ("gemma4_text", {}, "gemma4_text has capped logits"),
+        ("gpt_oss", {}, "gpt_oss has "),
         ("llama", {"quantize": "int8"}, "int8 weights run only on the CPU"),
     ],
 )

@@ -3,7 +3,7 @@
 import json
 import math
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -113,6 +113,14 @@ class Checkpoint:
         return "vision_config" in self.config and any(map(VISION_TENSOR.fullmatch, self._tensors))
 
     def weight(self, name: str, *shape: int) -> Weight:
+        return Weight(name, shape, self._use(name, shape, DTYPES).read)
+
+    def stored_bytes(self, name: str, *shape: int) -> Callable[[], NDArray[np.uint8]]:
+        """What reads a tensor of quantized codes."""
+        tensor = self._use(name, shape, ["U8"])
+        return lambda: map_bytes(tensor.path, tensor.offset_bytes, math.prod(shape)).reshape(shape)
+
+    def _use(self, name: str, shape: tuple[int, ...], dtypes: Collection[str]) -> StoredTensor:
         tensor = self._tensors.get(name)
         if tensor is None:
             raise ModelLoadError(f"The weights in {self.path} lack the tensor {name}.")
@@ -121,13 +129,13 @@ class Checkpoint:
                 f"{tensor.path}: {name} has the shape {list(tensor.shape)}, but config.json "
                 f"implies {list(shape)}."
             )
-        if tensor.dtype not in DTYPES:
+        if tensor.dtype not in dtypes:
             raise ModelLoadError(
                 f"{tensor.path}: {name} is stored as {tensor.dtype}, but must be one of "
-                f"{', '.join(DTYPES)}."
+                f"{', '.join(dtypes)}."
             )
         self._used_names.add(name)
-        return Weight(name, shape, tensor.read)
+        return tensor
 
     def unused_tensors(self) -> list[str]:
         """The names that `weight` has not been asked for."""

@@ -17,11 +17,19 @@ _NEUTRAL_FIELDS = {
     **dict.fromkeys(("logits_scaling", "logit_scale"), 1),
     **dict.fromkeys(("rope_interleaved", "rope_traditional", "alibi"), False),
 }
+# The families that do apply some of them, by how their `model_type` starts.
+_APPLIED_FIELDS = {
+    "gemma4": {"final_logit_softcapping"},
+    "granitemoehybrid": {
+        *("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling")
+    },
+}
 VISION_TENSOR = re.compile(
     r"(model\.)?(vision_tower|multi_modal_projector|visual|vision_model|connector)\..*"
 )
 _NOT_FOR_TEXT = re.compile(
     VISION_TENSOR.pattern + r"|(model\.)?mtp\..*"  # It guesses later tokens.
+    r"|(model\.)?(audio_tower|embed_audio|embed_vision|vision_embedder)\..*"
     r"|(v_head|value_head|multiple_choice_head)\..*"  # Left from training, beside the head.
     r"|.*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias|_extra_state)"  # Not learned.
 )
@@ -35,6 +43,8 @@ def refuse_quantized(config: Config) -> None:
     for fields in (config, config.text_half()):
         if "quantization_config" in fields:
             method = fields.section("quantization_config").fields.get("quant_method")
+            if (fields.fields.get("model_type"), method) == ("gpt_oss", "mxfp4"):
+                continue
             raise ModelLoadError(
                 f"{config.path.parent} is already quantized ({method or 'no method named'}), "
                 "which is not supported. Use the original checkpoint with --quantize int8 or "
@@ -60,11 +70,14 @@ def refuse_adapter(folder: Path) -> None:
 
 
 def refuse_unsupported_fields(config: Config) -> None:
-    config = config.text_half()
+    family = str(config.fields.get("model_type")).partition("_")[0]
+    config, applied = config.text_half(), _APPLIED_FIELDS.get(family, ())
     for name, causal in {"use_bidirectional_attention": False, "is_causal": True}.items():
-        if config.flag(name, causal) != causal:
+        if config.fields.get(name) not in (None, causal, "vision"):  # The last leaves text causal.
             raise config.refusal(name, "only causal models of this family are supported")
-    config.refuse_unless_neutral(_NEUTRAL_FIELDS)
+    config.refuse_unless_neutral(
+        {name: value for name, value in _NEUTRAL_FIELDS.items() if name not in applied}
+    )
 
 
 def refuse_unused_tensors(path: Path, names: Iterable[str], *, pools: bool) -> None:

@@ -1,13 +1,15 @@
 """The layers of a pre-norm decoder, under the names that transformers gives most of them."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ropeway.compute.program import Activation, Matrix, Norm, Program, QueryGrowth, Value, Weight
+from ropeway.models.checkpoint import mxfp4
 from ropeway.models.checkpoint.config import Config
 from ropeway.models.checkpoint.folder import Checkpoint
-from ropeway.models.families.layers import ACTIVATIONS, embedding_and_head
+from ropeway.models.families.layers import ACTIVATIONS, embedding_and_head, scaled
 from ropeway.models.families.rope import declared_rope, read_rope
 
 # The last three are the text halves of checkpoints that also have a vision model.
@@ -54,6 +56,9 @@ class Decoder:
     def weight(self, name: str, *shape: int) -> Weight:
         return self._checkpoint.weight(self._prefix + name, *shape)
 
+    def mxfp4_weights(self, name: str, count: int, row_count: int, width: int) -> list[Weight]:
+        return mxfp4.read_stack(self._checkpoint, self._prefix + name, count, row_count, width)
+
     def norm(self, module: str, width: int | None = None) -> Norm:
         gain = self.weight(f"{module}.weight", width or self.width)
         if self.gains_are_less_one:
@@ -93,6 +98,8 @@ class Decoder:
         """Rotary angles. Only a family that says `partial` can have a `partial_rotary_factor`."""
         config, name = config or self.config, "partial_rotary_factor"
         share = declared_rope(config).number(name, config.number(name, 1))
+        if declared_rope(config).fields.get("rope_type") == "proportional":
+            share = 1  # It turns the whole head, but some of it by nothing.
         if not partial:
             Config(config.path, {name: share}).refuse_unless_neutral({name: 1})
         rotated_dim = int(self.head_dim * share)
@@ -159,6 +166,9 @@ class Decoder:
         angles: Value | None,
         window: int | None = None,
         head_norms: tuple[Norm, Norm] | None = None,
+        *,
+        value_norm: Norm | None = None,
+        sinks: Weight | None = None,
     ) -> Value:
         return self.program.attention(
             self.read(qkv, norm),
@@ -168,6 +178,8 @@ class Decoder:
             angles=angles,
             window=window,
             head_norms=head_norms,
+            value_norm=value_norm,
+            sinks=sinks,
             query_growth=self.query_growth,
         )
 
@@ -202,6 +214,9 @@ class Decoder:
         expanded = self.read(matrix, self.norm(f"{layer}.{norm}"), self.activation)
         self.write(expanded, f"{layer}.mlp.down_proj", bias=bias, norm=output_norm)
 
-    def finish(self, norm: str = "norm") -> Program:
-        self.read(Matrix((self._head.of_module("lm_head"),)), self.norm(norm))
+    def finish(self, norm: str = "norm", logit_scale: float = 1.0) -> Program:
+        last = self.norm(norm)
+        if logit_scale != 1 and not self._checkpoint.has_modules:  # An embedder keeps this norm.
+            last = replace(last, gain=scaled(last.gain, logit_scale))
+        self.read(Matrix((self._head.of_module("lm_head"),)), last)
         return self.program

@@ -35,5 +35,9 @@ def embedding_and_head(
     return embedding, head
 
 
+def scaled(weight: Weight, factor: float) -> Weight:
+    return weight.derived("scaled", weight.shape, lambda stored: stored.astype(np.float32) * factor)
+
+
 def _bytes(weight: Weight) -> NDArray[np.uint8]:
     return weight.read().view(np.uint8)

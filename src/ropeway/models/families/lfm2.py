@@ -1,5 +1,8 @@
 """LFM2: gated short convolutions, with attention in some layers."""
 
+from collections.abc import Callable
+from functools import partial
+
 from ropeway.compute.program import Convolution, Matrix, Norm, Program, Value
 from ropeway.models.checkpoint.config import Config
 from ropeway.models.checkpoint.folder import Checkpoint
@@ -7,7 +10,7 @@ from ropeway.models.families.decoder import Decoder
 
 _ATTENDS = {"conv": False, "full_attention": True}
 
-_DEFAULTS = {
+DEFAULTS = {
     "vocab_size": 65536,
     "hidden_size": 2560,
     "intermediate_size": 12288,
@@ -21,7 +24,12 @@ _DEFAULTS = {
 
 
 def build(checkpoint: Checkpoint) -> Program:
-    decoder = Decoder(checkpoint, _DEFAULTS)
+    decoder = Decoder(checkpoint, DEFAULTS)
+    return record(decoder, partial(mlp, size=_mlp_width(decoder.config)))
+
+
+def record(decoder: Decoder, feed_forward: Callable[[Decoder, str], None]) -> Program:
+    """The whole model, with `feed_forward` recording each layer's second half."""
     config, indices = decoder.config, range(len(decoder.layers))
     decoder.epsilon = config.number("norm_eps", 1e-5)
     if "tie_embedding" in config:
@@ -29,7 +37,6 @@ def build(checkpoint: Checkpoint) -> Program:
     attention_indices = config.numbers("full_attn_idxs", default=list(indices))
     kinds = ["full_attention" if index in attention_indices else "conv" for index in indices]
     attends = config.choices("layer_types", _ATTENDS, kinds)
-    size = _mlp_width(config)
 
     decoder.embed()
     angles = decoder.angles() if any(attends) else None
@@ -41,12 +48,14 @@ def build(checkpoint: Checkpoint) -> Program:
             decoder.write(attended, f"{layer}.self_attn.out_proj")
         else:
             _short_convolution(decoder, f"{layer}.conv", norm)
-        gate_up = decoder.matrix(
-            f"{layer}.feed_forward", decoder.width, gated=True, w1=size, w3=size
-        )
-        expanded = decoder.read(gate_up, decoder.norm(f"{layer}.ffn_norm"), "silu")
-        decoder.write(expanded, f"{layer}.feed_forward.w2")
+        feed_forward(decoder, layer)
     return decoder.finish("embedding_norm")
+
+
+def mlp(decoder: Decoder, layer: str, size: int) -> None:
+    gate_up = decoder.matrix(f"{layer}.feed_forward", decoder.width, gated=True, w1=size, w3=size)
+    expanded = decoder.read(gate_up, decoder.norm(f"{layer}.ffn_norm"), "silu")
+    decoder.write(expanded, f"{layer}.feed_forward.w2")
 
 
 def _mlp_width(config: Config) -> int:

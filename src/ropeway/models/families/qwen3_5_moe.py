@@ -1,10 +1,10 @@
 """Qwen3.5 with routed experts, and one shared expert, in place of its MLPs."""
 
-from ropeway.compute.program import Matrix, Program
+from ropeway.compute.program import Program
 from ropeway.models.checkpoint.folder import Checkpoint
 from ropeway.models.families import qwen3_5
 from ropeway.models.families.decoder import Decoder
-from ropeway.models.families.experts import mix_experts
+from ropeway.models.families.experts import mix_experts, route
 
 _DEFAULTS = {
     "vocab_size": 248_320,
@@ -31,8 +31,5 @@ def _experts(decoder: Decoder, layer: str) -> None:
     module, size = f"{layer}.mlp.shared_expert", config.size("shared_expert_intermediate_size")
     gate_up = decoder.matrix(module, width, gated=True, gate_proj=size, up_proj=size)
     expanded = program.linear(normed, gate_up, activation=decoder.activation)
-    # One number gates the whole expert. No op broadcasts, so its row is repeated.
-    gate = decoder.weight(f"{module}_gate.weight", 1, width)
-    rows = gate.of_module(f"{module}_gate").picked("repeated", [0] * size)
-    gates = program.linear(normed, Matrix((rows,)), activation="sigmoid")
-    decoder.write(program.multiply(expanded, gates), f"{module}.down_proj")
+    gate = route(decoder, normed, f"{module}_gate", 1, activation="sigmoid")
+    decoder.write(program.multiply(expanded, gate), f"{module}.down_proj")

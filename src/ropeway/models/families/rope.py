@@ -49,6 +49,7 @@ def read_rope(config: Config, rotated_dim: int, max_positions: int) -> Rope:
         "rope_theta": config.number("rope_theta", 10_000),
         "original_max_position_embeddings": max_positions,
         "max_position_embeddings": max_positions,
+        "partial_rotary_factor": config.number("partial_rotary_factor", 1),
     }
     overrides = {}
     if (name := "original_max_position_embeddings") in config:
@@ -76,6 +77,12 @@ def _unscaled(frequencies: _Frequencies, parameters: Config) -> Rope:
 
 def _linear(frequencies: _Frequencies, parameters: Config) -> Rope:
     return Rope(frequencies / np.float32(parameters.positive("factor")))
+
+
+def _proportional(frequencies: _Frequencies, parameters: Config) -> Rope:
+    slowed = frequencies / np.float32(parameters.positive("factor", 1))
+    slowed[int(parameters.share("partial_rotary_factor", 1) * len(slowed)) :] = 0
+    return Rope(slowed)
 
 
 def _slowed(frequencies: _Frequencies, factor: float, shares: NDArray[np.floating]) -> _Frequencies:
@@ -142,4 +149,5 @@ _SCALINGS: dict[str, Callable[[_Frequencies, Config], Rope]] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }

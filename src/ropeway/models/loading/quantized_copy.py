@@ -9,6 +9,7 @@ import logging
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -80,6 +81,9 @@ class CopyCheckpoint(Checkpoint):
         if self.copy.packed_shapes.get(name) == list(shape):
             return Weight(name, shape, self._refuse_to_read)
         return super().weight(name, *shape)
+
+    def stored_bytes(self, name: str, *shape: int) -> Callable[[], NoReturn]:
+        return self._refuse_to_read
 
     def _refuse_to_read(self) -> NoReturn:
         copy = self.copy
@@ -175,7 +179,9 @@ def _save_unpacked(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 def _is_matrix(name: str, shape: list[int]) -> bool:
-    """MPNet has a table of biases, which is never packed."""
+    """MPNet has a table of biases, which is never packed. MXFP4's two tensors always are."""
+    if name.endswith(("_blocks", "_scales")):
+        return True
     return "attention_bias" not in name and len(shape) > 1 and min(shape[-2:]) >= _LEAST_MATRIX_SIDE
 
 
