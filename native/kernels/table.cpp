@@ -25,10 +25,6 @@ template <class F>
 constexpr MatrixKernels kMatrix = {F::kWeightsPerWord, F::kInputsPerWord, pack_panel<F>,
                                    read_row<F>,        encode_row<F>,     multiply_panel<F>};
 
-template <class F>
-constexpr AttentionKernels kAttention = {F::kWeightsPerWord, store_token<F>,  attend<F>,
-                                         find_blocks,        attend_block<F>, merge_blocks};
-
 }  // namespace
 
 namespace ROPEWAY_ISA {
@@ -49,7 +45,8 @@ extern const Kernels kKernels = {
     .compressed_header_words = nullptr,
     .compress_panel = nullptr,
 #endif
-    .attention = {kAttention<Float32>, kAttention<BFloat16>},
+    .attention = {kAttention<FloatCache<Float32>>, kAttention<FloatCache<BFloat16Pairs>>,
+                  kAttention<Int8Cache>},
 
     .convolve = convolve,
     .apply_delta_rule = apply_delta_rule,

@@ -24,6 +24,7 @@ inline constexpr int kPageTokens = 16;
 inline constexpr int kMaxHeadDim = 512;
 // Attention finishes each block of keys alone and merges the blocks in order.
 inline constexpr int kBlockKeys = 256;
+inline constexpr int kBlockPages = kBlockKeys / kPageTokens;
 
 // One vector's columns of a grouped matrix, laid out [word][column]. A panel's strips follow one
 // another, and each has a type of its own.
@@ -163,8 +164,8 @@ struct MatrixKernels {
   void (*multiply_panel)(const Product&, const PanelTask&);
 };
 
-// One KV head of one layer. In each page it has keys as [dim word][token], and then values as
-// [token word][dim]: either is the weight side of a product.
+// One KV head of one layer. In each page it has keys as [dim word][token], any scales, and then
+// values as [token word][dim]: either is the weight side of a product.
 struct HeadCache {
   Word* first_page;
   size_t page_stride_words;
@@ -172,47 +173,61 @@ struct HeadCache {
   int padded_dim;
 };
 
-// Queries that share a KV head: query `i` is head `i % group_size` of token `i / group_size`.
-struct QueryTile {
+// A query's attention over some keys: `padded_dim` weighted sums, then the top score and the sum
+// of weights, in a line of their own.
+inline constexpr int kPartialExtraFloats = 16;
+inline constexpr int kMaxTaskQueries = 96;
+// Room for an encoded query or a partial. The odd line spreads rows over the cache's sets.
+inline constexpr int kQueryWords = kMaxHeadDim + kChunkWords;
+
+struct QueryToken {
+  int row;
+  int position;
+  int first_key;
+  int end_key;
+  // Where tasks share a token's keys, each of its queries has `partial_count` partials. The first
+  // holds the blocks before `first_lone_block`, and each of the others one block.
+  int first_lone_block;
+  int partial_count;
+  size_t first_partial;
+};
+
+// The queries that share a KV head: query `i` is head `i % size` of token `i / size`.
+struct HeadGroup {
   HeadCache cache;
-  const int32_t* page_ids;
-  int page_id_stride;
-  int window;  // The most keys that a query sees, its own included.
+  int size;
+  const QueryToken* tokens;
   const float* queries;
   size_t query_stride;
   float* output;
   size_t output_stride;
-  int group_size;
-  int first_position;  // of token 0
-  int first_query;
-  int query_count;
+  float* partials;
   float scale;
-  const QueryTile* upcoming;  // The one that its thread expects next, to draw into the cache.
-  int text_tokens;            // If not 0, every query sees this many keys, later ones included.
   // Null, or what is added to a score, at the key's position less the query's. A line of padding
-  // follows the last. It needs a `group_size` of 1.
+  // follows the last. It needs a `size` of 1.
   const float* distance_biases;
   const float* sinks;  // Null, or by head: the score of a key whose value is zero.
 };
 
-// A query's attention over some keys: `padded_dim` weighted sums, then the top score and the sum
-// of weights, in a line of their own.
-inline constexpr int kPartialExtraFloats = 16;
-
-// The blocks of keys that some query of a tile sees.
-struct BlockRange {
-  int first;
-  int end;
+// Queries that have the same pages for these keys. Of a block, it has all that they see or nothing.
+struct AttentionTask {
+  const int32_t* page_ids;
+  int page_id_stride;
+  int first_query;
+  int query_count;
+  int first_key;
+  int end_key;
 };
 
 struct AttentionKernels {
   int values_per_word;
-  void (*store)(const HeadCache&, int page_id, int slot, const float* key, const float* value);
-  void (*attend)(const QueryTile&);
-  // The same bits in two steps, so that threads can share one long context.
-  BlockRange (*find_blocks)(const QueryTile&);
-  void (*attend_block)(const QueryTile&, int block, float* partials);
-  void (*merge_blocks)(const QueryTile&, const float* partials);
+  int scale_words;  // For each head of a page.
+  int dim_step;     // Heads are padded to this.
+  void (*store)(const HeadCache&, Word* head_page, int slot, const float* key, const float* value);
+  // The upcoming task is drawn into the cache. `scratch` holds twice `kQueryWords` for each query.
+  void (*attend)(const HeadGroup&, const AttentionTask&, const HeadGroup& upcoming_group,
+                 const AttentionTask& upcoming_task, Word* scratch);
+  void (*finish_query)(const HeadGroup&, int query);  // One that has partials.
 };
 
 // Some channels of a causal convolution, over consecutive tokens of one request.
@@ -285,7 +300,7 @@ struct Kernels {
   MatrixKernels compressed;
   size_t (*compressed_header_words)(int input_width);
   bool (*compress_panel)(const Word* plain, int input_width, Word* compressed);
-  AttentionKernels attention[2];  // by Format
+  AttentionKernels attention[3];  // by Format
 
   void (*convolve)(const ConvolutionTask&);
   void (*apply_delta_rule)(const DeltaTask&);

@@ -9,21 +9,19 @@
 namespace ropeway {
 namespace {
 
-// With fewer tiles than this for each thread, long contexts are shared out block by block.
-constexpr int kMinTilesPerThread = 8;
 constexpr size_t kWordsPer4KiB = 1024;
 
 const AttentionKernels& attention_kernels(const Kernels& kernels, Format format) {
-  require(format == Format::kFloat32 || format == Format::kBFloat16, "no such KV format");
+  require(format <= Format::kInt8, "no such KV format");
   return kernels.attention[static_cast<int>(format)];
 }
 
-int padded_dim(const Kernels& kernels, const Attention& step) {
-  return round_up(step.head_dim, kernels.panel_columns);
+int padded_dim(const AttentionKernels& format, const Attention& step) {
+  return round_up(step.head_dim, format.dim_step);
 }
 
-size_t head_words(const Kernels& kernels, const AttentionKernels& format, const Attention& step) {
-  return 2 * kPageTokens * padded_dim(kernels, step) / format.values_per_word;
+size_t head_words(const AttentionKernels& format, const Attention& step) {
+  return 2 * kPageTokens * padded_dim(format, step) / format.values_per_word + format.scale_words;
 }
 
 std::vector<size_t> lay_out_page(const Program& program, Format format) {
@@ -40,7 +38,7 @@ std::vector<size_t> lay_out_page(const Program& program, Format format) {
     offsets.push_back(attention ? group_words[attention->cache_group] : 0);
     if (!attention) continue;
     size_t& used = group_words[attention->cache_group];
-    used += attention->kv_head_count * head_words(program.kernels, kernels, *attention);
+    used += attention->kv_head_count * head_words(kernels, *attention);
     words = std::max(words, used);
     if (program.takes_whole_texts) used = 0;  // Layers take turns in one place, which stays cached.
   }
@@ -76,7 +74,8 @@ PagedAttention::PagedAttention(Cpu& cpu, const Program& program, Format format,
       program_(program),
       kernels_(attention_kernels(cpu.kernels, format)),
       step_offsets_words_(lay_out_page(program, format)),
-      pages_(reinterpret_cast<Word*>(memory.data())) {
+      pages_(reinterpret_cast<Word*>(memory.data())),
+      plan_(cpu.pool.thread_count(), cpu.kernels.tile_rows) {
   const size_t bytes = page_bytes(program, format);
   page_count_ = bytes ? std::min<size_t>(INT_MAX, memory.size() / bytes) : 0;
   require(!page_count_ || reinterpret_cast<uintptr_t>(pages_) % 64 == 0,
@@ -103,106 +102,104 @@ void PagedAttention::check(const Segment& segment) const {
 
 HeadCache PagedAttention::head_cache(int step_index, int kv_head) const {
   const auto& step = std::get<Attention>(program_.steps[step_index]);
-  const size_t offset =
-      step_offsets_words_[step_index] + kv_head * head_words(cpu_.kernels, kernels_, step);
-  return {pages_ + offset, step_offsets_words_.back(), step.head_dim,
-          padded_dim(cpu_.kernels, step)};
+  const size_t offset = step_offsets_words_[step_index] + kv_head * head_words(kernels_, step);
+  return {pages_ + offset, step_offsets_words_.back(), step.head_dim, padded_dim(kernels_, step)};
 }
 
 void PagedAttention::store(int step_index, std::span<const TokenRow> tokens, Rows heads,
                            Rows angles) {
-  const auto& step = std::get<Attention>(program_.steps[step_index]);
-  const int rotated_dim = step.angles ? program_.buffer_widths[*step.angles] : 0;
+  const int kv_head_count = std::get<Attention>(program_.steps[step_index]).kv_head_count;
+  if (heads.count < cpu_.pool.thread_count()) {
+    return cpu_.pool.run(kv_head_count * heads.count, [&](int task, int) {
+      const int row = task % heads.count;
+      store_heads(step_index, tokens[row], heads[row], angles[row], task / heads.count, 1);
+    });
+  }
   for_each_row(cpu_.pool, heads.count, [&](int row, int) {
     // A long prompt's rows have left the cache since the product wrote them.
     for (size_t i = 0; row + 1 < heads.count && i < heads.stride; i += kChunkWords) {
       __builtin_prefetch(heads[row + 1] + i, 1);
     }
-    float* keys = heads[row] + step.head_count * step.head_dim;
-    prepare_heads(cpu_.kernels, step.query_norm, heads[row], step.head_count, angles[row],
-                  rotated_dim, step.head_dim);
-    const int position = tokens[row].position();
-    if (step.query_growth) grow_queries(*step.query_growth, position, {heads[row], keys});
-    if (step.source) return;
-    prepare_heads(cpu_.kernels, step.key_norm, keys, step.kv_head_count, angles[row], rotated_dim,
-                  step.head_dim);
-    prepare_heads(cpu_.kernels, step.value_norm, keys + step.kv_head_count * step.head_dim,
-                  step.kv_head_count, nullptr, 0, step.head_dim);
-    const int page_id =
-        tokens[row].segment->page_ids[position / kPageTokens * group_count() + step.cache_group];
-    for (int head = 0; head < step.kv_head_count; ++head) {
-      const float* key = keys + head * step.head_dim;
-      kernels_.store(head_cache(step_index, head), page_id, position % kPageTokens, key,
-                     key + step.kv_head_count * step.head_dim);
-    }
+    store_heads(step_index, tokens[row], heads[row], angles[row], 0, kv_head_count);
   });
 }
 
-void PagedAttention::cut_tiles(int step_index, std::span<const TokenRow> tokens, Rows heads,
-                               Rows output) {
+void PagedAttention::store_heads(int step_index, const TokenRow& token, float* row,
+                                 const float* angles, int first_kv_head, int kv_head_count) const {
+  const auto& step = std::get<Attention>(program_.steps[step_index]);
+  const int dim = step.head_dim, group_size = step.head_count / step.kv_head_count;
+  const int rotated_dim = step.angles ? program_.buffer_widths[*step.angles] : 0;
+  const int position = token.position(), query_count = kv_head_count * group_size;
+  float* queries = row + first_kv_head * group_size * dim;
+  prepare_heads(cpu_.kernels, step.query_norm, queries, query_count, angles, rotated_dim, dim);
+  if (step.query_growth) {
+    grow_queries(*step.query_growth, position, {queries, queries + query_count * dim});
+  }
+  if (step.source) return;
+  float* keys = row + (step.head_count + first_kv_head) * dim;
+  float* values = keys + step.kv_head_count * dim;
+  prepare_heads(cpu_.kernels, step.key_norm, keys, kv_head_count, angles, rotated_dim, dim);
+  prepare_heads(cpu_.kernels, step.value_norm, values, kv_head_count, nullptr, 0, dim);
+  const int page_id =
+      token.segment->page_ids[position / kPageTokens * group_count() + step.cache_group];
+  for (int i = 0; i < kv_head_count; ++i) {
+    const HeadCache cache = head_cache(step_index, first_kv_head + i);
+    kernels_.store(cache, cache.first_page + page_id * cache.page_stride_words,
+                   position % kPageTokens, keys + i * dim, values + i * dim);
+  }
+}
+
+void PagedAttention::attend(int step_index, std::span<const TokenRow> tokens, Rows heads,
+                            Rows output) {
+  const auto& step = std::get<Attention>(program_.steps[step_index]);
+  plan_.make(
+      {step.kv_head_count, step.head_count / step.kv_head_count,
+       padded_dim(kernels_, step) + kPartialExtraFloats, program_.cache_windows[step.cache_group],
+       step.is_causal, step.cache_group, group_count()},
+      tokens);
+  group_heads(step_index, heads, output);
+  constexpr size_t kThreadWords = 2 * kMaxTaskQueries * kQueryWords;
+  Word* thread_words = thread_words_.reserve(kThreadWords * cpu_.pool.thread_count());
+  const std::vector<AttentionTask>& tasks = plan_.tasks;
+  const int head_task_count = tasks.size(), task_count = groups_.size() * head_task_count;
+  // Heads outermost, so that each thread's share has some of every request, long or short.
+  cpu_.pool.run(task_count, [&](int index, int thread) {
+    const int next = std::min(index + 1, task_count - 1);
+    kernels_.attend(groups_[index / head_task_count], tasks[index % head_task_count],
+                    groups_[next / head_task_count], tasks[next % head_task_count],
+                    thread_words + thread * kThreadWords);
+  });
+  if (!plan_.split_queries.empty()) finish_split_queries();
+}
+
+void PagedAttention::group_heads(int step_index, Rows heads, Rows output) {
   const auto& step = std::get<Attention>(program_.steps[step_index]);
   const int group_size = step.head_count / step.kv_head_count;
-  const std::vector<RowRun> runs = runs_by_segment(tokens);
-  tiles_.clear();
-  // Heads outermost, so that each thread's share has some of every request, long or short.
+  const size_t head_floats =
+      plan_.partial_count * (padded_dim(kernels_, step) + kPartialExtraFloats);
+  float* partials = partials_.reserve(step.kv_head_count * head_floats);
+  groups_.clear();
   for (int head = 0; head < step.kv_head_count; ++head) {
-    const HeadCache cache = head_cache(step_index, head);
     const int offset = head * group_size * step.head_dim;
     const float* biases =
         step.distance_biases.empty()
             ? nullptr
             : &step.distance_biases[head * (2 * size_t(step.reach) + 1) + step.reach];
-    for (const auto [segment, first, count] : runs) {
-      const int text_tokens = step.is_causal ? 0 : segment->token_ids.size();
-      const int query_count = count * group_size;
-      for (int query = 0; query < query_count; query += cpu_.kernels.tile_rows) {
-        tiles_.push_back(
-            {cache, &segment->page_ids[step.cache_group], group_count(),
-             program_.cache_windows[step.cache_group], heads[first] + offset, heads.stride,
-             output[first] + offset, output.stride, group_size, tokens[first].position(), query,
-             std::min(cpu_.kernels.tile_rows, query_count - query), step.scale, nullptr,
-             text_tokens, biases, step.sinks.empty() ? nullptr : &step.sinks[head * group_size]});
-      }
-    }
+    groups_.push_back({head_cache(step_index, head), group_size, plan_.tokens.data(),
+                       heads.data + offset, heads.stride, output.data + offset, output.stride,
+                       partials + head * head_floats, step.scale, biases,
+                       step.sinks.empty() ? nullptr : &step.sinks[head * group_size]});
   }
-  for (QueryTile& tile : tiles_) tile.upcoming = std::min(&tile + 1, &tiles_.back());
 }
 
-void PagedAttention::attend(int step_index, std::span<const TokenRow> tokens, Rows heads,
-                            Rows output) {
-  cut_tiles(step_index, tokens, heads, output);
-  const int thread_count = cpu_.pool.thread_count();
-  const auto is_long = [&](const QueryTile& tile) {
-    const BlockRange blocks = kernels_.find_blocks(tile);
-    return blocks.end - blocks.first > 1;
-  };
-  if (thread_count > 1 && std::ssize(tiles_) < kMinTilesPerThread * thread_count &&
-      std::any_of(tiles_.begin(), tiles_.end(), is_long)) {
-    return attend_by_blocks();
-  }
-  cpu_.pool.run(tiles_.size(), [&](int tile, int) { kernels_.attend(tiles_[tile]); });
-}
-
-void PagedAttention::attend_by_blocks() {
-  block_tasks_.clear();
-  tile_partials_offsets_.clear();
-  size_t float_count = 0;
-  for (int index = 0; index < std::ssize(tiles_); ++index) {
-    const QueryTile& tile = tiles_[index];
-    tile_partials_offsets_.push_back(float_count);
-    const BlockRange blocks = kernels_.find_blocks(tile);
-    for (int block = blocks.first; block < blocks.end; ++block) {
-      block_tasks_.push_back({index, block, float_count});
-      float_count += tile.query_count * (tile.cache.padded_dim + kPartialExtraFloats);
+void PagedAttention::finish_split_queries() {
+  const std::vector<int>& queries = plan_.split_queries;
+  const int64_t count = groups_.size() * queries.size();
+  const int task_count = std::min<int64_t>(count, 4 * cpu_.pool.thread_count());
+  cpu_.pool.run(task_count, [&](int task, int) {
+    for (int64_t i = count * task / task_count; i < count * (task + 1) / task_count; ++i) {
+      kernels_.finish_query(groups_[i / queries.size()], queries[i % queries.size()]);
     }
-  }
-  float* partials = partials_.reserve(float_count);
-  cpu_.pool.run(block_tasks_.size(), [&](int index, int) {
-    const BlockTask& task = block_tasks_[index];
-    kernels_.attend_block(tiles_[task.tile], task.block, partials + task.partials_offset);
-  });
-  cpu_.pool.run(tiles_.size(), [&](int tile, int) {
-    kernels_.merge_blocks(tiles_[tile], partials + tile_partials_offsets_[tile]);
   });
 }
 

@@ -1,7 +1,7 @@
 // Runs Attention steps over a pool of KV pages.
 #pragma once
 
-#include "ops/batch.h"
+#include "ops/attention_plan.h"
 #include "ops/program.h"
 #include "runtime/scratch.h"
 
@@ -26,15 +26,11 @@ class PagedAttention {
   void attend(int step_index, std::span<const TokenRow> tokens, Rows heads, Rows output);
 
  private:
-  struct BlockTask {
-    int tile;
-    int block;
-    size_t partials_offset;
-  };
-
   HeadCache head_cache(int step_index, int kv_head) const;
-  void cut_tiles(int step_index, std::span<const TokenRow> tokens, Rows heads, Rows output);
-  void attend_by_blocks();
+  void store_heads(int step_index, const TokenRow& token, float* row, const float* angles,
+                   int first_kv_head, int kv_head_count) const;
+  void group_heads(int step_index, Rows heads, Rows output);
+  void finish_split_queries();
   int group_count() const { return program_.cache_windows.size(); }
 
   Cpu& cpu_;
@@ -43,10 +39,10 @@ class PagedAttention {
   std::vector<size_t> step_offsets_words_;  // Within a page. The last is the page's stride.
   Word* pages_;
   int page_count_;
-  std::vector<QueryTile> tiles_;
-  std::vector<BlockTask> block_tasks_;
-  std::vector<size_t> tile_partials_offsets_;
+  AttentionPlan plan_;
+  std::vector<HeadGroup> groups_;  // by KV head
   Scratch<float> partials_;
+  Scratch<Word> thread_words_;
 };
 
 }  // namespace ropeway

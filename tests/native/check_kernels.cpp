@@ -121,6 +121,39 @@ class Model {
     return vectors;
   }
 
+  // The logprobs of streams that go on from one prompt's pages, fed `batch_size` at a time.
+  std::vector<float> branch(Format kv_format, std::optional<int> window, size_t batch_size) {
+    constexpr int kPromptPages = 2 * kBlockPages + 1;
+    const Program program = record_attention(window);
+    Segment prompt{};
+    prompt.sampling.temperature = prompt.sampling.top_p = prompt.sampling.repetition_penalty = 1;
+    for (int i = 0; i < kPromptPages * kPageTokens; ++i) {
+      prompt.token_ids.push_back(i * 31 % kVocabSize);
+      if (i % kPageTokens == 0) prompt.page_ids.push_back(i / kPageTokens);
+    }
+    std::vector<Segment> streams;
+    int page_count = kPromptPages;
+    for (int length : {1, 1, 5, 1, 16, 37, 2}) {
+      Segment& stream = streams.emplace_back(prompt);
+      stream.start_position = prompt.token_ids.size();
+      stream.token_ids.assign(length, page_count % kVocabSize);
+      stream.targets = stream.token_ids;
+      for (int i = 0; i < length; i += kPageTokens) stream.page_ids.push_back(page_count++);
+    }
+    Runner runner(cpu_, program, kv_format,
+                  allocate(page_count * PagedAttention::page_bytes(program, kv_format)));
+    runner.run({&prompt, 1});
+    for (Segment& stream : streams) stream.sampling.top_logprob_count = 0;
+    std::vector<float> logprobs;
+    for (size_t first = 0; first < streams.size(); first += batch_size) {
+      const size_t count = std::min(batch_size, streams.size() - first);
+      for (const Outcome& outcome : runner.run({&streams[first], count})) {
+        logprobs.push_back(outcome.logprob);
+      }
+    }
+    return logprobs;
+  }
+
   std::vector<int32_t> sampled_ids;  // by the last run
 
  private:
@@ -211,6 +244,23 @@ class Model {
     return {cpu_.kernels, {kWidth, kHeadDim, kQkvWidth, kQueryWidth, kMlpWidth}, steps};
   }
 
+  // A layer with every option, and one that reads its keys and values.
+  Program record_attention(std::optional<int> window) {
+    enum { kQkv, kAttended, kQueries };
+    constexpr int kQueryWidth = kHeads * kWideHeadDim;
+    constexpr int kQkvWidth = kQueryWidth + 2 * kKvHeads * kWideHeadDim;
+    Attention first{kQkv, kQueries, {}, kHeads, kKvHeads, kWideHeadDim, 9};
+    first.value_norm = Norm{noise(kWideHeadDim, 1, 0.1), {}, 1e-5, false};
+    first.sinks = noise(kHeads, 4, 2);
+    first.query_growth = QueryGrowth{0.1, 100};
+    Attention second{kQueries, kAttended, {}, kHeads, kKvHeads, kWideHeadDim, 3};
+    second.source = 1;
+    const std::vector<Step> steps = {
+        Embed{matrix(kQkvWidth, kVocabSize), kQkv, false, false}, first, second,
+        Linear{matrix(kQueryWidth, kVocabSize), kAttended, -1, {}, Activation::kNone, false}};
+    return {cpu_.kernels, {kQkvWidth, kQueryWidth, kQueryWidth}, steps, {window}};
+  }
+
   Program record_encoder(Pooling pooling) {
     enum { kHidden, kNormed, kQkv, kAttended };
     constexpr int kQueryWidth = kHeads * kHeadDim, kReach = kTokenCount - 1;
@@ -261,8 +311,8 @@ class Model {
                   noise(kHeads, 1, 0.1), noise(kHeads, 0, 1)},
         Normalize{kMixed, kMixed, head_norm(), false},
         Linear{matrix(kMixedWidth, kWidth), kMixed, kHidden, {}, kNone, true},
-        StateSpace{kConvolved, kControls, kMixed, kKvHeads * kWideHeadDim, noise(2 * kHeads, 1, 0.1),
-                   noise(2 * kHeads, 0, 1), noise(2 * kHeads, 1, 0.1)},
+        StateSpace{kConvolved, kControls, kMixed, kKvHeads * kWideHeadDim,
+                   noise(2 * kHeads, 1, 0.1), noise(2 * kHeads, 0, 1), noise(2 * kHeads, 1, 0.1)},
         Normalize{kMixed, kMixed, head_norm(), false},
         Multiply{kConvolved, kMixed, 3},
         Linear{matrix(kMixedWidth, kWidth), kMixed, kHidden, {}, kNone, true},
@@ -334,6 +384,24 @@ bool check_encoder(Pooling pooling, const char* name) {
   return all_passed;
 }
 
+bool check_cache(Format kv_format, const char* name, std::optional<int> window, double max_error) {
+  const auto run = [&](const char* set, Format format, int thread_count, size_t batch_size) {
+    return Model(set, Format::kFloat32, false, thread_count).branch(format, window, batch_size);
+  };
+  const auto portable = run("portable", kv_format, 1, 1);
+  const double from_float32 =
+      error(portable, run(supported_kernels()[0]->name, Format::kFloat32, 1, 1));
+  bool all_passed = true;
+  for (const Kernels* kernels : supported_kernels()) {
+    const bool same_bits = run(kernels->name, kv_format, 5, 7) == portable;
+    const bool passed = same_bits && from_float32 <= max_error;
+    std::printf("%-6s %-12s %-9s from float32 %.1e, %s bits\n", passed ? "ok" : "FAILED",
+                kernels->name, name, from_float32, same_bits ? "same" : "different");
+    all_passed &= passed;
+  }
+  return all_passed;
+}
+
 bool check_adapter(bool is_bfloat16) {
   const auto run = [&](const char* name, int thread_count, int chunk_tokens) {
     return Model(name, Format::kFloat32, false, thread_count).adapt(is_bfloat16).run(chunk_tokens);
@@ -363,6 +431,9 @@ int main(int argument_count, char** arguments) {
   for (const FormatCase& format : kFormats) passed &= check(format);
   passed &= check_encoder(Pooling::kFirst, "first");
   passed &= check_encoder(Pooling::kMean, "mean");
+  passed &= check_cache(Format::kBFloat16, "cache16", {}, 0.0005);
+  passed &= check_cache(Format::kInt8, "cache8", {}, 0.0015);
+  passed &= check_cache(Format::kInt8, "window8", 2 * kBlockKeys - 40, 0.0015);
   passed &= check_adapter(false);
   passed &= check_adapter(true);
   return passed ? 0 : 1;

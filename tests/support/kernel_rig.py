@@ -86,15 +86,21 @@ class Rig:
     """Its pages start full of NaN, as an earlier owner might have left them."""
 
     def __init__(
-        self, program, instruction_set, weight_format="float32", threads=1, page_count=256
+        self,
+        program,
+        instruction_set,
+        weight_format="float32",
+        threads=1,
+        page_count=256,
+        kv=None,
     ):
         cpu = _native.Cpu(instruction_set, threads)
         weights = PackedWeights(cpu, matrix_shapes(program, _native.Format[weight_format]))
         for matrix in weights.matrices:
             weights.pack(matrix)
         lowered = lower(program, weights)
-        kv_format = _native.Format["float32" if weight_format == "float32" else "bfloat16"]
-        kv_memory = allocate(page_count * lowered.page_bytes(kv_format))
+        kv_format = _native.Format[kv or ("float32" if weight_format == "float32" else "bfloat16")]
+        self.kv_memory = kv_memory = allocate(page_count * lowered.page_bytes(kv_format))
         kv_memory.fill(0xFF)
         self._runner = _native.Runner(cpu, lowered, kv_format, kv_memory)
         self._program = program
