@@ -20,6 +20,7 @@ FORMATS = {
     "float32": {"dtype": "float32"},
     "bfloat16": {},
     "int8": {"quantize": "int8"},
+    "int8+kv8": {"quantize": "int8", "kv_cache_dtype": "int8"},
     "int4": {"quantize": "int4"},
 }
 

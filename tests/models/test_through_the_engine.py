@@ -28,14 +28,24 @@ def run(engine, requests=REQUESTS):
     return engine.generate(requests, progress=False)
 
 
-@pytest.fixture(scope="module", params=CASES)
-def folder(request, saved_model):
-    return saved_model(request.param)[0]
+@pytest.fixture(scope="module", params=[*CASES, "gemma3_text+int8"])
+def case(request):
+    return request.param.partition("+")
 
 
 @pytest.fixture(scope="module")
-def executor(folder):
-    return load_executor(folder, kv_cache_tokens=1024)
+def folder(case, saved_model):
+    return saved_model(case[0])[0]
+
+
+@pytest.fixture(scope="module")
+def cache(case):
+    return {"kv_cache_dtype": case[2] or None}
+
+
+@pytest.fixture(scope="module")
+def executor(folder, cache):
+    return load_executor(folder, kv_cache_tokens=1024, **cache)
 
 
 @pytest.fixture(scope="module")
@@ -65,8 +75,8 @@ def test_the_next_turn_does_not_compute_the_conversation_again(executor, alone):
     assert (bits(warm), warm[0].usage.cached_tokens) == (bits(cold), 224)
 
 
-def test_in_a_pool_too_small_for_all(folder, alone):
-    with InferenceEngine.from_pretrained(folder, threads=1, kv_cache_tokens=256) as engine:
+def test_in_a_pool_too_small_for_all(folder, cache, alone):
+    with InferenceEngine.from_pretrained(folder, threads=1, kv_cache_tokens=256, **cache) as engine:
         assert bits(run(engine)) == alone
 
 
@@ -89,18 +99,31 @@ def test_preempted_and_after_failed_steps(executor, alone, monkeypatch):
         assert engine.stats.preemptions > len(failures) > 0
 
 
-def test_resumed_from_disk_by_another_executor(folder, executor, alone, tmp_path):
+def test_resumed_from_disk_by_another_executor(folder, cache, executor, alone, tmp_path):
     with InferenceEngine(executor, state_dir=tmp_path / "state") as engine:
         run(engine)
-    with InferenceEngine.from_pretrained(folder, state_dir=tmp_path / "state") as engine:
+    with InferenceEngine.from_pretrained(folder, state_dir=tmp_path / "state", **cache) as engine:
         resumed = run(engine, REQUESTS[:1])
     assert bits(resumed) == alone[:1]
     assert resumed[0].usage.cached_tokens >= 176
 
 
-def test_with_a_draft_model(folder, executor, alone, saved_model):
+def test_pages_on_disk_serve_no_other_cache_format(saved_model, tmp_path):
+    folder, _ = saved_model("llama")
+    results = []
+    for name in ("int8", "bfloat16"):
+        options = {"kv_cache_dtype": name, "kv_cache_tokens": 256, "state_dir": tmp_path}
+        with InferenceEngine.from_pretrained(folder, **options) as engine:
+            results += run(engine, REQUESTS[:1])
+    assert results[1].usage.cached_tokens == 0
+    assert bits(results[:1]) != bits(results[1:])
+
+
+def test_with_a_draft_model(folder, cache, executor, alone, saved_model):
     draft = saved_model("llama")[0] if executor.state_slot_count else folder
-    with InferenceEngine.from_pretrained(folder, speculate=draft, max_in_flight=1) as engine:
+    with InferenceEngine.from_pretrained(
+        folder, speculate=draft, max_in_flight=1, **cache
+    ) as engine:
         assert bits(run(engine, REQUESTS[3:])) == alone[3:]
 
 

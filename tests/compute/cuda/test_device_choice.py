@@ -21,6 +21,7 @@ needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="It needs the 
         ("gemma4_text", {}, "gemma4_text has capped logits"),
         ("gpt_oss", {}, "gpt_oss has "),
         ("llama", {"quantize": "int8"}, "int8 weights run only on the CPU"),
+        ("llama", {"kv_cache_dtype": "int8"}, "a --kv-cache-dtype other than --dtype"),
     ],
 )
 def test_what_the_gpu_lacks_is_named(tmp_path, monkeypatch, caplog, family, options, reason):

@@ -33,7 +33,7 @@ _log = logging.getLogger(__name__)
 ModelT = TypeVar("ModelT")
 ResultT = TypeVar("ResultT")
 
-# How much faster a multiplication is in a matrix than in attention, which is always in floats.
+# How much faster a multiplication is in a matrix than in attention over floats.
 _MATRIX_SPEED_UPS = {"int8": 2.2, "int4": 3.0, "grouped": 1.4}
 _AVX2_MATRIX_SPEED_UPS = _MATRIX_SPEED_UPS | {"bfloat16": 1.7}
 
@@ -42,8 +42,14 @@ class CpuProgram:
     """A program laid out for the kernels. It knows its sizes before any weight is read."""
 
     def __init__(
-        self, program: Program, cpu: _native.Cpu, weight_format: str, kv_format: str
+        self,
+        program: Program,
+        cpu: _native.Cpu,
+        weight_format: str,
+        dtype: str,
+        kv_format: str | None = None,
     ) -> None:
+        """`dtype` is the format of adapters and, by default, of the KV cache."""
         widest_head = max(
             (op.head_dim for op in program.ops if isinstance(op, Attention)), default=0
         )
@@ -54,7 +60,8 @@ class CpuProgram:
             )
         self.program = program
         self.cpu = cpu
-        self.kv_format = _native.Format[kv_format]
+        self.kv_format = _native.Format[kv_format or dtype]
+        self._adapter_type = np.float32 if dtype == "float32" else ml_dtypes.bfloat16
         self._weights = PackedWeights(cpu, matrix_shapes(program, _native.Format[weight_format]))
         self.cached: CachedWeights | None = None
         self.lowered = lower(program, self._weights)
@@ -70,9 +77,8 @@ class CpuProgram:
         )
 
     def add_low_rank(self, adapter: int, op_index: int, term: LowRank) -> None:
-        """Holds it in the KV cache's format, whatever the weights'. Adapters come in order."""
-        held_as = np.float32 if self.kv_format == _native.Format.float32 else ml_dtypes.bfloat16
-        down, up = (for_kernels(factor.astype(held_as)) for factor in term)
+        """Adapters come in order."""
+        down, up = (for_kernels(factor.astype(self._adapter_type)) for factor in term)
         self.lowered.add_low_rank(adapter, op_index, down, up)
         self.weight_bytes += down.nbytes + int(np.count_nonzero(up)) * up.itemsize
 

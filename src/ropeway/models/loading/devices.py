@@ -42,6 +42,8 @@ def _lacking(checkpoint: Checkpoint, program: Program, options: LoadOptions) -> 
     quantize = options.quantize
     if options.lora:
         return "--lora runs only on the CPU so far"
+    if options.kv_cache_dtype not in (None, options.dtype):
+        return "a --kv-cache-dtype other than --dtype runs only on the CPU so far"
     if quantize or checkpoint.block_types:
         return f"{quantize or '/'.join(checkpoint.block_types)} weights run only on the CPU so far"
     if feature := lacking_for(program):

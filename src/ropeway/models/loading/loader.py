@@ -94,7 +94,7 @@ def measure_fit(model: str | os.PathLike[str], options: LoadOptions) -> Fit:
     if choose_device(checkpoint, program, options) == "cuda":
         return Fit(options.max_model_len, has_room=True)  # Only a load finds out.
     cpu = _native.Cpu(choose_instruction_set(), 1)
-    laid_out = CpuProgram(program, cpu, options.quantize or options.dtype, options.dtype)
+    laid_out = _lay_out(program, cpu, options)
     load_adapters(laid_out, options.lora or {})
     _, joint = _footprints(laid_out, options)
     with DEVICE.memory.reserving() as (_, _, unclaimed_bytes):
@@ -138,7 +138,7 @@ def _load_on_cpu(
     is_pool_firm: bool,
 ) -> CpuExecutor[LanguageModel]:
     cpu, dtype, quantize = pool.cpu, options.dtype, options.quantize
-    laid_out = CpuProgram(program, cpu, quantize or dtype, dtype)
+    laid_out = _lay_out(program, cpu, options)
     adapters = load_adapters(laid_out, options.lora or {})
     footprint, joint = _footprints(laid_out, options)
     with DEVICE.memory.reserving() as (reservation, free_bytes, unclaimed_bytes):
@@ -190,6 +190,12 @@ def _load_on_cpu(
     )
     tower = lazy_tower(checkpoint, processor, cpu, options) if processor else None
     return CpuExecutor(language_model, laid_out, page_count, slot_count, reservation, pool, tower)
+
+
+def _lay_out(program: Program, cpu: _native.Cpu, options: LoadOptions) -> CpuProgram:
+    # An embedder or a reranker would lose accuracy, and has no conversations to make room for.
+    kv_format = None if program.pools else options.kv_cache_dtype
+    return CpuProgram(program, cpu, options.quantize or options.dtype, options.dtype, kv_format)
 
 
 def _footprints(laid_out: CpuProgram, options: LoadOptions) -> tuple[Footprint, Footprint]:

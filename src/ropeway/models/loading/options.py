@@ -22,7 +22,7 @@ class LoadOptions(Options):
     dtype: Annotated[str, Option("How the weights are held.", choices=("bfloat16", "float32"))] = (
         "bfloat16"
     )
-    """The KV cache's format too, and that alone if the weights are quantized."""
+    """Of adapters too and, by default, of the KV cache, even if the weights are quantized."""
     quantize: Annotated[
         str | None,
         Option(
@@ -48,6 +48,14 @@ class LoadOptions(Options):
     threads: Annotated[
         int | None,
         Option("Compute threads.", least=1, most=1024, unset="the cores this process may use"),
+    ] = None
+    kv_cache_dtype: Annotated[
+        str | None,
+        Option(
+            "How keys and values are held. int8 takes about half the memory of bfloat16.",
+            choices=("bfloat16", "float32", "int8"),
+            unset="as --dtype",
+        ),
     ] = None
     kv_cache_tokens: Annotated[
         int | None,
