@@ -1,6 +1,7 @@
 """The automatic prefill budget, against simulated machines."""
 
 import random
+from statistics import median
 
 import pytest
 
@@ -34,7 +35,7 @@ def tick_times_ms(rig, until):
 
 
 def rig_with_streams(machine, stream_count):
-    rig = Rig(FakeExecutor(page_count=600), step_s=machine)
+    rig = Rig(FakeExecutor(page_count=600), step_s=machine, max_in_flight=64)
     for tag in range(stream_count):
         rig.submit(tag, prompt(2, tag), 900)
     rig.tick()
@@ -48,6 +49,43 @@ def test_streams_never_pause_long_while_a_long_prompt_joins(fixed_ms, token_ms, 
     times = tick_times_ms(rig, until=rig.submit("long", prompt(2048, 99), 1))
     assert max(times) < 300
     assert sum(times) / len(times) > 140, "chunks are no smaller than they need be"
+
+
+def rig_that_has_learned(machine, stream_count):
+    rig = rig_with_streams(machine, stream_count)
+    for tag in (96, 97):
+        for _ in range(5):
+            rig.tick()
+        tick_times_ms(rig, until=rig.submit(tag, prompt(400, tag), 1))
+    return rig
+
+
+@pytest.mark.parametrize(("fixed_ms", "token_ms"), [(5, 0.4), (15, 1), (40, 1)])
+@pytest.mark.parametrize("stream_count", [1, 15, 40])
+def test_a_short_prompt_adds_about_80_ms_to_a_tick(fixed_ms, token_ms, stream_count):
+    rig = rig_that_has_learned(Machine(fixed_ms, token_ms), stream_count)
+    times = tick_times_ms(rig, until=rig.submit("short", prompt(500, 99), 1))
+    assert 65 < max(times) - (fixed_ms + stream_count * token_ms) < 115
+
+
+def test_a_crowd_of_prompts_gets_longer_ticks():
+    rig = rig_that_has_learned(Machine(15, 1), 4)
+    crowd = [rig.submit(tag, prompt(128, tag), 1) for tag in range(50, 90)]
+    assert 150 < median(tick_times_ms(rig, until=crowd[10])) < 200
+
+
+def test_prompts_get_a_third_of_a_tick_that_decoding_alone_would_fill():
+    rig = rig_that_has_learned(Machine(300, 2), 50)
+    rig.submit("late", prompt(500, 99), 1)
+    assert 70 <= rig.tick()["late"] <= 120  # Half of 400 ms, less what noise hides.
+
+
+def test_a_stalled_decode_lengthens_no_later_tick():
+    rig = rig_that_has_learned(machine := Machine(15, 1), 4)
+    machine.fixed_ms = 3000
+    rig.tick()
+    machine.fixed_ms = 15
+    assert max(tick_times_ms(rig, until=rig.submit("short", prompt(500, 99), 1))) < 130
 
 
 def test_a_long_prompt_among_streams_takes_little_longer_than_alone():

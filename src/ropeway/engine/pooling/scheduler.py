@@ -208,7 +208,7 @@ class PoolingScheduler(BaseScheduler[PoolingState, PoolingOutput]):
             for segments in tick.segments.values()
             for segment in segments
         )
-        self._pacer.observe(units, elapsed_s * 1000)
+        self._pacer.observe(0.0, units, elapsed_s * 1000)
         # Going unfunded is waiting too, or a flow of urgent requests could starve an admitted one.
         for req in self.running.values():
             if req not in tick.segments:

@@ -1,18 +1,23 @@
 """Chunked prefill's budget: how much of it a tick may hold, so that streams keep flowing.
 
 Cost is counted in units of one token at the start of a context; deeper in, a token costs more,
-since it attends to all before it. The one thing learned is how many units fit in a tick.
+since it attends to all before it. Two things are learned: the time that a unit of prefill adds to a
+tick, and the time that a tick of decodes alone takes.
 """
 
 import math
+from collections import deque
 
 TARGET_TICK_MS = 180.0
-"""On a shared machine an odd tick takes 1.6 times its forecast, and no pause may pass 300 ms."""
+"""The most that prefill fills a tick to. An odd one takes 1.6 times that: still under 300 ms."""
 
+_LEAST_ADDED_MS = 80.0
+_ADDED_MS_PER_WAITING_UNIT = 1 / 16
+_LEAST_SHARE_OF_DECODING = 0.5  # keeps prompts moving when decoding alone fills a tick
+_LEAST_TOKENS = 8
 _UNHURRIED_TICKS = 4  # with no stream running, an urgent arrival waits no longer than so many
-_UNMEASURED_UNITS = 64.0
-_LEAST_TOKENS = 8  # with the share below, keeps prompts moving when decoding alone fills a tick
-_LEAST_SHARE = 0.2
+_UNMEASURED_UNIT_MS = TARGET_TICK_MS / 64
+_DECODE_TICKS_KEPT = 5  # the quickest of them counts, so that a stall is not taken for the rule
 _STRETCH = 1.1  # to finish a prompt, since its last few tokens would cost a pass over the weights
 
 
@@ -25,7 +30,11 @@ class PrefillPacer:
         self._most_tokens = full_speed_tokens
         self._token_budget = token_budget
         self._break_even = attention_break_even_tokens
-        self._units_per_tick: float | None = None
+        self._unit_ms: float | None = None
+        self._decode_ticks = deque[tuple[float, float]](maxlen=_DECODE_TICKS_KEPT)
+        """The milliseconds and units of the latest ticks that held no prefill."""
+        self._aim_ms = TARGET_TICK_MS
+        """How long the tick under way should take if its streams are not to notice."""
 
     def cost(self, token_count: int, position_sum: float) -> float:
         return token_count + position_sum / self._break_even
@@ -38,28 +47,50 @@ class PrefillPacer:
         depth = self._break_even + start
         return int(math.sqrt(depth * depth + 2 * self._break_even * units) - depth)
 
-    def open_budget(self, decode_units: float, *, streams_running: bool) -> "PrefillBudget":
+    def open_budget(
+        self, decode_units: float, *, streams_running: bool, waiting_units: float = math.inf
+    ) -> "PrefillBudget":
+        """`waiting_units` is the whole cost of the prompts that are not finished.
+
+        A short prompt adds little to the streams' pause. A long one, or a crowd, adds more, since
+        every tick's decodes delay it.
+        """
         if self._token_budget is not None:
             return PrefillBudget(self, self._token_budget or math.inf, units=None)
-        units = self._units_per_tick or _UNMEASURED_UNITS
+        unit_ms = self.duration_ms(1)
         if not streams_running:
-            return PrefillBudget(self, self._most_tokens, units * _UNHURRIED_TICKS)
-        return PrefillBudget(
-            self, self._most_tokens, max(units - decode_units, units * _LEAST_SHARE)
+            self._aim_ms = TARGET_TICK_MS
+            return PrefillBudget(
+                self, self._most_tokens, TARGET_TICK_MS * _UNHURRIED_TICKS / unit_ms
+            )
+        decode_ms = self._fixed_ms() + decode_units * unit_ms
+        wanted_ms = max(waiting_units * _ADDED_MS_PER_WAITING_UNIT, _LEAST_ADDED_MS)
+        added_ms = max(
+            min(wanted_ms, TARGET_TICK_MS - decode_ms), decode_ms * _LEAST_SHARE_OF_DECODING
         )
+        self._aim_ms = decode_ms + added_ms
+        return PrefillBudget(self, self._most_tokens, added_ms / unit_ms)
 
     def duration_ms(self, units: float) -> float:
-        return TARGET_TICK_MS * units / (self._units_per_tick or _UNMEASURED_UNITS)
+        return units * (self._unit_ms or _UNMEASURED_UNIT_MS)
 
-    def observe(self, units: float, elapsed_ms: float) -> None:
-        """Learn from a tick that held prefill."""
-        fitting = units * TARGET_TICK_MS / max(elapsed_ms, 1e-3)
-        known = self._units_per_tick
-        if known is None or (fitting < known and elapsed_ms > TARGET_TICK_MS):
-            self._units_per_tick = fitting
-        elif fitting > known:
-            self._units_per_tick = (known + fitting) / 2
+    def observe(self, decode_units: float, prefill_units: float, elapsed_ms: float) -> None:
+        if not prefill_units:
+            self._decode_ticks.append((elapsed_ms, decode_units))
+            return
+        # The fixed cost may date from a busier time, and must not explain the whole tick.
+        marginal_ms = max(elapsed_ms - self._fixed_ms(), elapsed_ms / 2, 1e-3)
+        seen_ms, known_ms = marginal_ms / (decode_units + prefill_units), self._unit_ms
+        if known_ms is None or (seen_ms > known_ms and elapsed_ms > self._aim_ms):
+            self._unit_ms = seen_ms
+        elif seen_ms < known_ms:
+            self._unit_ms = 2 / (1 / known_ms + 1 / seen_ms)
         # Otherwise it was a small tick, whose poor rate is mostly the fixed cost of any tick.
+
+    def _fixed_ms(self) -> float:
+        """What decodes take beyond the cost of their units, mostly in waiting for the weights."""
+        elapsed_ms, units = min(self._decode_ticks, default=(0.0, 0.0))
+        return max(elapsed_ms - self.duration_ms(units), 0.0)
 
 
 class PrefillBudget:

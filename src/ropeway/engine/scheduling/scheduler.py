@@ -206,12 +206,15 @@ class StepScheduler(BaseScheduler[RequestState, OutputProcessor]):
 
     def _fund_prefill(self, tick: Tick) -> None:
         running = self.running.values()
+        waiting = sorted((req for req in running if not req.is_decoding), key=RequestState.place)
         budget = self._pacer.open_budget(
-            tick.decode_units, streams_running=any(req.work.completion_tokens for req in running)
+            tick.decode_units,
+            streams_running=any(req.work.completion_tokens for req in running),
+            waiting_units=sum([self._prompt_cost(req) for req in waiting]),
         )
         slots = self.cache.slots
         pages_filling: set[bytes] = set()
-        for req in sorted((req for req in running if not req.is_decoding), key=RequestState.place):
+        for req in waiting:
             if req.is_loading or req.awaits_masks or req.awaits_inputs:
                 continue
             self.cache.skip_cached(req)
@@ -238,6 +241,11 @@ class StepScheduler(BaseScheduler[RequestState, OutputProcessor]):
             count = slots.aligned(req, count) if slots else count
             self._fund(tick, req, inserts.whole_count(start, count) if inserts else count)
         return count > 0
+
+    def _prompt_cost(self, req: RequestState) -> float:
+        """The cost of all that the cache did not give it, so that it keeps its pace to the end."""
+        start = min(req.work.cached_tokens, req.computed)
+        return self._pacer.chunk_cost(start, len(req.work.token_ids) - start)
 
     def _fund(self, tick: Tick, req: RequestState, token_count: int) -> None:
         req.last_turn = next(self._turns)
@@ -340,8 +348,8 @@ class StepScheduler(BaseScheduler[RequestState, OutputProcessor]):
         units = tick.decode_units + tick.prefill_units
         self.stats.decode_ms += elapsed_s * 1000 * tick.decode_units / units
         self.stats.prefill_ms += elapsed_s * 1000 * tick.prefill_units / units
-        if tick.prefill_units and is_typical:
-            self._pacer.observe(units, elapsed_s * 1000)
+        if is_typical:
+            self._pacer.observe(tick.decode_units, tick.prefill_units, elapsed_s * 1000)
         # Going unfunded is waiting too, or a flow of urgent prompts could starve an admitted one.
         for req in tick.passed_over:
             if req.is_running:
