@@ -93,8 +93,9 @@ class Rig:
         threads=1,
         page_count=256,
         kv=None,
+        nodes=(),
     ):
-        cpu = _native.Cpu(instruction_set, threads)
+        self.cpu = cpu = _native.Cpu(instruction_set, threads, nodes)
         weights = PackedWeights(cpu, matrix_shapes(program, _native.Format[weight_format]))
         for matrix in weights.matrices:
             weights.pack(matrix)

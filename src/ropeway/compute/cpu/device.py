@@ -7,6 +7,7 @@ from itertools import count
 from weakref import WeakValueDictionary
 
 from ropeway.compute.cpu import _native
+from ropeway.compute.cpu.machine import open_cpu
 from ropeway.compute.cpu.memory_budget import MemoryBudget
 from ropeway.compute.cpu.turns import Turns
 
@@ -49,7 +50,7 @@ class Device:
                 kind = pool.cpu.instruction_set, pool.cpu.thread_count
                 if kind == (instruction_set, thread_count) and pool.in_use.acquire(blocking=False):
                     return pool
-            pool = ThreadPool(_native.Cpu(instruction_set, thread_count))
+            pool = ThreadPool(open_cpu(thread_count, instruction_set))
             self._pools[next(self._pool_numbers)] = pool
             pool.in_use.acquire()
             return pool

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from ropeway.compute.cpu import _native
 from ropeway.core.errors import ModelLoadError
@@ -12,9 +13,19 @@ INSTRUCTION_SET_VARIABLE = "ROPEWAY_INSTRUCTION_SET"
 MAX_THREADS = 1024
 
 
-def open_cpu(threads: int | None = None) -> _native.Cpu:
+class Node(NamedTuple):
+    """A NUMA node, its processors that we may use, and how many of a pool's threads run there."""
+
+    id: int
+    cpus: list[int]
+    thread_count: int
+
+
+def open_cpu(threads: int | None = None, instruction_set: str | None = None) -> _native.Cpu:
     """Kernels and threads of the caller's own, for measurements. Models borrow the `Device`'s."""
-    return _native.Cpu(choose_instruction_set(), threads or default_thread_count())
+    threads = threads or default_thread_count()
+    nodes = [_native.Node(*node) for node in spread_over_nodes(threads)]
+    return _native.Cpu(instruction_set or choose_instruction_set(), threads, nodes)
 
 
 def choose_instruction_set() -> str:
@@ -40,6 +51,29 @@ def default_thread_count(root: Path = Path("/")) -> int:
         if len(quota_and_period) == 2 and quota_and_period[0] > 0:
             limits.append(quota_and_period[0] // quota_and_period[1])
     return max(1, min(limits))
+
+
+def spread_over_nodes(thread_count: int, root: Path = Path("/")) -> list[Node]:
+    """Each NUMA node's share of the threads, by its share of our processors.
+
+    Decoding needs the bandwidth of every node's memory. With only one node, or too few threads to
+    give each two, there are no shares, and the system places the threads.
+    """
+    cpus_by_node = {}
+    for folder in (root / "sys/devices/system/node").glob("node[0-9]*"):
+        ranges = re.findall(r"(\d+)(?:-(\d+))?", _read(folder / "cpulist"))
+        cpus = {cpu for first, last in ranges for cpu in range(int(first), int(last or first) + 1)}
+        if cpus := cpus & os.sched_getaffinity(0):
+            cpus_by_node[int(folder.name.removeprefix("node"))] = sorted(cpus)
+    if len(cpus_by_node) < 2 or thread_count < 2 * len(cpus_by_node):
+        return []
+    nodes = []
+    cpus_left, threads_left = sum(map(len, cpus_by_node.values())), thread_count
+    for node_id, node_cpus in sorted(cpus_by_node.items()):
+        if share := round(threads_left * len(node_cpus) / cpus_left):
+            nodes.append(Node(node_id, node_cpus, share))
+        cpus_left, threads_left = cpus_left - len(node_cpus), threads_left - share
+    return nodes
 
 
 def usable_memory_bytes(root: Path = Path("/")) -> int:
