@@ -1,61 +1,76 @@
 """The flags of `ropeway serve` that say who may reach it."""
 
-import logging
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
-from typer import BadParameter, Option
+from typer import BadParameter
 
+from ropeway.cli import groups
 from ropeway.server.access import ApiKeys
 from ropeway.server.http.tls import Tls
-
-_log = logging.getLogger(__name__)
+from ropeway.server.key_file import parse_key_file, read_text
 
 Keys = Annotated[
     list[str] | None,
-    Option(
+    groups.access(
         metavar="KEY[:PRIORITY]",
-        help="A key that clients must send, and the highest class that it may use. Repeat for "
-        "several.",
+        help="A key that clients must send, and the highest class that it may use: background, "
+        "normal, high or critical. Repeat for several.",
     ),
 ]
 KeyFile = Annotated[
-    Path | None, Option(exists=True, dir_okay=False, help="A file of such keys, one a line.")
+    Path | None,
+    groups.access(
+        exists=True,
+        dir_okay=False,
+        help="A file of such keys, one a line. It is read again when it changes.",
+    ),
 ]
 Certificate = Annotated[
     Path | None,
-    Option(
+    groups.access(
         exists=True, dir_okay=False, help="A PEM certificate chain. Turns TLS on for all ports."
     ),
 ]
 PrivateKey = Annotated[
     Path | None,
-    Option(exists=True, dir_okay=False, help="Its private key, unless that is in the same file."),
+    groups.access(
+        exists=True,
+        dir_okay=False,
+        help="The certificate's private key, as PEM.",
+        show_default="in --ssl-certfile",
+    ),
 ]
 ClientAuthorities = Annotated[
     Path | None,
-    Option(exists=True, dir_okay=False, help="Admit only clients with a certificate from these."),
+    groups.access(
+        exists=True,
+        dir_okay=False,
+        help="Admit only clients with a certificate from the authorities in this PEM file.",
+    ),
 ]
 Origins = Annotated[
     list[str] | None,
-    Option(
+    groups.access(
         metavar="ORIGIN",
         help="Let pages from this origin, or * for any, call the server. Repeat for several.",
     ),
 ]
 Hosts = Annotated[
     list[str] | None,
-    Option(
+    groups.access(
         metavar="NAME",
         help="A name by which clients may call a server without keys. * stands for any text. "
         "Repeat for several.",
+        show_default="addresses and local names",
     ),
 ]
 NoKey = Annotated[
-    bool, Option("--no-api-key", help="Listen beyond loopback with no key, open to anyone there.")
+    bool,
+    groups.access("--no-api-key", help="Listen beyond loopback with no key, open to anyone there."),
 ]
 
 
@@ -66,23 +81,13 @@ def read_keys(given: Sequence[str] | None, file: Path | None) -> ApiKeys:
             raise BadParameter(f"{variable} is set, but empty.")
     entries = [entry for value in given or () for entry in value.removesuffix(",").split(",")]
     try:
-        return ApiKeys(entries + (_saved_keys(file) if file else []))
+        if file is None:
+            return ApiKeys(entries)
+        saved = parse_key_file(read_text(file), file)
+        # A pipe can be read only once. A symlink is left as it is, since it may be swapped.
+        return ApiKeys(entries, saved, file.absolute() if file.is_file() else None)
     except ValueError as error:
         raise BadParameter(str(error)) from None
-
-
-def _saved_keys(file: Path) -> list[str]:
-    lines = map(str.strip, file.read_text("utf-8-sig", "replace").splitlines())
-    if not (entries := [line for line in lines if line and not line.startswith("#")]):
-        raise BadParameter(f"{file} holds no API key.")
-    try:
-        ApiKeys(entries)
-    except ValueError as error:
-        raise BadParameter(f"In {file}, read as UTF-8: {error}") from None
-    for number, entry in enumerate(entries, start=1):
-        if "," in entry:
-            _log.warning("API key %d of %s includes a comma: each line is one key", number, file)
-    return entries
 
 
 def read_tls(certificate: Path | None, key: Path | None, authorities: Path | None) -> Tls | None:

@@ -27,6 +27,7 @@ def batch(
     *,
     flags: options.BatchFlags,
     default_chat_template_kwargs: options.TemplateArguments = None,
+    log_level: options.LogLevel = options.Level.INFO,
 ) -> None:
     """Run a file of requests in OpenAI's batch format."""
     for path in (input_path, output_path):

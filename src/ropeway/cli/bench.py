@@ -17,15 +17,16 @@ def bench(
         typer.Option(
             "--workload",
             "-w",
-            help="serving, decode, prefill-512, prefill-2048 (these four by default), serving-64, "
+            help="What to run: serving, decode, prefill-512, prefill-2048, serving-64, "
             "long-context or join. May be repeated.",
+            show_default="the first four",
         ),
     ] = None,
-    repeats: Annotated[int, typer.Option(min=1, help="Report the median of this many.")] = 3,
+    repeats: Annotated[int, typer.Option(min=1, help="Report the median of this many runs.")] = 3,
     model: Annotated[
-        str | None, typer.Option(help="The model's name. By default, the server's first.")
+        str | None, typer.Option(help="The model's name.", show_default="the server's first")
     ] = None,
-    api_key: Annotated[str | None, typer.Option(help="Sent as a bearer token.")] = None,
+    api_key: Annotated[str | None, typer.Option(help="A key, sent as a bearer token.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
     """Measure a server's speed, and this machine's memory bandwidth and arithmetic peak."""

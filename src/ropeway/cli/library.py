@@ -102,7 +102,7 @@ def rm(
 
 def ps(
     url: Annotated[str, Argument(help="The server.")] = "http://127.0.0.1:8000",
-    api_key: Annotated[str | None, Option(help="Sent as a bearer token.")] = None,
+    api_key: Annotated[str | None, Option(help="A key, sent as a bearer token.")] = None,
 ) -> None:
     """List the models that a server has loaded."""
     import uvloop

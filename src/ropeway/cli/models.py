@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
-from typer import BadParameter, Option
+from typer import BadParameter
 
+from ropeway.cli import groups
 from ropeway.cli.options import parse_template_arguments
 from ropeway.core.sampling import SAMPLING_FIELDS
 from ropeway.engine.settings import ModelSettings
@@ -17,21 +18,27 @@ KEEP_ALIVE_S = 300.0
 
 Names = Annotated[
     list[str] | None,
-    Option(help="The name that clients ask for. Repeat for several.", show_default="MODEL"),
+    groups.serving(help="The name that clients ask for. Repeat for several.", show_default="MODEL"),
 ]
 SamplingDefaults = Annotated[
     str | None,
-    Option(metavar="JSON", help='For requests that leave them out, such as {"temperature": 0.2}.'),
+    groups.serving(
+        metavar="JSON",
+        help='Sampling for requests that leave it out, such as {"temperature": 0.2}. It takes '
+        "temperature, top_p, top_k, min_p and repetition_penalty.",
+        show_default="the model's own",
+    ),
 ]
 KeepAlive = Annotated[
     float | None,
-    Option(
+    groups.serving(
         help="How long an idle model stays loaded. Less than 0 is until room is needed.",
         show_default=f"{KEEP_ALIVE_S:g}, but a lone MODEL stays",
     ),
 ]
 MaxLoaded = Annotated[
-    int | None, Option(min=1, help="Most models loaded at once.", show_default="as many as fit")
+    int | None,
+    groups.serving(min=1, help="Most models loaded at once.", show_default="as many as fit"),
 ]
 
 _SETTINGS = {declared.name for declared in ModelSettings.declarations()}

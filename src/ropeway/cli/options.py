@@ -2,15 +2,17 @@
 
 import inspect
 import json
+import logging
 import os
 from collections.abc import Callable, Sequence
-from enum import Enum
+from enum import Enum, StrEnum
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
 from typer import Argument, BadParameter, Option
 
+from ropeway.cli import groups
 from ropeway.core.options import Declaration
 from ropeway.engine.settings import ModelSettings
 from ropeway.models.loading.options import LoadOptions
@@ -36,17 +38,60 @@ BatchFlags = Annotated[
 
 TemplateArguments = Annotated[
     str | None,
-    Option(metavar="JSON", help='For the chat template, such as {"enable_thinking": false}.'),
+    groups.serving(
+        metavar="JSON", help='Chat template variables, such as {"enable_thinking": false}.'
+    ),
 ]
 
-System = Annotated[str | None, Option(help="A system message.")]
-MaxTokens = Annotated[int | None, Option(min=1, help="Most tokens in an answer.")]
-Temperature = Annotated[float | None, Option(min=0, help="0 always takes the likeliest token.")]
+System = Annotated[str | None, groups.sampling(help="A system message.")]
+MaxTokens = Annotated[
+    int | None,
+    groups.sampling(
+        min=1, help="Most tokens in an answer.", show_default="the model's own, or all the room"
+    ),
+]
+Temperature = Annotated[
+    float | None,
+    groups.sampling(
+        min=0,
+        help="How random sampling is. 0 always takes the likeliest token.",
+        show_default="the model's own",
+    ),
+]
 TopP = Annotated[
     float | None,
-    Option(min=0, max=1, help="Sample among the likeliest tokens that add up to this probability."),
+    groups.sampling(
+        min=0,
+        max=1,
+        help="Sample among the likeliest tokens that add up to this probability.",
+        show_default="the model's own",
+    ),
 ]
-Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
+Seed = Annotated[
+    int | None, groups.sampling(help="Makes sampling repeatable.", show_default="random")
+]
+
+
+class Level(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+def _set_level(level: Level) -> Level:
+    logging.getLogger("ropeway").setLevel(level.upper())
+    return level
+
+
+LogLevel = Annotated[
+    Level,
+    Option(
+        case_sensitive=False,
+        callback=_set_level,
+        help="The least severe lines that are logged. A request's line is info.",
+    ),
+]
 
 
 def expand_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -77,7 +122,10 @@ def _flag(declared: Declaration) -> inspect.Parameter:
         kind = list[str]
     elif os.PathLike[str] in declared.types and not option.metavar:
         kind = Path
-    flag = Option(
+    group = groups.state if declared.name.startswith("state_") else groups.scheduling
+    if declared.name in LoadOptions.__dataclass_fields__:
+        group = groups.loading
+    flag = group(
         help=option.help,
         min=option.least,
         max=option.most,

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from typer import BadParameter, Option
-from typer.core import TyperCommand
 
+from ropeway.cli import groups
+from ropeway.cli.command import Command
 from ropeway.tensor_models.settings import OnnxFile
 
 logger = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ def _parse_switch(text: object) -> str:
 
 Folders = Annotated[
     list[Path] | None,
-    Option(
+    groups.tensors(
         "--model-repository",
         "--model-store",
         exists=True,
@@ -75,56 +76,71 @@ Folders = Annotated[
 ]
 GrpcPort = Annotated[
     int | None,
-    Option(
+    groups.network(
         min=0,
         max=65535,
         help="The port for Triton's gRPC API.",
         show_default=f"{GRPC_PORT} with a repository, else none",
     ),
 ]
-GrpcAddress = Annotated[str | None, Option(help="The address for gRPC.", show_default="--host")]
-MetricsPort = Annotated[
-    int | None, Option(min=0, max=65535, help="A further port that serves only /metrics.")
+GrpcAddress = Annotated[
+    str | None, groups.network(help="The address for gRPC.", show_default="--host")
 ]
-MetricsAddress = Annotated[str | None, Option(help="Its address.", show_default="--host")]
+MetricsPort = Annotated[
+    int | None, groups.network(min=0, max=65535, help="A further port that serves only /metrics.")
+]
+MetricsAddress = Annotated[
+    str | None, groups.network(help="The address for --metrics-port.", show_default="--host")
+]
 Control = Annotated[
     ControlMode,
-    Option(case_sensitive=False, help="`explicit` lets clients load and unload models."),
+    groups.tensors(case_sensitive=False, help="`explicit` lets clients load and unload models."),
 ]
 StartupModels = Annotated[
-    list[str] | None, Option(help="With explicit control, a model to load at the start, or *.")
+    list[str] | None,
+    groups.tensors(help="With explicit control, a model to load at the start, or *."),
 ]
 ExitTimeout = Annotated[
-    float, Option(min=0, help="How long running work gets to end, at shutdown or unloading.")
+    float,
+    groups.scheduling(min=0, help="How long running work gets to end, at shutdown or unloading."),
 ]
 SequenceIdle = Annotated[
     float,
-    Option(min=1, max=1e12, help="How long a model with no config.pbtxt holds an idle sequence."),
+    groups.state(
+        min=1, max=1e12, help="How long a language model or an .onnx file holds an idle sequence."
+    ),
 ]
 ExitOnError = Annotated[
-    str, Option(parser=_parse_switch, metavar="true|false", help="Stop if a model fails to load.")
+    str,
+    groups.tensors(
+        parser=_parse_switch, metavar="true|false", help="Stop if a model fails to load."
+    ),
 ]
 AllowGrpc = Annotated[
-    str, Option(parser=_parse_switch, metavar="true|false", help="Whether to serve gRPC.")
+    str, groups.network(parser=_parse_switch, metavar="true|false", help="Whether to serve gRPC.")
 ]
 AllowClientShm = Annotated[
     str,
-    Option(
+    groups.tensors(
         parser=_parse_switch,
         metavar="[true|false]",
         help="Let clients on this machine pass tensors in shared memory.",
     ),
 ]
 GrpcCompression = Annotated[
-    Compression, Option(case_sensitive=False, help="How hard to compress gRPC's responses.")
+    Compression, groups.tensors(case_sensitive=False, help="How hard to compress gRPC's responses.")
 ]
 States = Annotated[
     list[str] | None,
-    Option(metavar="INPUT=OUTPUT", help="For an .onnx MODEL: feed OUTPUT back as the next INPUT."),
+    groups.tensors(
+        metavar="INPUT=OUTPUT", help="For an .onnx MODEL: feed OUTPUT back as the next INPUT."
+    ),
 ]
 Constants = Annotated[
     list[str] | None,
-    Option(metavar="INPUT=JSON", help="For an .onnx MODEL: an input that is always the same."),
+    groups.tensors(
+        metavar="INPUT=JSON", help="For an .onnx MODEL: an input that is always the same."
+    ),
 ]
 LogFile = Annotated[Path | None, Option(dir_okay=False, help="Also append the log to this file.")]
 
@@ -160,10 +176,12 @@ def log_to(path: Path) -> None:
     logging.getLogger().addHandler(handler)
 
 
-class ServeCommand(TyperCommand):
+class ServeCommand(Command):
     """Takes tritonserver's other flags out of the command line, with a warning for each."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if ctx.resilient_parsing:  # A shell is completing a word, and must get no message.
+            return super().parse_args(ctx, args)
         parser = argparse.ArgumentParser(
             "ropeway serve", usage=argparse.SUPPRESS, add_help=False, allow_abbrev=False
         )
@@ -179,7 +197,8 @@ class ServeCommand(TyperCommand):
         for index, (word, following) in enumerate(pairwise([*rest, ""])):
             if word == "--allow-client-shm" and following.lower() not in _SWITCH_WORDS:
                 rest[index] += "=true"
+        left = super().parse_args(ctx, rest)  # First, for --log-level.
         for name in _WITHOUT_EFFECT.split():
             if name in taken:
                 logger.warning("--%s has no effect in Ropeway", name)
-        return super().parse_args(ctx, rest)
+        return left

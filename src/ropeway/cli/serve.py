@@ -1,13 +1,14 @@
 """`ropeway serve`."""
 
+import logging
 import os
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, BadParameter, Context, Option
+from typer import Argument, BadParameter, Context
 
-from ropeway.cli import access, config_file, models, options, repository
+from ropeway.cli import access, config_file, groups, models, options, repository
 from ropeway.cluster.scale import Scale
 from ropeway.core.errors import RopewayError
 from ropeway.server.settings import ServerSettings
@@ -29,11 +30,25 @@ def serve(
         Argument(metavar="MODEL", help=f"{options.MODEL_HELP} With none, all that are pulled."),
     ] = None,
     config: config_file.ConfigFile = None,
+    log_level: options.LogLevel = options.Level.INFO,
+    log_file: repository.LogFile = None,
     host: Annotated[
-        str, Option("--host", "--http-address", help="The address to listen on.")
+        str,
+        groups.network(
+            "--host",
+            "--http-address",
+            help="The address to listen on. Beyond loopback, it needs a key or --no-api-key.",
+        ),
     ] = "127.0.0.1",
     port: Annotated[
-        int, Option("--port", "--http-port", min=0, max=65535, help="0 takes any free port.")
+        int,
+        groups.network(
+            "--port",
+            "--http-port",
+            min=0,
+            max=65535,
+            help="The port for HTTP. 0 takes any that is free.",
+        ),
     ] = 8000,
     api_key: access.Keys = None,
     api_key_file: access.KeyFile = None,
@@ -54,7 +69,6 @@ def serve(
     model_repository: repository.Folders = None,
     state: repository.States = None,
     constant_input: repository.Constants = None,
-    log_file: repository.LogFile = None,
     grpc_port: repository.GrpcPort = None,
     grpc_address: repository.GrpcAddress = None,
     allow_grpc: repository.AllowGrpc = "true",
@@ -67,14 +81,24 @@ def serve(
     exit_on_error: repository.ExitOnError = "true",
     exit_timeout_secs: repository.ExitTimeout = 30,
     replicas: Annotated[
-        int | None, Option(min=1, help="Run this many copies on Ray Serve, behind this address.")
+        int | None,
+        groups.replicas(
+            min=1,
+            show_default="one, without Ray",
+            help="Run this many copies on Ray Serve, behind this address.",
+        ),
     ] = None,
     max_replicas: Annotated[
-        int | None, Option(min=1, help="Let Ray add replicas, up to so many, while requests wait.")
+        int | None,
+        groups.replicas(
+            min=1,
+            show_default="--replicas",
+            help="Let Ray add replicas, up to so many, while requests wait.",
+        ),
     ] = None,
     ray_address: Annotated[
         str | None,
-        Option(
+        groups.replicas(
             metavar="HOST:PORT|auto",
             help="The Ray cluster, of which this machine is a node.",
             show_default="start one on this machine",
@@ -135,6 +159,7 @@ def serve(
         allowed_origins=access.read_origins(allowed_origin),
         allowed_hosts=access.read_hosts(allowed_host),
         no_api_key=no_api_key,
+        log_level=logging.getLevelNamesMapping()[log_level.upper()],
     )
     start = context.obj or _launch  # Ray Serve's application builder brings its own.
     start(settings, _read_scale(replicas, max_replicas, ray_address))

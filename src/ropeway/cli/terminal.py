@@ -39,6 +39,7 @@ def generate(
     seed: options.Seed = None,
     *,
     flags: options.LoadFlags,
+    log_level: options.LogLevel = options.Level.INFO,
 ) -> None:
     """Answer one prompt. A model with no chat template continues the text instead."""
     if raw and (system is not None or image):
@@ -74,6 +75,7 @@ def chat(
     seed: options.Seed = None,
     *,
     flags: options.LoadFlags,
+    log_level: options.LogLevel = options.Level.INFO,
 ) -> None:
     """Talk with a model."""
     if sys.stdin.isatty():

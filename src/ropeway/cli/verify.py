@@ -33,6 +33,7 @@ def verify(
     *,
     flags: options.LoadFlags,
     default_chat_template_kwargs: options.TemplateArguments = None,
+    log_level: options.LogLevel = options.Level.INFO,
 ) -> None:
     """Check that a model gave recorded answers.
 

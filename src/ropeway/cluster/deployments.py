@@ -89,7 +89,7 @@ class Router:
     async def __init__(  # type: ignore[misc]
         self, replicas: DeploymentHandle[Any], settings: ServerSettings
     ) -> None:
-        log_to_stderr()
+        log_to_stderr(settings.log_level)
         await asyncio.to_thread(_require_guarded_proxy, settings)
         self._running = AsyncExitStack()
         resources = self._running.enter_context(ExitStack())

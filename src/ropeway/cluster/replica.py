@@ -46,7 +46,7 @@ class Replica:
     """The deployment's class. It runs the router's orders on its own engines and repository."""
 
     async def __init__(self, settings: ServerSettings, max_replicas: int) -> None:  # type: ignore[misc]
-        log_to_stderr()
+        log_to_stderr(settings.log_level)
         self._resources = ExitStack()
         self._engines = LocalEngines()
         self._registry = ModelRegistry(
@@ -66,6 +66,7 @@ class Replica:
             replace(
                 settings.repository,
                 callers={caller.id or "": caller.secret for caller in settings.keys.callers},
+                callers_may_change=settings.keys.file is not None,
                 state_directory=directory,
             )
         )
@@ -270,13 +271,13 @@ class Replica:
         return dashboard_state(collectors, self._monitor.timeline, order.poll)
 
 
-def log_to_stderr() -> None:
+def log_to_stderr(level: int) -> None:
     """Where Ray collects a process's log from."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     ours = logging.getLogger("ropeway")
     ours.handlers, ours.propagate = [handler], False
-    ours.setLevel(logging.INFO)
+    ours.setLevel(level)
 
 
 def _claim_state_directory(settings: ServerSettings) -> StateDirectory | None:

@@ -14,7 +14,8 @@ class EngineSettings(Options):
 
     max_in_flight: Annotated[int, Option("Most requests running at once.", least=1)] = 16
     max_decode_batch: Annotated[
-        int | None, Option("Most requests in one decode step.", least=1, unset="all")
+        int | None,
+        Option("Most requests in one decode step. The others take turns.", least=1, unset="all"),
     ] = None
     prefill_token_budget: Annotated[
         int | None,
@@ -34,7 +35,7 @@ class EngineSettings(Options):
         float, Option("After idling, wait this long for a burst to gather. 0 is off.", least=0)
     ] = 0
     priority_aging_ms: Annotated[
-        float, Option("The wait that raises a request one class. 0 is off.", least=0)
+        float, Option("The wait that raises a request one class, up to high. 0 is off.", least=0)
     ] = 30_000
     step_timeout_ms: Annotated[
         float, Option("A step that runs longer is stuck, and fails health. 0 is never.", least=0)
@@ -43,9 +44,9 @@ class EngineSettings(Options):
     max_speculative_concurrency: Annotated[
         int | None,
         Option(
-            "With more speculative requests than this in a tick, it guesses for none.",
+            "With more speculative requests than this in a tick, speculation pauses.",
             least=1,
-            unset="all",
+            unset="no limit, but 8 for ngram on a GPU",
         ),
     ] = None
     state_dir: Annotated[
@@ -53,7 +54,8 @@ class EngineSettings(Options):
         Option("Keep cached prompts, stored responses and sequences here, over restarts."),
     ] = None
     state_dir_size: Annotated[
-        int | None, Option("The most that it may hold.", least=1, unset="10GiB", is_size=True)
+        int | None,
+        Option("The most that the state directory may hold.", least=1, unset="10GiB", is_size=True),
     ] = None
 
     @property

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from ropeway.server.key_file import following_key_file
 from ropeway.server.service import Service
 from ropeway.server.settings import ServerSettings
 from ropeway.server.triton.service import repository_service
@@ -49,7 +50,12 @@ def compose(
 
     @asynccontextmanager
     async def lifespan() -> AsyncIterator[None]:
-        async with monitor.lifespan(), AsyncExitStack() as generating, AsyncExitStack() as serving:
+        async with (
+            following_key_file(settings.keys),
+            monitor.lifespan(),
+            AsyncExitStack() as generating,
+            AsyncExitStack() as serving,
+        ):
             await generating.enter_async_context(dialects.lifespan())
             await serving.enter_async_context(triton.lifespan())
             yield

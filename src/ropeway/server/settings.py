@@ -1,5 +1,6 @@
 """All that decides how a server runs, as plain values that can be sent to another process."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -37,3 +38,4 @@ class ServerSettings:
     allowed_hosts: Sequence[str] = ()
     no_api_key: bool = False
     """Lets it listen beyond loopback with neither keys nor client certificates."""
+    log_level: int = logging.INFO

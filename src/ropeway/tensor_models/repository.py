@@ -63,14 +63,27 @@ class Repository:
         self._control = asyncio.Lock()
         self._stopping = False
         self._is_hurried = False
-        self.private_ids = {id_: PrivateIds(secret) for id_, secret in settings.callers.items()}
+        self._private_ids = {id_: PrivateIds(secret) for id_, secret in settings.callers.items()}
+        self.shows_private_ids = len(settings.callers) > 1 or settings.callers_may_change
+        """Whether models get private sequence ids, in place of the clients' own."""
         self._added: set[str] = set()
         directory = settings.state_directory
-        self._stores = directory and SequenceStores(directory, self.private_ids)
+        self._stores = directory and SequenceStores(
+            directory, self._private_ids, self.shows_private_ids
+        )
 
     @property
     def saves_state(self) -> bool:
         return self._stores is not None
+
+    def private_ids(self, caller_id: str, secret: bytes) -> PrivateIds:
+        """A key's, which may have been added since the start."""
+        if caller_id not in self._private_ids:
+            ids = PrivateIds(secret)
+            if self._stores:
+                self._stores.add_caller(caller_id, ids)
+            self._private_ids[caller_id] = ids
+        return self._private_ids[caller_id]
 
     def store_for(self, name: str, identity: bytes | None) -> SequenceStore | None:
         """Where a model that has no folder saves its sequences. With no `identity`, nowhere."""

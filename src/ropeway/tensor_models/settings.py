@@ -35,4 +35,5 @@ class RepositorySettings:
     aging_s: float = 30.0
     callers: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     """Each API key's id and secret."""
+    callers_may_change: bool = False
     state_directory: "StateDirectory | None" = None

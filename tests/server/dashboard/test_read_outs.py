@@ -90,7 +90,22 @@ def test_a_refused_request_has_a_line_that_no_path_can_break(start_server, lines
         (401, "invalid_api_key", "/v1/completions"),
         (503, "shutting_down", "/v1/completions"),
     ]
+    assert lines(4)[2]["reason"] == "The API key is not valid."
     assert all(message.isascii() and message.isprintable() for message in caplog.messages)
+    assert SECRET not in caplog.text
+
+
+def test_a_refusals_line_gives_its_reason_and_none_of_its_text(start_server, lines, caplog):
+    server = start_server("one")
+    reasons = {
+        "The model '...' does not exist": {"model": f"it's \"{SECRET}\n" + SECRET * 99},
+        "`max_tokens`: Input should be a valid integer.": {"max_tokens": SECRET},
+        "The guided_regex can't be used": {"guided_regex": f"({SECRET}"},
+        "This model's maximum context length is": {"prompt": f"{SECRET} " * 2000},
+    }
+    for count, (reason, fields) in enumerate(reasons.items(), start=1):
+        server.http.post("/v1/completions", json={"prompt": "a"} | fields)
+        assert lines(count)[-1]["reason"].startswith(reason)
     assert SECRET not in caplog.text
 
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,10 +11,11 @@ from queue import SimpleQueue
 from threading import Event, Thread
 from typing import TYPE_CHECKING
 
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
-from ropeway.server.errors import status_and_code
+from ropeway.server.errors import public_message, status_and_code
 
 if TYPE_CHECKING:
     from ropeway.engine.telemetry.activity import Activity, Trace
@@ -24,6 +26,9 @@ MAX_UNWRITTEN_LINES = 4096
 _FLUSH_AT_SHUTDOWN_S = 2
 _GATHER_S = 0.2  # Waking for each line would cost more than writing it.
 _MAX_PATH_CHARACTERS = 100
+_MAX_REASON_CHARACTERS = 300
+_QUOTED = re.compile(r"""(?<!\w)(['"])(?:\\.|(?!\1).)*\1?""", re.DOTALL)
+_QUOTATION_STARTS = re.compile(r"(?<!`): |\n")
 _REQUEST_ID = "ropeway.request_id"
 
 
@@ -76,12 +81,29 @@ def id_headers(scope: Scope) -> list[tuple[bytes, bytes]]:
 
 
 def log_refusal(scope: Scope, error: Exception) -> None:
-    """Logs a request that never reached the engine. Not the message, which may quote its text."""
+    """Logs a request that never reached the engine."""
     if _REQUEST_ID in scope or isinstance(error, ClientDisconnect):
         return
     status, code = status_and_code(error)
     path = scope["path"][:_MAX_PATH_CHARACTERS]
-    _write(0, {"outcome": "refused", "status": status, "code": code, "path": path})
+    _write(
+        0,
+        {
+            "outcome": "refused",
+            "status": status,
+            "code": code,
+            "path": path,
+            "reason": _reason(error),
+        },
+    )
+
+
+def _reason(error: Exception) -> str:
+    """The message without what may be the request's text: in quotes, or after a colon."""
+    message = public_message(error)[:_MAX_REASON_CHARACTERS]
+    if isinstance(error, HTTPException):  # It tells of the path or a header.
+        return message
+    return _QUOTATION_STARTS.split(_QUOTED.sub("'...'", message), maxsplit=1)[0]
 
 
 def summary(trace: "Trace") -> dict[str, object]:

@@ -5,7 +5,7 @@ The engine schedules the work, so there are no slots here. A sequence's state is
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Coroutine, Iterable
+from collections.abc import Awaitable, Coroutine, Mapping
 from dataclasses import dataclass
 from time import monotonic
 from typing import TypeVar
@@ -63,7 +63,7 @@ class LanguageModel(LocalModel):
         registry: ModelRegistry,
         entry: ModelEntry,
         max_idle_s: float,
-        callers: Iterable[Caller],
+        callers: Mapping[str | None, Caller],
         store: SequenceStore | None,
     ) -> None:
         sequences = SequenceTable(
@@ -73,7 +73,7 @@ class LanguageModel(LocalModel):
         self._registry = registry
         self._entry = entry
         self._offload = Offload("text-inputs")
-        self._callers = {caller.id: caller for caller in callers}
+        self._callers = callers
         self._queued: dict[Request, TextRequest] = {}
         self._handles: dict[Request, GenerationHandle] = {}
         self._tasks: set[asyncio.Task[None]] = set()

@@ -48,7 +48,9 @@ def repository_service(
         from ropeway.tensor_models.repository import Repository
 
         callers = {caller.id or "": caller.secret for caller in keys.callers}
-        repository = (make_repository or Repository)(replace(settings, callers=callers))
+        repository = (make_repository or Repository)(
+            replace(settings, callers=callers, callers_may_change=keys.file is not None)
+        )
         labels = Labels(repository, settings.folders)
         extensions = Extensions(SharedMemory(allow_client_shm), labels)
 
@@ -91,4 +93,4 @@ async def _add_language_models(
     for entry in registry:
         identity = await registry.identify(entry) if repository.saves_state else None
         store = repository.store_for(entry.name, identity)
-        repository.add(LanguageModel(registry, entry, max_idle_s, keys.callers, store))
+        repository.add(LanguageModel(registry, entry, max_idle_s, keys.caller_of_id, store))

@@ -1,5 +1,6 @@
 """A language model's inputs and outputs on Triton's protocol, named as in its vLLM backend."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -64,7 +65,7 @@ class TextRequest:
     """What the output is to begin with."""
 
 
-def read_text_request(request: Request, callers: dict[str | None, Caller]) -> TextRequest:
+def read_text_request(request: Request, callers: Mapping[str | None, Caller]) -> TextRequest:
     inputs, given = request.inputs, dict(request.parameters)
     if "sampling_parameters" in inputs:
         (data,) = split_strings(inputs["sampling_parameters"][2])

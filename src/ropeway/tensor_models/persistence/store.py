@@ -68,6 +68,9 @@ class SequenceStore:
         """Those that would outlast a kill."""
         return sum(len(folder.records) for folder in self._folders)
 
+    def add_folder(self, folder: Folder) -> None:
+        self._folders += (folder,)
+
     def holds(self, sequence_id: SequenceId) -> bool:
         if sequence_id in self._unwritten or sequence_id in self._writing:
             return True

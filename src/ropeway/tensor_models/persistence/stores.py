@@ -23,9 +23,13 @@ _ANY_KEY = "several"
 class SequenceStores:
     """Every model's store. A key's sequences go under private ids, whichever keys there are."""
 
-    def __init__(self, directory: StateDirectory, callers: Mapping[str, PrivateIds]) -> None:
+    def __init__(
+        self, directory: StateDirectory, callers: Mapping[str, PrivateIds], shows_private_ids: bool
+    ) -> None:
         self._directory = directory
-        self._callers = callers
+        self._callers = dict(callers)
+        self._shows_private_ids = shows_private_ids
+        self._refiled: set[tuple[str, bytes, bytes]] = set()
         self._stores: dict[tuple[str, bytes], SequenceStore] = {}
         for kind in directory.record_kinds(_KIND_PREFIX):  # Old ones go, even of a removed model.
             self._records(kind)
@@ -48,6 +52,15 @@ class SequenceStores:
             self._stores[name, identity] = SequenceStore(*self._folders(name, identity))
         return self._stores[name, identity]
 
+    def add_caller(self, caller: str, ids: PrivateIds) -> None:
+        """Finds what the first release saved for a key that has come back since the start."""
+        self._callers[caller] = ids
+        for move in list(self._refiled):
+            self.refile(*move)
+        for (name, identity), store in list(self._stores.items()):
+            if (kind := _kind(name, identity, caller)) in self._directory.record_kinds(kind):
+                store.add_folder(Folder(self._records(kind), ids.own))
+
     def has_others(self, name: str, identity: bytes) -> bool:
         """Whether sequences of this name are in any folder but the two that `identity` writes."""
         own = {_kind(name, identity, owner) for owner in (_NO_KEY, _ANY_KEY)}
@@ -57,6 +70,7 @@ class SequenceStores:
     def refile(self, name: str, earlier_identity: bytes, identity: bytes) -> None:
         """Move the sequences that were saved under another identity of the very same model."""
         if earlier_identity != identity:
+            self._refiled.add((name, earlier_identity, identity))
             kinds = self._directory.record_kinds(_prefix(name))
             for owner in (_NO_KEY, _ANY_KEY, *self._callers):
                 if (kind := _kind(name, earlier_identity, owner)) in kinds:
@@ -66,8 +80,7 @@ class SequenceStores:
         if not self._callers:
             return [Folder(self._records(_kind(name, identity, _NO_KEY)))]
         shared = self._records(_kind(name, identity, _ANY_KEY))
-        # Only where there are several keys is a model shown private ids in place of the clients'.
-        is_alone = len(self._callers) == 1
+        is_alone = not self._shows_private_ids
         first = next(iter(self._callers.values()))
         folders = [Folder(shared, first.private) if is_alone else Folder(shared)]
         kinds = self._directory.record_kinds(_prefix(name))

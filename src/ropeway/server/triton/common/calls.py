@@ -7,7 +7,7 @@ from functools import partial
 
 from ropeway.core.errors import RopewayError
 from ropeway.core.sequence import SequenceId, UnknownSequenceError
-from ropeway.server.access import Caller
+from ropeway.server.access import AuthenticationError, Caller
 from ropeway.tensor_models.errors import UnsupportedRequestError, code_of
 from ropeway.tensor_models.model import Model
 from ropeway.tensor_models.repository import Repository
@@ -28,6 +28,8 @@ _STATUSES = {
 
 def statuses_of(error: RopewayError) -> tuple[str, int]:
     """The name of its gRPC status, and its HTTP status."""
+    if isinstance(error, AuthenticationError):
+        return "UNAUTHENTICATED", 401
     return _STATUSES.get(code_of(error), ("UNKNOWN", 400))
 
 
@@ -40,13 +42,15 @@ def submit_as(caller: Caller, repository: Repository, model: Model, request: Req
     """Submit a request, held to what its key may do: its own sequences, and no higher priority."""
     own_id = request.sequence_id
     if caller.id is not None:
+        if caller.is_revoked:  # Since its stream was opened.
+            raise AuthenticationError("The API key is no longer valid.")
         request.caller = caller.id
         if class_of(request.priority) > caller.highest_priority:
             request.priority = WIRE_PRIORITIES[caller.highest_priority]
-        if own_id and len(repository.private_ids) > 1:
+        if own_id and repository.shows_private_ids:
             # Changed here at the edge, and not merely filed under its key, because models keep
             # state by the id that they are shown, and pass it on to other models.
-            request.sequence_id = repository.private_ids[caller.id].private(own_id)
+            request.sequence_id = repository.private_ids(caller.id, caller.secret).private(own_id)
             request.respond = partial(_respond, request.respond, own_id)
     try:
         repository.submit(model, request)

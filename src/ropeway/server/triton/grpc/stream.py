@@ -4,7 +4,7 @@ import asyncio
 from functools import partial
 
 from ropeway.core.errors import RopewayError
-from ropeway.server.access import Caller
+from ropeway.server.access import AuthenticationError, Caller
 from ropeway.server.grpc.call import Call, Handler, Work
 from ropeway.server.grpc.status import StatusCode
 from ropeway.server.http.offload import Offload
@@ -101,6 +101,9 @@ class InferenceStream(Handler):
             request.on_backlog = partial(self._order.step_aside, group)
         try:
             submit_as(self._caller, self._repository, model, request)
+        except AuthenticationError as error:
+            del self._open[request.key]
+            self._call.abort(StatusCode.UNAUTHENTICATED, str(error))
         except RopewayError as error:
             request.respond(Response(error=error))
 

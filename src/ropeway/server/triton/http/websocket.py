@@ -19,7 +19,7 @@ from ropeway.core.errors import (
     RopewayError,
 )
 from ropeway.core.sequence import SequenceId, UnknownSequenceError
-from ropeway.server.access import KEY_SUBPROTOCOL
+from ropeway.server.access import KEY_SUBPROTOCOL, AuthenticationError
 from ropeway.server.http.offload import Offload
 from ropeway.server.triton.common.calls import message_of, submit_as
 from ropeway.server.triton.common.extensions import Extensions
@@ -40,7 +40,12 @@ _LENGTH_BYTES = 4
 _MAX_REASON_BYTES = 123
 _NORMAL_CLOSURE = 1000
 # The errors that end a connection, with their codes: going away, and policy violation.
-_CLOSE_CODES = {EngineClosedError: 1001, UnknownModelError: 1008, UnknownSequenceError: 1008}
+_CLOSE_CODES = {
+    EngineClosedError: 1001,
+    UnknownModelError: 1008,
+    UnknownSequenceError: 1008,
+    AuthenticationError: 1008,
+}
 
 
 class StreamEndpoint:
