@@ -99,6 +99,11 @@ class CpuProgram:
         calibration.quantize(self.program, self.lowered, self._weights, samples)
         cached.save(self._weights.memory)
 
+    def place_weights(self) -> None:
+        """Moves each part of the loaded weights to the NUMA node whose threads multiply it."""
+        for matrix in self._weights.matrices.values():
+            matrix.place_on_nodes(self.cpu)
+
     def _restore(self, cached: CachedWeights) -> bool:
         self.cached = cached
         if not cached.restore(self._weights.memory, self.cpu.thread_count):
@@ -151,6 +156,7 @@ class CpuExecutor(StepExecutor[ModelT]):
         self.slot_memory = _allocate_rows(state_slot_count, program.state_slot_bytes)
         self.attention_break_even_tokens = program.attention_break_even_tokens
         self.short_context_tokens = program.program.short_context_tokens
+        program.place_weights()
         pool = pool or ThreadPool(program.cpu)
         new_runner = partial(  # It keeps the weights alive, and not their files.
             _native.Runner,
