@@ -73,6 +73,9 @@ def test_gpt_oss_in_mxfp4(tmp_path):
     assert (
         open_driver(tmp_path, dtype="bfloat16", quantize="int8").executor.memory_bytes < float_bytes
     )
+    quantized = logprobs(tmp_path, quantize="int8")
+    path.unlink()
+    np.testing.assert_array_equal(logprobs(tmp_path, quantize="int8"), quantized)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ FAMILIES = {
     "qwen3": ONE_LAYER,
     "mistral": ONE_LAYER | {"sliding_window": 9},
     "phi3": ONE_LAYER,
+    "granitemoehybrid": ONE_LAYER | {"layer_types": ["attention"]},
     "smollm3": {"num_hidden_layers": 2, "no_rope_layer_interval": 2},
     "gemma3_text": {"num_hidden_layers": 2, "sliding_window": 6, "sliding_window_pattern": 2},
 }
