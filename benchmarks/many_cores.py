@@ -84,10 +84,12 @@ class Model:
         self._pages = allocate(most_streams * self._stream_pages * page_bytes)
         self._pages.fill(0)
 
-    def ticker(self, cpu, stream_count):
-        """A function that runs the same tick each time."""
+    def place_on_nodes(self, cpu):
         for matrix in self._weights.matrices.values():
             matrix.place_on_nodes(cpu)
+
+    def ticker(self, cpu, stream_count):
+        """A function that runs the same tick each time."""
         runner = _native.Runner(cpu, self._lowered, _native.Format.bfloat16, self._pages)
         tables = np.arange(stream_count * self._stream_pages).reshape(stream_count, -1).tolist()
         segments = [
@@ -98,13 +100,14 @@ class Model:
         return lambda: runner.run(segments)
 
 
-def log_jobs(cpu, tick, rounds):
+def log_tick(cpu, tick):
+    cpu.start_log()
+    tick()
+    return cpu.end_log()
+
+
+def quickest_jobs(logs):
     """Each time is the least of the rounds, which leaves out interruptions."""
-    logs = []
-    for _ in range(rounds):
-        cpu.start_log()
-        tick()
-        logs.append(cpu.end_log())
     return [
         Job(
             repeats[0].name,
@@ -125,18 +128,20 @@ def least_seconds(tick, rounds):
 
 
 def print_rows(model, stream_count, options):
-    alone_s = None
-    for thread_count in [1, *options.threads]:
-        cpu = open_cpu(thread_count)
-        tick = model.ticker(cpu, stream_count)
-        jobs = log_jobs(cpu, tick, options.rounds)
+    cpus = [open_cpu(thread_count) for thread_count in [1, *options.threads]]
+    ticks = {cpu: model.ticker(cpu, stream_count) for cpu in cpus}
+    # By turns, since a machine's speed drifts.
+    rounds = [[log_tick(*each) for each in ticks.items()] for _ in range(options.rounds)]
+    all_jobs = [quickest_jobs(logs) for logs in zip(*rounds, strict=True)]
+    alone_s = critical_path_s(all_jobs[0], 1, 0).total()
+    for cpu, jobs in zip(cpus, all_jobs, strict=True):
+        thread_count, measured = cpu.thread_count, ""
         path = critical_path_s(jobs, thread_count, options.barrier_us / 1e6)
         work_s = critical_path_s(jobs, 1, 0).total()
-        alone_s = alone_s or work_s
-        # Speed drifts, so a row is credited with no more work than it or one thread did.
         efficiency = min(alone_s, work_s) / thread_count / path.total()
-        fits = thread_count <= default_thread_count()
-        measured = f"{1000 * least_seconds(tick, options.rounds):.2f}" if fits else ""
+        if thread_count <= default_thread_count():
+            model.place_on_nodes(cpu)
+            measured = f"{1000 * least_seconds(ticks[cpu], options.rounds):.2f}"
         shares = (f"{name} {part_s / path.total():.0%}" for name, part_s in path.most_common(5))
         print(
             f"| {stream_count} | {thread_count} | {sum(len(job.task_s) > 1 for job in jobs)} "

@@ -8,7 +8,10 @@ from typer.core import TyperCommand, TyperOption
 from ropeway.cli import environment
 
 _METAVAR_OF_LAST_WORD = {
-    "ms": "MILLISECONDS", "secs": "SECONDS", "port": "PORT", "repository": "FOLDER",
+    "ms": "MILLISECONDS",
+    "secs": "SECONDS",
+    "port": "PORT",
+    "repository": "FOLDER",
     **dict.fromkeys(("tokens", "budget", "len"), "TOKENS"),
     **dict.fromkeys(("flight", "batch", "size", "concurrency"), "REQUESTS"),
     **dict.fromkeys(("models", "replicas", "threads", "repeats"), "COUNT"),
