@@ -164,7 +164,7 @@ void add_low_rank(Program& program, int adapter, int step, const Tensor& down, c
 
 void pack(Matrix& matrix, Cpu& cpu, const std::vector<Tensor>& tensors,
           const OptionalFloats& biases, const OptionalFloats& input_means,
-          const OptionalFloats& input_scales) {
+          const OptionalFloats& input_scales, const ErrorFeedback* feedback) {
   std::vector<SourceRows> sources;
   for (const Tensor& tensor : tensors) {
     require(tensor.shape(1) == size_t(matrix.shape().input_width),
@@ -172,7 +172,8 @@ void pack(Matrix& matrix, Cpu& cpu, const std::vector<Tensor>& tensors,
     sources.push_back(read_rows(tensor));
   }
   without_gil(cpu, [&] {
-    matrix.pack(cpu, sources, as_span(biases), as_span(input_means), as_span(input_scales));
+    matrix.pack(cpu, sources, as_span(biases), as_span(input_means), as_span(input_scales),
+                feedback);
   });
 }
 
@@ -263,10 +264,23 @@ void bind_matrix(nb::module_& module) {
             return MatrixShape{Format::kGrouped, input_width, output_width, gated, bands, places};
           },
           "bands"_a, "input_width"_a, "output_width"_a, "gated"_a, "group_places"_a)
+      .def_prop_ro("is_int4",
+                   [](const MatrixShape& shape) { return shape.format == Format::kInt4; })
       .def_prop_ro("is_grouped", [](const MatrixShape& shape) { return !shape.bands.empty(); })
       .def("byte_count", [](const MatrixShape& shape, const Cpu& cpu) {
         return Matrix::byte_count(cpu.kernels, shape);
       });
+  nb::class_<ErrorFeedback>(module, "ErrorFeedback")
+      .def(
+          "__init__",
+          [](ErrorFeedback* self, Cpu& cpu, const Vector<const float>& samples, int input_width,
+             const Vector<const float>& weights, float damping) {
+            without_gil(cpu, [&] {
+              new (self)
+                  ErrorFeedback(cpu, as_span(samples), input_width, as_span(weights), damping);
+            });
+          },
+          "cpu"_a, "samples"_a, "input_width"_a, "weights"_a, "damping"_a);
   nb::class_<Matrix>(module, "Matrix")
       .def(
           "__init__",
@@ -284,7 +298,7 @@ void bind_matrix(nb::module_& module) {
           "cpu"_a)
       .def("pack_blocks", pack_blocks, "cpu"_a, "tensors"_a, "biases"_a = nb::none())
       .def("pack", pack, "cpu"_a, "tensors"_a, "biases"_a = nb::none(),
-           "input_means"_a = nb::none(), "input_scales"_a = nb::none());
+           "input_means"_a = nb::none(), "input_scales"_a = nb::none(), "feedback"_a = nb::none());
 }
 
 void bind_steps(nb::module_& module) {

@@ -24,18 +24,28 @@ void read_source(SourceRow source, int source_width, int width, float* values) {
   for (int i = source_width; i < width; ++i) values[i] = 0;
 }
 
+// Turns a row of weights into what is to be rounded, and returns its largest magnitude.
+float even_out_weights(const MatrixView& matrix, int column, int source_width, float* values) {
+  const int width = matrix.input_width;
+  // Padding meets zeros, so it may hold anything. Zeros here too would make the rotated values
+  // repeat, and their rounding errors add up.
+  for (int i = source_width; i < width; ++i) values[i] = values[i % source_width] / 16;
+  // The mean input is multiplied here, exactly, once and for all.
+  matrix.biases[column] += sum_across(width, [&](Floats sums, int i) ROPEWAY_INLINE_LAMBDA {
+    return sums + load<Floats>(values + i) * load<Floats>(matrix.input_means + i);
+  });
+  const auto scaled = [&](int i) {
+    return load<Floats>(values + i) / load<Floats>(matrix.input_scales + i);
+  };
+  return rotate(width, scaled, values);
+}
+
 template <class F>
-void encode_weights(const MatrixView& matrix, int column, float* values, Word* words) {
+void encode_weights(const MatrixView& matrix, int column, int source_width, float* values,
+                    Word* words) {
   const int width = matrix.input_width;
   if constexpr (F::kQuantized) {
-    // The mean input is multiplied here, exactly, once and for all.
-    matrix.biases[column] += sum_across(width, [&](Floats sums, int i) ROPEWAY_INLINE_LAMBDA {
-      return sums + load<Floats>(values + i) * load<Floats>(matrix.input_means + i);
-    });
-    const auto scaled = [&](int i) {
-      return load<Floats>(values + i) / load<Floats>(matrix.input_scales + i);
-    };
-    const float peak = rotate(width, scaled, values);
+    const float peak = even_out_weights(matrix, column, source_width, values);
     const QuantizedRow row = quantize_weights(F{}, values, width, peak, words);
     matrix.column_scales[column] = row.step / kWidthStep;
     matrix.column_offsets[column] = -F::kInputBias * row.level_sum;
@@ -77,12 +87,7 @@ void pack_panel(const MatrixView& matrix, int panel, const SourceRow* sources, i
       continue;
     }
     read_source(source, source_width, matrix.input_width, scratch);
-    // Padding meets zeros, so it may hold anything. Zeros here too would make the rotated values
-    // repeat, and their rounding errors add up.
-    for (int j = source_width; F::kQuantized && j < matrix.input_width; ++j) {
-      scratch[j] = scratch[j % source_width] / 16;
-    }
-    encode_weights<F>(matrix, column, scratch, rows + i * row_words);
+    encode_weights<F>(matrix, column, source_width, scratch, rows + i * row_words);
     column_words[i] = reinterpret_cast<const char*>(rows + i * row_words);
   }
 
@@ -109,7 +114,7 @@ ROPEWAY_INLINE float weight_in(Word word, int index) {
   if constexpr (F::kFixedPoint) return static_cast<int16_t>(word >> 16 * index);
   if constexpr (F::kWeightsPerWord == 2) return widen(static_cast<uint16_t>(word >> 16 * index));
   if constexpr (F::kWeightsPerWord == 4) return static_cast<int8_t>(word >> 8 * index);
-  return kInt4Levels[word >> (index % 4 * 8 + index / 4 * 4) & 15];
+  return kInt4Levels[word >> int4_shift(index) & 15];
 }
 
 // Lets a model whose head is its embedding table keep one copy of it.

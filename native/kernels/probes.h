@@ -1,4 +1,5 @@
-// Loops that do nothing but read, or nothing but multiply: the limits that kernels are set against.
+// What the machine does: how fast it reads and multiplies, which kernels are set against, and how
+// it rounds.
 #pragma once
 
 #include "kernels/formats.h"
@@ -42,6 +43,28 @@ double repeat_dots(long rounds) {
   ROPEWAY_UNROLL
   for (int i = 0; i < kChains; ++i) opaque = lane_sum((Words)sums[i]);
   return 2.0 * rounds * kChains * kLanes * F::kInputsPerWord;
+}
+
+bool adds_pairs_in_order() {
+  Words random = (Words)kLaneNumbers;
+  const auto next_pairs = [&] {  // Of either sign, and from 1/128 to 512.
+    random = (random ^ random >> 15) * 0x2C1B3C6D + 0x9E3779B9;
+    return (random & 0x87FF87FF) + 0x3C003C00;
+  };
+  const auto high = [](Words pairs) { return (Floats)(pairs & 0xFFFF0000); };
+  Ints differs = {};
+  for (int round = 0; round < 64; ++round) {
+    const Words weights = next_pairs(), pairs = next_pairs();
+    const Floats start = high(next_pairs()) / 3.0f;
+    Floats sums = start;
+    for (int part = 0; part < BFloat16Pairs::kParts; ++part) {
+      const Words inputs = BFloat16Pairs::unpack(pairs, part);
+      sums = BFloat16Pairs::dot(sums, inputs, BFloat16Pairs::unpack(weights, part));
+    }
+    differs |=
+        sums != start + high(pairs) * high(weights) + high(pairs << 16) * high(weights << 16);
+  }
+  return lane_sum(differs) == 0;
 }
 
 }  // namespace

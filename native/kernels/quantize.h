@@ -112,6 +112,25 @@ QuantizedRow quantize_weights(Int8, const float* values, int width, float peak, 
   return {step, level_sum};
 }
 
+struct Int4Codes {
+  Ints codes;
+  Ints levels;
+};
+
+ROPEWAY_INLINE Int4Codes nearest_int4(Floats values) {
+  Int4Codes nearest = {Ints{}, Ints{} + kInt4Levels[0]};
+  ROPEWAY_UNROLL
+  for (int next = 1; next < 16; ++next) {
+    const Ints above = values > (kInt4Levels[next - 1] + kInt4Levels[next]) / 2.0f;
+    nearest.codes -= above;
+    nearest.levels += above & (kInt4Levels[next] - kInt4Levels[next - 1]);
+  }
+  return nearest;
+}
+
+// Where a word holds the code of its `index`th weight.
+constexpr int int4_shift(int index) { return index % 4 * 8 + index / 4 * 4; }
+
 QuantizedRow quantize_weights(Int4, const float* values, int width, float, Word* words) {
   const float energy = sum_across(width, [&](Floats sums, int i) ROPEWAY_INLINE_LAMBDA {
     return sums + load<Floats>(values + i) * load<Floats>(values + i);
@@ -123,14 +142,7 @@ QuantizedRow quantize_weights(Int4, const float* values, int width, float, Word*
     Word codes[kWidthStep / 4];  // a byte each
     for (int i = 0; i < kWidthStep; i += kLanes) {
       const Floats value = load<Floats>(values + start + i);
-      Ints code = {}, level = Ints{} + kInt4Levels[0];
-      ROPEWAY_UNROLL
-      for (int next = 1; next < 16; ++next) {
-        const Ints above =
-            value * inverse_step > (kInt4Levels[next - 1] + kInt4Levels[next]) / 2.0f;
-        code -= above;
-        level += above & (kInt4Levels[next] - kInt4Levels[next - 1]);
-      }
+      const auto [code, level] = nearest_int4(value * inverse_step);
       overlaps[i / kLanes % kSumVectors] += value * __builtin_convertvector(level, Floats);
       level_sums += level;
       store(codes + i / 4, low_bytes_of((Words)code));

@@ -1,6 +1,7 @@
 // Compiled once per instruction set, with ROPEWAY_ISA as its name.
 #include "kernels/attention.h"
 #include "kernels/encoding.h"
+#include "kernels/error_feedback.h"
 #include "kernels/grouped.h"
 #include "kernels/matmul.h"
 #include "kernels/packing.h"
@@ -35,6 +36,7 @@ extern const Kernels kKernels = {
     .panel_columns = kPanelColumns,
     .tile_rows = kTileRows,
     .matrix = {kMatrix<Float32>, kMatrix<Bits16>, kMatrix<Int8>, kMatrix<Int4>, kGroupedMatrix},
+    .feedback = kFeedback,
 #if defined(ROPEWAY_CAN_COMPRESS)
     .compressed = {2, Bits16::kInputsPerWord, nullptr, read_compressed_row, encode_row<Bits16>,
                    multiply_compressed_panel},
@@ -65,6 +67,7 @@ extern const Kernels kKernels = {
     .repeat_float_dots = repeat_dots<BFloat16>,
     .repeat_bits16_dots = repeat_dots<Bits16>,
     .repeat_int8_dots = repeat_dots<Int8>,
+    .adds_pairs_in_order = adds_pairs_in_order,
 };
 
 }  // namespace ROPEWAY_ISA

@@ -164,6 +164,27 @@ struct MatrixKernels {
   void (*multiply_panel)(const Product&, const PanelTask&);
 };
 
+// For rounding int4 weights with error feedback. Inputs are taken in blocks.
+struct FeedbackView {
+  int input_width;  // padded
+  int block_width;
+  size_t row_stride;
+  // A row for each input, with the shares that it takes of the errors before it in its block.
+  float* shares;
+  int sample_count;
+  float* samples;  // Rotated rows of inputs, as [panel][sample][input].
+};
+
+// In the order of their use. The middle two leave second moments in `shares`, and then the shares.
+struct FeedbackKernels {
+  void (*store_sample)(const FeedbackView&, int sample, float* padded_row, float weight);
+  void (*sum_moments)(const FeedbackView&, int panel);
+  void (*factor_moments)(const FeedbackView&, int block, float damping);
+  // As MatrixKernels::pack_panel.
+  void (*pack_panel)(const MatrixView&, const FeedbackView&, int panel, const SourceRow* sources,
+                     int source_width, float* scratch);
+};
+
 // One KV head of one layer. In each page it has keys as [dim word][token], any scales, and then
 // values as [token word][dim]: either is the weight side of a product.
 struct HeadCache {
@@ -296,6 +317,7 @@ struct Kernels {
   int panel_columns;
   int tile_rows;
   MatrixKernels matrix[5];  // by Format
+  FeedbackKernels feedback;
   // Bfloat16 in 12 bits, where that pays. Otherwise `compress_panel` is null.
   MatrixKernels compressed;
   size_t (*compressed_header_words)(int input_width);
@@ -325,6 +347,8 @@ struct Kernels {
   double (*repeat_float_dots)(long rounds);  // These return the operations done.
   double (*repeat_bits16_dots)(long rounds);
   double (*repeat_int8_dots)(long rounds);
+  // Whether this processor gives BFloat16Pairs the bits that formats.h says.
+  bool (*adds_pairs_in_order)();
 };
 
 }  // namespace ropeway

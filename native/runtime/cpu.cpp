@@ -1,5 +1,7 @@
 #include "runtime/cpu.h"
 
+#include <algorithm>
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #elif defined(__aarch64__) && defined(__linux__)
@@ -36,6 +38,19 @@ static bool is_amd() {
 #endif
 }
 
+#if defined(ROPEWAY_BUILT_avx512_bf16)
+// Should a processor's bfloat16 dot product round in a way of its own, attention goes without it.
+static Kernels checked_avx512_bf16() {
+  Kernels kernels = avx512_bf16::kKernels;
+#if defined(ROPEWAY_BUILT_avx512_vnni)
+  if (!kernels.adds_pairs_in_order()) {
+    std::ranges::copy(avx512_vnni::kKernels.attention, kernels.attention);
+  }
+#endif
+  return kernels;
+}
+#endif
+
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> supported;
 #if defined(ROPEWAY_BUILT_avx512_bf16)
@@ -43,7 +58,8 @@ std::vector<const Kernels*> supported_kernels() {
   __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx);
   if (has_avx512() && __builtin_cpu_supports("avx512vnni") &&
       __builtin_cpu_supports("avx512vbmi") && eax & bit_AVX512BF16) {
-    supported.push_back(&avx512_bf16::kKernels);
+    static const Kernels checked = checked_avx512_bf16();
+    supported.push_back(&checked);
   }
 #endif
 #if defined(ROPEWAY_BUILT_avx512_vnni)

@@ -48,7 +48,8 @@ Matrix::Matrix(const Kernels& kernels, const MatrixShape& shape, std::span<uint8
 }
 
 void Matrix::pack(Cpu& cpu, std::span<const SourceRows> sources, std::span<const float> biases,
-                  std::span<const float> input_means, std::span<const float> input_scales) {
+                  std::span<const float> input_means, std::span<const float> input_scales,
+                  const ErrorFeedback* feedback) {
   require(strips_.empty(), "a grouped matrix is packed from blocks");
   const size_t row_count = shape_.output_width * (shape_.gated ? 2 : 1);
   const auto fits = [](std::span<const float> values, size_t size) {
@@ -60,6 +61,9 @@ void Matrix::pack(Cpu& cpu, std::span<const SourceRows> sources, std::span<const
   require(fits(biases, row_count) && fits(input_means, shape_.input_width) &&
               fits(input_scales, shape_.input_width),
           "a vector does not fit the matrix");
+  require(!feedback ||
+              (shape_.format == Format::kInt4 && feedback->view().input_width == view_.input_width),
+          "the feedback does not fit the matrix");
 
   std::fill_n(view_.biases, column_count(), 0.0f);
   std::fill_n(view_.input_means, view_.input_width, 0.0f);
@@ -80,7 +84,9 @@ void Matrix::pack(Cpu& cpu, std::span<const SourceRows> sources, std::span<const
   }
 
   const bool can_compress = shape_.format == Format::kBFloat16 && kernels_.compress_panel;
-  if (!(can_compress && fill_panels(cpu, columns.data(), true))) {
+  if (feedback) {
+    fill_panels(cpu, columns.data(), *feedback);
+  } else if (!(can_compress && fill_panels(cpu, columns.data(), true))) {
     fill_panels(cpu, columns.data(), false);
   }
   compression_mark() = is_compressed_;
@@ -98,6 +104,15 @@ void Matrix::set_compressed(bool is_compressed) {
   view_.panel_words =
       is_compressed ? kernels_.compressed_header_words(view_.input_width) + plain_words * 3 / 4
                     : plain_words;
+}
+
+void Matrix::fill_panels(Cpu& cpu, const SourceRow* columns, const ErrorFeedback& feedback) {
+  const size_t thread_words = size_t(kernels_.panel_columns + 1) * view_.input_width;
+  Word* scratch = cpu.packing_scratch.reserve(thread_words * cpu.pool.thread_count());
+  cpu.pool.run(panel_count(), [&](int panel, int thread) {
+    kernels_.feedback.pack_panel(view_, feedback.view(), panel, columns, shape_.input_width,
+                                 reinterpret_cast<float*>(scratch + thread * thread_words));
+  });
 }
 
 // False if the weights are too varied to compress.

@@ -5,6 +5,7 @@
 
 #include "runtime/cpu.h"
 #include "weights/blocks.h"
+#include "weights/error_feedback.h"
 
 namespace ropeway {
 
@@ -32,9 +33,10 @@ class Matrix {
   Matrix(const Matrix&) = delete;
 
   // The sources are stacked, the gate's before the others, and `biases` follows their rows. The
-  // spans may be empty, and only integer formats use the last two.
+  // spans may be empty, and only integer formats use the last two. Only int4 takes `feedback`.
   void pack(Cpu& cpu, std::span<const SourceRows> sources, std::span<const float> biases,
-            std::span<const float> input_means, std::span<const float> input_scales);
+            std::span<const float> input_means, std::span<const float> input_scales,
+            const ErrorFeedback* feedback = nullptr);
   // For a grouped matrix: the blocks of each band. False if a scale is infinite or NaN.
   bool pack_blocks(Cpu& cpu, std::span<const std::span<const uint8_t>> sources,
                    std::span<const float> biases);
@@ -62,6 +64,7 @@ class Matrix {
   Word& compression_mark() const { return view_.panels[word_count() - kChunkWords]; }
   void set_compressed(bool is_compressed);
   bool fill_panels(Cpu& cpu, const SourceRow* columns, bool compress);
+  void fill_panels(Cpu& cpu, const SourceRow* columns, const ErrorFeedback& feedback);
   void lay_out_strips();
   std::pair<int, int> rows_of_strip(int strip) const;
   std::pair<int, int> find_row(int row) const;

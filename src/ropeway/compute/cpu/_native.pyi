@@ -93,7 +93,19 @@ class MatrixShape:
     ) -> MatrixShape: ...
     @property
     def is_grouped(self) -> bool: ...
+    @property
+    def is_int4(self) -> bool: ...
     def byte_count(self, cpu: Cpu) -> int: ...
+
+class ErrorFeedback:
+    def __init__(
+        self,
+        cpu: Cpu,
+        samples: NDArray[np.float32],
+        input_width: int,
+        weights: NDArray[np.float32],
+        damping: float,
+    ) -> None: ...
 
 class Matrix:
     def __init__(self, cpu: Cpu, shape: MatrixShape, memory: NDArray[np.uint8]) -> None: ...
@@ -112,6 +124,7 @@ class Matrix:
         biases: NDArray[np.float32] | None = None,
         input_means: NDArray[np.float32] | None = None,
         input_scales: NDArray[np.float32] | None = None,
+        feedback: ErrorFeedback | None = None,
     ) -> None: ...
 
 class Embed:

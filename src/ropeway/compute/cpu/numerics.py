@@ -1,5 +1,7 @@
 """What decides the bits that the CPU's kernels give, besides the model and its formats."""
 
+import platform
+
 from ropeway.compute.cpu.blocks import grouped_shape
 from ropeway.compute.program import Matrix, Program, multiplied_matrices
 
@@ -11,7 +13,7 @@ def numerics(program: Program, weight_format: str, instruction_set: str) -> str:
     """Only products of bfloat16 weights depend on the instruction set."""
     matrices = (matrix for op in program.ops for matrix in multiplied_matrices(op))
     if weight_format == "bfloat16" and any(map(_stays_bfloat16, matrices)):
-        return f"cpu {NUMERICS_VERSION} {instruction_set}"
+        return f"cpu {NUMERICS_VERSION} {platform.machine()} {instruction_set}"
     return f"cpu {NUMERICS_VERSION}"
 
 

@@ -27,9 +27,12 @@ def matrix_shapes(
     is_bfloat16 = weight_format == _native.Format.bfloat16
     float_format = weight_format if is_bfloat16 else _native.Format.float32
     products = [op for op in program.ops if multiplied_matrices(op)]
+    # The first layers' errors grow through all the others. The last layers' outputs are the
+    # largest, and the head's errors are the logits' own.
+    last_count = len(products) // 32
+    first_count = len(products) // 16 - last_count
     for index, op in enumerate(products):
-        # The first layers' errors grow through all the others, and the head's are the logits' own.
-        is_sensitive = index < len(products) // 16 or op is products[-1]
+        is_sensitive = not first_count <= index < len(products) - 1 - last_count
         held_as = fine_format if is_sensitive else weight_format
         for matrix in multiplied_matrices(op):
             formats[matrix] = held_as if matrix.quantizable else float_format
@@ -64,6 +67,7 @@ class PackedWeights:
         matrix: Matrix,
         input_means: NDArray[np.float32] | None = None,
         input_scales: NDArray[np.float32] | None = None,
+        feedback: _native.ErrorFeedback | None = None,
     ) -> None:
         raise_if_cancelled()
         biases = np.concatenate([*map(read_floats, matrix.biases)]) if matrix.biases else None
@@ -71,7 +75,9 @@ class PackedWeights:
             pack_blocks(self.cpu, self.matrices[matrix], matrix, biases)
         else:
             tensors = [for_kernels(weight.read()) for weight in matrix.weights]
-            self.matrices[matrix].pack(self.cpu, tensors, biases, input_means, input_scales)
+            self.matrices[matrix].pack(
+                self.cpu, tensors, biases, input_means, input_scales, feedback
+            )
 
 
 def read_floats(weight: Weight) -> NDArray[np.float32]:

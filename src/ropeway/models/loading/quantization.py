@@ -26,11 +26,14 @@ from ropeway.models.loading.quantized_copy import (
 )
 from ropeway.text.tokenizer import Tokenizer
 
+_MAX_SAMPLE_TOKENS = 176  # Bounds the work where a tokenizer makes many.
+
 
 def calibration_samples(program: Program, tokenizer: Tokenizer) -> list[list[int]]:
     text = (resources.files(__package__) / "calibration.txt").read_text("utf-8")
+    length = min(program.max_positions, _MAX_SAMPLE_TOKENS)
     return [
-        [id_ % program.vocab_size for id_ in tokenizer.encode(sample)[: program.max_positions]]
+        [id_ % program.vocab_size for id_ in tokenizer.encode(sample)[:length]]
         for sample in text.split("----\n")
     ]
 

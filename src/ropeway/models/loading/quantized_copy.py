@@ -31,7 +31,7 @@ from ropeway.models.loading.options import QUANTIZATIONS
 _log = logging.getLogger(__name__)
 
 # Raise this with any change, outside the kernels, to how weights are quantized or laid out.
-PACKING_VERSION = 3
+PACKING_VERSION = 4
 
 _MANIFEST_FILE = "manifest.json"
 _LEAST_MATRIX_SIDE = 16  # A narrower tensor is small, and may be read while a program is lowered.
