@@ -10,6 +10,7 @@ set(REQUIRED_INSTRUCTION_SET portable CACHE STRING "The check fails if this one 
 add_subdirectory(../../native native)
 add_executable(check_kernels check_kernels.cpp)
 target_link_libraries(check_kernels PRIVATE ropeway_cpu)
+target_compile_options(check_kernels PRIVATE -ffp-contract=off)  # Its inputs are recorded too.
 add_custom_target(kernels COMMAND check_kernels ${REQUIRED_INSTRUCTION_SET})
 
 find_package(Threads REQUIRED)

@@ -1,7 +1,9 @@
 // Runs small models of awkward sizes on every instruction set, in every weight format. Results
-// must be near the portable kernels', which tests/compute checks against a slow reference, and
-// must not change by a bit with the batch or the threads.
+// must not change by a bit with the batch or the threads. With any weights but bfloat16 they must
+// also equal the portable kernels', which tests/compute checks against a slow reference, and those
+// of other machines.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstdio>
 #include <deque>
@@ -11,6 +13,9 @@
 
 namespace ropeway {
 namespace {
+
+// Of the results that are the same everywhere, on x86. It changes with the models below too.
+constexpr uint32_t kRecordedDigest = 0xc8610ef3;
 
 constexpr int kVocabSize = 75, kWidth = 70, kMlpWidth = 100;
 constexpr int kWindow = 21, kExpertCount = 3;
@@ -22,19 +27,14 @@ constexpr int kPageCount = divide_up(kTokenCount, kPageTokens);
 struct FormatCase {
   const char* name;
   Format format;
-  // Bounds on the root mean square error of logprobs whose own spread is about 1. Two instruction
-  // sets may round activations differently, and int8 weights too: see kernels/formats.h.
-  double error_from_float32;
-  double error_from_portable;
+  double error_from_float32;  // Root mean square, of logprobs whose own spread is about 1.
   // With a window, head norms, experts, recurrent layers and, if it is grouped, GGUF's blocks.
   bool is_hybrid = false;
 };
-constexpr FormatCase kFormats[] = {{"float32", Format::kFloat32, 1e-5, 1e-5},
-                                   {"bfloat16", Format::kBFloat16, 0.015, 0.015},
-                                   {"int8", Format::kInt8, 0.05, 0.06},
-                                   {"int4", Format::kInt4, 0.55, 0.06},
-                                   {"hybrid", Format::kFloat32, 1e-5, 1e-5, true},
-                                   {"gguf", Format::kGrouped, 0.03, 0.03, true}};
+constexpr FormatCase kFormats[] = {
+    {"float32", Format::kFloat32, 0},      {"bfloat16", Format::kBFloat16, 0.015},
+    {"int8", Format::kInt8, 0.05},         {"int4", Format::kInt4, 0.55},
+    {"hybrid", Format::kFloat32, 0, true}, {"gguf", Format::kGrouped, 0.03, true}};
 
 class Model {
  public:
@@ -169,10 +169,14 @@ class Model {
     return bytes;
   }
 
+  // Nearly normal. The library's distributions differ from one machine to another.
   std::vector<float> noise(size_t count, float mean, float deviation) {
-    std::normal_distribution<float> normal(mean, deviation);
     std::vector<float> values(count);
-    for (float& value : values) value = normal(random_);
+    for (float& value : values) {
+      int sum = -3 * (1 << 19);
+      for (int i = 0; i < 3; ++i) sum += random_() >> 12;
+      value = mean + deviation * 0x1p-19f * sum;
+    }
     return values;
   }
 
@@ -184,7 +188,16 @@ class Model {
   std::shared_ptr<Matrix> packed(const MatrixShape& shape, const std::vector<float>& weights) {
     const SourceRows source{weights.data(), int(weights.size() / shape.input_width), false};
     auto result = blank(shape);
-    result->pack(cpu_, {&source, 1}, noise(source.row_count, 0, 0.1), {}, {});
+    std::optional<ErrorFeedback> feedback;
+    if (shape.format == Format::kInt4 && shape.input_width == kWidth) {
+      constexpr int kSampleCount = 23;
+      const std::mt19937 before = random_;  // Every format must get the same weights.
+      feedback.emplace(cpu_, noise(kSampleCount * kWidth, 0, 1), kWidth,
+                       std::vector<float>(kSampleCount, 1), 9 * kSampleCount);
+      random_ = before;
+    }
+    result->pack(cpu_, {&source, 1}, noise(source.row_count, 0, 0.1), {}, {},
+                 feedback ? &*feedback : nullptr);
     return result;
   }
 
@@ -344,15 +357,27 @@ double error(const std::vector<float>& actual, const std::vector<float>& expecte
   return std::sqrt(sum / actual.size());
 }
 
+uint32_t digest = 0x811C9DC5;
+
+// Adds results that every machine must give to the digest.
+std::vector<float> recorded(std::vector<float> results) {
+  for (float result : results) {
+    digest = std::rotl((digest ^ std::bit_cast<uint32_t>(result)) * 0x01000193, 13);
+  }
+  return results;
+}
+
 bool check(const FormatCase& format) {
   const auto exact = Model("portable", Format::kFloat32, format.is_hybrid, 1).run(kTokenCount);
   const auto portable = Model("portable", format.format, format.is_hybrid, 1).run(kTokenCount);
+  const bool depends_on_set = format.format == Format::kBFloat16;
+  if (!depends_on_set) recorded(portable);
   bool all_passed = true;
   for (const Kernels* kernels : supported_kernels()) {
     Model alone(kernels->name, format.format, format.is_hybrid, 1);
     Model threaded(kernels->name, format.format, format.is_hybrid, 3);
     const auto logprobs = alone.run(kTokenCount);
-    bool same_bits = true;
+    bool same_bits = depends_on_set || logprobs == portable;
     for (int chunk_tokens : {1, 5, 29}) {
       same_bits &= threaded.run(chunk_tokens) == logprobs;
       same_bits &= threaded.sampled_ids == alone.sampled_ids;
@@ -360,7 +385,7 @@ bool check(const FormatCase& format) {
     same_bits &= logprobs.size() == kTokenCount * kVocabSize;
     const double from_float32 = error(logprobs, exact), from_portable = error(logprobs, portable);
     const bool passed = same_bits && from_float32 <= format.error_from_float32 &&
-                        from_portable <= format.error_from_portable;
+                        from_portable <= format.error_from_float32;
     std::printf("%-6s %-12s %-9s from float32 %.1e, from portable %.1e, %s bits\n",
                 passed ? "ok" : "FAILED", kernels->name, format.name, from_float32, from_portable,
                 same_bits ? "same" : "different");
@@ -370,15 +395,14 @@ bool check(const FormatCase& format) {
 }
 
 bool check_encoder(Pooling pooling, const char* name) {
-  const auto portable = Model("portable", Format::kFloat32, false, 1).encode(pooling, 1);
+  const auto portable = recorded(Model("portable", Format::kFloat32, false, 1).encode(pooling, 1));
   bool all_passed = true;
   for (const Kernels* kernels : supported_kernels()) {
     const auto alone = Model(kernels->name, Format::kFloat32, false, 1).encode(pooling, 1);
     const auto packed = Model(kernels->name, Format::kFloat32, false, 3).encode(pooling, 5);
-    const bool passed = packed == alone && error(alone, portable) <= 1e-5;
+    const bool passed = !portable.empty() && alone == portable && packed == portable;
     std::printf("%-6s %-12s %-9s from portable %.1e, %s bits\n", passed ? "ok" : "FAILED",
-                kernels->name, name, error(alone, portable),
-                packed == alone ? "same" : "different");
+                kernels->name, name, error(alone, portable), passed ? "same" : "different");
     all_passed &= passed;
   }
   return all_passed;
@@ -388,7 +412,7 @@ bool check_cache(Format kv_format, const char* name, std::optional<int> window, 
   const auto run = [&](const char* set, Format format, int thread_count, size_t batch_size) {
     return Model(set, Format::kFloat32, false, thread_count).branch(format, window, batch_size);
   };
-  const auto portable = run("portable", kv_format, 1, 1);
+  const auto portable = recorded(run("portable", kv_format, 1, 1));
   const double from_float32 =
       error(portable, run(supported_kernels()[0]->name, Format::kFloat32, 1, 1));
   bool all_passed = true;
@@ -406,12 +430,12 @@ bool check_adapter(bool is_bfloat16) {
   const auto run = [&](const char* name, int thread_count, int chunk_tokens) {
     return Model(name, Format::kFloat32, false, thread_count).adapt(is_bfloat16).run(chunk_tokens);
   };
-  const auto portable = run("portable", 1, kTokenCount);
+  const auto portable = recorded(run("portable", 1, kTokenCount));
   bool all_passed = true;
   for (const Kernels* kernels : supported_kernels()) {
     const auto whole = run(kernels->name, 1, kTokenCount);
-    const bool same_bits = run(kernels->name, 3, 7) == whole;
-    const bool passed = same_bits && error(whole, portable) <= 1e-5;
+    const bool same_bits = whole == portable && run(kernels->name, 3, 7) == whole;
+    const bool passed = same_bits && !whole.empty();
     std::printf("%-6s %-12s adapter%d from portable %.1e, %s bits\n", passed ? "ok" : "FAILED",
                 kernels->name, is_bfloat16 ? 16 : 32, error(whole, portable),
                 same_bits ? "same" : "different");
@@ -436,5 +460,12 @@ int main(int argument_count, char** arguments) {
   passed &= check_cache(Format::kInt8, "window8", 2 * kBlockKeys - 40, 0.0015);
   passed &= check_adapter(false);
   passed &= check_adapter(true);
-  return passed ? 0 : 1;
+  for (const Kernels* kernels : supported_kernels()) {
+    if (kernels->adds_pairs_in_order()) continue;
+    std::printf("%s rounds bfloat16 pairs in another way\n", kernels->name);
+    passed &= kernels->name == std::string("avx512_bf16");  // Only that set can do without.
+  }
+  std::printf("%-6s digest %#x, where %#x is recorded\n",
+              digest == kRecordedDigest ? "ok" : "FAILED", digest, kRecordedDigest);
+  return passed && digest == kRecordedDigest ? 0 : 1;
 }
