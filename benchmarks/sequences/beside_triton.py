@@ -17,11 +17,13 @@ from pathlib import Path
 from queue import Empty
 
 import clients
+import cpu_time
 import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
 HOST = "127.0.0.1"
 MAX_FAILURES = 20
+FAILURES = InferenceServerException, subprocess.TimeoutExpired, Empty, OSError
 
 
 class Server:
@@ -51,11 +53,17 @@ class Server:
         sys.exit(f"{shlex.join(self._process.args)} did not start")
 
     def measure(self, workload):
-        """A run that fails or hangs is counted, and repeated on a fresh server."""
+        """The workload's figure, the time that it took, and how many requests were answered.
+
+        A run that fails or hangs is counted, and repeated on a fresh server.
+        """
         while self.failures < MAX_FAILURES:
             try:
-                return workload(self.addresses)
-            except (InferenceServerException, subprocess.TimeoutExpired, Empty) as error:
+                answered, before_s = self._answered(), cpu_time.snapshot(self._process.pid)
+                figure = workload(self.addresses)
+                spent_s = cpu_time.snapshot(self._process.pid) - before_s
+                return figure, spent_s, self._answered() - answered
+            except FAILURES as error:
                 state = "running" if self._process.poll() is None else self._process.returncode
                 print(f"{self._command[0]} ({state}): {type(error).__name__}", file=sys.stderr)
             self.failures += 1
@@ -63,6 +71,11 @@ class Server:
             self._process.wait()
             self._start()
         sys.exit(f"{self._command[0]} failed {self.failures} runs")
+
+    def _answered(self):
+        with tritonclient.http.InferenceServerClient(self.addresses["http"]) as client:
+            (model,) = client.get_inference_statistics(clients.MODEL)["model_stats"]
+        return model["inference_count"]
 
     def close(self):
         self._process.terminate()
@@ -85,7 +98,7 @@ def perf_analyzer(command, protocol, seconds, addresses):
     flags += ["--concurrency-range", "64", "--stability-percentage", "999"]
     flags += ["--measurement-interval", str(round(seconds * 1000 / 3))]  # It takes three windows.
     flags += ["--streaming"] if protocol == "grpc" else []
-    output = subprocess.run([*command, *flags], capture_output=True, text=True, timeout=seconds + 3)
+    output = subprocess.run([*command, *flags], capture_output=True, text=True, timeout=seconds + 5)
     found = re.search(r"Throughput: ([\d.]+) infer/sec", output.stdout)
     if not found:
         raise InferenceServerException(output.stdout + output.stderr)
@@ -104,18 +117,21 @@ def workloads(analyzer):
 
 
 def compare(servers, workload, seconds, runs):
-    figures = {name: [] for name in servers}
+    results = {name: [] for name in servers}
     for server in servers.values():
         server.measure(partial(workload, seconds / 4))  # To warm up.
     for _ in range(runs):
         for name, server in servers.items():
-            figures[name].append(server.measure(partial(workload, seconds)))
-    cells = [
-        f"{name} {statistics.median(values):.0f} ({min(values):.0f} to {max(values):.0f})"
-        for name, values in figures.items()
-    ]
-    ours, theirs = map(statistics.median, figures.values())
-    return f"{', '.join(cells)}, ratio {ours / theirs:.2f}"
+            results[name].append(server.measure(partial(workload, seconds)))
+    lines, medians = [], []
+    for name, measured in results.items():
+        figures, spent_s, counts = zip(*measured, strict=True)
+        medians.append(statistics.median(figures))
+        lines.append(
+            f"  {name:7} {medians[-1]:.0f} ({min(figures):.0f} to {max(figures):.0f}); "
+            + cpu_time.describe(sum(spent_s), sum(counts))
+        )
+    return "\n".join([f"ratio {medians[0] / medians[1]:.2f}", *lines])
 
 
 def main():

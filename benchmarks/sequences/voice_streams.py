@@ -7,20 +7,25 @@ from when a chunk was due, so a client or a server that falls behind cannot hide
 """
 
 import argparse
+import os
 import select
 import socket
 import statistics
 import sys
 import time
+from functools import cache
 from pathlib import Path
 
+import cpu_time
 import numpy as np
+import onnxruntime
+import tritonclient.grpc
 from h2.connection import H2Connection
 from h2.events import DataReceived
 from tritonclient.grpc import service_pb2
 
 sys.path.append(str(Path(__file__).parents[2] / "examples" / "voice_activity"))
-from detect_speech import CHUNK_S, own_server
+from detect_speech import CHUNK_S, own_server, silero_file
 
 WARM_UP_S = 0.5
 TICK_S = 0.001
@@ -43,8 +48,7 @@ class Call:
         headers = {":method": "POST", ":scheme": "http", ":authority": address, ":path": path}
         self._h2.send_headers(1, [*headers.items(), ("content-type", "application/grpc")])
 
-    def send(self, message):
-        data = message.SerializeToString()
+    def send(self, data):
         self._unsent += len(data).to_bytes(5) + data
 
     def exchange(self, wait_s):
@@ -71,6 +75,14 @@ def latencies_s(address, streams, seconds):
         inputs=[{"name": "input", "datatype": "FP32", "shape": [1, 576]}],
         raw_input_contents=[np.random.default_rng(0).normal(0, 0.1, 576).astype("f4").tobytes()],
     )
+
+    @cache
+    def encoded(stream, is_first, is_last):
+        request.parameters["sequence_id"].int64_param = stream + 1
+        request.parameters["sequence_start"].bool_param = is_first
+        request.parameters["sequence_end"].bool_param = is_last
+        return request.SerializeToString()
+
     call, measured, sent = Call(address), [], 0
     began_s = time.perf_counter()
 
@@ -81,11 +93,8 @@ def latencies_s(address, streams, seconds):
         while len(measured) < steps * streams:
             while sent < steps * streams and due_s(sent) <= time.perf_counter():
                 step, stream = divmod(sent, streams)
-                request.id = str(sent)
-                request.parameters["sequence_id"].int64_param = stream + 1
-                request.parameters["sequence_start"].bool_param = step == 0
-                request.parameters["sequence_end"].bool_param = step == steps - 1
-                call.send(request)
+                number = service_pb2.ModelInferRequest(id=str(sent)).SerializeToString()
+                call.send(number + encoded(stream, step == 0, step == steps - 1))  # They merge.
                 sent += 1
             for response in call.exchange(TICK_S):
                 if response.error_message:
@@ -94,23 +103,56 @@ def latencies_s(address, streams, seconds):
     return measured[round(WARM_UP_S / CHUNK_S) * streams :]
 
 
+def model_counts(address):
+    """The requests that have been answered, and the batches that they ran in."""
+    with tritonclient.grpc.InferenceServerClient(address) as client:
+        (model,) = client.get_inference_statistics("vad").model_stats
+    return np.array([model.inference_count, model.execution_count])
+
+
+def model_alone_us(batch_size):
+    """The CPU time per request of the bare model, which is part of the server's."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(silero_file(), options)
+    feeds = {
+        "input": np.random.default_rng(0).normal(0, 0.1, (batch_size, 576)).astype("f4"),
+        "state": np.zeros((2, batch_size, 128), "f4"),
+        "sr": np.array(16_000),
+    }
+    times_s = []
+    for _ in range(50):
+        started_s = time.thread_time()
+        session.run(None, feeds)
+        times_s.append(time.thread_time() - started_s)
+    return statistics.median(times_s) / batch_size * 1e6
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--streams", type=int, nargs="+", default=range(100, 1001, 100))
+    parser.add_argument("--streams", type=int, nargs="+", default=range(100, 1001, 50))
     parser.add_argument("--seconds", type=float, default=2.0, help="the length of one run")
     parser.add_argument("--runs", type=int, default=5)
     arguments = parser.parse_args()
     with own_server() as address:
+        (server_pid,) = cpu_time.children(os.getpid())
         for streams in arguments.streams:
+            counts, before_s = model_counts(address), cpu_time.snapshot(server_pid)
             runs = [
                 np.percentile(latencies_s(address, streams, arguments.seconds), [50, 99])
                 for _ in range(arguments.runs)
             ]
+            spent_s = cpu_time.snapshot(server_pid) - before_s
+            requests, batches = model_counts(address) - counts
+            batch_size = round(requests / batches)
             p50s_ms, p99s_ms = np.transpose(runs) * 1000
             p99_ms = statistics.median(p99s_ms)
             print(
                 f"{streams} streams: p50 {statistics.median(p50s_ms):.1f} ms, p99 {p99_ms:.1f} ms "
-                f"({min(p99s_ms):.1f} to {max(p99s_ms):.1f})",
+                f"({min(p99s_ms):.1f} to {max(p99s_ms):.1f})\n"
+                f"  {cpu_time.describe(spent_s, requests)}\n"
+                f"  The model alone takes {model_alone_us(batch_size):.0f} of the server's, in "
+                f"batches of {batch_size}. Requests are {CHUNK_S / streams * 1e6:.0f} µs apart",
                 flush=True,
             )
             if p99_ms >= CHUNK_S * 1000:
