@@ -98,6 +98,32 @@ def test_a_request_without_an_id_stands_alone_on_every_route(server, client):
     assert generate(server, "red green", exclude_input_in_output=False) == f"red green{expected}"
 
 
+@pytest.mark.parametrize("seed", [None, 7, -7, 2**64 - 2])
+def test_the_last_outputs_tell_the_fingerprint_and_a_seed_that_repeats_it(server, client, seed):
+    def ask(**sampling):
+        parameters = json.dumps(SAMPLING | {"temperature": 1} | sampling)
+        inputs = tensors("red") | {"sampling_parameters": np.array([parameters.encode()], object)}
+        result = client.infer(LANGUAGE_MODEL, inputs)
+        return [result.as_numpy(name) for name in ("text_output", "system_fingerprint", "seed")]
+
+    [text], [fingerprint], [told] = ask(seed=seed)
+    assert fingerprint.decode() == server.engine.model.system_fingerprint()
+    assert seed is None or int(told) == seed % 2**64
+    assert ask(seed=int(told))[0] == text != ask(seed=int(told) ^ 1)[0]
+    assert ask(temperature=0)[2] is None
+
+
+def test_the_first_releases_outputs_keep_their_places(server):
+    response = server.grpc.infer(LANGUAGE_MODEL, tensors("red")).get_response()
+    counts = [f"num_{kind}_tokens" for kind in ("input", "cached", "output")]
+    assert [output.name for output in response.outputs[:5]] == [
+        "text_output",
+        "finish_reason",
+        *counts,
+    ]
+    assert len(response.raw_output_contents) == len(response.outputs)
+
+
 def test_streams_join_to_the_whole_answer(server, stream):
     (expected,) = answers_to("red green")
     body = {"text_input": "red green", **SAMPLING}
