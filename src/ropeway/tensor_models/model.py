@@ -10,7 +10,7 @@ from ropeway.core.sequence import MAX_SEQUENCE_ID_CHARACTERS, SequenceId
 from ropeway.tensor_models.config.messages import Message
 from ropeway.tensor_models.errors import UnsupportedRequestError
 from ropeway.tensor_models.persistence.store import SequenceStore, Taken
-from ropeway.tensor_models.request import Request, Response
+from ropeway.tensor_models.request import Request, Response, ignore
 from ropeway.tensor_models.signature import Signature
 from ropeway.tensor_models.statistics import Statistics
 from ropeway.tensor_models.tensors import Tensors
@@ -157,7 +157,8 @@ class Model(ABC):
     def _on_taken(self, sequence_id: SequenceId, taken: Taken) -> None:
         waiting, now = self._resuming.pop(sequence_id), monotonic()
         if self.closed:
-            if isinstance(taken, dict):  # Its requests have failed, so it is as it was.
+            # Its requests have failed, so it is as it was.
+            if isinstance(taken, dict) and None not in waiting:
                 self._save(sequence_id, taken)
             return
         if isinstance(taken, dict):
@@ -182,12 +183,14 @@ class Model(ABC):
             return
         if response.outputs is not None:
             response.outputs = self.signature.for_client(request, response.outputs)
+        respond = request.respond
         if response.final:
             request.finished = True
+            request.respond = ignore  # It may refer to the request, which the collector would free.
             self.open_requests.remove(request)
             self._open_bytes -= request.input_bytes
             if response.error is None:
                 self.statistics.add_success(request, now)
             else:
                 self.statistics.add_failure(response.error, now - request.arrived_s)
-        request.respond(response)
+        respond(response)

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
@@ -62,6 +62,8 @@ class Repository:
         self._why_unavailable: dict[str, str] = {}
         self._control = asyncio.Lock()
         self._stopping = False
+        self.stop_listeners: set[Callable[[], None]] = set()
+        """Called when `close` begins, before any sequence is saved."""
         self._is_hurried = False
         self._private_ids = {id_: PrivateIds(secret) for id_, secret in settings.callers.items()}
         self.shows_private_ids = len(settings.callers) > 1 or settings.callers_may_change
@@ -123,6 +125,8 @@ class Repository:
         Raises `StorageError` if any sequence that was to be saved has not been.
         """
         self._stopping = True
+        for listener in list(self.stop_listeners):
+            listener()
         task = asyncio.current_task()
         self._is_hurried = bool(task and task.cancelling())
         closing = asyncio.create_task(self._close())

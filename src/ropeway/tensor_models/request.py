@@ -36,7 +36,7 @@ class Response:
     parameters: dict[str, Any] | None = None
 
 
-def _ignore(*_: object) -> None:
+def ignore(*_: object) -> None:
     pass
 
 
@@ -53,8 +53,8 @@ class Request:
     priority: int = 0
     timeout_us: int = 0
     parameters: dict[str, Any] = field(default_factory=dict)
-    respond: Callable[[Response], None] = _ignore
-    on_backlog: Callable[[], None] = _ignore
+    respond: Callable[[Response], None] = ignore
+    on_backlog: Callable[[], None] = ignore
     """Called if its sequence has to wait for a slot."""
     caller: str | None = None
     """Stands for its API key."""

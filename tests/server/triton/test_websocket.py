@@ -1,7 +1,9 @@
 """A connection as a sequence, through the `websockets` client."""
 
 import json
+import shutil
 import struct
+from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import quote
 
@@ -13,6 +15,7 @@ from ropeway.server.access import ApiKeys
 from ropeway.server.http import request_budget
 from ropeway.server.triton.common import limits
 from ropeway.server.triton.http import websocket
+from ropeway.storage.directory import StateDirectory
 from tests.support.http_server import wait_until
 from tests.support.triton_in_process import kserve
 
@@ -110,6 +113,27 @@ def test_a_lost_sequence_or_model_closes_the_connection_with_the_cause(keyed):
         assert ask(socket, request(1)) == 1
         assert keyed.fetch("/v2/repository/models/probe/load", {})[0] == 200
         assert ("START flag" in ask(socket, request(1)), close_code(socket)) == (True, 1008)
+
+
+@pytest.mark.parametrize("is_parked", [False, True])
+def test_a_stop_saves_only_sequences_that_can_be_resumed(tmp_path, is_parked):
+    folder = shutil.copytree(Path(__file__).parent / "models/total", tmp_path / "models/total")
+    config = (folder / "config.pbtxt").read_text().replace("count: 2", "count: 1")
+    if is_parked:
+        config = config.replace("60000000", "1000")
+        config += 'parameters { key: "park_idle_sequences" value { string_value: "true" } }'
+    (folder / "config.pbtxt").write_text(config)
+    parked = "ropeway_sequence_parked", "total"
+    with StateDirectory.open(tmp_path / "state") as directory, ExitStack() as sockets:
+        with kserve([folder.parent], state_directory=directory, exit_timeout_s=30) as server:
+            socket = sockets.enter_context(stream(server, "total"))
+            assert ask(socket, request(1)) == 1
+            resumable = request(1, sequence_id=7, sequence_start=True)
+            assert server.fetch("/v2/models/total/infer", resumable.encode())[0] == 200
+            server.wait_for_metric(*parked, 2 * is_parked)
+        assert (answer(socket), close_code(socket)) == ("Server is stopping", 1001)
+        with kserve([folder.parent], state_directory=directory) as server:
+            assert server.metric(*parked) == 1
 
 
 def test_another_site_is_refused_and_the_servers_own_is_not(server):

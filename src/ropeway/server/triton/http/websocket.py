@@ -86,14 +86,23 @@ class _Connection:
 
     async def serve(self) -> None:
         tasks = asyncio.create_task(self._read()), asyncio.create_task(self._write())
+        self._repository.stop_listeners.add(self._on_server_stop)
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 task.result()
         finally:
+            self._repository.stop_listeners.remove(self._on_server_stop)
             for task in tasks:
                 task.cancel()
             self._stop_work()
+
+    def _on_server_stop(self) -> None:
+        """Ends a sequence that would be saved, since no other connection could resume it."""
+        if self._live and self._live[0].outlasts_restart and not self._has_ended:
+            self._live[0].abandon_sequence(self._live[1])
+            self._live, self._has_ended = None, True
+            self._refuse(None, EngineClosedError("Server is stopping"))
 
     def _stop_work(self) -> None:
         self._has_ended = True
