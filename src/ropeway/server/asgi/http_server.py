@@ -7,6 +7,7 @@ import socket
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any, cast
 
@@ -16,6 +17,7 @@ from ropeway.server.asgi.gate import Gate
 from ropeway.server.asgi.origins import guard_origins
 from ropeway.server.http.connection import MAX_SILENCE_S, LimitedConnection
 from ropeway.server.http.listener import address_of
+from ropeway.server.http.shortcut import ShortcutConnection
 from ropeway.server.service import Service
 from ropeway.server.settings import ServerSettings
 from ropeway.server.triton.common.limits import MAX_REQUEST_BYTES
@@ -74,7 +76,7 @@ class HttpServer(uvicorn.Server):
                 guard_origins(self._gate, settings),
                 interface="asgi3",
                 loop="uvloop",
-                http=LimitedConnection,
+                http=cast(type[asyncio.Protocol], partial(ShortcutConnection, {})),
                 ws=cast(type[asyncio.Protocol], _websocket),
                 ws_max_size=MAX_REQUEST_BYTES,
                 ws_ping_timeout=None,  # It would run on while we pause reading. See `pass_time`.

@@ -56,12 +56,14 @@ class LimitedConnection(HttpToolsProtocol):
         if self._unsent_bytes:
             is_silent = self._unsent_bytes >= earlier_bytes
         else:
-            cycle = self.cycle
-            is_answering = cycle is not None and not (cycle.more_body or cycle.response_complete)
-            is_silent = not (is_answering or self.flow.read_paused)
+            is_silent = not (self._is_answering() or self.flow.read_paused)
         self._silence_s = self._silence_s + elapsed_s if is_silent else 0
         if self._silence_s > MAX_SILENCE_S:
             (self.transport.abort if self._unsent_bytes else self.transport.close)()
+
+    def _is_answering(self) -> bool:
+        cycle = self.cycle
+        return cycle is not None and not (cycle.more_body or cycle.response_complete)
 
 
 class _JoiningTransport:

@@ -106,7 +106,12 @@ class OnnxRunner:
             raise ValueError(
                 f"output '{name}' has shape {show(array.shape)} for a batch of {ends[-1]} rows"
             )
-        return [from_array(array[start:end]) for start, end in pairwise(ends)]
+        if array.dtype.kind == "O" or len(requests) != ends[-1]:
+            return [from_array(array[start:end]) for start, end in pairwise(ends)]
+        # One row each, as in any batch of sequences. To slice bytes is far cheaper than an array.
+        datatype, shape, data = from_array(array)
+        shape, size = (1, *shape[1:]), len(data) // len(requests)
+        return [(datatype, shape, data[row * size : (row + 1) * size]) for row in ends[:-1]]
 
 
 def _batch_input(spec: Message, shapes: list[tuple[int, ...]]) -> Array:

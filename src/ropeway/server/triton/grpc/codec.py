@@ -10,6 +10,7 @@ from ropeway.server.http.offload import SMALL_BYTES
 from ropeway.server.triton.common import limits
 from ropeway.server.triton.common.calls import message_of
 from ropeway.server.triton.common.extensions import TensorOptions
+from ropeway.server.triton.common.form import MAX_FORM_BYTES, MAX_FORMS, RequestForm
 from ropeway.server.triton.common.parameters import apply_parameters
 from ropeway.tensor_models.config.messages import Message, protocol
 from ropeway.tensor_models.model import Model
@@ -38,6 +39,8 @@ Decoded = tuple[Message, Request | RopewayError, TensorOptions | None]
 
 def decode_inference(data: bytes) -> Decoded:
     message = protocol.ModelInferRequest.FromString(data)
+    if len(data) <= SMALL_BYTES and (request := _filled_form(message)):
+        return message, request, None
     try:
         if len(data) > limits.MAX_PARTS:  # Each part takes a byte at least.
             count = len(message.inputs) + len(message.outputs) + len(message.parameters)
@@ -49,6 +52,32 @@ def decode_inference(data: bytes) -> Decoded:
         return message, request, options
     except RopewayError as error:
         return message, error, None
+
+
+def _filled_form(message: Message) -> Request | None:
+    """The request, if it is a plain one. To serialize its rest costs less than to read it."""
+    request_id, raw = message.id, message.raw_input_contents[:]
+    if not raw:
+        return None
+    message.id = ""
+    message.ClearField("raw_input_contents")
+    rest = message.SerializeToString()
+    message.id = request_id
+    if len(rest) <= MAX_FORM_BYTES and (form := _form(rest, len(raw))):
+        return form.fill(request_id, raw)
+    message.raw_input_contents.extend(raw)
+    return None
+
+
+@lru_cache(maxsize=MAX_FORMS)
+def _form(rest: bytes, input_count: int) -> RequestForm | None:
+    message = protocol.ModelInferRequest.FromString(rest)
+    message.raw_input_contents.extend([b""] * input_count)
+    try:
+        request, options = _request(message)
+    except RopewayError:
+        return None
+    return None if options else RequestForm.of(request)
 
 
 def _request(message: Message) -> tuple[Request, TensorOptions | None]:

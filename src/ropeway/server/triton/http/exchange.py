@@ -23,8 +23,8 @@ from ropeway.tensor_models.signature import count_strings
 
 JSON_TYPE = (b"content-type", b"application/json")
 # Most requests are answered sooner, and never pay for a task that watches their connection.
-_WATCH_AFTER_S = 0.05
-_JSON_BYTES_PER_BYTE = 4  # Roughly: an FP32 takes up to twenty characters.
+WATCH_AFTER_S = 0.05
+JSON_BYTES_PER_BYTE = 4  # Roughly: an FP32 takes up to twenty characters.
 _RESPONSE_OVERHEAD_BYTES = 500
 _MIN_COMPRESSED_BYTES = 1024
 _ACCEPTED = re.compile(rb"\b(gzip|deflate)\b(?: *; *q=([01](?:\.\d{0,3})?))?")
@@ -37,10 +37,11 @@ class Exchange:
 
     __slots__ = (
         "_receive", "_watcher", "caller", "headers", "lease", "left", "name", "offload",
-        "send", "version",
+        "scope", "send", "version",
     )  # fmt: skip
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, offload: Offload) -> None:
+        self.scope = scope
         self.offload = offload
         self.lease = Lease(RequestBudget.of_this_loop())
         """Covers the body. Release it once that is decoded: a model bounds its own queue."""
@@ -50,9 +51,10 @@ class Exchange:
         self.left = False
         self.caller = caller_of(scope)
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        self.name: str = scope["path_params"].get("name", "")
+        in_path = scope.get("path_params", {})
+        self.name: str = in_path.get("name", "")
         """Of the model, or the region, in the path."""
-        self.version: str = scope["path_params"].get("version", "")
+        self.version: str = in_path.get("version", "")
 
     def body(self, max_bytes: int = 0) -> Awaitable[bytes]:
         max_bytes = max_bytes or limits.MAX_REQUEST_BYTES
@@ -65,7 +67,7 @@ class Exchange:
 
     async def encode(self, data_bytes: int, write: Callable[..., bytes], *arguments: Any) -> bytes:
         """Calls `write`, which makes JSON of tensors that hold so many bytes."""
-        json_bytes = data_bytes * _JSON_BYTES_PER_BYTE
+        json_bytes = data_bytes * JSON_BYTES_PER_BYTE
         if json_bytes <= SMALL_BYTES:
             return write(*arguments)
         with self.lease:
@@ -80,21 +82,16 @@ class Exchange:
         await self.send({"type": "http.response.body", "body": body})
 
     async def reply_compressed(self, body: bytes, headers: Iterable[tuple[bytes, bytes]]) -> None:
-        """`reply`, in the coding that the client likes best. Call it if there is a preference."""
-        accepted = self.headers[b"accept-encoding"].lower()
-        # Libraries offer several codings unasked, and a small body gains nothing from any.
-        if len(body) >= _MIN_COMPRESSED_BYTES or b"," not in accepted:
-            weights = {coding: float(q or 1) for coding, q in _ACCEPTED.findall(accepted)}
-            coding = max(weights, key=weights.__getitem__, default=b"")
-            if weights.get(coding):
-                body = await self.offload.call(len(body), compress, body, coding, zlib.Z_BEST_SPEED)
-                headers = *headers, (b"content-encoding", coding), (b"vary", b"accept-encoding")
+        """`reply`, in the coding that the client likes best, if any."""
+        if coding := response_coding(self.headers.get(b"accept-encoding"), len(body)):
+            body = await self.offload.call(len(body), compress, body, coding, zlib.Z_BEST_SPEED)
+            headers = *headers, (b"content-encoding", coding), (b"vary", b"accept-encoding")
         await self.reply(200, body, headers)
 
     def cancel_if_client_leaves(self) -> None:
         """Call once the body has been read."""
         loop = asyncio.get_running_loop()
-        self._watcher = loop.call_later(_WATCH_AFTER_S, self._watch, asyncio.current_task())
+        self._watcher = loop.call_later(WATCH_AFTER_S, self._watch, asyncio.current_task())
 
     def _watch(self, task: Any) -> None:
         async def watch() -> None:
@@ -162,6 +159,16 @@ class UnreadResponses(Generic[_Tag]):
         tag, response, size = await self._queue.get()
         self._unread_bytes -= size
         return tag, response
+
+
+def response_coding(accepted: bytes | None, body_bytes: int) -> bytes | None:
+    """The coding to compress a body in, given the `Accept-Encoding` header."""
+    # Libraries offer several codings unasked, and a small body gains nothing from any.
+    if not accepted or (body_bytes < _MIN_COMPRESSED_BYTES and b"," in accepted):
+        return None
+    weights = {coding: float(q or 1) for coding, q in _ACCEPTED.findall(accepted.lower())}
+    coding: bytes = max(weights, key=weights.__getitem__, default=b"")
+    return coding if weights.get(coding) else None
 
 
 def error_json(error: RopewayError) -> bytes:

@@ -26,8 +26,8 @@ from ropeway.tensor_models.request import Request, Response
 from ropeway.tensor_models.tensors import Tensors
 
 JSON_COMPLAINT = "Unable to parse"
-_JSON_LENGTH = b"inference-header-content-length"
-_BINARY_TYPE = (b"content-type", b"application/octet-stream")
+JSON_LENGTH = b"inference-header-content-length"
+BINARY_TYPE = (b"content-type", b"application/octet-stream")
 _NONE: dict[str, Any] = {}
 
 
@@ -45,21 +45,26 @@ class Inference:
 
 async def infer(extensions: Extensions, repository: Repository, exchange: Exchange) -> None:
     body = await exchange.body()
-    json_end = _json_end(body, exchange.headers.get(_JSON_LENGTH))
+    json_end = json_end_of(body, exchange.headers.get(JSON_LENGTH))
     model, inference = await read_inference(repository, extensions, exchange, body, json_end)
     del body
     exchange.lease.release()
     exchange.cancel_if_client_leaves()
     response = await only_response(exchange.caller, repository, model, inference.request)
+    await send_response(model, inference, response, exchange)
+
+
+async def send_response(
+    model: Model, inference: Inference, response: Response, exchange: Exchange
+) -> None:
+    if response.error:
+        raise response.error.with_traceback(None)  # One error may be shared by a whole batch.
     body, data = await encode_response(exchange, model, inference, response)
     headers: tuple[tuple[bytes, bytes], ...] = (JSON_TYPE,)
     if data:
-        headers = _BINARY_TYPE, (_JSON_LENGTH, b"%d" % len(body))
+        headers = BINARY_TYPE, (JSON_LENGTH, b"%d" % len(body))
         body = b"".join((body, *data))
-    if b"accept-encoding" in exchange.headers:
-        await exchange.reply_compressed(body, headers)
-    else:
-        await exchange.reply(200, body, headers)
+    await exchange.reply_compressed(body, headers)
 
 
 async def read_inference(
@@ -91,6 +96,15 @@ async def encode_response(
     """The response's JSON, and the binary data that is to follow it."""
     if inference.finish:
         response = inference.finish(response)
+    outputs, data, json_data_bytes = split_outputs(inference, response)
+    head = response_head(model, inference.request, response)
+    return await exchange.encode(json_data_bytes, encode_json, head, outputs), data
+
+
+def split_outputs(
+    inference: Inference, response: Response
+) -> tuple[list[dict[str, Any]], list[bytes], int]:
+    """The outputs for `encode_json`, the binary data, and how many bytes are to become JSON."""
     outputs, data, json_data_bytes = [], [], 0
     for name, (datatype, shape, content) in (response.outputs or {}).items():
         output: dict[str, Any] = {"name": name, "datatype": datatype, "shape": shape}
@@ -103,11 +117,10 @@ async def encode_response(
         else:
             output["data"] = content
             json_data_bytes += len(content)
-    head = response_head(model, inference.request, response)
-    return await exchange.encode(json_data_bytes, _encode, head, outputs), data
+    return outputs, data, json_data_bytes
 
 
-def _json_end(body: bytes, json_length: bytes | None) -> int:
+def json_end_of(body: bytes, json_length: bytes | None) -> int:
     if json_length is None:
         return len(body)
     json_end = int(json_length) if json_length.isdigit() and len(json_length) < 20 else -1
@@ -172,7 +185,7 @@ def _inputs(declared: list[Any], body: bytes, offset: int) -> tuple[Tensors, Ten
     return inputs, extended
 
 
-def _encode(head: dict[str, Any], outputs: list[dict[str, Any]]) -> bytes:
+def encode_json(head: dict[str, Any], outputs: list[dict[str, Any]]) -> bytes:
     """An output's `data`, if it has any, comes as bytes and leaves as JSON."""
     for output in outputs:
         if "data" in output:

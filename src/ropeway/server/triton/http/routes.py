@@ -17,7 +17,7 @@ from ropeway.server.triton.common.extensions import Extensions
 from ropeway.server.triton.common.shared_memory import SharedMemory
 from ropeway.server.triton.http.exchange import Endpoint, Exchange, member, parse_object
 from ropeway.server.triton.http.generate import generate, generate_stream
-from ropeway.server.triton.http.infer import infer
+from ropeway.server.triton.http.infer_shortcut import infer_route
 from ropeway.server.triton.http.websocket import StreamEndpoint
 from ropeway.tensor_models.config.messages import as_json
 from ropeway.tensor_models.errors import UnknownModelError
@@ -48,7 +48,7 @@ def routes(repository: Repository, extensions: Extensions) -> list[BaseRoute]:
     server = partial(metadata.server_metadata, memory.is_allowed)
     statistics = partial(_describe, metadata.model_statistics)
     return [
-        *model_routes("POST", "/infer", partial(infer, extensions)),  # Routes are tried in order.
+        *model_routes("POST", "/infer", partial(infer_route, extensions)),  # Tried in order.
         *model_routes("POST", "/generate", generate),
         *model_routes("POST", "/generate_stream", generate_stream),
         *(WebSocketRoute(f"{path}/stream", stream) for path in _MODEL_PATHS),
