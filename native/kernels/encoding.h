@@ -58,44 +58,84 @@ ROPEWAY_INLINE int32_t winograd_term(const Word* chunk, int chunk_count, int chu
   return lane_sum((kLaneNumbers & 1) == 0 ? sums : Ints{});
 }
 
+ROPEWAY_INLINE Word* first_chunk_of(const EncodedRows& rows, int row) {
+  const int place = row % rows.rows_per_tile;
+  return rows.words + size_t(row - place) * rows.row_words + place * kChunkWords;
+}
+
+// `before_block(i)` is called as each `kWidthStep` columns begin.
+template <class F, class BeforeBlock>
+ROPEWAY_INLINE float rotate_evened(const MatrixView& matrix, const InputRow& input, int first,
+                                   int end, float* rotated, const BeforeBlock& before_block) {
+  const RowReader read(input);
+  const float *means = matrix.input_means, *scales = matrix.input_scales;
+  const auto evened = [&](int offset) ROPEWAY_INLINE_LAMBDA {
+    const int i = first + offset;
+    if (offset % kWidthStep == 0) before_block(i);
+    return (read(i) - load<Floats>(means + i)) * load<Floats>(scales + i);
+  };
+  return step_for(rotate(end - first, evened, rotated + first), F::kMaxInput);
+}
+
+template <class F>
+float rotate_columns(const MatrixView& matrix, const InputRow& input, int first, int end,
+                     float* rotated) {
+  return rotate_evened<F>(matrix, input, first, end, rotated, [](int) {});
+}
+
+template <class F>
+void round_rotated(const MatrixView& matrix, const float* rotated, float step,
+                   const EncodedRows& rows, int row) {
+  static_assert(kChunkWords * F::kInputsPerWord == kWidthStep);
+  const int width = matrix.input_width, chunk_stride = rows.rows_per_tile * kChunkWords;
+  const float inverse_step = 1 / step;
+  Word *const first_chunk = first_chunk_of(rows, row), *chunk = first_chunk;
+  for (int start = 0; start < width; start += kWidthStep, chunk += chunk_stride) {
+    ROPEWAY_UNROLL
+    for (int i = 0; i < kWidthStep; i += kLanes) {
+      store(chunk + i / 4,
+            round_to_bytes(load<Floats>(rotated + start + i), inverse_step, F::kInputBias));
+    }
+  }
+  rows.scales[row] = step;
+  if constexpr (F::kHasWinograd) {
+    rows.winograd_terms[row] = winograd_term(first_chunk, width / kWidthStep, chunk_stride);
+  }
+}
+
+template <class F>
+void encode_rotated(const MatrixView& matrix, const InputRow& input, const EncodedRows& rows,
+                    int row, float* scratch) {
+  const Word* first_chunk = first_chunk_of(rows, row);
+  const int chunk_stride = rows.rows_per_tile * kChunkWords;
+  const float step = rotate_evened<F>(
+      matrix, input, 0, matrix.input_width, scratch, [&](int i) ROPEWAY_INLINE_LAMBDA {
+        __builtin_prefetch(first_chunk + i / kWidthStep * chunk_stride, 1);
+      });
+  round_rotated<F>(matrix, scratch, step, rows, row);
+}
+
 template <class F>
 void encode_row(const MatrixView& matrix, const InputRow& input, const EncodedRows& rows, int row,
                 float* scratch) {
   constexpr int kChunkValues = kChunkWords * F::kInputsPerWord;
-  const int width = matrix.input_width, place = row % rows.rows_per_tile;
-  const int chunk_stride = rows.rows_per_tile * kChunkWords;
-  Word* const first_chunk = rows.words + size_t(row - place) * rows.row_words + place * kChunkWords;
+  const int width = matrix.input_width, chunk_stride = rows.rows_per_tile * kChunkWords;
   const RowReader read(input);
   [[maybe_unused]] float inverse_step = 1;
-  if constexpr (F::kQuantized) {
-    const float *means = matrix.input_means, *scales = matrix.input_scales;
-    const auto evened = [&](int i) ROPEWAY_INLINE_LAMBDA {
-      if (i % kChunkValues == 0)
-        __builtin_prefetch(first_chunk + i / kChunkValues * chunk_stride, 1);
-      return (read(i) - load<Floats>(means + i)) * load<Floats>(scales + i);
-    };
-    rows.scales[row] = step_for(rotate(width, evened, scratch), F::kMaxInput);
-    inverse_step = 1 / rows.scales[row];
-  } else if constexpr (F::kFixedPoint) {
+  if constexpr (F::kFixedPoint) {
     rows.scales[row] = measure_row(width, read, scratch).length / F::kMaxInputLength;
     inverse_step = 1 / rows.scales[row];
   }
-  Word* chunk = first_chunk;
+  Word* chunk = first_chunk_of(rows, row);
   for (int start = 0; start < width; start += kChunkValues, chunk += chunk_stride) {
     ROPEWAY_UNROLL
     for (int i = 0; i < kChunkValues; i += kLanes) {
-      if constexpr (F::kQuantized) {
-        store(chunk + i / 4,
-              round_to_bytes(load<Floats>(scratch + start + i), inverse_step, F::kInputBias));
-      } else if constexpr (F::kFixedPoint) {
+      if constexpr (F::kFixedPoint) {
         store(chunk + i / 2, round_to_halves(load<Floats>(scratch + start + i), inverse_step));
       } else {
         F::store_inputs(chunk + i / F::kInputsPerWord, read(start + i));
       }
     }
-  }
-  if constexpr (F::kHasWinograd) {
-    rows.winograd_terms[row] = winograd_term(first_chunk, width / kChunkValues, chunk_stride);
   }
 }
 

@@ -26,6 +26,11 @@ template <class F>
 constexpr MatrixKernels kMatrix = {F::kWeightsPerWord, F::kInputsPerWord, pack_panel<F>,
                                    read_row<F>,        encode_row<F>,     multiply_panel<F>};
 
+template <class F>
+constexpr MatrixKernels kRotated = {F::kWeightsPerWord, F::kInputsPerWord, pack_panel<F>,
+                                    read_row<F>,        encode_rotated<F>, multiply_panel<F>,
+                                    rotate_columns<F>,  round_rotated<F>};
+
 }  // namespace
 
 namespace ROPEWAY_ISA {
@@ -35,7 +40,7 @@ extern const Kernels kKernels = {
     .lanes = kLanes,
     .panel_columns = kPanelColumns,
     .tile_rows = kTileRows,
-    .matrix = {kMatrix<Float32>, kMatrix<Bits16>, kMatrix<Int8>, kMatrix<Int4>, kGroupedMatrix},
+    .matrix = {kMatrix<Float32>, kMatrix<Bits16>, kRotated<Int8>, kRotated<Int4>, kGroupedMatrix},
     .feedback = kFeedback,
 #if defined(ROPEWAY_CAN_COMPRESS)
     .compressed = {2, Bits16::kInputsPerWord, nullptr, read_compressed_row, encode_row<Bits16>,

@@ -162,6 +162,12 @@ struct MatrixKernels {
   void (*encode_row)(const MatrixView&, const InputRow&, const EncodedRows&, int row,
                      float* scratch);
   void (*multiply_panel)(const Product&, const PanelTask&);
+  // For formats that rotate: `encode_row` in two steps, so that threads can share one row. The
+  // first takes multiples of `kWidthStep`, and returns the step that those columns alone need.
+  float (*rotate_columns)(const MatrixView&, const InputRow&, int first, int end,
+                          float* rotated) = nullptr;
+  void (*round_rotated)(const MatrixView&, const float* rotated, float step, const EncodedRows&,
+                        int row) = nullptr;
 };
 
 // For rounding int4 weights with error feedback. Inputs are taken in blocks.

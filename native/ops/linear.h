@@ -26,10 +26,12 @@ class LinearRunner {
 
  private:
   EncodedRows encode(const Linear& step, Rows input);
+  void encode_in_parts(const Linear& step, Rows input, const EncodedRows& encoded, int part_count);
 
   Cpu& cpu_;
   AdapterRunner adapters_;
   Scratch<float> thread_rows_;
+  Scratch<float> part_steps_;
   EncodedInputs inputs_;
   ProductRunner products_;
 };

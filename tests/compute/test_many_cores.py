@@ -8,7 +8,7 @@ import pytest
 from ropeway.compute.cpu import _native
 from ropeway.compute.cpu.machine import spread_over_nodes
 from ropeway.compute.cpu.memory import allocate
-from ropeway.compute.program import Matrix
+from ropeway.compute.program import Matrix, Norm
 from tests.compute.test_experts import mixture
 from tests.support.kernel_rig import (
     Rig,
@@ -92,3 +92,24 @@ def test_the_log_shows_a_task_for_every_thread():
         job = next(job for job in jobs if job.name == name)
         assert len(job.task_seconds) >= 16
         assert sum(job.task_seconds) > 0
+
+
+@pytest.mark.parametrize("integers", ["int8", "int4"])
+@pytest.mark.parametrize("row_count", [1, 3])
+def test_threads_that_share_the_encoding_of_a_row_change_no_bit(
+    instruction_set, integers, row_count
+):
+    random = np.random.default_rng(1)
+    rows = noise(random, row_count, 1300)
+    rows[1:2, 700] = np.nan
+    program, value = program_fed_with(rows)
+    norm = Norm(weight(noise(random, 1300)), 1e-5) if row_count == 1 else None
+    # The head is always in 8 bits, so this product comes before it.
+    output = program.linear(value, Matrix((weight(noise(random, 40, 1300)),)), norm=norm)
+    whole, program = segment([0] * row_count), end_with_probe(program, output)
+    rig = Rig(program, instruction_set, integers, threads=13)
+    rig.cpu.start_log()
+    np.testing.assert_array_equal(
+        rig.probe(whole), Rig(program, instruction_set, integers).probe(whole)
+    )
+    assert "encode_in_parts" in [job.name for job in rig.cpu.end_log()]
