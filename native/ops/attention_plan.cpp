@@ -11,6 +11,8 @@ namespace {
 constexpr int kTasksPerThread = 8;
 // Reading a key from memory takes about as long as this many queries take to meet it.
 constexpr int kReadCostQueries = 6;
+// With fewer, a task takes as long as before, since it still reads every key.
+constexpr int kLeastCutQueries = 4;
 // Past this, no more contexts are split or shared.
 constexpr int64_t kRoomFloats = 16 << 20;
 constexpr int kNeverLone = INT_MAX;
@@ -161,7 +163,8 @@ void AttentionPlan::cut(const Stretch& stretch, int64_t task_cost, int threads_p
   const int row_cuts = count_row_cuts(divide_up(keys, block_cuts));
   // Whole tiles, unless threads would be left with nothing to do.
   const int unit = threads_per_tile > 1 ? 1 : tile_rows_, unit_count = divide_up(queries, unit);
-  const int cuts = std::min(unit_count, row_cuts * threads_per_tile);
+  const int cuts =
+      std::max(row_cuts, std::min(row_cuts * threads_per_tile, queries / kLeastCutQueries));
   const int first_query = stretch.first_token * shape_.group_size;
   const auto query_at = [&](int64_t index) {
     return first_query + std::min<int>(queries, unit_count * index / cuts * unit);
