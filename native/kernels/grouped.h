@@ -74,102 +74,127 @@ ROPEWAY_INLINE int32_t start_of_sum(const InputGroup& inputs, int part) {
   return inputs.starts[Reader::kBias != kWholeBiases[0]];
 }
 
-// Adds the dot products of a part of a group to each row's sum.
-template <class Reader, int Rows>
-ROPEWAY_INLINE void add_dots(Ints (&sums)[Rows], const Reader& weights, const InputGroup* inputs,
-                             int part) {
+// Adds the dot products of a part of a group to the sum of each row and strip.
+template <class Reader, int Rows, int Strips>
+ROPEWAY_INLINE void add_dots(Ints (&sums)[Rows][Strips], const Reader (&weights)[Strips],
+                             const InputGroup* inputs, int part) {
   constexpr int kCount = kGroupWords / Reader::kParts;
-  const int first = part * kCount;
-  if constexpr (kHasPairSums && Reader::kIsSmall) {
-    ROPEWAY_UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      sums[row] = dot_small<kCount, 2 * 127 * (Reader::kMaxLevel + Reader::kBias)>(
-          sums[row], [&](int i) ROPEWAY_INLINE_LAMBDA { return weights.codes[first + i]; },
-          [&](int i) ROPEWAY_INLINE_LAMBDA { return Words{} + inputs[row].levels[first + i]; });
-    }
-    return;
-  }
+  [[maybe_unused]] Words pair_sums[Rows][Strips];
   ROPEWAY_UNROLL
-  for (int i = first; i < first + kCount; ++i) {
+  for (int i = 0; i < kCount; ++i) {
     ROPEWAY_UNROLL
     for (int row = 0; row < Rows; ++row) {
-      const Words levels = Words{} + inputs[row].levels[i];
+      const Words levels = Words{} + inputs[row].levels[part * kCount + i];
+      ROPEWAY_UNROLL
+      for (int v = 0; v < Strips; ++v) {
+        const Words codes = weights[v].codes[part * kCount + i];
+        Ints& sum = sums[row][v];
 #if defined(ROPEWAY_HAS_PAIR_SUMS)
-      sums[row] = dot_signed(sums[row], levels, weights.codes[i]);
+        if constexpr (Reader::kIsSmall) {
+          // So many pair sums add up without overflowing.
+          constexpr int kAtOnce = INT16_MAX / (2 * 127 * (Reader::kMaxLevel + Reader::kBias));
+          Words& pairs = pair_sums[row][v];
+          const Words next = sum_pairs(codes, levels);
+          pairs = i % kAtOnce == 0 ? next : add_pair_sums(pairs, next);
+          if ((i + 1) % kAtOnce == 0 || i + 1 == kCount) sum = add_widened(sum, pairs);
+        } else {
+          sum = dot_signed(sum, levels, codes);
+        }
 #else
-      // Only the first side can be unsigned, and only the second can be -128.
-      sums[row] = kInt8InputBias ? dot_int8(sums[row], weights.codes[i], levels)
-                                 : dot_int8(sums[row], levels, weights.codes[i]);
+        // Only the first side can be unsigned, and only the second can be -128.
+        sum = kInt8InputBias ? dot_int8(sum, codes, levels) : dot_int8(sum, levels, codes);
 #endif
+      }
     }
   }
 }
 
-// Adds a group's products to the first vector of each of `Rows` rows.
-template <int Rows, class Reader>
-ROPEWAY_INLINE void add_group(const Reader& weights, const InputGroup* inputs, Floats* totals) {
-  Floats products[Rows];
+// Adds a group's products to the first `Strips` vectors of each of `Rows` rows.
+template <int Rows, class Reader, int Strips>
+ROPEWAY_INLINE void add_group(const Reader (&weights)[Strips], const InputGroup* inputs,
+                              Floats* totals) {
+  Floats products[Rows][Strips];
   ROPEWAY_UNROLL
   for (int part = 0; part < Reader::kParts; ++part) {
-    Ints sums[Rows];
+    Ints sums[Rows][Strips];
     ROPEWAY_UNROLL
-    for (int row = 0; row < Rows; ++row)
-      sums[row] = Ints{} + start_of_sum<Reader>(inputs[row], part);
+    for (int i = 0; i < Rows * Strips; ++i) {
+      sums[i / Strips][i % Strips] = Ints{} + start_of_sum<Reader>(inputs[i / Strips], part);
+    }
     add_dots(sums, weights, inputs, part);
-    const Floats scale = weights.scales[part];
     ROPEWAY_UNROLL
-    for (int row = 0; row < Rows; ++row) {
+    for (int i = 0; i < Rows * Strips; ++i) {
+      const Ints sum = sums[i / Strips][i % Strips];
+      const Floats scale = weights[i % Strips].scales[part];
+      Floats& product = products[i / Strips][i % Strips];
       // A scale has few bits, so its product with the shift is exact.
-      products[row] = part == 0 ? multiply_add((Floats)sums[row], scale, scale * -kRoundingShift)
-                                : multiply_add(__builtin_convertvector(sums[row], Floats), scale,
-                                               products[row]);
+      product = part == 0 ? multiply_add((Floats)sum, scale, scale * -kRoundingShift)
+                          : multiply_add(__builtin_convertvector(sum, Floats), scale, product);
     }
   }
   ROPEWAY_UNROLL
-  for (int row = 0; row < Rows; ++row) {
-    Floats total =
-        multiply_add(products[row], splat(inputs[row].step), totals[row * kPanelVectors]);
+  for (int i = 0; i < Rows * Strips; ++i) {
+    const int row = i / Strips, v = i % Strips;
+    Floats& stored = totals[row * kPanelVectors + v];
+    Floats total = multiply_add(products[row][v], splat(inputs[row].step), stored);
     ROPEWAY_UNROLL
     for (int part = 0; part < Reader::kParts * Reader::kLayout.has_minimum(); ++part) {
       const float sum = Reader::kParts == 1 ? inputs[row].sum : inputs[row].half_sums[part];
-      total = multiply_add(weights.minimums[part], splat(sum), total);
+      total = multiply_add(weights[v].minimums[part], splat(sum), total);
     }
-    totals[row * kPanelVectors] = total;
+    stored = total;
   }
 }
 
 struct StripTask {
   const Word* weights;
+  size_t strip_words;  // From one strip to the next, where there are two.
   const InputGroup* inputs;
   int group_count;
   int rows_per_tile;
   int row_count;
 };
 
+// Two strips share each load of an input, where the registers hold the codes of both.
 template <int Type>
+constexpr int kMostStrips = kLanes == 16 && (GroupReader<Type>::kIsSmall || !kHasPairSums) ? 2 : 1;
+
+template <int Type, int Strips>
 __attribute__((noinline)) void multiply_strip(StripTask task, Floats* __restrict totals) {
-  // Enough separate sums to hide the latency of a dot product.
-  constexpr int kRowsAtOnce = kTileRows > 6 ? 4 : kTileRows > 2 ? 3 : 2;
+  // Enough separate sums to hide the latency of a dot product. A strip that could have had a
+  // partner lacks one too seldom to be worth the code.
+  constexpr int kRowsAtOnce = Strips < kMostStrips<Type> ? 1
+                              : kTileRows > 6            ? 4 / Strips
+                                                         : (kTileRows + 1) / 2;
   constexpr int kGroupBytes = (kBlockLayouts[Type].bits + 1) * sizeof(Words);
-  GroupReader<Type> weights = {task.weights};
+  GroupReader<Type> weights[Strips];
+  ROPEWAY_UNROLL
+  for (int v = 0; v < Strips; ++v) weights[v].words = task.weights + v * task.strip_words;
   for (int group = 0; group < task.group_count; ++group) {
-    const uintptr_t ahead = reinterpret_cast<uintptr_t>(weights.words) + kStreamAheadBytes;
+    // Past its own end, each fetches the strip that will take its place.
+    size_t ahead = (weights[0].words - task.weights) + kStreamAheadBytes / sizeof(Word) / Strips;
+    if (ahead >= task.strip_words) ahead += (Strips - 1) * task.strip_words;
     ROPEWAY_UNROLL
-    for (int offset = 0; offset < kGroupBytes; offset += kLineBytes) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead + offset), 0, 2);
+    for (int v = 0; v < Strips; ++v) {
+      const uintptr_t address =
+          reinterpret_cast<uintptr_t>(task.weights) + (ahead + v * task.strip_words) * sizeof(Word);
+      ROPEWAY_UNROLL
+      for (int offset = 0; offset < kGroupBytes; offset += kLineBytes) {
+        __builtin_prefetch(reinterpret_cast<const void*>(address + offset), 0, 2);
+      }
+      weights[v].read(group);
     }
-    weights.read(group);
 #pragma GCC unroll 1
     for (int row = 0; row < task.row_count;) {
       const InputGroup* inputs = task.inputs + row * task.group_count + group * task.rows_per_tile;
       const int end = smaller(row + task.rows_per_tile, task.row_count);
 #pragma GCC unroll 1
-      for (; row + kRowsAtOnce <= end; row += kRowsAtOnce, inputs += kRowsAtOnce) {
+      for (; kRowsAtOnce > 1 && row + kRowsAtOnce <= end; row += kRowsAtOnce) {
         add_group<kRowsAtOnce>(weights, inputs, totals + row * kPanelVectors);
+        inputs += kRowsAtOnce;
       }
 #pragma GCC unroll 1
-      for (; row < end; ++row, ++inputs)
-        add_group<1>(weights, inputs, totals + row * kPanelVectors);
+      for (; row < end; ++row) add_group<1>(weights, inputs++, totals + row * kPanelVectors);
     }
   }
 }
@@ -191,13 +216,21 @@ void multiply_strips(const Product& product, const PanelTask& task) {
         reinterpret_cast<const InputGroup*>(rows.words + size_t(row) * rows.row_words);
     Floats totals[kPassRows][kPanelVectors];
     __builtin_memset(totals, 0, row_count * sizeof totals[0]);
-    for (int v = 0; v < kPanelVectors; ++v) {
-      const Strip& strip = matrix.strips[task.panel * kPanelVectors + v];
-      const StripTask strip_task = {matrix.panels + strip.first_word, inputs,
-                                    matrix.input_width / kGroupValues, rows.rows_per_tile,
+    for (int v = 0; v < kPanelVectors;) {
+      const Strip* strip = matrix.strips + task.panel * kPanelVectors + v;
+      const bool has_partner = v + 1 < kPanelVectors && strip[1].type == strip->type;
+      const StripTask strip_task = {matrix.panels + strip->first_word,
+                                    has_partner ? strip[1].first_word - strip->first_word : 0,
+                                    inputs,
+                                    matrix.input_width / kGroupValues,
+                                    rows.rows_per_tile,
                                     row_count};
-      with_block_type(strip.type,
-                      [&]<int Type>() { multiply_strip<Type>(strip_task, totals[0] + v); });
+      with_block_type(strip->type, [&]<int Type>() {
+        with_constant<kMostStrips<Type>>(1 + has_partner, [&]<int Strips>() {
+          multiply_strip<Type, Strips>(strip_task, totals[0] + v);
+          v += Strips;
+        });
+      });
     }
     finish_tile(product, task.panel, row, row_count, totals);
   }

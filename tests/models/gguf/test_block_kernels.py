@@ -141,7 +141,7 @@ def test_types_that_meet_inside_a_strip_fall_back_to_floats():
 
 @every_instruction_set
 def test_bits_depend_on_neither_batch_nor_threads_nor_instruction_set(instruction_set):
-    matrix = Matrix(tuple(random_blocks(name, 16, 512)[0] for name in TYPES))
+    matrix = Matrix(tuple(random_blocks(name, 48, 512)[0] for name in TYPES))
     inputs = noise(np.random.default_rng(0), 230, 512)
     together = multiply(matrix, inputs, "portable")
     rig = rig_for(matrix, inputs, instruction_set, threads=3)
