@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from tests.support.random_families import edit_json, save_random_model
@@ -60,6 +61,37 @@ _LONG_ROPE = {
     "long_factor": [1 + i / 2 for i in range(24)],
 }
 _MINISTRAL3 = {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1, "beta_fast": 4.0}
+_GEMMA4 = {"head_dim": 32, "global_head_dim": 64, "num_hidden_layers": 4}
+_GEMMA4["layer_types"] = ["sliding_attention", "full_attention"] * 2
+_GEMMA4_EXPERTS = (
+    _GEMMA4
+    | _EXPERTS
+    | {
+        "num_hidden_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "num_kv_shared_layers": 0,
+        "use_double_wide_mlp": False,
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "top_k_experts": 3,
+    }
+)
+_GRANITE_EXPERTS = {
+    "num_local_experts": 4,
+    "num_experts_per_tok": 3,
+    "intermediate_size": 32,
+    "shared_intermediate_size": 64,
+}
+_MAMBA = {"layer_types": ["mamba", "attention"]}
+_NO_MAMBA = {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
+_GRANITE = {
+    "mamba_n_heads": 8,
+    "mamba_d_state": 16,
+    "shared_intermediate_size": 256,
+    "num_experts_per_tok": 0,
+}
 
 CASES = {
     "llama": Case("llama", "sentencepiece", {}),
@@ -108,6 +140,50 @@ CASES = {
         },
     ),
     "lfm2": Case("lfm2", "lfm2", {"conv_bias": False, "block_multiple_of": 256}),
+    "lfm2moe": Case(
+        "lfm2_moe",
+        "lfm2",
+        _EXPERTS | {"layer_types": ["conv", "full_attention"], "routed_scaling_factor": 1.0},
+    ),
+    "gemma4": Case(
+        "gemma4_text",
+        "gemma4",
+        _GEMMA4 | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": _VOCAB_SIZE},
+        {"global_head_dim": 64},
+    ),
+    "gemma4-experts": Case(
+        "gemma4_text",
+        "gemma4",
+        _GEMMA4_EXPERTS,
+        {"global_head_dim": 64, "num_global_key_value_heads": 1},
+    ),
+    "gpt-oss": Case(
+        "gpt_oss",
+        "gpt-4o",
+        {
+            "num_local_experts": 4,
+            "intermediate_size": 32,
+            "swiglu_limit": 7.0,
+            # llama.cpp rounds the ends of YaRN's ramp, and the model does not. Here both are slow.
+            "max_position_embeddings": 1 << 22,
+            "rope_parameters": _YARN
+            | {"truncate": False, "original_max_position_embeddings": 1 << 20},
+        },
+        quant="MXFP4_MOE",
+    ),
+    "granitehybrid": Case("granitemoehybrid", "dbrx", _GRANITE | _MAMBA, _MAMBA),
+    "granitehybrid-experts": Case(
+        "granitemoehybrid", "dbrx", _GRANITE | _MAMBA | _GRANITE_EXPERTS, _MAMBA
+    ),
+    "granite": Case(
+        "granitemoehybrid",
+        "dbrx",
+        _GRANITE | _NO_MAMBA,
+        _NO_MAMBA,
+    ),
+    "granitemoe": Case(
+        "granitemoehybrid", "refact", _GRANITE | _NO_MAMBA | _GRANITE_EXPERTS, _NO_MAMBA
+    ),
 }
 
 
@@ -115,6 +191,8 @@ def save_original(name, folder):
     family, pre, changes, published, *_ = CASES[name]
     if not (folder / "config.json").exists():
         save_random_model(family, folder, **json.loads(json.dumps(_SHARED | changes)))
+        if pre == "gemma4":
+            _scale_queries(folder / "model.safetensors")
     edit_json(folder / "config.json", **published or {})
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -131,6 +209,15 @@ def save_original(name, folder):
     else:
         _trained_tokenizer(is_byte_level=pre != "gemma4").save(str(folder / "tokenizer.json"))
     return folder
+
+
+def _scale_queries(path):
+    """Gemma 4 leaves the scale of scores to its gains. Gains of 1 would magnify every rounding."""
+    tensors = {
+        name: values / len(values) ** 0.5 if ".q_norm." in name else values
+        for name, values in load_file(path).items()
+    }
+    save_file(tensors, path, {"format": "pt"})
 
 
 def _trained_tokenizer(is_byte_level):

@@ -64,6 +64,8 @@ def write_file(recording, path, matrix_type=gguf.GGMLQuantizationType.F32):
             values /= np.float32(np.sqrt(shape[-1]))
         else:
             values = values / 4 + np.float32("norm" in name or "scale" in name)
+        if architecture == "gemma4" and "attn_q_norm" in name:  # Nothing else scales its scores.
+            values /= np.float32(np.sqrt(shape[-1]))
         if is_matrix and shape[-1] % 32 == 0 and "gate_inp" not in name:
             writer.add_tensor(name, gguf.quantize(values, matrix_type), raw_dtype=matrix_type)
         else:

@@ -29,7 +29,7 @@ def test_floats_give_the_recorded_logprobs(tmp_path, name):
     path.unlink()
 
 
-@pytest.mark.parametrize("name", ["gpt2", "lfm2", "qwen35moe-fused"])
+@pytest.mark.parametrize("name", ["gpt2", "lfm2", "qwen35moe-fused", "granitehybrid-experts"])
 def test_matrices_that_are_cut_or_reordered_stay_in_their_blocks(tmp_path, name):
     recording = recordings.load(name)
     path = recordings.write_file(recording, tmp_path / "model.gguf", Type.Q8_0)

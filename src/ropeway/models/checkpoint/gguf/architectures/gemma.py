@@ -88,7 +88,7 @@ class Gemma4(_Gemma):
             "num_key_value_heads": kv_head_counts.get(True, self.kv_head_counts[0]),
             "num_global_key_value_heads": kv_head_counts.get(False),
             "attention_k_eq_v": f"blk.{first_full}.attn_v.weight" not in self.tensors,
-            "num_kv_shared_layers": self._shared_layer_count(),
+            "num_kv_shared_layers": settings.size("attention.shared_kv_layers", 0, minimum=0),
             "use_double_wide_mlp": len(set(settings.by_layer("feed_forward_length"))) > 1,
             "vocab_size_per_layer_input": fields["vocab_size"],
             "hidden_size_per_layer_input": settings.size(
@@ -109,12 +109,3 @@ class Gemma4(_Gemma):
             raise self.settings.refusal("rope.dimension_count", rule)
         share = min(1, (len(turning) + 0.25) / len(divisors))
         return self.settings.rope() | {"rope_type": "proportional", "partial_rotary_factor": share}
-
-    def untaken(self) -> list[str]:
-        """A layer that reads another's keys and values may have been saved with its own."""
-        sharing = range(self.layer_count)[::-1][: self._shared_layer_count()]
-        spare = {f"blk.{i}.attn_{part}.weight" for i in sharing for part in ("k", "v", "k_norm")}
-        return [name for name in super().untaken() if name not in spare]
-
-    def _shared_layer_count(self) -> int:
-        return self.settings.size("attention.shared_kv_layers", 0, minimum=0)
