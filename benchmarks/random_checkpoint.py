@@ -69,7 +69,26 @@ LLAMA_8B = LLAMA | {
     "tie_word_embeddings": False,
     "vocab_size": 128_256,
 }
-SHAPES = {"llama-3b": LLAMA, "llama-8b": LLAMA_8B, "qwen3-0.6b": QWEN3, "qwen3.5-0.8b": QWEN3_5}
+# OLMoE-1B-7B's experts in Qwen3's layers: 1.1 billion active weights, of 6.7.
+MIXTURE = QWEN3 | {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "num_hidden_layers": 16,
+    "num_key_value_heads": 4,
+    "num_experts": 64,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 1024,
+    "norm_topk_prob": True,
+    "vocab_size": 49_152,
+}
+SHAPES = {
+    "llama-3b": LLAMA,
+    "llama-8b": LLAMA_8B,
+    "qwen3-0.6b": QWEN3,
+    "qwen3.5-0.8b": QWEN3_5,
+    "mixture-1b": MIXTURE,
+}
 
 
 _DEVIATION = 0.02
