@@ -50,7 +50,7 @@ class _HubFile(container.File):
             self.plan = hf_hub_download(hub_id, name, revision=revision, dry_run=True)
         except errors.RemoteEntryNotFoundError:
             raise ModelLoadError(f"{hub_id} lacks the weights file {name}.") from None
-        self.size_bytes = self.plan.file_size
+        self.size_bytes = self.plan.file_size or 0
         self._url = hf_hub_url(hub_id, name, revision=revision)
 
     def beginnings(self) -> Iterator[bytes]:
@@ -62,7 +62,10 @@ class _HubFile(container.File):
 
     def read(self, offset_bytes: int, byte_count: int) -> NDArray[np.uint8]:
         from huggingface_hub import constants, hf_raise_for_status
-        from huggingface_hub.utils import build_hf_headers, http_stream_backoff
+        from huggingface_hub.utils import (  # type: ignore[attr-defined]
+            build_hf_headers,
+            http_stream_backoff,
+        )
 
         span = f"bytes={offset_bytes}-{offset_bytes + byte_count - 1}"
         headers = build_hf_headers() | {"Range": span, "Accept-Encoding": "identity"}
@@ -104,7 +107,8 @@ class Preview:
         self._check([*files.values()], lambda: Checkpoint(folder, lambda p: _tensors(files[p])))
 
     def _check(self, files: list[_HubFile], open_checkpoint: Callable[[], Checkpoint]) -> None:
-        if not (wanted := [file for file in files if file.plan.will_download]):
+        wanted = [file for file in files if file.plan.will_download]
+        if not wanted or any(file.plan.file_size is None for file in files):
             return
         try:
             self._require_loadable(open_checkpoint())

@@ -125,12 +125,13 @@ class Architecture:
         return weight.picked("halves", pairs.swapaxes(1, 2).ravel().tolist())
 
     def has(self, name: str) -> bool:
-        return self._locate(name)[0] in self.tensors
+        stored_name = self._locate(name)[0]
+        return bool(stored_name) and stored_name in self.tensors
 
     def take(self, name: str) -> Tensor:
         """The tensor that transformers knows as `name`. An expert's is part of a stack."""
         stored_name, expert, half = self._locate(name)
-        if stored_name not in self.tensors:
+        if not stored_name or stored_name not in self.tensors:
             raise ModelLoadError(f"{self.settings.path} lacks the tensor that stands for {name}.")
         self._taken.add(stored_name)
         tensor = self.tensors[stored_name]
@@ -151,7 +152,7 @@ class Architecture:
             raise ModelLoadError(f"{self.settings.path} lacks the tensor {stored_name}.")
         return self.tensors[stored_name]
 
-    def _locate(self, name: str) -> tuple[str | None, int | None, int | None]:
+    def _locate(self, name: str) -> tuple[str, int | None, int | None]:
         """Its name in the file, its expert, and its half of a tensor that fuses gate and up."""
         match = _NAME.fullmatch(name)
         assert match
@@ -159,7 +160,7 @@ class Architecture:
         found = _EXPERT.search(module)
         module, expert = _EXPERT.sub("*", module), int(found[0]) if found else None
         if module not in self.names:
-            return None, None, None
+            return "", None, None
         prefix, stored = f"blk.{layer}." if layer else "", self.names[module]
         fused = f"{prefix}ffn_gate_up_exps{ending}"
         if stored in _FUSED_HALVES and fused in self.tensors:
