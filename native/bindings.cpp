@@ -130,11 +130,16 @@ struct BoundRunner {
     return nb::make_tuple(token_ids, logprobs, top_logprobs);
   }
 
-  void run_piece(std::pair<int, int> grid, std::pair<int, int> steps, std::pair<int, int> rows,
+  void run_piece(nb::handle python_segment, std::pair<int, int> steps, std::pair<int, int> rows,
                  const std::vector<Vector<float>>& lasting_buffers) {
-    Piece piece = {grid.first, grid.second, steps.first, steps.second, rows.first, rows.second, {}};
+    std::vector<Vector<const int32_t>> borrowed_masks;
+    std::vector<Table> borrowed_embeddings;
+    Segment segment = read_segment(python_segment, borrowed_masks);
+    read_inserts(python_segment, segment, borrowed_embeddings);
+    read(python_segment[10], segment.adapter);
+    Piece piece = {steps.first, steps.second, rows.first, rows.second, {}};
     for (const auto& buffer : lasting_buffers) piece.lasting_buffers.push_back(as_span(buffer));
-    without_gil(cpu, [&] { runner.run_piece(piece); });
+    without_gil(cpu, [&] { runner.run_piece(segment, piece); });
   }
 
   nb::bytes run_pooled(const nb::list& python_segments, const nb::object& python_observer) {
@@ -394,7 +399,7 @@ void bind_program(nb::module_& module) {
           "state_memory"_a.noconvert() = nb::none(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(),
           nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>())
       .def("run", &BoundRunner::run, "segments"_a, "observer"_a = nb::none())
-      .def("run_piece", &BoundRunner::run_piece, "grid"_a, "steps"_a, "rows"_a,
+      .def("run_piece", &BoundRunner::run_piece, "segment"_a, "steps"_a, "rows"_a,
            "lasting_buffers"_a.noconvert())
       .def("run_pooled", &BoundRunner::run_pooled, "segments"_a, "observer"_a = nb::none());
 }

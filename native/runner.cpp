@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "kernels/scalar_math.h"
 
@@ -84,9 +83,9 @@ void Runner::check_inserts(const Segment& segment) const {
             "inserts are out of order, or misshapen");
     end = int64_t{insert.start_position} + insert.token_count;
     const auto* embed = std::get_if<Embed>(&program_.steps.front());
-    require(embed && end <= program_.max_positions &&
-                std::ssize(insert.embeddings) ==
-                    int64_t{insert.token_count} * program_.buffer_widths[embed->output],
+    const int64_t width = embed ? program_.buffer_widths[embed->output] : 0;
+    require(end <= program_.max_positions &&
+                std::ssize(insert.embeddings) == insert.token_count * width,
             "an insert does not fit the program");
     require(
         !insert.is_bidirectional || end <= segment.start_position + std::ssize(segment.token_ids),
@@ -129,23 +128,19 @@ std::vector<float> Runner::run_pooled(std::span<const Segment> segments, const O
   return vectors;
 }
 
-void Runner::run_piece(const Piece& piece) {
-  const int64_t row_count = int64_t{piece.grid_height} * piece.grid_width;
-  const int step_count = program_.steps.size();
-  require(program_.is_given_rows && !program_.pooling, "the program does not run in pieces");
-  require(piece.grid_width > 0 && row_count <= program_.max_positions && piece.first_row >= 0 &&
-              piece.first_row < piece.end_row && piece.end_row <= row_count,
-          "rows out of range");
+void Runner::run_piece(const Segment& segment, const Piece& piece) {
+  const size_t row_count = segment.token_ids.size();
+  const int step_count = program_.steps.size() - program_.gives_logits();
+  require(!program_.pooling && std::ranges::none_of(program_.steps, is_recurrent),
+          "the program does not run in pieces");
+  require(
+      piece.first_row >= 0 && piece.first_row < piece.end_row && size_t(piece.end_row) <= row_count,
+      "rows out of range");
   require(piece.first_step >= 0 && piece.end_step <= step_count, "no such step");
   require(piece.lasting_buffers.size() == buffers_.size(), "buffers do not match the program");
-  Segment grid = {};
-  grid.token_ids.resize(row_count);
-  grid.page_ids.resize(divide_up(row_count, kPageTokens) * program_.cache_windows.size());
-  std::iota(grid.page_ids.begin(), grid.page_ids.end(), 0);
-  grid.inserts = {{0, static_cast<int>(row_count), piece.grid_width, true}};
-  attention_.check(grid);
+  check(segment);
   tokens_.clear();
-  for (int row = piece.first_row; row < piece.end_row; ++row) tokens_.push_back({&grid, row});
+  for (int row = piece.first_row; row < piece.end_row; ++row) tokens_.push_back({&segment, row});
   for (size_t index = 0; index < buffers_.size(); ++index) {
     const std::span<float> lasting = piece.lasting_buffers[index];
     const size_t stride = row_stride(program_.buffer_widths[index]);
@@ -162,7 +157,6 @@ void Runner::run_piece(const Piece& piece) {
       attention_.attend(index, tokens_, buffer(step->input), buffer(step->output));
       continue;
     }
-    require(!is_recurrent(program_.steps[index]), "a piece has no state");
     std::visit([&](const auto& step) { run_step(index, step); }, program_.steps[index]);
     if (const Attention* next = attention_at(index + 1)) {
       const Rows angles = next->angles ? buffer(*next->angles) : Rows{};

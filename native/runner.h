@@ -11,15 +11,13 @@
 
 namespace ropeway {
 
-// Some steps of a program that is given its rows, on some of the rows of one grid.
+// Some steps of a program, on some of the rows of one segment.
 struct Piece {
-  int grid_height;
-  int grid_width;
   int first_step;  // An Attention step may only be first, and every row must have come up to it.
   int end_step;
   int first_row;
   int end_row;
-  // By buffer: the whole grid's rows for one that outlasts a piece, and empty for any other.
+  // By buffer: the whole segment's rows for one that outlasts a piece, and empty for any other.
   std::vector<std::span<float>> lasting_buffers;
 };
 
@@ -38,7 +36,7 @@ class Runner {
   std::vector<float> run_pooled(std::span<const Segment> segments, const Observer& observer = {});
 
   // All that it leaves is in the piece's lasting buffers and the KV memory.
-  void run_piece(const Piece& piece);
+  void run_piece(const Segment& segment, const Piece& piece);
 
  private:
   void check_inserts(const Segment& segment) const;

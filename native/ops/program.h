@@ -21,7 +21,7 @@ struct Embed {
   bool by_type = false;
 };
 
-// Rows that the caller writes into a buffer. A program that has these runs in pieces.
+// Rows that the caller writes into a buffer. A program that has these runs only in pieces.
 struct Given {
   int output;
 };

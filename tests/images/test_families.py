@@ -86,6 +86,8 @@ def test_the_same_bits_alone_batched_in_pieces_and_cached(vision_model, family, 
         assert cached[0].usage.cached_tokens > 100
         choices = engine.submit(request(SEVERAL, n=2, cache_salt="new")).result().choices
         assert [bits(choice) for choice in choices] == [alone[0]] * 2
+        scored = request(SEVERAL, prompt_logprobs=0, cache_salt="scored")
+        assert bits(engine.submit(scored).result()) == alone[0]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -109,9 +111,9 @@ def test_a_second_question_skips_the_tower_and_another_image_never_hits(
         assert ask(other, "a") == ask(image, "a", cache_salt="other") == (image_end, tile_count)
 
 
-def test_streams_go_on_while_an_image_is_encoded(vision_model, monkeypatch):
+def test_streams_go_on_while_an_image_is_encoded_and_its_span_computed(vision_model, monkeypatch):
     monkeypatch.setattr(prefill_budget, "TARGET_TICK_MS", 1e-6)
-    with load(vision_model("idefics3")[0], prefill_token_budget=64, speculate="off") as engine:
+    with load(vision_model("gemma3")[0], prefill_token_budget=64, speculate="off") as engine:
         scheduler, ticks = engine.backend._scheduler, []
         commit = scheduler.commit
         monkeypatch.setattr(scheduler, "commit", lambda t, *a: ticks.append(t) or commit(t, *a))
@@ -120,8 +122,9 @@ def test_streams_go_on_while_an_image_is_encoded(vision_model, monkeypatch):
             engine.prepare(request(ONE)),
         ]
         engine.generate(prepared)
-    # Two layers make five stages, and its 64 patches are two pieces of each.
-    assert len([tick for tick in ticks if tick.encoding and tick.decode_units]) >= 10
+    # The tower has five stages, in two pieces each. The text's layers make at least as many stages.
+    assert len([tick for tick in ticks if tick.encoding and tick.decode_units]) >= 15
+    assert not any(segment.inserts for tick in ticks for segment in tick.batch.segments)
 
 
 def test_a_preempted_request_gives_the_same_bits(vision_model):

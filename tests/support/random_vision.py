@@ -38,7 +38,7 @@ _WRITTEN = {
     "gemma3": "<start_of_image>",
     "qwen3_5": "<|vision_start|><|image_pad|><|vision_end|>",
 }
-FAMILIES = ["idefics3", "qwen3_5"]
+FAMILIES = list(_MARKERS)
 
 
 def _template(family):

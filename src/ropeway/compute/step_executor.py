@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ropeway.compute.batch import Batch, Segment, StepResult
-from ropeway.compute.tower import TileEncoder
+from ropeway.compute.tower import Job, TileEncoder
 from ropeway.core.priority import Priority
 
 ModelT = TypeVar("ModelT")
@@ -60,6 +60,10 @@ class StepExecutor(ABC, Generic[ModelT]):
 
     def pool(self, segments: list[Segment]) -> NDArray[np.float32]:
         """`step` for a model that pools: a row for each segment that has targets."""
+        raise NotImplementedError
+
+    def prefill_in_pieces(self, segment: Segment) -> Job:
+        """`step` for a segment with no targets that is too long for a tick, and can't be cut."""
         raise NotImplementedError
 
     def turn(self, priority: Priority) -> AbstractContextManager[None]:

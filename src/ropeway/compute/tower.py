@@ -43,11 +43,12 @@ class Tower:
     averages: bool
 
 
-class TileEncoding(Protocol):
-    """One tile on its way through a tower. How the work is cut changes no bit of the result."""
+class Job(Protocol):
+    """Work that is spread over many ticks. How the work is cut changes no bit of the result."""
 
     def advance(self, deadline_s: float) -> NDArray[np.float32] | None:
-        """Works until about this `time.perf_counter()`. Returns the embeddings once it has them."""
+        """Works until about this `time.perf_counter()`. Returns its rows once it has ended."""
 
 
-TileEncoder = Callable[[Pixels], TileEncoding]
+TileEncoder = Callable[[Pixels], Job]
+"""Its jobs give a row for each of the tile's tokens."""

@@ -38,20 +38,33 @@ class ImageEncoder:
         self._cache = OrderedDict[tuple[str | None, bytes], NDArray[np.float32]]()
         self._cached_bytes = 0
 
-    def advance(self, req: RequestState, duration_s: float) -> None:
-        """Works for about this long on what the request's next tokens need."""
+    def advance(self, req: RequestState, duration_s: float) -> int | None:
+        """Works for about this long on what the request's next tokens need.
+
+        If that has computed a span of them, returns the position after it.
+        """
         assert req.work.inserts
         deadline_s, inserts = time.perf_counter() + duration_s, req.work.inserts
         owner = req.work.request.cache_salt if self._shares else req.work.request_id
         while req.is_running and (tile := inserts.next_to_encode(req.computed)):
             if (embeddings := self._cache.get((owner, tile.key))) is None:
                 if (embeddings := self._encode(inserts, tile, deadline_s)) is None:
-                    return
+                    return None
                 self._keep((owner, tile.key), embeddings)
             self._cache.move_to_end((owner, tile.key))
             tile.embeddings, inserts.encoding = embeddings, None
             if tile.index == len(tile.image.grids) - 1:
                 inserts.pixels = None
+        start, prefill = req.computed, inserts.prefill
+        if not (req.is_running and (end := inserts.span_end(start))):
+            return None
+        if not (prefill and prefill[0] == start):  # The cache may have moved it on.
+            job = self._executor.prefill_in_pieces(req.next_segment(end - start))
+            inserts.prefill = prefill = start, job
+        if prefill[1].advance(deadline_s) is None:
+            return None
+        inserts.prefill = None
+        return end
 
     def close(self) -> None:
         self._decoder.shutdown(wait=False, cancel_futures=True)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from ropeway.compute.tower import Pixels, TileEncoding
+    from ropeway.compute.tower import Job, Pixels
 
 # Prefill waits until it can take this many tokens at once, since short chunks are slow.
 _LOOKAHEAD_TOKENS = 256
@@ -43,7 +43,12 @@ class Inserts:
     """One choice's tiles, and how far their encoding has got."""
 
     def __init__(
-        self, token_ids: Sequence[int], images: Sequence[PromptImage], model: LanguageModel
+        self,
+        token_ids: Sequence[int],
+        images: Sequence[PromptImage],
+        model: LanguageModel,
+        *,
+        is_scored: bool = False,
     ) -> None:
         """Raises `InvalidRequestError` if the ids do not have the images' tokens."""
         processor, token_id = model.require_images()
@@ -64,10 +69,14 @@ class Inserts:
                 self.tiles.append(Tile(image, index, start, end, width, lag))
         if token_id in token_ids[end:]:
             raise mismatch
+        # A job gives no logits, so a span whose tokens need them takes a tick of its own.
+        self._has_spans = self._is_bidirectional and not is_scored and end < len(token_ids)
         self._ends = [tile.end for tile in self.tiles]
         self.pixels: tuple[PromptImage, Future[list[Pixels]]] | None = None
         """The tiles of the image that is being encoded."""
-        self.encoding: tuple[Tile, TileEncoding] | None = None
+        self.encoding: tuple[Tile, Job] | None = None
+        self.prefill: tuple[int, Job] | None = None
+        """Of a span, from this position."""
 
     @property
     def is_waiting(self) -> bool:
@@ -78,15 +87,25 @@ class Inserts:
     def end(self) -> int:
         return self._ends[-1]
 
+    def needs_encoder(self, position: int) -> bool:
+        """Whether the tokens from `position` wait for the encoder, in place of a batch."""
+        return bool(self.next_to_encode(position) or self.span_end(position))
+
+    def span_end(self, position: int) -> int | None:
+        """The end of the bidirectional tile at `position`, if the encoder is to compute it."""
+        tiles = self._overlapping(position, position + 1) if self._has_spans else []
+        return tiles[0].end if tiles else None
+
     def next_to_encode(self, position: int) -> Tile | None:
         """The tile to encode before computing from `position`, if any."""
         tiles = self._overlapping(position, position + _LOOKAHEAD_TOKENS)
         return next((tile for tile in tiles if tile.embeddings is None), None)
 
     def ready_count(self, position: int, wanted: int) -> int:
-        """How many of `wanted` tokens from `position` have what they need."""
+        """How many of `wanted` tokens from `position` may go in a batch."""
         tiles = self._overlapping(position, position + wanted)
-        return next((tile.start - position for tile in tiles if tile.embeddings is None), wanted)
+        barred = (tile for tile in tiles if self._has_spans or tile.embeddings is None)
+        return next((tile.start - position for tile in barred), wanted)
 
     def whole_count(self, position: int, token_count: int) -> int:
         """Moves a chunk's end out of a bidirectional tile: back, unless nothing would be left."""
@@ -114,7 +133,7 @@ class Inserts:
         work on it, and keeps what it needs."""
         if pixels := self.pixels:
             pixels[1].cancel()
-        self.pixels = self.encoding = None
+        self.pixels = self.encoding = self.prefill = None
         for tile in self.tiles:
             tile.embeddings = None
 

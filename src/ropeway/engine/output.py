@@ -94,7 +94,10 @@ class OutputProcessor(BaseOutputProcessor):
         self._index = index
         self.adapter = model.adapters[request.adapter] if request.adapter else None
         self.system_fingerprint = model.system_fingerprint(request.adapter)
-        self.inserts = Inserts(self.token_ids, request.images, model) if request.images else None
+        self.inserts = None
+        if request.images:
+            is_scored = request.prompt_logprobs is not None
+            self.inserts = Inserts(self.token_ids, request.images, model, is_scored=is_scored)
         ignores_eos = request.ignore_eos and not request.constraint
         format_ends = end_token_ids(request.reply_format, model.tokenizer)
         eos_ids = () if ignores_eos else (*model.generation_defaults.eos_token_ids, *format_ends)

@@ -46,10 +46,11 @@ class TickRunner:
     def run(self, tick: Tick) -> TickOutcome:
         if tick.encoding and self._images:
             try:
-                self._images.advance(*tick.encoding)
+                encoded_end = self._images.advance(*tick.encoding)
             except Exception as error:
                 logger.exception("An image could not be encoded")
                 return self._run_batch(tick)._replace(encoding_failure=error)
+            return self._run_batch(tick)._replace(encoded_end=encoded_end)
         return self._run_batch(tick)
 
     def _run_batch(self, tick: Tick) -> TickOutcome:

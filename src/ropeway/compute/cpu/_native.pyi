@@ -310,7 +310,7 @@ class Runner:
     ) -> tuple[list[int], list[float], list[list[tuple[int, float]]]]: ...
     def run_piece(
         self,
-        grid: tuple[int, int],
+        segment: Segment,
         steps: tuple[int, int],
         rows: tuple[int, int],
         lasting_buffers: Sequence[NDArray[np.float32]],

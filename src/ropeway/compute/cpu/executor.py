@@ -20,11 +20,12 @@ from ropeway.compute.cpu.lowering import lower
 from ropeway.compute.cpu.machine import default_thread_count
 from ropeway.compute.cpu.memory import allocate
 from ropeway.compute.cpu.memory_budget import Reservation
+from ropeway.compute.cpu.stages import CpuJob, StagedProgram
 from ropeway.compute.cpu.weight_cache import CachedWeights
 from ropeway.compute.cpu.weights import PackedWeights, for_kernels, matrix_shapes
 from ropeway.compute.program import Attention, Program
 from ropeway.compute.step_executor import StepExecutor
-from ropeway.compute.tower import TileEncoder
+from ropeway.compute.tower import Job, TileEncoder
 from ropeway.core.errors import EngineClosedError, ModelLoadError
 from ropeway.core.priority import Priority
 
@@ -147,6 +148,7 @@ class CpuExecutor(StepExecutor[ModelT]):
         self._output_width = program.program.ops[-1].output.width
         self.model = model
         self.tower = tower
+        self._staged = StagedProgram(program.program) if tower and not state_slot_count else None
         self.page_count = page_count
         self.cache_windows = program.cache_windows
         self.state_slot_count = state_slot_count
@@ -184,6 +186,15 @@ class CpuExecutor(StepExecutor[ModelT]):
     def pool(self, segments: list[Segment]) -> NDArray[np.float32]:
         vectors = self._on_idle_threads(lambda runner: runner.run_pooled(segments))
         return np.frombuffer(vectors, np.float32).reshape(-1, self._output_width)
+
+    def prefill_in_pieces(self, segment: Segment) -> Job:
+        assert self._staged
+        assert self._binding
+        start, cpu = (
+            partial(self._staged.run, segment, self._binding.new_runner),
+            self._binding.pool.cpu,
+        )
+        return CpuJob(start, cpu.instruction_set, cpu.thread_count)
 
     def _on_idle_threads(self, run: Callable[[_native.Runner], ResultT]) -> ResultT:
         if self._binding is None:

@@ -1,18 +1,21 @@
 """Runs a vision tower on the CPU. Nothing of it is read or held until the first image comes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from time import perf_counter
 
 import numpy as np
 
+from ropeway.compute.batch import Insert, Sampling, Segment
 from ropeway.compute.cpu import _native
 from ropeway.compute.cpu.device import DEVICE
 from ropeway.compute.cpu.lowering import lower
-from ropeway.compute.cpu.stages import Floats, Shift, StagedProgram, Work
+from ropeway.compute.cpu.memory import allocate
+from ropeway.compute.cpu.stages import CpuJob, Floats, Shift, StagedProgram, Work
 from ropeway.compute.cpu.weights import PackedWeights, matrix_shapes, read_floats
-from ropeway.compute.tower import Normalization, Pixels, TileEncoding, Tower
+from ropeway.compute.program import Program
+from ropeway.compute.tower import Job, Normalization, Pixels, Tower
 from ropeway.core.errors import ModelLoadError
 
 
@@ -32,35 +35,35 @@ class CpuTower:
         self._formats = _native.Format[weight_format], _native.Format[kv_format]
         self._loaded: _LoadedTower | None = None
 
-    def __call__(self, pixels: Pixels) -> TileEncoding:
-        return _Encoding(partial(self._encode, pixels), self._kind_of_pool)
+    def __call__(self, pixels: Pixels) -> Job:
+        return CpuJob(partial(self._encode, pixels), *self._kind_of_pool)
 
-    def _encode(self, pixels: Pixels, shift: Shift) -> Work[Floats]:
+    def _encode(self, pixels: Pixels, shift: Shift) -> Work:
         if self._loaded is None:
             self._loaded = _LoadedTower(self._record(), shift.cpu, *self._formats)
         return self._loaded.encode(pixels, self._normalization.levels(), shift)
 
 
-class _Encoding:
-    """Work that borrows the device's threads for each of its shifts."""
+class _GridProgram:
+    """One of a tower's programs, laid out for the kernels."""
 
-    def __init__(self, start: Callable[[Shift], Work[Floats]], kind_of_pool: tuple[str, int]):
-        self._start, self._kind_of_pool = start, kind_of_pool
-        self._started: tuple[Shift, Work[Floats]] | None = None
+    def __init__(self, program: Program, weights: PackedWeights, kv_format: _native.Format) -> None:
+        self._staged = StagedProgram(program)
+        self._lowered, self._kv_format = lower(program, weights), kv_format
 
-    def advance(self, deadline_s: float) -> Floats | None:
-        pool = DEVICE.acquire_pool(*self._kind_of_pool)
-        try:
-            if self._started is None:
-                self._started = (shift := Shift(pool.cpu, deadline_s)), self._start(shift)
-            shift, work = self._started
-            shift.cpu, shift.deadline_s = pool.cpu, deadline_s
-            return next(work)
-        except StopIteration as finished:
-            embeddings: Floats = finished.value
-            return embeddings
-        finally:
-            pool.in_use.release()
+    def run(
+        self, grid: tuple[int, int], given: Callable[[range], Sequence[Floats]], shift: Shift
+    ) -> Work:
+        row_count = math.prod(grid)
+        page_ids = range(-(-row_count // _native.PAGE_TOKENS))
+        pages = allocate(len(page_ids) * self._lowered.page_bytes(self._kv_format))
+        new_runner = partial(
+            _native.Runner, program=self._lowered, kv_format=self._kv_format, kv_memory=pages
+        )
+        places = Insert(0, np.empty((row_count, 0), np.float32), grid[1], is_bidirectional=True)
+        page_ids = page_ids if pages.size else range(0)
+        segment = Segment([0] * row_count, 0, page_ids, (), Sampling(), inserts=[places])
+        return self._staged.run(segment, new_runner, shift, given)
 
 
 class _LoadedTower:
@@ -86,12 +89,12 @@ class _LoadedTower:
             self._reservation.firm_bytes = needed_bytes
         self._unpacked = list(shapes)
         self._encoder, self._projector = (
-            StagedProgram(each, lower(each, self._weights), kv_format) for each in programs
+            _GridProgram(each, self._weights, kv_format) for each in programs
         )
         side = math.isqrt(tower.position_table.shape[0])
         self._positions = read_floats(tower.position_table).reshape(side, side, -1)
 
-    def encode(self, pixels: Pixels, levels: Floats, shift: Shift) -> Work[Floats]:
+    def encode(self, pixels: Pixels, levels: Floats, shift: Shift) -> Work:
         while self._unpacked:
             self._weights.cpu = shift.cpu
             self._weights.pack(self._unpacked[-1])

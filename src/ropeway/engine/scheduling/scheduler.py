@@ -103,8 +103,11 @@ class StepScheduler(BaseScheduler[RequestState, OutputProcessor]):
             if req.is_running:
                 self._apply(tick, index, outcome.result, first_target, now)
             first_target += len(segment.targets)
-        if tick.encoding and outcome.encoding_failure and tick.encoding[0].is_running:
-            self._end(tick.encoding[0], ExecutionError.caused_by(outcome.encoding_failure), now)
+        if tick.encoding and (req := tick.encoding[0]).is_running:
+            if outcome.encoding_failure:
+                self._end(req, ExecutionError.caused_by(outcome.encoding_failure), now)
+            elif outcome.encoded_end:
+                self.cache.advance(req, outcome.encoded_end)
         if tick.reqs or tick.encoding:
             self.stats.ticks += 1
             is_odd = outcome.was_retried or tick.was_cut or tick.encoding
@@ -232,7 +235,7 @@ class StepScheduler(BaseScheduler[RequestState, OutputProcessor]):
 
     def _fund_chunk(self, tick: Tick, req: RequestState, budget: PrefillBudget) -> bool:
         slots, inserts, start = self.cache.slots, req.work.inserts, req.computed
-        if inserts and inserts.next_to_encode(start):
+        if inserts and inserts.needs_encoder(start):
             if duration_ms := budget.spend_rest():
                 tick.encoding = req, duration_ms / 1000
             return duration_ms > 0

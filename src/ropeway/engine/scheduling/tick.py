@@ -60,3 +60,5 @@ class TickOutcome(NamedTuple):
     """By index of segment."""
     was_retried: bool = False
     encoding_failure: Exception | None = None
+    encoded_end: int | None = None
+    """How far the request of `Tick.encoding` is computed, if that has changed."""

@@ -43,6 +43,7 @@ _ENCODERS = {"bert": "bert", "mpnet": "mpnet", "roberta": "roberta", "xlm-robert
 _FAMILIES |= _ENCODERS
 # Each of these has a `read_processor(checkpoint, max_tokens)` and a `record_tower(checkpoint)`.
 _VISION_HALVES = {
+    "gemma3": "gemma3_vision",
     "idefics3": "idefics3_vision",
     "qwen3_5": "qwen3_5_vision",
     "qwen3_5_moe": "qwen3_5_vision",
