@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from ropeway import GenerationRequest, InferenceEngine
+from ropeway.compute.cpu.stages import CpuJob
 from ropeway.compute.cpu.tower import CpuTower
-from ropeway.core.errors import ExecutionError, InvalidRequestError
+from ropeway.core.errors import ExecutionError, InvalidRequestError, RequestAbortedError
 from ropeway.engine.scheduling import prefill_budget
 from tests.support.random_families import edit_json
 from tests.support.random_vision import FAMILIES, asking, picture
@@ -125,6 +126,31 @@ def test_streams_go_on_while_an_image_is_encoded_and_its_span_computed(vision_mo
     # The tower has five stages, in two pieces each. The text's layers make at least as many stages.
     assert len([tick for tick in ticks if tick.encoding and tick.decode_units]) >= 15
     assert not any(segment.inserts for tick in ticks for segment in tick.batch.segments)
+
+
+def test_an_abort_while_encoding_gives_back_everything(vision_model, monkeypatch):
+    monkeypatch.setattr(prefill_budget, "TARGET_TICK_MS", 1e-6)
+    with load(vision_model("gemma3")[0], prefix_cache=False) as engine:
+        expected, advance, handles, calls = (
+            bits(engine.submit(request(ONE)).result()),
+            CpuJob.advance,
+            [],
+            [],
+        )
+
+        def advance_and_abort(job, deadline_s):
+            calls.append(job)
+            if len(calls) == last_call:
+                handles[-1].abort()
+            return advance(job, deadline_s)
+
+        monkeypatch.setattr(CpuJob, "advance", advance_and_abort)
+        for last_call in (1, 7, 14):  # noqa: B007 - In the tower, and in the span.
+            calls.clear()
+            with pytest.raises(RequestAbortedError):
+                engine.submit(request(ONE), handles.append).result()
+            assert engine.kv_cache_pool.used_pages == 0
+        assert bits(engine.submit(request(ONE)).result()) == expected
 
 
 def test_a_preempted_request_gives_the_same_bits(vision_model):

@@ -1,9 +1,12 @@
 """Turns running requests' images into embeddings, a share of each tick at a time."""
 
+import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -94,6 +97,19 @@ class ImageEncoder:
         while self._cache and self._cached_bytes > CACHE_BYTES:
             self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
         self._cache[key] = embeddings
+
+
+def encode_at_once(executor: StepExecutor[LanguageModel], inserts: Inserts, position: int) -> None:
+    """Gives embeddings to the tiles from `position` on, for a caller that runs nothing else."""
+    assert executor.tower
+    processor, _ = executor.model.require_images()
+    wanted = (tile for tile in inserts.tiles if tile.end > position and tile.embeddings is None)
+    for image, tiles in groupby(wanted, attrgetter("image")):
+        pixels = _cut(processor, image)
+        for tile in tiles:
+            job = executor.tower(pixels[tile.index])
+            while tile.embeddings is None:
+                tile.embeddings = job.advance(math.inf)
 
 
 def _cut(processor: ImageProcessor, image: PromptImage) -> "list[Pixels]":

@@ -23,7 +23,7 @@ from ropeway.compute.step_executor import StepExecutor
 from ropeway.core.errors import ExecutionError
 from ropeway.core.request import PreparedRequest
 from ropeway.core.results import GenerationResult
-from ropeway.engine.engine import InferenceEngine
+from ropeway.engine.image_encoder import encode_at_once
 from ropeway.engine.output import OutputProcessor
 from ropeway.models.language_model import LanguageModel
 from ropeway.verify.guesses import Guesser
@@ -50,25 +50,17 @@ class Replayer:
         self._short_context_tokens = executor.short_context_tokens or sys.maxsize
         self._computed: list[int] = []
         """The tokens that the pages and the live slot hold. The next request may share some."""
-        self._computed_as = (NO_ADAPTER, False)
-        """Their adapter, and whether they took LongRoPE's long factors."""
+        self._computed_as: tuple[int, bool, list[bytes]] = NO_ADAPTER, False, []
+        """Their adapter, whether they took LongRoPE's long factors, and their images."""
         self._snapshot_length = 0
 
     def replay(self, request: PreparedRequest, expected: Sequence[Expected]) -> GenerationResult:
         """Raises `ExecutionError` where generating would."""
-        if request.images:
-            return self._generate(request)
         first = OutputProcessor("replay", request, self._executor.model)
         outputs = [first, *(first.fork() for _ in range(1, request.n))]
         for output, choice in zip(outputs, expected, strict=True):
             self._replay_choice(output, choice)
         return first.result()
-
-    def _generate(self, request: PreparedRequest) -> GenerationResult:
-        """Only an engine encodes images. It has the pages to itself until it is closed."""
-        self._keep([])
-        with InferenceEngine(self._executor) as engine:
-            return engine.submit(request).result()
 
     def _replay_choice(self, output: OutputProcessor, expected: Expected) -> None:
         request, model = output.request, self._executor.model
@@ -116,12 +108,16 @@ class Replayer:
         token_ids, unscored = output.token_ids, output.first_unscored_position
         last = len(token_ids) - 1
         adapter = output.adapter.number if output.adapter else NO_ADAPTER
-        computed_as = adapter, len(token_ids) > self._short_context_tokens
+        images = [image.digest for image in output.request.images]
+        computed_as = adapter, len(token_ids) > self._short_context_tokens, images
         reusable = last if unscored is None else unscored
         self._keep(token_ids[:reusable] if computed_as == self._computed_as else [])
         self._computed_as = computed_as
         while (start := len(self._computed)) < last:
             end = min(last, start + self._executor.full_speed_tokens)
+            if output.inserts:
+                encode_at_once(self._executor, output.inserts, start)
+                end = start + output.inserts.whole_count(start, end - start)
             targets = () if unscored is None else token_ids[max(start, unscored) + 1 : end + 1]
             result = self._step(output, token_ids[start:end], targets)
             for row in range(len(targets)):
@@ -153,7 +149,9 @@ class Replayer:
         executor, start = self._executor, len(self._computed)
         self._computed += token_ids
         page_count = -(-len(self._computed) // executor.page_tokens) * len(executor.cache_windows)
-        adapter, is_long = self._computed_as
+        adapter, is_long, _ = self._computed_as
+        end = len(self._computed)
+        inserts, rotary_lag = output.inserts.of_segment(start, end) if output.inserts else ((), 0)
         segment = Segment(
             token_ids,
             start,
@@ -165,6 +163,8 @@ class Replayer:
             _LIVE_SLOT if executor.state_slot_count else NO_SLOT,
             is_long,
             adapter=adapter,
+            inserts=inserts,
+            rotary_lag=rotary_lag,
         )
         return executor.step(Batch([segment]))
 
