@@ -1,6 +1,7 @@
 """Images through each API's own client."""
 
 import base64
+import json
 import pickle
 import threading
 from dataclasses import replace
@@ -14,11 +15,14 @@ import pytest
 from typer.testing import CliRunner
 
 from ropeway import GenerationRequest, InferenceEngine
+from ropeway.batch.input_file import Line
+from ropeway.batch.runner import run_lines
 from ropeway.cli.main import app
 from ropeway.cluster.placement import Placement
 from ropeway.engine.pipeline import RequestPipeline
 from ropeway.models.vision import decoding
 from ropeway.server.http import request_budget
+from ropeway.serving.served_model import ServedModel
 from tests.support.fake_executor import ScriptedExecutor
 from tests.support.http_server import serving
 from tests.support.random_vision import asking, data_url, picture, saved
@@ -71,8 +75,12 @@ def test_every_dialect_gives_the_librarys_prompt(served, tmp_path):
         "fake", [{"role": "user", "content": "What?", "images": [FILE]}], options=options
     )
     generated = served.ollama.generate("fake", "What?", images=[FILE], options=options)
+    body = {"messages": user(CHAT_PART, TEXT), "max_tokens": 1}
+    line = json.dumps({"custom_id": "a", "url": "/v1/chat/completions", "body": body})
+    model = ServedModel("fake", served.engine.pipeline, served.engine.backend)
+    assert [each["error"] for each in run_lines(model, [Line(1, "1", line, False)], 1)] == [None]
     prompts = [(request.prompt_token_ids, request.images) for request in served.submitted]
-    assert prompts == [(expected.prompt_token_ids, expected.images)] * 5
+    assert prompts == [(expected.prompt_token_ids, expected.images)] * 6
     counted = served.anthropic.messages.count_tokens(model="fake", messages=user(BLOCK, TEXT))
     assert counted.input_tokens == len(expected.prompt_token_ids)
     assert "vision" in served.ollama.show("fake").capabilities

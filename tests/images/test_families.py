@@ -10,6 +10,7 @@ from ropeway.compute.cpu.stages import CpuJob
 from ropeway.compute.cpu.tower import CpuTower
 from ropeway.core.errors import ExecutionError, InvalidRequestError, RequestAbortedError
 from ropeway.engine.scheduling import prefill_budget
+from tests.support.lora_files import write_adapter
 from tests.support.random_families import edit_json
 from tests.support.random_vision import FAMILIES, asking, picture
 
@@ -193,6 +194,22 @@ def test_the_tower_is_read_only_for_an_image_and_its_failure_harms_no_other(visi
         with pytest.raises(ExecutionError, match="has changed since it was loaded"):
             image.result()
         assert len(text.result().token_ids) == 6
+
+
+def test_an_adapter_applies_to_an_image_unless_it_adapts_the_tower(vision_model, tmp_path):
+    text = {"model.language_model.layers.0.mlp.up_proj": (100, 72)}
+    write_adapter(tmp_path / "text", text)
+    write_adapter(tmp_path / "both", text | {"model.vision_tower.layers.0.mlp.fc1": (50, 36)})
+    lora = {name: tmp_path / name for name in ("text", "both")}
+    with load(vision_model("gemma3")[0], lora=lora, prefix_cache=False) as engine:
+        asked = [
+            request(ONE),
+            *(request(ONE, adapter="text", prompt_logprobs=n) for n in (None, 0)),
+        ]
+        base, in_pieces, whole = map(bits, engine.generate(asked))
+        assert base != in_pieces == whole
+        with pytest.raises(InvalidRequestError, match="adapts the vision tower"):
+            engine.prepare(request(ONE, adapter="both"))
 
 
 def test_an_unsupported_processor_leaves_the_text_half(vision_model, tmp_path, caplog):
