@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from io import BytesIO
 from pathlib import Path
@@ -31,6 +31,19 @@ QUESTION = "What is in this image?"
 
 Ask = Callable[[bytes], Awaitable[int]]
 """Gets one token, and returns the prompt's length."""
+
+
+class ImageServer(Server):
+    """It is ready when it says so. The usual probe never passes on llama.cpp with a tower."""
+
+    async def _await_http(self, started_at: float) -> None:
+        async with aiohttp.ClientSession(raise_for_status=True) as session:
+            while self._process.returncode is None:
+                with suppress(aiohttp.ClientError):
+                    async with session.get(f"{self.url}/health"):
+                        return
+                await asyncio.sleep(0.2)
+        raise SystemExit(f"A server exited. See {self._log}.")
 
 
 def photo(width: int, height: int, seed: int) -> bytes:
@@ -99,7 +112,7 @@ async def compare(options: argparse.Namespace) -> None:
         await stack.enter_async_context(session)
         contenders = {"transformers float32": load_transformers(options.model, options.threads)}
         for name, launch in launches(options).items():
-            server = Server(launch, log)
+            server = ImageServer(launch, log)
             stack.push_async_callback(server.stop)
             await server.start()
             server.freeze()
@@ -121,6 +134,8 @@ async def compare(options: argparse.Namespace) -> None:
             f"| {name} | {token_counts[name]} | {medians_s[name]:.2f} | "
             f"{min(timed_s):.2f} to {max(timed_s):.2f} | {best_s / medians_s[name]:.2f} |"
         )
+    if max(token_counts.values()) > 1.1 * min(token_counts.values()):
+        raise SystemExit("The resolutions differ, so the leads mean nothing. Try another --size.")
 
 
 def main() -> None:
