@@ -38,16 +38,25 @@ class SamplingParams:
     temperature: float | None = _declare(
         Range(float, 0, _LARGEST_FLOAT32, "a finite number, 0 or more"), 1.0
     )
+    """How random sampling is. 0 takes the likeliest token. Unset, the model's own."""
     top_p: float | None = _declare(_SHARE, 1.0)
+    """Samples among the likeliest tokens that add up to this probability. Unset, the model's
+    own."""
     top_k: int | None = _declare(
         Range(int, -1, float("inf"), "a positive integer, or 0 or -1 for no limit"), 0
     )
+    """Samples among this many of the likeliest tokens. Unset, the model's own."""
     min_p: float | None = _declare(_SHARE, 0.0)
+    """Leaves out tokens with less than this share of the likeliest's probability. Unset, the
+    model's own."""
     repetition_penalty: float | None = _declare(
         Range(float, 1e-3, 1e3, "a number from 0.001 to 1000"), 1.0
     )
+    """Above 1, discourages tokens that are anywhere in the context. Unset, the model's own."""
     presence_penalty: float = _declare(_PENALTY, 0.0, in_checkpoint=False)
+    """Taken from the logit of each token that the answer already has."""
     frequency_penalty: float = _declare(_PENALTY, 0.0, in_checkpoint=False)
+    """Taken from a token's logit for each time that the answer has it."""
 
 
 SAMPLING_FIELDS: dict[str, SamplingField] = {

@@ -10,6 +10,8 @@ from playwright.sync_api import expect, sync_playwright
 
 from ropeway import GenerationRequest, Priority
 from ropeway.engine.settings import ModelSettings
+from ropeway.server.llm import answer
+from ropeway.server.monitoring.timeline import WAITING_LANES
 from ropeway.server.settings import ServerSettings
 from ropeway.server.startup import Listeners, load_service
 from ropeway.serving.spec import ModelSpec
@@ -21,6 +23,7 @@ from tests.support.tiny_models import write_tiny_model
 from tests.support.tokenizers import byte_level_backend
 
 MARKUP = "<img src=x onerror=alert(1)></script><b>&amp;"
+DESKTOP, PHONE = {"width": 1300, "height": 850}, {"width": 390, "height": 740}
 
 expect.set_options(timeout=20_000)
 
@@ -34,7 +37,7 @@ def _chromium():
 def shared_page():
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=OFF_THE_NETWORK)
-        yield browser.new_page(viewport={"width": 1300, "height": 850})
+        yield browser.new_page(viewport=DESKTOP, has_touch=True)
         browser.close()
 
 
@@ -52,6 +55,8 @@ def page(shared_page):
         shared_page.on(name, listener)
     yield shared_page
     shared_page.goto("about:blank")
+    shared_page.unroute_all()
+    shared_page.set_viewport_size(DESKTOP)
     for name, listener in listeners.items():
         shared_page.remove_listener(name, listener)
     assert not faults
@@ -186,7 +191,7 @@ def test_with_keys_the_page_asks_for_one(start_server, repository, page):
     server = start_server("one two", repository=repository, keys=keys, tokenizer=no_template)
     start_sequences(server, 1)
     server.http.post("/v1/completions", json={"prompt": "xyzzy"}).raise_for_status()
-    response = page.goto(f"{server.url}/dashboard")
+    response = page.goto(server.url)
     assert (response.status, "fake" in response.text()) == (401, False)
 
     def enter(key):
@@ -220,10 +225,155 @@ def test_it_watches_and_chats_with_the_model_that_is_picked(page, tmp_path):
         page.goto(f"{url}/dashboard")
         choice = page.locator("#model-choice")
         expect(page.locator("#status")).to_have_text("Not loaded")
-        choice.select_option(MARKUP)
-        say(page, "hi")
+        expect(page.locator("#served-list span")).to_have_text(["first", MARKUP])
+        page.get_by_label("Chat with").select_option(MARKUP)
+        with page.expect_request("**/v1/chat/completions") as sent:
+            say(page, "hi")
+        assert sent.value.post_data_json["model"] == MARKUP
+        expect(page.locator("#served-list small")).to_have_text(["not loaded", "0 running"])
         expect(page.locator(".lane")).to_have_count(1)
         expect(choice.locator("option")).to_have_text(["first (not loaded)", MARKUP])
         choice.select_option("first")
         expect(page.locator(".lane")).to_have_count(0)
         expect(page.locator("#kv-total")).to_have_text("0 of 0 pages")
+        expect(page.get_by_label("Chat with")).to_have_value("first")
+        page.set_viewport_size(PHONE)
+        assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+        page.locator("#served-list button").last.click()
+        expect(page.locator(".lane")).to_have_count(1)
+
+
+def run_requests(server, count):
+    requests = [GenerationRequest("red", max_tokens=2)] * count
+    return [result.request_id for result in server.engine.generate(requests, progress=False)]
+
+
+def test_the_servers_address_leads_to_it_and_still_answers_a_probe(start_server, repository, page):
+    server = start_server(repository=repository)
+    page.goto(server.url)
+    expect(page.locator(".model h3")).to_have_text(["total"])
+    assert (server.http.head("/").status_code, server.http.get("/").status_code) == (200, 200)
+
+
+def test_on_a_phone_a_tap_selects_and_a_scroll_does_not(start_server, page):
+    server = start_server("one two")
+    first, *_, last = run_requests(server, 6)
+    page.set_viewport_size(PHONE)
+    page.goto(server.url)
+    page.locator(f'.lane[data-id="{first}"]').tap()
+    expect(page.locator("#detail-title")).to_have_text("Selected")
+    box = page.locator(f'.lane[data-id="{last}"]').bounding_box()
+    touch, top = page.context.new_cdp_session(page), page.evaluate("scrollY")
+    for kind, lift in [("Start", 0), ("Move", 40), ("Move", 120), ("End", None)]:
+        points = [] if lift is None else [{"x": 200, "y": box["y"] + 5 - lift}]
+        touch.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": points})
+    wait_until(lambda: page.evaluate("scrollY") > top)
+    expect(page.locator('.lane[aria-pressed="true"]')).to_have_attribute("data-id", first)
+    assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+
+
+def test_a_restart_while_the_tab_is_hidden_never_mixes_lanes(start_server, page):
+    """The second server has done more than the first, so no counter goes back."""
+    old, new = start_server("one two"), start_server("one two")
+    run_requests(old, 1)
+    ids = [id_ for _ in range(3) for id_ in run_requests(new, 1)]
+    page.goto(old.url)
+    expect(page.locator(".lane")).to_have_count(1)
+    page.evaluate("Object.defineProperty(document, 'hidden', {value: true, configurable: true})")
+
+    def from_new(route):
+        route.fulfill(json=new.http.get(route.request.url.removeprefix(old.url)).json())
+
+    page.route("**/dashboard/state*", from_new)
+    page.evaluate("delete document.hidden; document.dispatchEvent(new Event('visibilitychange'))")
+    expect(page.locator(f'.lane[data-id="{ids[0]}"]')).to_be_visible()
+    assert page.locator(".lane").evaluate_all("all => all.map(lane => lane.dataset.id)") == ids
+
+
+def test_a_chat_in_a_long_queue_is_marked_and_explained(start_server, page, monkeypatch):
+    monkeypatch.setattr(answer, "KEEP_ALIVE_INTERVAL_S", 600)  # No header gives its id away.
+    server = start_server("one two", max_in_flight=1)
+    server.turnstile.close()
+    server.turnstile.until_next_step(lambda: server.engine.submit(GenerationRequest("red")))
+    for _ in range(WAITING_LANES + 8):
+        server.engine.submit(GenerationRequest("red"))
+    page.goto(server.url)
+    say(page, "hi")
+    expect(page.locator(".lane.mine")).to_have_accessible_name(
+        "yours, normal priority, now waiting"
+    )
+    expect(page.locator("#detail-why")).to_contain_text(
+        "in the queue, where it found 40 others. Every place in the batch was taken."
+    )
+    expect(page.locator("#lanes-note")).to_have_text("8 more waiting")
+
+
+def test_a_cut_answer_and_errors_are_told_in_plain_words(start_server, page):
+    server = start_server("one two three four " * 400)
+    page.goto(server.url)
+    say(page, "hi")
+    expect(page.locator("#chat-log .note")).to_contain_text("Cut short")
+    half = 'data: {"choices": [{"delta": {"content": "Half"}}]}\n\n'
+    failures = {
+        "The connection to the server was lost.": lambda route: route.abort(),
+        "or a proxy before it, answered with status 502": lambda route: route.fulfill(status=502),
+        "connection to the server was lost": lambda route: route.fulfill(body=half),
+    }
+    for count, (words, fail) in enumerate(failures.items()):
+        page.route("**/v1/chat/completions", fail, times=1)
+        say(page, "again")
+        expect(page.locator("#chat-log .error").nth(count)).to_contain_text(words)
+
+
+def test_markdown_is_rendered_and_can_neither_run_nor_load_anything(start_server, page):
+    script = (
+        "# Hi\n**a *b* c** `<i>` x_y_z 2 * 3 * 4\n\n2. one\n   - in\n3. two\n\n```py\n**k**\n```\n"
+        "> q\n\n|h|\n|-|\n|d|\n\n[no](javascript:alert(1)) ![p](http://a.invalid/p)"
+    )
+    page.goto(start_server(script).url)
+    say(page, "hi")
+    expect(page.locator(".assistant a")).to_have_attribute("href", "http://a.invalid/p")
+    assert re.sub("<a .*?>", "<a>", page.locator(".assistant").inner_html()) == (
+        "<h3>Hi</h3><p><strong>a <em>b</em> c</strong> <code>&lt;i&gt;</code> x_y_z 2 * 3 * 4</p>"
+        '<ol start="2"><li><p>one</p><ul><li><p>in</p></li></ul></li><li><p>two</p></li></ol>'
+        "<pre><code>**k**</code></pre><blockquote><p>q</p></blockquote>"
+        "<table><tr><th>h</th></tr><tr><td>d</td></tr></table>"
+        "<p>[no](javascript:alert(1)) <a>p</a></p>"
+    )
+
+
+def test_a_double_click_sends_one_request_and_does_not_stop_it(start_server, page):
+    server = start_server("one two")
+    server.turnstile.close()
+    page.goto(server.url)
+    page.get_by_label("Message").fill("hi")
+    page.get_by_role("button", name="Send").dblclick()
+    expect(page.locator(".lane.mine")).to_have_count(1)
+    server.turnstile.open()
+    expect(page.locator("#chat-send")).to_have_text("Send")
+    expect(page.locator("#chat-log > :not(.reasoning)")).to_have_text(["hi", "one two"])
+    expect(page.locator(".lane")).to_have_count(1)
+
+
+def test_the_lanes_are_one_tab_stop_with_arrow_keys(start_server, page):
+    server = start_server("one two")
+    ids = run_requests(server, 4)
+    page.goto(server.url)
+    expect(page.locator(".lane")).to_have_count(4)
+    page.get_by_role("button", name="Pause").focus()
+    for key in ("Tab", "Home", "ArrowDown", "ArrowDown", "ArrowUp", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator('.lane[aria-pressed="true"]')).to_have_attribute("data-id", ids[1])
+    page.keyboard.press("Tab")
+    expect(page.get_by_role("button", name="Clear")).to_be_focused()
+
+
+def test_the_median_of_an_even_count_is_the_mean_of_the_middle_two(start_server, page):
+    server = start_server("one two")
+    run_requests(server, 4)
+    for trace, wait_s in zip(
+        server.engine.activity.ended_traces, (0.9, 0.1, 0.4, 0.2), strict=True
+    ):
+        trace.first_token_s = trace.arrived_s + wait_s
+    page.goto(server.url)
+    expect(page.locator("#first-token")).to_have_text("300 ms")

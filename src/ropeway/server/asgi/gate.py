@@ -9,7 +9,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from ropeway.core.errors import EngineClosedError
 from ropeway.server.access import KEY_SUBPROTOCOL, ApiKeys, AuthenticationError
 from ropeway.server.asgi.app import create_app, error_response
-from ropeway.server.dashboard.page import page_response
+from ropeway.server.dashboard.page import page_response, redirect_for_browser
+from ropeway.server.http.described import DescribedRoute
 from ropeway.server.http.json_io import json_response
 from ropeway.server.service import Service
 
@@ -18,6 +19,10 @@ _STATES_THAT_PASS = {
     "/health/live": ("ok", "loading", "draining"),
     "/v2/health/ready": ("ok",),
     "/v2/health/live": ("ok", "loading", "draining"),
+}
+_SUMMARIES = {
+    "/health": "Readiness: 200 while it serves",
+    "/health/live": "Liveness: 200 unless only a restart can help",
 }
 
 
@@ -35,7 +40,11 @@ class Gate:
         self._has_loaded = asyncio.Event()
 
     def open(self, service: Service) -> None:
-        self._app, self._is_healthy, self._state = create_app(service), service.is_healthy, "ok"
+        checks = [
+            DescribedRoute(path, self, text, needs_key=False) for path, text in _SUMMARIES.items()
+        ]
+        self._app = create_app(service, checks)
+        self._is_healthy, self._state = service.is_healthy, "ok"
         self._has_loaded.set()
 
     def close(self) -> None:
@@ -69,6 +78,8 @@ class Gate:
                 headers.get(b"authorization"), headers.get(b"x-api-key")
             )
         except AuthenticationError as error:
+            if redirect := redirect_for_browser(scope):
+                return redirect
             refusal = error_response(scope, error)
             return page_response(401) if scope["path"] == "/dashboard" else refusal
         return None

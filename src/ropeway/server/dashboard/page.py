@@ -5,10 +5,21 @@ from functools import cache
 from hashlib import sha256
 from pathlib import Path
 
-from starlette.responses import HTMLResponse
+from starlette.responses import HTMLResponse, RedirectResponse
+from starlette.types import Scope
 
 _STATIC = Path(__file__).with_name("static")
-_SCRIPTS = ("format", "client", "history", "timeline", "detail", "panels", "chat", "main")
+_SCRIPTS = (
+    "format",
+    "client",
+    "history",
+    "timeline",
+    "detail",
+    "panels",
+    "markdown",
+    "chat",
+    "main",
+)
 
 
 def page_response(status: int = 200) -> HTMLResponse:
@@ -17,6 +28,13 @@ def page_response(status: int = 200) -> HTMLResponse:
     if status == 401:
         headers["www-authenticate"] = "Bearer"
     return HTMLResponse(html, status, headers)
+
+
+def redirect_for_browser(scope: Scope) -> RedirectResponse | None:
+    """From `/` to the page. It is relative, so that a proxy may mount the server under a prefix."""
+    if scope["path"] == "/" and b"text/html" in dict(scope["headers"]).get(b"accept", b""):
+        return RedirectResponse("dashboard", headers={"vary": "accept"})
+    return None
 
 
 @cache

@@ -7,7 +7,15 @@ import uuid
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, create_model
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    WithJsonSchema,
+    create_model,
+)
 
 from ropeway.core.priority import Priority
 from ropeway.core.request import GenerationRequest
@@ -65,10 +73,18 @@ Items = Annotated[list[_Item], Field(fail_fast=True)]
 """Without `fail_fast`, a million wrong items would hold the GIL while each got its own error."""
 Count = Annotated[int, Field(ge=0)]
 _CacheName = Annotated[str | None, Field(max_length=MAX_CACHE_NAME_LENGTH)]
+_PRIORITY_SCHEMA = WithJsonSchema({"anyOf": [{"enum": [*_PRIORITY_OF_NAME]}, {"type": "integer"}]})
+_STOP = {"type": "string", "maxLength": MAX_STOP_STRING_LENGTH}
+_IDS = {"type": "array", "items": {"type": "integer"}}
+_TEXT = {"anyOf": [{"type": "string"}, _IDS]}
+TEXTS_SCHEMA = WithJsonSchema({"anyOf": [*_TEXT["anyOf"], {"type": "array", "items": _TEXT}]})
 StopStrings = Annotated[
     Items[Annotated[str, Field(max_length=MAX_STOP_STRING_LENGTH)]],
     Field(max_length=MAX_STOP_STRINGS),
     BeforeValidator(_as_list),
+    WithJsonSchema(
+        {"anyOf": [_STOP, {"type": "array", "items": _STOP, "maxItems": MAX_STOP_STRINGS}]}
+    ),
 ]
 
 
@@ -80,7 +96,9 @@ class Strict(BaseModel):
 
 class _PromptCacheOptions(Strict):
     ttl: Literal["30m", "12h"] | None = None
+    """How long the conversation's KV pages are kept."""
     prewarm: bool | None = None
+    """Only reads the prompt into the cache."""
 
 
 def _with_sampling_fields(body: type[_Body]) -> type[_Body]:
@@ -100,22 +118,40 @@ class SamplingBody(_SamplingParams):
     """The fields of a request for generation, besides its prompt."""
 
     model: str | None = None
+    """A served name, or an adapter's. A server of one model needs none."""
     stream: bool = False
-    priority: Annotated[Priority | None, PlainValidator(_parse_priority)] = None
+    """Sends the answer as it is made."""
+    priority: Annotated[Priority | None, PlainValidator(_parse_priority), _PRIORITY_SCHEMA] = None
+    """Its class. A higher one preempts a lower. Of integers, negative is high and positive is
+    background. Unset, `service_tier` decides."""
     service_tier: _Tier = "auto"
+    """flex is background. priority, fast and ultrafast are high. The rest are normal."""
     min_tokens: int = 0
+    """No stop ends the answer before this many tokens."""
     logit_bias: Annotated[dict[int, float] | None, BeforeValidator(_with_integer_keys)] = None
+    """For each token id, a number from -100 to 100 to add to its logit."""
     seed: int | None = None
+    """With the same seed, a request gives the same tokens under any load. Unset or -1, random."""
     stop: StopStrings = []
+    """Text that ends the answer, and is left out of it. Reasoning is spared."""
     stop_token_ids: Annotated[Items[int], Field(max_length=MAX_STOP_TOKEN_IDS)] = []
+    """Tokens that end the answer. They count in `usage`, but are left out of the text."""
     ignore_eos: bool = False
+    """Goes on past the model's end-of-text token."""
     skip_special_tokens: bool = True
+    """False shows special tokens in the text."""
     speculative: bool = True
+    """False turns speculative decoding off. The answer is the same."""
     store: bool = True
+    """False keeps the request off the disk: no KV pages, and no stored response."""
     cache_salt: _CacheName = None
+    """Requests share cached prefixes only if their salts are equal."""
     prompt_cache_key: _CacheName = None
+    """Names a conversation, whose KV pages are then kept for its next turn."""
     prompt_cache_retention: Literal["in_memory", "24h"] | None = None
+    """How long they are kept. in_memory is 10 minutes."""
     prompt_cache_options: _PromptCacheOptions = _PromptCacheOptions()
+    """More about keeping them."""
 
     @classmethod
     def read(cls, fields: dict[str, Any], **neutral_values: tuple[object, ...]) -> Self:

@@ -1,20 +1,31 @@
 """What a wire format declares, to be mounted in `dialects.py`."""
 
 import importlib
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Scope
 
+from ropeway.server.http.described import JSON
+
 if TYPE_CHECKING:
     from ropeway.serving.registry import ModelRegistry
 
     Interceptor = Callable[[Request, ModelRegistry, dict[str, Any]], Awaitable[Response | None]]
+
+
+class Post(NamedTuple):
+    """A route whose body names a model. Its handler and its bodies are under `server.llm`."""
+
+    summary: str
+    handler: str
+    bodies: Sequence[str]
+    media_types: Sequence[str] = (JSON,)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,9 +40,9 @@ class Dialect:
     recognizes: Callable[[Scope], bool]
     """Whether a request is from one of its clients, and so gets its `error_body`."""
     error_body: Callable[[Exception], dict[str, Any]]
-    generating: Mapping[str, str]
-    """POST paths, and their handlers, which return an `Exchange`."""
-    reading: Mapping[str, str]
+    generating: Mapping[str, Post]
+    """By path, the routes whose handlers return an `Exchange`."""
+    reading: Mapping[str, Post]
     """The same for handlers that return JSON."""
     other_routes: "Callable[[ModelRegistry], list[Route]]"
     """Such as its listing of models."""

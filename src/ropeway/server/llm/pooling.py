@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, cast
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from ropeway.core.pooling import PoolingRequest, PoolingResult
 from ropeway.core.results import GenerationResult
@@ -28,10 +28,18 @@ def parse_inputs(value: object) -> object:
     return value
 
 
+def _without_sampling(schema: dict[str, Any]) -> None:
+    for name in SamplingBody.model_fields.keys() - {"model", "priority", "service_tier"}:
+        del schema["properties"][name]
+
+
 class PoolingBody(SamplingBody):
     """The fields of a request for vectors, besides its texts. It has no use for sampling's."""
 
+    model_config = ConfigDict(json_schema_extra=_without_sampling)
+
     truncate: bool = False
+    """Cuts a text that is too long for the model. Otherwise it is refused."""
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] = 0
     """As in vLLM: a length to cut to, or -1 for the model's limit."""
 

@@ -16,6 +16,7 @@ from ropeway.engine.backend import Backend
 from ropeway.engine.pipeline import RequestPipeline
 from ropeway.engine.scheduling.base import TurnedAwayError
 from ropeway.server.access import ANYONE, Caller, caller_of
+from ropeway.server.http.described import DescribedRoute
 from ropeway.server.http.json_io import (
     MAX_BODY_BYTES,
     check_body,
@@ -48,8 +49,10 @@ _QUICK_FIELDS = {
     *("temperature", "top_p", "top_k", "seed"),
 }
 
-_GENERATING = {path: name for each in DIALECTS[::-1] for path, name in each.generating.items()}
-_READING = {path: name for each in DIALECTS for path, name in each.reading.items()}
+_GENERATING = {
+    path: post.handler for each in DIALECTS[::-1] for path, post in each.generating.items()
+}
+_READING = {path: post.handler for each in DIALECTS for path, post in each.reading.items()}
 GENERATING_PATHS = tuple(_GENERATING)
 
 
@@ -135,7 +138,11 @@ def model_routes(registry: ModelRegistry) -> list[Route]:
 
             return await offload.in_thread(size, parse_and_respond)
 
-        return Route(path, endpoint, methods=["POST"])
+        summary, _, bodies, media_types = {**dialect.generating, **dialect.reading}[path]
+        bodies = [f"llm.{name}" for name in bodies]
+        return DescribedRoute(
+            path, endpoint, summary, methods=["POST"], bodies=bodies, media_types=media_types
+        )
 
     others = (route for dialect in DIALECTS for route in dialect.other_routes(registry))
     return [*map(post, _GENERATING | _READING), *others]

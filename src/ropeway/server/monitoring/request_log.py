@@ -15,6 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
+from ropeway.server.dashboard.chats import note_if_chat
 from ropeway.server.errors import public_message, status_and_code
 
 if TYPE_CHECKING:
@@ -71,6 +72,7 @@ def request_log(activity: "Activity", model_name: str) -> Iterator[None]:
 def note_submitted(scope: Scope, request_id: str) -> None:
     """From here on the engine's record gives this HTTP request its line, whatever becomes of it."""
     scope[_REQUEST_ID] = request_id
+    note_if_chat(scope, request_id)
 
 
 def id_headers(scope: Scope) -> list[tuple[bytes, bytes]]:

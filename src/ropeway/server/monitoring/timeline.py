@@ -1,16 +1,20 @@
 """The requests that the dashboard draws."""
 
+import os
 import time
 from collections.abc import Mapping
 from itertools import takewhile
+from weakref import WeakKeyDictionary
 
 from ropeway.engine.engine import InferenceEngine
 from ropeway.engine.telemetry.activity import Phase, Trace
 from ropeway.server.dashboard.routes import Poll
 from ropeway.server.monitoring.request_log import summary
+from ropeway.serving.entry import ModelRecord
 from ropeway.serving.registry import ModelRegistry
 
 WAITING_LANES = 32  # A full queue has a thousand, all alike, and the gauges count them.
+_LOAD_IDS = WeakKeyDictionary[InferenceEngine, str]()  # Each load numbers its requests anew.
 
 
 def timeline(
@@ -21,27 +25,41 @@ def timeline(
     if not names:
         return None
     name = poll.model if poll.model in names else next(iter(list(engines)), names[0])
-    choice = {"model": name, "models": [{"name": n, "is_loaded": n in engines} for n in names]}
+    models = [_model(registry.records[each], engines.get(each)) for each in names]
+    choice = {"model": name, "models": models}
     if engine := engines.get(name):
-        return _requests(engine, poll.after, poll.caller_id) | choice
+        return _requests(engine, poll) | choice
     return choice | {
         "cursor": 0,
         "state": "unloaded",
         "max_in_flight": registry.records[name].spec.settings.max_in_flight,
-        "has_chat_template": True,
         "unlisted_count": 0,
         "requests": [],
     }
 
 
-def _requests(engine: InferenceEngine, after: int, caller_id: str | None) -> dict[str, object]:
+def _model(record: ModelRecord, engine: InferenceEngine | None) -> dict[str, object]:
+    """One that is not loaded is taken for a chat model."""
+    return {
+        "name": record.spec.name,
+        "adapters": record.spec.adapter_names,
+        "is_loaded": engine is not None,
+        "has_failed": record.failure is not None,
+        "task": engine.model.task if engine else "generation",
+        "has_chat_template": not engine or bool(engine.model.tokenizer.chat_template),
+    }
+
+
+def _requests(engine: InferenceEngine, poll: Poll) -> dict[str, object]:
     """The open requests, and those that have ended since the `cursor` that was `after`."""
+    after, caller_id = poll.after, poll.caller_id
     open_traces = list(engine.activity.open_traces.values())
     ended = list(engine.activity.ended_traces)
     cursor = ended[-1].end_number if ended else 0
     if after > cursor:  # The page outlived another server on this port.
         after = 0
     unlisted = [trace for trace in open_traces if trace.phase is Phase.WAITING][WAITING_LANES:]
+    unlisted = [trace for trace in unlisted if trace.request_id != poll.chat_request_id]
     shown = set(open_traces).difference(unlisted)
     shown.update(takewhile(lambda trace: trace.end_number > after, reversed(ended)))
     now = time.monotonic()
@@ -49,7 +67,7 @@ def _requests(engine: InferenceEngine, after: int, caller_id: str | None) -> dic
         "cursor": cursor,
         "state": "live" if engine.is_accepting else "draining" if engine.is_alive else "stopped",
         "max_in_flight": engine.max_in_flight,
-        "has_chat_template": bool(engine.model.tokenizer.chat_template),
+        "load_id": _LOAD_IDS.setdefault(engine, os.urandom(8).hex()),
         "unlisted_count": len(unlisted),
         "requests": [_lane(engine.activity.so_far(trace, now), caller_id) for trace in shown],
     }

@@ -1,11 +1,11 @@
 """Puts off importing and starting Triton's protocol until a request asks for it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING
 
-from starlette.routing import Route, Router, WebSocketRoute
+from starlette.routing import BaseRoute, Route, Router, WebSocketRoute
 from starlette.types import Receive, Scope, Send
 
 from ropeway.server.http.json_io import json_response
@@ -34,9 +34,11 @@ class _Deferred:
         if self._router is None and self._has_stopped:
             await json_response({"error": "Server is stopping"}, 503)(scope, receive, send)
             return
-        self._router = self._router or asyncio.create_task(self._start())
-        router = await asyncio.shield(self._router)
+        router = await self._started()
         await router(scope, receive, send)
+
+    async def routes(self) -> Sequence[BaseRoute]:
+        return () if self._has_stopped else (await self._started()).routes
 
     def collect(self) -> "Iterator[Metric]":
         for collector in self._service.collectors:
@@ -51,6 +53,10 @@ class _Deferred:
                 self._has_stopped = True
                 if self._router:
                     await asyncio.wait([self._router])
+
+    async def _started(self) -> Router:
+        self._router = self._router or asyncio.create_task(self._start())
+        return await asyncio.shield(self._router)
 
     async def _start(self) -> Router:
         service = await asyncio.to_thread(self._make_service)

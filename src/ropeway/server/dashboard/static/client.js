@@ -3,9 +3,10 @@
 const KEY_ITEM = "ropeway-api-key";
 
 class Refusal extends Error {
-  constructor(status, message) {
-    super(message);
+  constructor(status, { message, code } = {}) {
+    super(message ?? `The server, or a proxy before it, answered with status ${status}.`);
     this.status = status;
+    this.code = code;
   }
 }
 
@@ -15,7 +16,7 @@ async function call(path, options = {}) {
   const response = await fetch(path, { ...options, headers });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  throw new Refusal(response.status, body?.error?.message ?? `HTTP ${response.status}`);
+  throw new Refusal(response.status, body?.error ?? undefined);
 }
 
 /** Yields the JSON of each server-sent event. */

@@ -14,7 +14,7 @@ const ENDINGS = {
 const REASONS = {
   waiting: (request) =>
     "in the queue, where " +
-    (request.queued_on_arrival ? `it found ${counted(request.queued_on_arrival, "other")}.` : "it was first.") +
+    (request.queued_on_arrival ? `it found ${counted(request.queued_on_arrival, "other")}.` : "it found no other.") +
     shortage(request),
   prefill: (request) =>
     `in prefill. Its prompt has ${counted(request.prompt_tokens, "token")}, and the cache held ` +
@@ -31,9 +31,11 @@ const REASONS = {
 
 /** What kept it in the queue. */
 function shortage(request) {
-  return request.batch_full_ms >= (request.waiting_ms + request.preempted_ms) / 2
-    ? " Every place in the batch was taken."
-    : " The batch had a place free, so KV pages were short or it came during a long tick.";
+  const fullShare = percent(request.batch_full_ms, request.waiting_ms + request.preempted_ms);
+  const otherwise = "waited for the next tick or for KV pages, or behind requests that did.";
+  if (fullShare === "100%") return " Every place in the batch was taken.";
+  if (fullShare === "0%") return ` The batch had a place free, but it ${otherwise}`;
+  return ` For ${fullShare} of that, the batch was full. Otherwise it ${otherwise}`;
 }
 
 function sharing(request, phase) {

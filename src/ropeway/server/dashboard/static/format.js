@@ -25,6 +25,17 @@ function arrange(parent, nodes) {
   });
 }
 
+/** `options` are [value, label]. They change in place, or a list that is open would close. */
+function drawOptions(select, options, chosen) {
+  select.hidden = options.length < 2;
+  select.length = options.length;
+  options.forEach(([value, label], index) => {
+    select.options[index].value = value;
+    setText(select.options[index], label);
+  });
+  if (select.value !== chosen) select.value = chosen;
+}
+
 const count = (value) => Math.round(value).toLocaleString("en");
 const counted = (value, noun) => `${count(value)} ${noun}${Math.round(value) === 1 ? "" : "s"}`;
 const percent = (part, whole) => (whole ? `${Math.round((100 * part) / whole)}%` : NONE);

@@ -1,4 +1,5 @@
-// What the page remembers of the states that it has polled. Times are the server's.
+// What the page remembers of the states that it has polled. All are of one load of one model,
+// and times are its server's.
 
 const PHASES = ["waiting", "prefill", "decode", "preempted"];
 const HISTORY_S = 125;
@@ -24,11 +25,6 @@ class Recording {
   }
 
   add({ timeline, ...state }) {
-    const ticksOf = (each) => total(each, "ropeway_ticks_total");
-    if (this.latest && (state.now_s < this.latest.now_s || ticksOf(state) < ticksOf(this.latest))) {
-      this.states = []; // The server has restarted.
-      this.#ended.clear();
-    }
     if (this.states.length > 1 && this.latest.now_s - this.states.at(-2).now_s < 1) this.states.pop();
     this.states.push(state);
     this.states = this.states.filter((each) => each.now_s > state.now_s - HISTORY_S);

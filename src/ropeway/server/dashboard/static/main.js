@@ -15,11 +15,30 @@ let engine = null;
 let chosenModel = null; // Until there is one, the server picks a model that is loaded.
 let isPaused = false;
 const view = { requests: [], nowS: 0, unlistedCount: 0, spanS: 30, selectedId: null, ownIds: new Set() };
-const chat = new Chat((id) => {
-  chosenModel ??= chat.model; // A conversation stays with its model.
+let source = null; // The process, the model and the load that the recording is of.
+let allMetrics = {};
+const chat = new Chat({ onRequest: markAsOwn, onModel: (name) => (chosenModel = name) });
+
+function markAsOwn(id) {
+  if (!id || view.ownIds.has(id)) return;
   view.ownIds.add(id);
   view.selectedId = id;
-});
+}
+
+function forgetRecording() {
+  [recording, engine, source, view.requests, laneNodes] = [new Recording(), null, null, [], new Map()];
+  setPaused(false);
+}
+
+function setPaused(value) {
+  isPaused = value;
+  setText(byId("pause"), isPaused ? "Resume" : "Pause");
+}
+
+function watch(name) {
+  chosenModel = name;
+  chat.offer(engine?.models ?? [], name);
+}
 
 function draw() {
   const state = recording.latest;
@@ -32,6 +51,7 @@ function draw() {
   byId("board").hidden = false;
   byId("board").classList.toggle("no-engine", !engine);
   drawModelChoice(engine?.models ?? [], chosenModel ?? engine?.model);
+  drawServed(engine?.models ?? [], chosenModel ?? engine?.model, allMetrics);
   drawModels(recording, view.spanS, Boolean(engine));
   if (!engine) return;
   drawFigures(recording, view, engine.max_in_flight);
@@ -51,21 +71,24 @@ async function poll() {
   let state;
   try {
     const signal = AbortSignal.timeout(POLL_TIMEOUT_MS);
-    const query = new URLSearchParams({ after: engine?.cursor ?? 0, model: chosenModel ?? "" });
+    const query = new URLSearchParams({ after: engine?.cursor ?? 0, model: chosenModel ?? "", chat: chat.messageName });
     state = await (await call(`dashboard/state?${query}`, { signal })).json();
   } catch (error) {
     if (error.status === 401) return askForKey();
     setStatus("lost", error instanceof Refusal ? error.message : "The server is not answering");
     return setTimeout(poll, RETRY_MS);
   }
-  if (engine && state.timeline?.model !== engine.model) {
-    [recording, engine] = [new Recording(), null]; // Its cursor and its counters were another's.
+  const { model, load_id: loadId, models = [] } = state.timeline ?? {};
+  const latestSource = JSON.stringify([state.process_id, model, loadId]);
+  if (source && source !== latestSource) {
+    forgetRecording(); // Its cursor and its counters were another's.
     return poll();
   }
   setTimeout(poll, POLL_MS);
-  engine = state.timeline;
-  chat.model = chosenModel ?? engine?.model;
-  chat.hasTemplate = engine?.has_chat_template;
+  [engine, source, allMetrics] = [state.timeline, latestSource, state.metrics];
+  if (!models.some(({ name }) => name === chosenModel)) chosenModel = null;
+  chat.offer(models, chosenModel ?? model);
+  markAsOwn(state.chat_request_id);
   recording.add(withoutOtherEngines(state));
   byId("forget-key").hidden = !sessionStorage.getItem(KEY_ITEM);
   setStatus(engine?.state ?? "live", ENGINE_STATES[engine?.state ?? "live"]);
@@ -82,7 +105,7 @@ function withoutOtherEngines(state) {
 
 function askForKey(wasRefused = Boolean(sessionStorage.getItem(KEY_ITEM))) {
   sessionStorage.removeItem(KEY_ITEM);
-  [recording, engine] = [new Recording(), null];
+  forgetRecording();
   chat.clear();
   setStatus("locked", "Locked");
   drawModelChoice([]);
@@ -107,15 +130,10 @@ byId("forget-key").addEventListener("click", () => {
   location.reload();
 });
 
-// Not on click: a lane may move from under the pointer before the button comes up.
-for (const type of ["pointerdown", "click"]) {
-  byId("lanes").addEventListener(type, (event) => {
-    if (type === "click" && event.detail) return; // Only the keyboard's clicks are left.
-    const id = event.target.closest(".lane")?.dataset.id;
-    view.selectedId = id === view.selectedId ? null : id;
-    draw();
-  });
-}
+listenToLanes((id) => {
+  view.selectedId = id === view.selectedId ? null : id;
+  draw();
+});
 
 byId("spans").addEventListener("click", ({ target }) => {
   if (!target.dataset.span) return;
@@ -124,13 +142,11 @@ byId("spans").addEventListener("click", ({ target }) => {
   draw();
 });
 
-byId("model-choice").addEventListener("change", ({ target }) => {
-  chosenModel = chat.model = target.value;
-});
+byId("model-choice").addEventListener("change", ({ target }) => watch(target.value));
+byId("served-list").addEventListener("click", ({ target }) => watch(target.closest("button")?.value ?? chosenModel));
 
 byId("pause").addEventListener("click", () => {
-  isPaused = !isPaused;
-  setText(byId("pause"), isPaused ? "Resume" : "Pause");
+  setPaused(!isPaused);
   draw();
 });
 

@@ -1,19 +1,34 @@
-// The figures, the KV cache, the queue and the repository's models.
+// The figures, the KV cache, the queue and the models.
 
 const PRIORITIES = ["critical", "high", "normal", "background"];
 const MAX_SLOT_CELLS = 96;
 const LEAST_QUEUE_SCALE = 8; // or one waiting request would fill its bar
 
 function drawModelChoice(models, shownName) {
-  const choice = byId("model-choice");
-  choice.hidden = models.length < 2;
+  const label = ({ name, is_loaded: isLoaded }) => [name, isLoaded ? name : `${name} (not loaded)`];
+  drawOptions(byId("model-choice"), models.map(label), shownName);
   setText(byId("model-name"), models.length === 1 ? models[0].name : "");
-  choice.length = models.length; // In place, or a list that is open would close.
-  models.forEach(({ name, is_loaded: isLoaded }, index) => {
-    choice.options[index].value = name;
-    setText(choice.options[index], isLoaded ? name : `${name} (not loaded)`);
+}
+
+/** A row for each language model, which a click watches. `metrics` are those of all. */
+function drawServed(models, shownName, metrics) {
+  const list = byId("served-list");
+  byId("served").hidden = models.length < 2;
+  while (list.children.length > models.length) list.lastChild.remove();
+  models.forEach((model, index) => {
+    const row = list.children[index] ?? list.appendChild(element("button", "", element("span"), element("small")));
+    const now = (name) => total({ metrics }, `ropeway_${name}`, { model: model.name });
+    const waiting = now("requests_waiting") + now("model_requests_waiting");
+    const notes = [
+      model.task !== "generation" && model.task,
+      model.is_loaded ? `${count(now("requests_running"))} running` : model.has_failed ? "failed to load" : "not loaded",
+      waiting && `${count(waiting)} waiting`,
+    ];
+    row.value = row.title = model.name;
+    row.setAttribute("aria-pressed", model.name === shownName);
+    setText(row.firstChild, model.name);
+    setText(row.lastChild, notes.filter(Boolean).join(" · "));
   });
-  if (choice.value !== shownName) choice.value = shownName;
 }
 
 function drawFigures(recording, view, maxInFlight) {
@@ -44,7 +59,8 @@ function drawFigures(recording, view, maxInFlight) {
 
 function drawMedian(id, typicalMs, longestMs) {
   const sorted = typicalMs.toSorted((a, b) => a - b);
-  setText(byId(id), duration(sorted[Math.floor(sorted.length / 2)]));
+  const middle = (sorted.length - 1) / 2;
+  setText(byId(id), duration(sorted.length ? (sorted[Math.floor(middle)] + sorted[Math.ceil(middle)]) / 2 : null));
   setText(byId(`${id}-note`), sorted.length ? `median; worst ${duration(Math.max(...longestMs))}` : "");
 }
 

@@ -4,6 +4,7 @@ const LANE_PX = { most: 20, leastWithLabel: 10, least: 4 };
 const TICK_S = { 10: 2, 30: 5, 120: 20 };
 
 let laneNodes = new Map();
+let tabStopId = null;
 
 const wasCutShort = (request) => ![null, "stop", "length"].includes(request.outcome);
 const wasTurnedAway = (request) => request.outcome === "rejected" && request.total_ms === 0;
@@ -21,7 +22,11 @@ function drawTimeline(view) {
   byId("chart").classList.toggle("dense", lanePx < LANE_PX.leastWithLabel);
   byId("lanes").style.setProperty("--lane", `${lanePx}px`);
   laneNodes = new Map(shown.map((request) => [request.id, drawLane(request, view)]));
+  const hadFocus = byId("lanes").contains(document.activeElement);
   arrange(byId("lanes"), [...laneNodes.values()]);
+  const tabStop = laneNodes.get(tabStopId) ?? laneNodes.get(view.explainedId) ?? byId("lanes").lastChild;
+  for (const lane of laneNodes.values()) lane.tabIndex = lane === tabStop ? 0 : -1;
+  if (hadFocus) tabStop?.focus({ preventScroll: true });
   byId("no-requests").hidden = shown.length > 0;
   drawAxis(view.spanS);
 
@@ -32,6 +37,26 @@ function drawTimeline(view) {
   ];
   const said = notes.filter(([number]) => number > 0).map(([n, text]) => `${count(n)} ${text}`);
   setText(byId("lanes-note"), said.join(" · "));
+}
+
+/** The lanes are one stop for Tab, and the arrow keys move among them. */
+function listenToLanes(onChoice) {
+  const lanes = byId("lanes");
+  const idAt = (event) => event.target.closest(".lane")?.dataset.id;
+  let pressedId;
+  // A lane may move from under the pointer before the button comes up. A scroll makes no click.
+  lanes.addEventListener("pointerdown", (event) => (pressedId = idAt(event)));
+  lanes.addEventListener("click", (event) => onChoice(event.detail ? pressedId : idAt(event)));
+  lanes.addEventListener("focusin", (event) => {
+    tabStopId = idAt(event);
+    for (const lane of lanes.children) lane.tabIndex = lane === event.target ? 0 : -1;
+  });
+  lanes.addEventListener("keydown", (event) => {
+    const { previousSibling: ArrowUp, nextSibling: ArrowDown } = event.target;
+    const next = { ArrowUp, ArrowDown, Home: lanes.firstChild, End: lanes.lastChild }[event.key];
+    if (next !== undefined) event.preventDefault();
+    next?.focus();
+  });
 }
 
 /** The one being explained, the open ones and those that ended last, still in order of arrival. */
@@ -47,8 +72,8 @@ function drawLane(request, { nowS, spanS, selectedId, explainedId, ownIds }) {
   const isOwn = ownIds.has(request.id);
   lane.classList.toggle("mine", isOwn);
   lane.classList.toggle("explained", request.id === explainedId);
-  const name = request.is_foreign ? "other" : request.id.slice(0, 6);
-  setText(lane.querySelector(".label span"), isOwn ? "yours" : name);
+  const name = isOwn ? "yours" : request.is_foreign ? "other" : request.id.slice(0, 6);
+  setText(lane.querySelector(".label span"), name);
   lane.setAttribute("aria-pressed", request.id === selectedId);
   lane.title = `${name}, ${stateOf(request)}`;
   lane.setAttribute("aria-label", lane.title);

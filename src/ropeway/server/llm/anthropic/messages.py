@@ -27,13 +27,18 @@ _UNSUPPORTED: Json = {"compaction": (), "container": (), "mcp_servers": ([],), "
 
 class _Message(Strict):
     role: Literal["user", "assistant", "system"]
+    """Whose message it is."""
     content: Any
+    """A string, or a list of Anthropic's content blocks."""
 
 
 class _ToolChoice(Strict):
     type: Literal["auto", "any", "tool", "none"]
+    """any requires a call, and tool a call of `name`."""
     name: str = ""
+    """The tool to call."""
     disable_parallel_tool_use: bool | None = None
+    """Allows at most one call."""
 
     def internal(self) -> ToolChoice:
         if self.type == "tool":
@@ -45,25 +50,39 @@ class _ToolChoice(Strict):
 
 class _Thinking(Strict):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    """disabled turns reasoning off, and the others on."""
     budget_tokens: Count | None = None
+    """Closes the reasoning after this many tokens."""
 
 
 class _OutputConfig(Strict):
     effort: str | None = None
+    """How much the model reasons. The nearest that its template knows is used."""
     format: Json | None = None
+    """Holds the answer to JSON: `type` is json_schema, with a `schema`."""
 
 
 class MessagesBody(SamplingBody):
     messages: Items[_Message]
+    """The conversation so far."""
     system: Any = ""
+    """A system message: a string, or a list of text blocks."""
     max_tokens: Count | None = None
+    """Most tokens in the answer, reasoning included."""
     stop_sequences: StopStrings = Field(default_factory=list)
+    """Text that ends the answer, and is left out of it."""
     tools: Items[Json] = Field(default_factory=list)
+    """The tools that the model may call, as Anthropic's API declares them."""
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
+    """Whether it must call one."""
     thinking: _Thinking | None = None
+    """For a model that reasons."""
     output_config: _OutputConfig = _OutputConfig()
-    output_format: Json | None = None  # Its place before `output_config` came.
+    """The answer's effort and form."""
+    output_format: Json | None = None
+    """The older place of `output_config.format`."""
     chat_template_kwargs: Json = Field(default_factory=dict)
+    """Variables for the model's chat template."""
 
     def conversation(self) -> Conversation:
         system = _BILLING_LINE.sub("", joined_text(self.system, "system"))

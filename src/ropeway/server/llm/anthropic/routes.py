@@ -8,9 +8,10 @@ from starlette.responses import Response
 from starlette.routing import Match, Route
 from starlette.types import Scope
 
+from ropeway.server.http.described import EVENTS, JSON
 from ropeway.server.http.json_io import json_response
 from ropeway.server.llm.anthropic.errors import error_body
-from ropeway.server.llm.dialect import Dialect
+from ropeway.server.llm.dialect import Dialect, Post
 
 if TYPE_CHECKING:
     from ropeway.serving.entry import ModelEntry
@@ -62,7 +63,20 @@ def _describe(model: "ModelEntry") -> dict[str, Any]:
 ANTHROPIC = Dialect(
     recognizes=_recognizes,
     error_body=error_body,
-    generating={"/v1/messages": "anthropic.messages:prepare"},
-    reading={"/v1/messages/count_tokens": "anthropic.messages:count_tokens"},
+    generating={
+        "/v1/messages": Post(
+            "Answer a conversation",
+            "anthropic.messages:prepare",
+            ["anthropic.messages:MessagesBody"],
+            [JSON, EVENTS],
+        )
+    },
+    reading={
+        "/v1/messages/count_tokens": Post(
+            "Count a conversation's tokens",
+            "anthropic.messages:count_tokens",
+            ["anthropic.messages:MessagesBody"],
+        )
+    },
     other_routes=_other_routes,
 )

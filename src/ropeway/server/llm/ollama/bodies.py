@@ -39,13 +39,19 @@ class _Options(BaseModel):
     top_p: float | None = None
     min_p: float | None = None
     seed: int | None = None
+    """With the same seed, a request gives the same tokens under any load."""
     stop: StopStrings | None = None
+    """Text that ends the answer, and is left out of it."""
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repeat_penalty: float | None = None
+    """Above 1, discourages tokens that are anywhere in the context."""
     repeat_last_n: int | None = None
+    """0 turns `repeat_penalty` off. Other values have no effect."""
     num_predict: int | None = None
+    """Most tokens in the answer. Negative is no limit."""
     typical_p: float | None = None
+    """Refused, unless it is 1."""
 
     def engine_fields(self) -> Json:
         if self.typical_p not in (None, 1):
@@ -61,13 +67,22 @@ class _Options(BaseModel):
 class _Body(SamplingBody):
     stream: bool = True
     options: _Options = _Options()
+    """Sampling. What is left out takes the model's own default."""
     format: Any = ""
+    """json, or a JSON schema that the answer is held to."""
     think: Literal[True, False, "low", "medium", "high", "max"] | None = None
+    """Whether, or how much, the model reasons."""
     logprobs: bool = False
+    """Gives each token's log probability, from before any sampling setting."""
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
-    keep_alive: Any = None  # Read before the model is loaded.
-    truncate: bool = False  # With either, a prompt that is too long is refused, and never cut.
+    """With `logprobs`, how many alternatives to list for each token."""
+    keep_alive: Any = None
+    """How long the model stays loaded when idle: seconds, or such as 1h30m. Negative is for
+    ever."""
+    truncate: bool = False
+    """Has no effect: a prompt that is too long is refused, and never cut."""
     shift: bool = False
+    """Has no effect: a prompt that is too long is refused, and never cut."""
 
     def request(self, caller: Caller) -> GenerationRequest:
         logprobs = self.top_logprobs if self.logprobs else None
@@ -91,12 +106,16 @@ class _Body(SamplingBody):
 
 class _CalledFunction(Strict):
     name: str
+    """The function's name."""
     arguments: Json | None = None
+    """Its arguments."""
 
 
 class _ToolCall(Strict):
     id: str | None = None
+    """What its result gives as `tool_call_id`."""
     function: _CalledFunction
+    """What was called."""
 
 
 class _Message(Strict):
@@ -104,33 +123,53 @@ class _Message(Strict):
         Literal["system", "user", "assistant", "tool"],
         BeforeValidator(lambda role: role.lower() if isinstance(role, str) else role),
     ]
+    """Whose message it is."""
     content: str | None = None
+    """Its text."""
     thinking: str | None = None
+    """The assistant's reasoning."""
     images: Items[str] | None = None
+    """Images, in base64."""
     tool_calls: Items[_ToolCall] | None = None
+    """The calls that the assistant made."""
     tool_name: str | None = None
+    """The tool whose result this is."""
     tool_call_id: str | None = None
+    """The call whose result this is."""
 
 
 class _Tool(Strict):
     function: Json
+    """Its `name`, `description` and the JSON schema of its `parameters`."""
 
 
-class _ChatBody(_Body):
+class ChatBody(_Body):
     messages: Items[_Message]
+    """The conversation so far. With none, the model is only loaded."""
     tools: Items[_Tool] = Field(default_factory=list)
+    """The tools that the model may call."""
 
 
-class _GenerateBody(_Body):
+class GenerateBody(_Body):
     prompt: str = ""
+    """A user's message. With none, the model is only loaded."""
     images: Items[str] | None = None
+    """Images, in base64."""
     system: str = ""
+    """A system message."""
     raw: bool = False
+    """Continues the prompt as it is, without the chat template."""
     context: Items[int] = Field(default_factory=list)
+    """The `context` of an earlier answer, which this one continues."""
+
+
+class ShowBody(Strict):
+    model: str
+    """A served name."""
 
 
 def chat(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
-    body = _ChatBody.read(fields)
+    body = ChatBody.read(fields)
     messages = list(_template_messages(body.messages))
     functions = [
         function_definition(tool.function, f"tools[{index}].function", "parameters")
@@ -147,7 +186,7 @@ def chat(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
 
 
 def generate(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
-    body = _GenerateBody.read(fields, template=("",))
+    body = GenerateBody.read(fields, template=("",))
     if body.raw and (body.system or body.context or body.images):
         raise refusal("raw", "cannot be combined with `system`, `context` or `images`")
     if (

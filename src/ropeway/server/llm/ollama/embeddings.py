@@ -12,30 +12,38 @@ from ropeway.core.pooling import PoolingResult
 from ropeway.engine.pooling.inputs import prepare_embedding
 from ropeway.server.access import Caller
 from ropeway.server.llm.answer import Exchange
+from ropeway.server.llm.bodies import TEXTS_SCHEMA
 from ropeway.server.llm.pooling import PoolingBody, parse_inputs, pooling_exchange
 from ropeway.serving.served_model import ServedModel
 
 
 class _Body(PoolingBody):
     truncate: bool = True
-    options: Any = None  # They concern sampling and loading.
-    keep_alive: Any = None  # Read before the model is loaded.
+    options: Any = None
+    """Has no effect: these concern sampling and loading."""
+    keep_alive: Any = None
+    """How long the model stays loaded when idle: seconds, or such as 1h30m. Negative is for
+    ever."""
 
 
-class _EmbedBody(_Body):
+class EmbedBody(_Body):
     input: Annotated[
         list[str | list[int]],
         PlainValidator(lambda given: [] if given == "" else parse_inputs(given)),
+        TEXTS_SCHEMA,
     ] = Field(default_factory=list)
+    """A text or its token ids, or a list of up to 2,048 of these."""
     dimensions: int = 0
+    """Keeps only so many of each vector's first values. 0 is all."""
 
 
-class _EmbeddingsBody(_Body):
+class EmbeddingsBody(_Body):
     prompt: str = ""
+    """The text."""
 
 
 def embed(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
-    body, started_ns = _EmbedBody.read(fields), time.monotonic_ns()
+    body, started_ns = EmbedBody.read(fields), time.monotonic_ns()
 
     def write(result: PoolingResult) -> Json:
         vectors, pooler = result.vectors, model.pipeline.model.pooler
@@ -56,7 +64,7 @@ def embed(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
 
 
 def embeddings(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
-    body = _EmbeddingsBody.read(fields)
+    body = EmbeddingsBody.read(fields)
     texts = [body.prompt] if body.prompt else []
     request = prepare_embedding(model.pipeline.model, texts, **body.admit(model, caller))
     return pooling_exchange(request, caller, lambda r: {"embedding": r.vectors.ravel().tolist()})

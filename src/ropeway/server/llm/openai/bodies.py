@@ -35,31 +35,52 @@ _VERBOSITY_HINTS = {"low": "Keep your answers short.", "high": "Give full, detai
 
 class _StreamOptions(Strict):
     include_usage: bool | None = None
+    """Adds a last chunk, with `usage` and no choices."""
 
 
 class ChoicesBody(SamplingBody):
     """What chat and text completions both take."""
 
     stream_options: _StreamOptions = _StreamOptions()
+    """For a stream."""
     n: int = 1
+    """How many choices to make, from 1 to 128."""
     max_tokens: TokenLimit | None = None
+    """Most tokens in each choice, within the room left in the context. -1 is no limit."""
     max_completion_tokens: TokenLimit | None = None
+    """The same as `max_tokens`, over which it wins."""
     n_predict: Annotated[int, Field(ge=-2)] | None = Field(
         None, validation_alias=AliasChoices("n_predict", "num_predict", "max_new_tokens")
     )
+    """The same, and it wins over both. Also spelt `num_predict` and `max_new_tokens`."""
     repeat_penalty: float | None = None
+    """The same as `repetition_penalty`."""
     prompt_logprobs: int | None = None
+    """Scores the prompt's tokens, each with so many alternatives, up to 20. Not in a stream."""
     return_token_ids: bool = False
+    """Adds the token ids of the prompt and of each choice."""
     response_format: Json | None = None
+    """Holds the answer to JSON: `type` is text, json_object, or json_schema with
+    `json_schema.schema`."""
     structured_outputs: Json | None = None
+    """Holds the answer to one of `json` (a schema), `json_object`, `regex`, `choice` (a list of
+    strings) and `grammar`."""
     guided_json: Json | str | None = None
+    """The same as `structured_outputs.json`."""
     guided_regex: str | None = None
+    """The same as `structured_outputs.regex`."""
     guided_choice: Items[str] | None = None
+    """The same as `structured_outputs.choice`."""
     guided_grammar: str | None = None
+    """The same as `structured_outputs.grammar`."""
     json_schema: Json | str | None = None
+    """The same as `structured_outputs.json`."""
     grammar: str | None = None
+    """The same as `structured_outputs.grammar`."""
     regex: str | None = None
+    """The same as `structured_outputs.regex`."""
     ebnf: str | None = None
+    """The same as `structured_outputs.grammar`."""
 
     def sampling(self, caller: Caller, **fields: Any) -> GenerationRequest:
         if self.stream and self.prompt_logprobs is not None:
@@ -104,15 +125,20 @@ class ToolsBody(Strict):
     """What chat completions and Responses both take."""
 
     tools: Items[Json] = Field(default_factory=list)
+    """The tools that the model may call, as OpenAI's API declares them."""
     tool_choice: Any = "auto"
+    """auto, none, required, or an object that names the tools to call."""
     parallel_tool_calls: bool | None = None
+    """False allows at most one call."""
     chat_template_kwargs: Json = Field(default_factory=dict)
+    """Variables for the model's chat template."""
     thinking_token_budget: int | None = Field(  # vLLM's, then llama.cpp's, and Qwen's own service's
         None,
         validation_alias=AliasChoices(
             "thinking_token_budget", "thinking_budget_tokens", "thinking_budget"
         ),
     )
+    """Closes the model's reasoning after this many tokens."""
 
     def conversation_of(
         self, messages: list[Json], tools: ToolSet, verbosity: Verbosity | None, **fields: Any

@@ -30,18 +30,25 @@ _TEMPLATE_ROLES = {"developer": "system", "function": "tool"}
 
 class _CalledFunction(Strict):
     name: str
+    """The function's name."""
     arguments: str | Json | None = None
+    """Its arguments."""
 
 
 class _CustomCall(Strict):
     name: str
+    """The tool's name."""
     input: str = ""
+    """The text that it was given."""
 
 
 class _ToolCall(Strict):
     id: str | None = None
+    """What its result gives as `tool_call_id`."""
     function: _CalledFunction | None = None
+    """For a function."""
     custom: _CustomCall | None = None
+    """For a custom tool."""
 
     def for_template(self, field: str) -> Json:
         if self.custom:
@@ -53,9 +60,13 @@ class _ToolCall(Strict):
 
 class _Message(Strict):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Any = None  # Checked where the template is applied.
+    """developer is read as system, and function as tool."""
+    content: Any = None
+    """A string, or a list of `text` and `image_url` parts."""
     tool_calls: Items[_ToolCall] | None = None
+    """The calls that the assistant made."""
     function_call: _CalledFunction | None = None
+    """The older form of one call."""
 
     def for_template(self, field: str) -> Json:
         message = {key: v for key, v in (self.model_extra or {}).items() if v is not None}
@@ -80,11 +91,15 @@ class _Reasoning(Strict):
     """OpenRouter's `reasoning`, and DeepSeek's `thinking`."""
 
     effort: ReasoningEffort | None = None
+    """How much the model reasons. The nearest that its template knows is used."""
     enabled: bool | None = None
+    """Turns reasoning on or off."""
     type: str | None = None
+    """disabled turns it off, and anything else on."""
     max_tokens: Count | None = Field(
         default=None, validation_alias=AliasChoices("max_tokens", "budget_tokens")
     )
+    """Closes it after this many tokens. Also spelt `budget_tokens`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -100,19 +115,29 @@ class _Reasoning(Strict):
 
 class ChatBody(ChoicesBody, ToolsBody):
     messages: Items[_Message]
+    """The conversation so far."""
     logprobs: bool = False
+    """Gives each token's log probability, from before any sampling setting."""
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    """With `logprobs`, how many alternatives to list for each token."""
     web_search_options: Json | None = None
+    """Passed over: the server does not search."""
     reasoning_effort: ReasoningEffort | None = None
+    """How much the model reasons. The nearest that its template knows is used."""
     think: bool | ReasoningEffort | None = Field(  # Ollama's, and that of Qwen's own service
         None, validation_alias=AliasChoices("think", "enable_thinking")
     )
+    """The same as `reasoning_effort`. True is medium. Also spelt `enable_thinking`."""
     reasoning: _Reasoning = Field(
         _Reasoning(), validation_alias=AliasChoices("reasoning", "thinking")
     )
+    """The same, with a budget. Also spelt `thinking`."""
     verbosity: Verbosity | None = None
+    """low and high add a sentence to the system message."""
     continue_final_message: bool = False
+    """Continues the last message, in place of a new turn."""
     add_generation_prompt: bool | None = None
+    """Opens the assistant's turn, unless the last message is continued."""
 
     @cached_property
     def tool_set(self) -> ToolSet:

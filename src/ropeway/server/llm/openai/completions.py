@@ -12,6 +12,7 @@ from ropeway.core.results import TokenChunk
 from ropeway.server.access import Caller
 from ropeway.server.errors import fields_named
 from ropeway.server.llm.answer import Exchange
+from ropeway.server.llm.bodies import TEXTS_SCHEMA
 from ropeway.server.llm.openai.bodies import ChoicesBody, TokenLimit
 from ropeway.server.llm.openai.logprobs import CompletionLogprobs, prompt_logprobs
 from ropeway.server.llm.openai.writers import ChoicesWriter
@@ -35,10 +36,13 @@ def _parse_prompts(value: object) -> object:
 
 
 class CompletionBody(ChoicesBody):
-    prompt: Annotated[list[_Prompt], PlainValidator(_parse_prompts)]
+    prompt: Annotated[list[_Prompt], PlainValidator(_parse_prompts), TEXTS_SCHEMA]
+    """A text or its token ids, or a list of these, for up to 512 choices in all."""
     max_tokens: TokenLimit | None = 16
     echo: bool = False
+    """Puts the prompt, and with `logprobs` its scores, before the answer."""
     logprobs: int | None = None
+    """Gives each token's log probability, with so many alternatives, up to 20."""
 
 
 def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:

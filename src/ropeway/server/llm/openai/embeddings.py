@@ -12,7 +12,7 @@ from ropeway.core.pooling import PoolingResult
 from ropeway.engine.pooling.inputs import prepare_embedding, prepare_reranking
 from ropeway.server.access import Caller
 from ropeway.server.llm.answer import Exchange
-from ropeway.server.llm.bodies import Count, Items
+from ropeway.server.llm.bodies import TEXTS_SCHEMA, Count, Items
 from ropeway.server.llm.pooling import MAX_TEXTS, PoolingBody, parse_inputs, pooling_exchange
 from ropeway.serving.served_model import ServedModel
 
@@ -33,24 +33,32 @@ def _text_of(document: object) -> object:
     return document.get("text") if isinstance(document, dict) else document
 
 
-class _EmbeddingBody(PoolingBody):
-    input: Annotated[list[str | list[int]], PlainValidator(parse_inputs)]
+class EmbeddingBody(PoolingBody):
+    input: Annotated[list[str | list[int]], PlainValidator(parse_inputs), TEXTS_SCHEMA]
+    """A text or its token ids, or a list of up to 2,048 of these."""
     encoding_format: Literal["float", "base64"] = "float"
+    """base64 is of little-endian float32."""
     dimensions: int | None = None
+    """Keeps only so many of each vector's first values."""
     prompt_name: str | None = None
+    """Which of the model's own prompts goes before each text, such as query."""
 
 
-class _RerankBody(PoolingBody):
+class RerankBody(PoolingBody):
     query: str
+    """What the documents are scored against."""
     documents: Annotated[
         Items[Annotated[str, BeforeValidator(_text_of)]], Field(max_length=MAX_TEXTS)
     ]
+    """Strings, or objects with a `text`."""
     top_n: Count = 0
+    """Gives only so many of the best. 0 is all."""
     return_documents: bool = False
+    """Adds each document's text to its score."""
 
 
 def embed(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
-    body = _EmbeddingBody.read(fields, **_NEUTRAL_VALUES)
+    body = EmbeddingBody.read(fields, **_NEUTRAL_VALUES)
 
     if not body.input:
         raise refusal("input", "must have at least one text")
@@ -73,7 +81,7 @@ def embed(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
 
 
 def rerank(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
-    body = _RerankBody.read(fields, **_NEUTRAL_VALUES)
+    body = RerankBody.read(fields, **_NEUTRAL_VALUES)
 
     def write(result: PoolingResult) -> Json:
         scores = result.vectors[:, 0]

@@ -30,6 +30,7 @@ from ropeway.serving.served_model import ServedModel
 
 class _Reasoning(Strict):
     effort: ReasoningEffort | None = None
+    """How much the model reasons. The nearest that its template knows is used."""
 
 
 class _Update(Strict):
@@ -38,18 +39,28 @@ class _Update(Strict):
 
 class _Text(Strict):
     format: Json | None = None
+    """Holds the answer to JSON: `type` is text, json_object, or json_schema with a `schema`."""
     verbosity: Verbosity | None = None
+    """low and high add a sentence to the system message."""
 
 
 class ResponsesBody(SamplingBody, ToolsBody):
     input: Any = None
+    """A user's message, or a list of items."""
     previous_response_id: str | None = None
+    """A stored response, whose conversation this one continues."""
     instructions: str | None = None
+    """A system message, for this response alone."""
     max_output_tokens: Count | None = None
+    """Most tokens in the answer, reasoning included."""
     reasoning: _Reasoning = _Reasoning()
+    """For a model that reasons."""
     text: _Text = _Text()
+    """The answer's form."""
     include: Items[str] = Field(default_factory=list)
+    """reasoning.encrypted_content adds the reasoning in a form that can be sent back."""
     metadata: dict[str, str] = Field(default_factory=dict)
+    """Kept with the response, and sent back."""
 
     def items(self, model: ServedModel, caller: Caller) -> tuple[list[object], list[object]]:
         """Those of the earlier turns, and this request's own."""

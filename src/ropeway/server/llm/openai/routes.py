@@ -8,8 +8,9 @@ from starlette.routing import Route
 
 from ropeway.core.errors import refusal
 from ropeway.server.access import caller_of
+from ropeway.server.http.described import EVENTS, JSON, DescribedRoute
 from ropeway.server.http.json_io import json_response
-from ropeway.server.llm.dialect import Dialect, import_handler
+from ropeway.server.llm.dialect import Dialect, Post, import_handler
 from ropeway.server.llm.openai.errors import error_body
 
 if TYPE_CHECKING:
@@ -39,10 +40,20 @@ def _other_routes(registry: "ModelRegistry") -> list[Route]:
         return json_response(_describe(registry.find(request.path_params["name"])))
 
     return [
-        Route("/v1/responses/{id}", stored_response, methods=["GET", "DELETE"]),
-        Route("/v1/responses/{id}/input_items", input_items),
-        Route("/v1/models", list_models),
-        Route("/v1/models/{name:path}", retrieve_model),
+        DescribedRoute(
+            "/v1/responses/{id}",
+            stored_response,
+            "Read or delete a stored response",
+            methods=["GET", "DELETE"],
+        ),
+        DescribedRoute(
+            "/v1/responses/{id}/input_items",
+            input_items,
+            "List a stored response's input",
+            query="llm.openai.stored_responses:Page",
+        ),
+        DescribedRoute("/v1/models", list_models, "List the served models"),
+        DescribedRoute("/v1/models/{name:path}", retrieve_model, "Describe a served model"),
     ]
 
 
@@ -60,16 +71,44 @@ OPENAI = Dialect(
     recognizes=lambda scope: True,
     error_body=error_body,
     generating={
-        "/v1/chat/completions": "openai.chat:prepare",
-        "/v1/completions": "openai.completions:prepare",
-        "/v1/embeddings": "openai.embeddings:embed",
-        "/v1/rerank": "openai.embeddings:rerank",
-        "/v1/responses": "openai.responses:prepare",
+        "/v1/chat/completions": Post(
+            "Answer a conversation", "openai.chat:prepare", ["openai.chat:ChatBody"], [JSON, EVENTS]
+        ),
+        "/v1/completions": Post(
+            "Continue or score a text",
+            "openai.completions:prepare",
+            ["openai.completions:CompletionBody"],
+            [JSON, EVENTS],
+        ),
+        "/v1/embeddings": Post(
+            "Embed texts", "openai.embeddings:embed", ["openai.embeddings:EmbeddingBody"]
+        ),
+        "/v1/rerank": Post(
+            "Score documents against a query",
+            "openai.embeddings:rerank",
+            ["openai.embeddings:RerankBody"],
+        ),
+        "/v1/responses": Post(
+            "Make a response, and store it",
+            "openai.responses:prepare",
+            ["openai.responses:ResponsesBody"],
+            [JSON, EVENTS],
+        ),
     },
     reading={
-        "/v1/responses/input_tokens": "openai.responses:count_tokens",
-        "/tokenize": "openai.tokens:tokenize",
-        "/detokenize": "openai.tokens:detokenize",
+        "/v1/responses/input_tokens": Post(
+            "Count a response's input tokens",
+            "openai.responses:count_tokens",
+            ["openai.responses:ResponsesBody"],
+        ),
+        "/tokenize": Post(
+            "Tokenize a text or a chat",
+            "openai.tokens:tokenize",
+            ["openai.tokens:TokenizeBody", "openai.tokens:TokenizeChatBody"],
+        ),
+        "/detokenize": Post(
+            "Turn token ids into text", "openai.tokens:detokenize", ["openai.tokens:DetokenizeBody"]
+        ),
     },
     other_routes=_other_routes,
 )

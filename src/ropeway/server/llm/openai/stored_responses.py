@@ -20,10 +20,13 @@ from ropeway.serving.served_model import ServedModel
 MAX_ITEM_REFERENCES = 4096  # Each may be a read from the disk.
 
 
-class _Page(BaseModel):
+class Page(BaseModel):
     after: str | None = None
+    """The id of the last item of the page before."""
     limit: Annotated[int, Field(ge=1, le=100)] = 20
+    """Most items on the page."""
     order: Literal["asc", "desc"] = "desc"
+    """asc is oldest first."""
 
 
 def retrieve(registry: ModelRegistry, response_id: str, caller: Caller) -> Json:
@@ -46,7 +49,7 @@ def input_items(
     registry: ModelRegistry, response_id: str, caller: Caller, query: Mapping[str, str]
 ) -> Json:
     """A page of the items that a response answers, those of earlier turns included."""
-    page = validate(_Page, dict(query))
+    page = validate(Page, dict(query))
     output = retrieve(registry, response_id, caller)["output"]
     if (items := registry.responses.history(caller.id, response_id)) is None:
         raise ResponseNotFoundError("An earlier turn's record is damaged.")

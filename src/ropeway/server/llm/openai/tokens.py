@@ -10,30 +10,37 @@ from ropeway.server.llm.openai.logprobs import token_text
 from ropeway.serving.served_model import ServedModel
 
 
-class _TextBody(Strict):
+class TokenizeBody(Strict):
     model: str | None = None
+    """A served name, or an adapter's. A server of one model needs none."""
     prompt: str
+    """The text."""
     add_special_tokens: bool = True
+    """Adds what the tokenizer puts around a text, such as its first token."""
     return_token_strs: bool = False
+    """Adds each token's text."""
 
 
-class _ChatBody(ChatBody):
+class TokenizeChatBody(ChatBody):
     return_token_strs: bool = False
+    """Adds each token's text."""
 
 
-class _TokensBody(Strict):
+class DetokenizeBody(Strict):
     model: str | None = None
+    """A served name, or an adapter's. A server of one model needs none."""
     tokens: Items[int]
+    """The token ids."""
 
 
 def tokenize(model: ServedModel, fields: Json, caller: Caller) -> Json:
     """Unlike a completion, it takes text that is too long for the context."""
-    body: _ChatBody | _TextBody
+    body: TokenizeChatBody | TokenizeBody
     if "messages" in fields:
-        body = _ChatBody.read(fields, add_special_tokens=(False,))
+        body = TokenizeChatBody.read(fields, add_special_tokens=(False,))
         token_ids = model.encode_chat(body.conversation())
     else:
-        body = validate(_TextBody, fields)
+        body = validate(TokenizeBody, fields)
         token_ids = model.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
     texts = [token_text(model.tokenizer, i) for i in token_ids] if body.return_token_strs else None
     return {
@@ -45,7 +52,7 @@ def tokenize(model: ServedModel, fields: Json, caller: Caller) -> Json:
 
 
 def detokenize(model: ServedModel, fields: Json, caller: Caller) -> Json:
-    body = validate(_TokensBody, fields)
+    body = validate(DetokenizeBody, fields)
     vocab_size = model.pipeline.model.vocab_size
     if not all(0 <= token_id < vocab_size for token_id in body.tokens):
         raise refusal("tokens", f"must be ids from 0 to {vocab_size - 1}")

@@ -9,6 +9,7 @@ from starlette.routing import BaseRoute, Match, Route, WebSocketRoute
 from starlette.types import Receive, Scope, Send
 
 from ropeway.core.errors import InvalidRequestError
+from ropeway.server.http.described import EVENTS, JSON, DescribedRoute
 from ropeway.server.http.json_io import json_response
 from ropeway.server.http.offload import LARGE_BYTES, Offload
 from ropeway.server.triton.common import limits, metadata
@@ -34,43 +35,94 @@ _Describe = Callable[[Repository, str, str], object]
 def routes(repository: Repository, extensions: Extensions) -> list[BaseRoute]:
     offload = Offload("tensors")
 
-    def route(method: str, path: str, handle: _Handler) -> Route:
-        return Route(path, Endpoint(partial(handle, repository), offload), methods=[method])
+    def route(method: str, path: str, handle: _Handler, summary: str, body: str = "") -> Route:
+        return DescribedRoute(
+            path,
+            Endpoint(partial(handle, repository), offload),
+            summary,
+            methods=[method],
+            bodies=[f"triton.http.schemas:{body}"] if body else [],
+            media_types=[EVENTS if handle is generate_stream else JSON],
+            needs_key=not path.startswith("/v2/health/"),
+        )
 
-    def model_routes(method: str, tail: str, handle: _Handler) -> list[Route]:
-        return [route(method, path + tail, handle) for path in _MODEL_PATHS]
+    def model_routes(method: str, tail: str, handle: _Handler, *about: str) -> list[Route]:
+        return [route(method, path + tail, handle, *about) for path in _MODEL_PATHS]
 
-    def region_routes(method: str, path: str, handle: _Handler) -> list[Route]:
+    def region_routes(method: str, path: str, handle: _Handler, *about: str) -> list[Route]:
         scopes = "/region/{name:path}", ""
-        return [route(method, "/v2/" + path.format(scope), handle) for scope in scopes]
+        return [route(method, "/v2/" + path.format(scope), handle, *about) for scope in scopes]
 
     memory, stream = extensions.shared_memory, StreamEndpoint(repository, extensions, offload)
     server = partial(metadata.server_metadata, memory.is_allowed)
     statistics = partial(_describe, metadata.model_statistics)
-    return [
-        *model_routes("POST", "/infer", partial(infer_route, extensions)),  # Tried in order.
-        *model_routes("POST", "/generate", generate),
-        *model_routes("POST", "/generate_stream", generate_stream),
+    return [  # They are tried in order.
+        *model_routes(
+            "POST", "/infer", partial(infer_route, extensions), "Run a model", "InferBody"
+        ),
+        *model_routes("POST", "/generate", generate, "Run a model on a flat object", "FlatBody"),
+        *model_routes(
+            "POST", "/generate_stream", generate_stream, "Stream a model's responses", "FlatBody"
+        ),
         *(WebSocketRoute(f"{path}/stream", stream) for path in _MODEL_PATHS),
-        route("GET", "/v2/models/stats", statistics),
-        *model_routes("GET", "/stats", statistics),
-        *model_routes("GET", "/config", partial(_describe, _config)),
-        *model_routes("GET", "/ready", _model_ready),
-        *model_routes("GET", "", partial(_describe, metadata.model_metadata)),
-        route("GET", "/v2", partial(_describe, lambda *_: server())),
-        route("GET", "/v2/health/live", lambda _, exchange: exchange.reply(200)),
-        route("GET", "/v2/health/ready", lambda r, e: e.reply(200 if r.is_ready else 400)),
-        route("POST", "/v2/repository/index", _index),
-        route("POST", "/v2/repository/models/{name:path}/load", partial(_control, "load")),
-        route("POST", "/v2/repository/models/{name:path}/unload", partial(_control, "unload")),
-        *region_routes("GET", "systemsharedmemory{}/status", partial(_region_status, memory)),
-        *region_routes("POST", "systemsharedmemory{}/register", partial(_register, memory)),
-        *region_routes("POST", "systemsharedmemory{}/unregister", partial(_unregister, memory)),
-        *region_routes(
-            "GET", "cudasharedmemory{}/status", partial(_no_cuda_regions, memory, b"[]")
+        route("GET", "/v2/models/stats", statistics, "Give every model's statistics"),
+        *model_routes("GET", "/stats", statistics, "Give a model's statistics"),
+        *model_routes("GET", "/config", partial(_describe, _config), "Give its configuration"),
+        *model_routes("GET", "/ready", _model_ready, "Readiness of a model"),
+        *model_routes("GET", "", partial(_describe, metadata.model_metadata), "Describe a model"),
+        route("GET", "/v2", partial(_describe, lambda *_: server()), "Describe the server"),
+        route("GET", "/v2/health/live", lambda _, exchange: exchange.reply(200), "Liveness"),
+        route(
+            "GET",
+            "/v2/health/ready",
+            lambda r, e: e.reply(200 if r.is_ready else 400),
+            "Readiness of the server and all its models",
+        ),
+        route("POST", "/v2/repository/index", _index, "List the repository's models", "IndexBody"),
+        route(
+            "POST",
+            "/v2/repository/models/{name:path}/load",
+            partial(_control, "load"),
+            "Load or reload a model",
+            "ControlBody",
+        ),
+        route(
+            "POST",
+            "/v2/repository/models/{name:path}/unload",
+            partial(_control, "unload"),
+            "Unload a model",
+            "ControlBody",
         ),
         *region_routes(
-            "POST", "cudasharedmemory{}/unregister", partial(_no_cuda_regions, memory, b"")
+            "GET",
+            "systemsharedmemory{}/status",
+            partial(_region_status, memory),
+            "List shared memory regions",
+        ),
+        *region_routes(
+            "POST",
+            "systemsharedmemory{}/register",
+            partial(_register, memory),
+            "Register a shared memory region",
+            "RegionBody",
+        ),
+        *region_routes(
+            "POST",
+            "systemsharedmemory{}/unregister",
+            partial(_unregister, memory),
+            "Unregister shared memory",
+        ),
+        *region_routes(
+            "GET",
+            "cudasharedmemory{}/status",
+            partial(_no_cuda_regions, memory, b"[]"),
+            "List CUDA regions, of which there are none",
+        ),
+        *region_routes(
+            "POST",
+            "cudasharedmemory{}/unregister",
+            partial(_no_cuda_regions, memory, b""),
+            "Unregister CUDA regions, which does nothing",
         ),
         Route("/v2/{rest:path}", Endpoint(_not_found, offload)),
     ]
