@@ -2,12 +2,16 @@
 
 import os
 import shutil
+import threading
+import time
 
 import pytest
 
 from ropeway import InferenceEngine, ModelLoadError
 from ropeway.compute.cpu import _native, numerics
+from ropeway.core.cancellation import raise_if_cancelled
 from ropeway.models.checkpoint.folder import Checkpoint
+from ropeway.models.loading import description
 from ropeway.models.loading.description import identity_of
 from ropeway.models.loading.loader import load_executor
 from tests.support.executor_driver import open_driver
@@ -52,10 +56,24 @@ def test_all_that_decides_the_bits_changes_it(copy_of, monkeypatch):
 
 
 def test_weights_that_change_before_they_are_identified_are_an_error(llama):
-    identity = identity_of(Checkpoint(llama))
+    checkpoint = Checkpoint(llama)
     change_one_weight(llama)
     with pytest.raises(ModelLoadError, match="safetensors has changed since it was loaded"):
-        identity()
+        identity_of(checkpoint)
+
+
+def test_a_failed_load_calls_its_digest_off_and_leaves_no_thread(llama, cache_folder, monkeypatch):
+    def until_called_off():
+        while True:
+            raise_if_cancelled()
+            time.sleep(0.001)
+
+    monkeypatch.setattr(description, "raise_if_cancelled", until_called_off)
+    edit_json(llama / "generation_config.json", num_beams=2)
+    with pytest.raises(ModelLoadError, match="num_beams"):
+        load_executor(llama)
+    assert not any("digest" in thread.name for thread in threading.enumerate())
+    assert not (cache_folder / "digests").exists()
 
 
 @pytest.mark.parametrize("options", [{"quantize": "int8"}, {"dtype": "float32"}], ids=str)

@@ -96,6 +96,6 @@ def read_identity(spec: ModelSpec) -> bytes | None:
     model, quantize = spec.settings.model, spec.settings.quantize
     try:
         require_local(model, quantize)
-        return identity_of(open_checkpoint(model, quantize))()
+        return identity_of(open_checkpoint(model, quantize))
     except ModelLoadError:
         return None

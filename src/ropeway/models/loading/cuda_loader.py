@@ -1,6 +1,7 @@
 """Puts a recorded program on the GPU, and gives its KV pool the memory that is left."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from math import inf
 
@@ -25,7 +26,11 @@ _MAX_POOL_CONTEXTS = 1024  # A tiny model would otherwise get millions of pages.
 
 
 def load_on_gpu(
-    name: str, checkpoint: Checkpoint, program: Program, options: LoadOptions
+    name: str,
+    checkpoint: Checkpoint,
+    identity: Callable[[], bytes],
+    program: Program,
+    options: LoadOptions,
 ) -> CudaExecutor[LanguageModel]:
     dtype = options.dtype
     device, held_as = Gpu(), getattr(torch, dtype)
@@ -49,7 +54,7 @@ def load_on_gpu(
         )
         arithmetic = [dtype, device.kernel_version()]
         tokenizer = checkpoint.read_tokenizer()
-        model = describe(name, checkpoint, program, tokenizer, max_model_len, arithmetic)
+        model = describe(name, checkpoint, identity, program, tokenizer, max_model_len, arithmetic)
         _log.info("Compiling kernels for %s. The first time, this takes a minute", device.name)
         executor = CudaExecutor(model, program, forward, device, held_as, page_count)
     except torch.OutOfMemoryError:

@@ -2,16 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from threading import Event
 
 import xxhash
 
 from ropeway.compute.cpu.weight_cache import cache_folder
 from ropeway.compute.program import Program
+from ropeway.core.cancellation import raise_if_cancelled, run_until
 from ropeway.core.errors import ModelLoadError
 from ropeway.models.checkpoint.folder import INDEX_FILE, Checkpoint, FileStamp
 from ropeway.models.families.rope import rotations
@@ -23,13 +25,31 @@ from ropeway.models.loading.quantized_copy import CopyCheckpoint
 from ropeway.text.tokenizer import Tokenizer
 
 _FILE_DIGEST_BYTES = 16
+_READ_BYTES = 1 << 18
 # They say how a config was saved, and nothing of the model.
 _IDLE_FIELDS = {"_name_or_path", "transformers_version", "use_cache"}
+
+
+@contextmanager
+def digesting(checkpoint: Checkpoint) -> Iterator[Callable[[], bytes]]:
+    """Works out `identity_of` on a thread that ends with the block, so the files may go after it.
+
+    If the block fails, the work is called off.
+    """
+    cancelled = Event()
+    with ThreadPoolExecutor(1, "ropeway-digest") as thread:
+        try:
+            identity = thread.submit(run_until, cancelled, partial(identity_of, checkpoint))
+            yield identity.result
+            wait([identity])
+        finally:
+            cancelled.set()
 
 
 def describe(
     name: str,
     checkpoint: Checkpoint,
+    identity: Callable[[], bytes],
     program: Program,
     tokenizer: Tokenizer,
     max_model_len: int,
@@ -37,12 +57,8 @@ def describe(
 ) -> LanguageModel:
     """`arithmetic` has the formats and the kernels: all but the model that decides its bits.
 
-    The result keeps neither the checkpoint nor the weights alive. Its identity is worked out on a
-    thread while the weights load, and the files may go after that.
+    The result keeps neither the checkpoint nor the weights alive.
     """
-    hashing = ThreadPoolExecutor(1, "ropeway-digest")
-    identity = hashing.submit(identity_of(checkpoint)).result
-    hashing.shutdown(wait=False)
     config = {k: v for k, v in checkpoint.config.fields.items() if k not in _IDLE_FIELDS}
     decisive = [config, rotations(program), arithmetic]
     return LanguageModel(
@@ -58,10 +74,18 @@ def describe(
     )
 
 
-def identity_of(checkpoint: Checkpoint) -> Callable[[], bytes]:
+def identity_of(checkpoint: Checkpoint) -> bytes:
+    """A digest of the weights' files. A stored format: later releases find sequences by it."""
     if isinstance(checkpoint, CopyCheckpoint):
-        return partial(bytes.fromhex, checkpoint.copy.identity)
-    return cache(partial(_identity, checkpoint.paths, checkpoint.stamps))
+        return bytes.fromhex(checkpoint.copy.identity)
+    try:
+        digests = b"".join(map(_file_digest, checkpoint.paths, checkpoint.stamps))
+    except OSError as error:
+        raise ModelLoadError(
+            f"The state directory needs a digest of the weights, which cannot be made: {error}. "
+            "Load the model again once its files are readable and no longer changing."
+        ) from error
+    return hashlib.sha256(digests).digest()
 
 
 def _fingerprint(settings: str, identity: Callable[[], bytes]) -> bytes:
@@ -81,17 +105,6 @@ def _text_digest(checkpoint: Checkpoint) -> bytes:
     return digest.digest()
 
 
-def _identity(paths: Sequence[Path], stamps: Sequence[FileStamp]) -> bytes:
-    """A digest of the weights' files. A stored format: later releases find sequences by it."""
-    try:
-        return hashlib.sha256(b"".join(map(_file_digest, paths, stamps))).digest()
-    except OSError as error:
-        raise ModelLoadError(
-            f"The state directory needs a digest of the weights, which cannot be made: {error}. "
-            "Load the model again once its files are readable and no longer changing."
-        ) from error
-
-
 def _file_digest(path: Path, stamp: FileStamp) -> bytes:
     """A digest of the contents, so that a copy matches. They are read once for each stamp."""
     note = cache_folder() / "digests" / xxhash.xxh3_128_hexdigest(json.dumps(stamp).encode())
@@ -99,13 +112,16 @@ def _file_digest(path: Path, stamp: FileStamp) -> bytes:
     with suppress(OSError):
         if len(noted := note.read_bytes()) == _FILE_DIGEST_BYTES:
             return noted
+    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        digest = hashlib.file_digest(file, xxhash.xxh3_128).digest()
+        while data := file.read(_READ_BYTES):
+            raise_if_cancelled()
+            digest.update(data)
     _require_unchanged(path, stamp)
     with suppress(OSError):  # It costs the next start some time, and nothing else.
         note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_bytes(digest)
-    return digest
+        note.write_bytes(digest.digest())
+    return digest.digest()
 
 
 def _require_unchanged(path: Path, stamp: FileStamp) -> None:

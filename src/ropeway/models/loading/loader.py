@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from ropeway.models.checkpoint.folder import Checkpoint
 from ropeway.models.families.registry import record_program
 from ropeway.models.language_model import LanguageModel
 from ropeway.models.loading.adapters import load_adapters
-from ropeway.models.loading.description import describe
+from ropeway.models.loading.description import describe, digesting
 from ropeway.models.loading.devices import choose_device
 from ropeway.models.loading.opening import open_checkpoint
 from ropeway.models.loading.options import QUANTIZATIONS, LoadOptions
@@ -46,9 +46,7 @@ def load_executor(
     model: str | os.PathLike[str], options: LoadOptions | None = None, **changes: Any
 ) -> StepExecutor[LanguageModel]:
     """Loads a model with `options`, of which `changes` replace some. Leaves room for its draft."""
-    executor = _load(model, replace(options or LoadOptions(), **changes))
-    executor.model.system_fingerprint()  # Waits until the files have been read for the last time.
-    return executor
+    return _load(model, replace(options or LoadOptions(), **changes))
 
 
 def load_draft(
@@ -117,21 +115,23 @@ def _load(
     checkpoint = open_checkpoint(model, options.quantize, options=options)
     program = record_program(checkpoint)
     name = os.fspath(model)
-    if choose_device(checkpoint, program, options) == "cuda":
-        from ropeway.models.loading.cuda_loader import load_on_gpu
+    with digesting(checkpoint) as identity:
+        if choose_device(checkpoint, program, options) == "cuda":
+            from ropeway.models.loading.cuda_loader import load_on_gpu
 
-        return load_on_gpu(name, checkpoint, program, options)
-    is_pool_firm = options.kv_cache_tokens is not None and not has_default_pool
-    pool = DEVICE.acquire_pool(instruction_set, options.threads or default_thread_count())
-    try:
-        return _load_on_cpu(name, checkpoint, program, options, pool, is_pool_firm)
-    finally:
-        pool.in_use.release()
+            return load_on_gpu(name, checkpoint, identity, program, options)
+        is_pool_firm = options.kv_cache_tokens is not None and not has_default_pool
+        pool = DEVICE.acquire_pool(instruction_set, options.threads or default_thread_count())
+        try:
+            return _load_on_cpu(name, checkpoint, identity, program, options, pool, is_pool_firm)
+        finally:
+            pool.in_use.release()
 
 
 def _load_on_cpu(
     name: str,
     checkpoint: Checkpoint,
+    identity: Callable[[], bytes],
     program: Program,
     options: LoadOptions,
     pool: ThreadPool,
@@ -167,7 +167,9 @@ def _load_on_cpu(
         samples = calibration_samples(program, tokenizer) if quantize else []
         kernels = numerics(program, quantize or dtype, cpu.instruction_set)
         arithmetic = [dtype, quantize, laid_out.kv_format.name, samples, kernels]
-        language_model = describe(name, checkpoint, program, tokenizer, max_model_len, arithmetic)
+        language_model = describe(
+            name, checkpoint, identity, program, tokenizer, max_model_len, arithmetic
+        )
         processor = None if program.pools else read_image_processor(checkpoint, tokenizer, options)
         language_model = replace(language_model, adapters=adapters, image_processor=processor)
         if quantize:
