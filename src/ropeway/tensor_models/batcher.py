@@ -169,11 +169,11 @@ class SequenceBatcher:
 async def _start(
     config: Message, scheduler: SequenceScheduler, models: list[SequenceModel]
 ) -> ScheduledModel:
-    instances = [
-        ThreadInstance(partial(_run, model), getattr(model, "on_sequence_end", None))
+    makers = [
+        partial(ThreadInstance, partial(_run, model), getattr(model, "on_sequence_end", None))
         for model in models
     ]
-    scheduled = ScheduledModel(config, 1, scheduler, instances)
+    scheduled = ScheduledModel(config, 1, scheduler, makers)
     scheduled.signature = OpenSignature(config)
     return scheduled
 

@@ -1,7 +1,7 @@
 """From a configuration and a version's folder to a running model."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -16,20 +16,19 @@ from ropeway.tensor_models.ensembles.model import Ensemble
 from ropeway.tensor_models.model import Model
 from ropeway.tensor_models.persistence.store import SequenceStore
 from ropeway.tensor_models.runtimes import onnx_session
-from ropeway.tensor_models.runtimes.instance import Instance
+from ropeway.tensor_models.runtimes.instance import MakeInstance
 from ropeway.tensor_models.runtimes.onnx_runner import OnnxRunner
 from ropeway.tensor_models.runtimes.python.environment import Environments
-from ropeway.tensor_models.runtimes.python.instance import PythonInstance
+from ropeway.tensor_models.runtimes.python.instance import PythonInstance, answer_question
 from ropeway.tensor_models.runtimes.python.metric_store import CustomMetrics
 from ropeway.tensor_models.runtimes.python.process import ModelProcess
 from ropeway.tensor_models.runtimes.thread_instance import ThreadInstance
-from ropeway.tensor_models.runtimes.warm_up import warm_up
 from ropeway.tensor_models.scheduling.model import ScheduledModel
 from ropeway.tensor_models.scheduling.scheduler import Scheduler
 from ropeway.tensor_models.scheduling.sequence_scheduler import SequenceScheduler
 from ropeway.tensor_models.scheduling.stateless_scheduler import StatelessScheduler
 
-_Parts = tuple[Scheduler, Sequence[Instance]]
+_Parts = tuple[Scheduler, list[MakeInstance]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,11 +52,12 @@ class Loader:
         if not file.exists():
             raise ConfigError("default_model_filename", f"{file} does not exist")
         if config.backend == "python":
-            scheduler, instances = await self._load_python(config, folder, version, file)
+            scheduler, makers = await self._load_python(config, folder, version, file)
         else:
-            scheduler, instances = await self._load_onnx(config, folder, file)
-        await _prepare(instances, (warm_up(config, folder, instance) for instance in instances))
-        return ScheduledModel(config, version, scheduler, instances, store)
+            scheduler, makers = await self._load_onnx(config, folder, file)
+        model = ScheduledModel(config, version, scheduler, makers, store)
+        await model.start(folder)
+        return model
 
     async def _load_onnx(self, config: Message, folder: Path, file: Path) -> _Parts:
         session = await asyncio.to_thread(onnx_session.open_session, file, config)
@@ -68,13 +68,13 @@ class Loader:
         scheduler = self._scheduler(config, folder)
         onnx_session.check_against_graph(config, session)
         runner = OnnxRunner(config, session)
-        return scheduler, [ThreadInstance(runner) for _ in _instances(config)]
+        return scheduler, [partial(ThreadInstance, runner, None) for _ in _instances(config)]
 
     async def _load_python(self, config: Message, folder: Path, version: int, file: Path) -> _Parts:
         command = await self.environments.command_for(config, folder)
-        make = partial(PythonInstance, command, file, self.find_model, self.metrics)
-        instances = [make()]
-        first = await instances[0].spawn()
+        on_question = partial(answer_question, self.find_model, self.metrics)
+        spawn = partial(ModelProcess.start, command, file, on_question)
+        first = await spawn()
         try:
             await _complete_from_python(config, first)
             _settle(config)
@@ -88,11 +88,10 @@ class Loader:
             "model_repository": str(folder),
             "model_version": str(version),
         }
-        first_args, *other_args = (args | own for own in _instances(config))
-        instances += [make() for _ in other_args]
-        others = map(PythonInstance.start, instances[1:], other_args)
-        await _prepare(instances, [instances[0].start(first_args, first), *others])
-        return scheduler, instances
+        return scheduler, [
+            partial(PythonInstance, spawn, None if index else first, args | own)
+            for index, own in enumerate(_instances(config))
+        ]
 
     def _scheduler(self, config: Message, folder: Path) -> Scheduler:
         instance_count = len(_instances(config))
@@ -105,14 +104,6 @@ class Loader:
             aging_s=self.aging_s,
             initial_state_dir=folder / "initial_state",
         )
-
-
-async def _prepare(instances: Sequence[Instance], steps: Iterable[Awaitable[None]]) -> None:
-    """Run a step of each instance. If any fails, close them all."""
-    for outcome in await asyncio.gather(*steps, return_exceptions=True):
-        if isinstance(outcome, BaseException):
-            await asyncio.gather(*(instance.close() for instance in instances))
-            raise outcome
 
 
 def _settle(config: Message) -> None:

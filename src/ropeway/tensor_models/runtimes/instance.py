@@ -1,6 +1,7 @@
 """The contract between a scheduled model and the instances that run its batches."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple, Protocol, TypeAlias
 
 from ropeway.core.errors import RopewayError
@@ -35,14 +36,14 @@ class InstanceListener(Protocol):
 
 
 class Instance(ABC):
-    """One copy of a model. It is loaded before there is anything to `attach` it to."""
+    """One copy of a model, which reports to `listener` under `index`."""
 
-    _listener: InstanceListener
-    _index: int
-
-    def attach(self, listener: InstanceListener, index: int) -> None:
+    def __init__(self, listener: InstanceListener, index: int) -> None:
         self._listener = listener
         self._index = index
+
+    async def start(self) -> None:  # noqa: B027
+        """Get ready for the first batch."""
 
     @abstractmethod
     def execute(self, requests: list[Request]) -> None:
@@ -58,3 +59,6 @@ class Instance(ABC):
     @abstractmethod
     async def close(self) -> None:
         """Stop. The listener hears nothing after this returns."""
+
+
+MakeInstance: TypeAlias = Callable[[InstanceListener, int], Instance]

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from ropeway.core.errors import ExecutionError
 from ropeway.core.sequence import SequenceId
 from ropeway.tensor_models.request import Request, Response
-from ropeway.tensor_models.runtimes.instance import Execution, Instance, Span
+from ropeway.tensor_models.runtimes.instance import Execution, Instance, InstanceListener, Span
 
 logger = logging.getLogger(__name__)
 
@@ -21,8 +21,13 @@ RunBatch: TypeAlias = Callable[[list[Request]], tuple[list[Response], Span | Non
 
 class ThreadInstance(Instance):
     def __init__(
-        self, run: RunBatch, on_sequence_end: Callable[[SequenceId, str], None] | None = None
+        self,
+        run: RunBatch,
+        on_sequence_end: Callable[[SequenceId, str], None] | None,
+        listener: InstanceListener,
+        index: int,
     ) -> None:
+        super().__init__(listener, index)
         self._run = run
         self._on_sequence_end = on_sequence_end
         self._loop = asyncio.get_running_loop()

@@ -1,6 +1,7 @@
 """`model_warmup`: sample batches that each instance runs before its model is ready."""
 
 import asyncio
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +10,12 @@ from ropeway.core.errors import InvalidRequestError, RopewayError
 from ropeway.tensor_models.config.checks import check_type_and_dims
 from ropeway.tensor_models.config.messages import ConfigError, Message, datatype_of
 from ropeway.tensor_models.request import Request
-from ropeway.tensor_models.runtimes.instance import Answers, Execution, Instance
+from ropeway.tensor_models.runtimes.instance import Answers, Execution
 from ropeway.tensor_models.signature import Signature
 from ropeway.tensor_models.tensors import NUMPY_DTYPES, Tensor, Tensors, filled, from_array, zeros
 
 
-async def warm_up(config: Message, folder: Path, instance: Instance) -> None:
-    """The samples go straight to the instance, so they take no slot and count in no statistics."""
+def sample_runs(config: Message, folder: Path) -> Iterator["SampleRun"]:
     for sample in config.model_warmup:
         if not sample.batch_size:
             continue
@@ -30,38 +30,38 @@ async def warm_up(config: Message, folder: Path, instance: Instance) -> None:
                 Request({}, names, model_inputs=inputs, finished=True)
                 for _ in range(sample.batch_size)
             ]
-            run = _Run(batch)
-            instance.attach(run, 0)
-            instance.execute(batch)
-            if error := await run.outcome:
-                raise ConfigError(field, f"failed to run warmup sample: {error}")
+            yield SampleRun(field, batch)
 
 
-class _Run:
-    """The listener of one batch. `outcome` is its first error, or None once it is answered."""
+class SampleRun:
+    """One sample's batch, and its listener. `outcome` is done once it is answered or fails."""
 
-    def __init__(self, batch: list[Request]) -> None:
-        self.outcome: asyncio.Future[RopewayError | None] = asyncio.Future()
+    def __init__(self, field: str, batch: list[Request]) -> None:
+        self.batch = batch
+        self.outcome = asyncio.Future[None]()
+        self._field = field
         self._open = set(batch)
         self._is_executed = False
 
-    def on_answers(self, instance: int, answers: Answers) -> None:
+    def on_answers(self, answers: Answers) -> None:
         self._open -= {request for request, response in answers if response.final}
         error = next((response.error for _, response in answers if response.error), None)
         if error or (self._is_executed and not self._open):
-            self.on_restart(instance, error)
+            self.end(error)
 
-    def on_executed(self, instance: int, execution: Execution) -> None:
+    def on_executed(self, execution: Execution) -> None:
         self._is_executed = True
         self._open -= execution.rescheduled
-        self.on_answers(instance, execution.answers)
+        self.on_answers(execution.answers)
 
-    def on_lost(self, instance: int, unanswered: list[Request], error: RopewayError) -> None:
-        self.on_restart(instance, error)
-
-    def on_restart(self, instance: int, error: RopewayError | None) -> None:
-        if not self.outcome.done():
-            self.outcome.set_result(error)
+    def end(self, error: RopewayError | None) -> None:
+        if self.outcome.done():
+            return
+        if error:
+            cause = f"failed to run warmup sample: {error}"
+            self.outcome.set_exception(ConfigError(self._field, cause))
+        else:
+            self.outcome.set_result(None)
 
 
 def _model_inputs(field: str, config: Message, sample: Message, folder: Path) -> Tensors:

@@ -9,6 +9,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
+from pathlib import Path
 from time import monotonic
 
 from ropeway.core.errors import EngineClosedError, ExecutionError, RopewayError
@@ -18,7 +19,8 @@ from ropeway.tensor_models.config.messages import Message
 from ropeway.tensor_models.local_model import LocalModel
 from ropeway.tensor_models.persistence.store import SequenceStore
 from ropeway.tensor_models.request import Request, Response
-from ropeway.tensor_models.runtimes.instance import Answers, Execution, Instance, Span
+from ropeway.tensor_models.runtimes.instance import Answers, Execution, MakeInstance, Span
+from ropeway.tensor_models.runtimes.warm_up import SampleRun, sample_runs
 from ropeway.tensor_models.scheduling.response_order import ResponseOrder
 from ropeway.tensor_models.scheduling.scheduler import Batch, Notices, Scheduler
 from ropeway.tensor_models.scheduling.sequence_scheduler import SequenceScheduler
@@ -30,7 +32,7 @@ class ScheduledModel(LocalModel):
         config: Message,
         version: int,
         scheduler: Scheduler,
-        instances: Iterable[Instance],
+        makers: Iterable[MakeInstance],
         store: SequenceStore | None = None,
     ) -> None:
         if isinstance(scheduler, SequenceScheduler):
@@ -40,7 +42,6 @@ class ScheduledModel(LocalModel):
         else:
             super().__init__(config, version, SequenceTable(config.name, 0, Sequence), None)
         self._scheduler = scheduler
-        self._instances = list(instances)
         self._iterative: bool = config.sequence_batching.iterative_sequence
         self._running: dict[int, tuple[Batch, float]] = {}
         self._answering: set[Request] = set()
@@ -49,8 +50,17 @@ class ScheduledModel(LocalModel):
         ordered = config.sequence_batching.oldest if self.stateful else config.dynamic_batching
         self._preserves_order: bool = ordered.preserve_ordering and not self._iterative
         self._orders = defaultdict[int, ResponseOrder](ResponseOrder)
-        for index, instance in enumerate(self._instances):
-            instance.attach(self, index)
+        self._samples: dict[int, SampleRun] = {}
+        """Of the instances that are warming up."""
+        self._instances = [make(self, index) for index, make in enumerate(makers)]
+
+    async def start(self, folder: Path) -> None:
+        """Start each instance and warm it up. If any fails, close them all."""
+        starts = (self._start_instance(index, folder) for index in range(len(self._instances)))
+        for outcome in await asyncio.gather(*starts, return_exceptions=True):
+            if isinstance(outcome, BaseException):
+                await self.close()
+                raise outcome
 
     @property
     def is_ready(self) -> bool:
@@ -80,9 +90,15 @@ class ScheduledModel(LocalModel):
         self._fail_open_requests(error)
 
     def on_answers(self, instance: int, answers: Answers) -> None:
-        self._deliver(self._recorded(answers), monotonic())
+        if sample := self._samples.get(instance):
+            sample.on_answers(answers)
+        else:
+            self._deliver(self._recorded(answers), monotonic())
 
     def on_executed(self, instance: int, execution: Execution) -> None:
+        if sample := self._samples.get(instance):
+            sample.on_executed(execution)
+            return
         now = monotonic()
         answers, rescheduled = self._recorded(execution.answers), execution.rescheduled
         if rescheduled:
@@ -102,6 +118,9 @@ class ScheduledModel(LocalModel):
         self._deliver(answers, now)
 
     def on_lost(self, instance: int, unanswered: list[Request], error: RopewayError) -> None:
+        if sample := self._samples.get(instance):
+            sample.end(error)
+            return
         now = monotonic()
         answers = self._recorded([(request, Response(error=error)) for request in unanswered])
         if instance in self._running:
@@ -118,6 +137,15 @@ class ScheduledModel(LocalModel):
             self._failing.add(instance)
             self._scheduler.fail_waiting(error, monotonic(), instance)
         self._tick_soon()
+
+    async def _start_instance(self, instance: int, folder: Path) -> None:
+        """Samples go straight to the instance, so they take no slot and count in no statistics."""
+        await self._instances[instance].start()
+        for sample in sample_runs(self.config, folder):
+            self._samples[instance] = sample
+            self._instances[instance].execute(sample.batch)
+            await sample.outcome
+            del self._samples[instance]  # One that fails stays, for the rest of its news.
 
     def _accept(self, request: Request, now: float) -> None:
         self._scheduler.submit(request, now)

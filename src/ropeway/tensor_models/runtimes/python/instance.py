@@ -2,10 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from ropeway.core.errors import ExecutionError, ModelLoadError, RopewayError
@@ -25,41 +24,29 @@ _LONGEST_RETRY_S = 5.0
 
 
 class PythonInstance(Instance):
+    """`spawn` gives a process that has imported the model. `first` is one that is there already."""
+
     def __init__(
         self,
-        command: Sequence[str],
-        file: Path,
-        find_model: Callable[[str, str], Model],
-        metrics: CustomMetrics,
+        spawn: Callable[[], Awaitable[ModelProcess]],
+        first: ModelProcess | None,
+        args: dict[str, str],
+        listener: InstanceListener,
+        index: int,
     ) -> None:
-        self._command = command
-        self._metrics = metrics
-        self._file = file
-        self._args: dict[str, str] = {}
-        self._find_model = find_model
+        super().__init__(listener, index)
+        self._spawn = spawn
+        self._first = first
+        self._args = args
         self._process: ModelProcess | None = None
         self._supervisor: asyncio.Task[None] | None = None
         self._open: dict[int, Request] = {}
         self._cancelled_keys: set[int] = set()
         self._unheard_ends: list[tuple[SequenceId, str]] = []
 
-    async def spawn(self) -> ModelProcess:
-        """A new process, which has imported the model."""
-        return await ModelProcess.start(self._command, self._file, self._on_message)
-
-    async def start(self, args: dict[str, str], process: ModelProcess | None = None) -> None:
-        """Initialize the model in `process`, or in a new one."""
-        process = process or await self.spawn()
-        try:
-            await process.run_step("initialize", args)
-        except BaseException:
-            process.kill()
-            raise
-        self._process, self._args = process, args
-
-    def attach(self, listener: InstanceListener, index: int) -> None:
-        super().attach(listener, index)
-        self._supervisor = self._supervisor or asyncio.create_task(self._supervise())
+    async def start(self) -> None:
+        await self._initialize(self._first or await self._spawn())
+        self._supervisor = asyncio.create_task(self._supervise())
 
     def execute(self, requests: list[Request]) -> None:
         assert self._process is not None
@@ -94,6 +81,10 @@ class PythonInstance(Instance):
         if self._process:
             await self._process.stop()
 
+    async def _initialize(self, process: ModelProcess) -> None:
+        await process.initialize(self._args, self._on_result)
+        self._process = process
+
     async def _supervise(self) -> None:
         name = self._args["model_instance_name"]
         while self._process:
@@ -112,7 +103,7 @@ class PythonInstance(Instance):
         delay_s = _FIRST_RETRY_S
         while self._process is None:
             try:
-                await self.start(self._args)
+                await self._initialize(await self._spawn())
             except (ModelLoadError, OSError) as cause:
                 error = ExecutionError(f"Instance '{name}' could not be restarted: {cause}")
                 logger.error("%s", error)
@@ -120,36 +111,13 @@ class PythonInstance(Instance):
                 await asyncio.sleep(delay_s)
                 delay_s = min(2 * delay_s, _LONGEST_RETRY_S)
 
-    def _on_message(self, process: ModelProcess, message: tuple[Any, ...]) -> None:
-        kind = message[0]
-        if kind == "executed":
+    def _on_result(self, message: tuple[Any, ...]) -> None:
+        if message[0] == "executed":
             answers = self._resolve(message[1])
             rescheduled = {self._open[key] for key in message[2] if key in self._open}
             self._listener.on_executed(self._index, Execution(answers, rescheduled, message[3]))
-        elif kind == "answers":
+        else:
             self._listener.on_answers(self._index, self._resolve(message[1]))
-        elif kind == "update_metric":
-            self._metrics.update(*message[1:])
-        else:
-            reply = partial(_reply, process, message[1])
-            try:
-                self._answer(process, kind, message[2:], reply)
-            except RopewayError as error:
-                reply(Response(error=error))
-
-    def _answer(
-        self, process: ModelProcess, kind: str, details: Any, reply: Callable[[Response], None]
-    ) -> None:
-        if kind == "call":
-            _call(self._find_model(*details[:2]), reply, *details[2:])
-        elif kind == "read_metric":
-            reply(Response(parameters={"value": self._metrics.value(*details)}))
-        elif kind == "declare_metric":
-            self._metrics.declare(process.exited, *details)
-            reply(Response())
-        else:
-            self._find_model(*details)
-            reply(Response())
 
     def _resolve(self, answers: list[Answer]) -> Answers:
         resolved = []
@@ -158,6 +126,33 @@ class PythonInstance(Instance):
                 failure = ReportedError(*error) if error else None
                 resolved.append((request, Response(outputs, failure, final, parameters)))
         return resolved
+
+
+def answer_question(
+    find_model: Callable[[str, str], Model],
+    metrics: CustomMetrics,
+    process: ModelProcess,
+    message: tuple[Any, ...],
+) -> None:
+    """Does what a model asks of the server, which it may as soon as it is being imported."""
+    if message[0] == "update_metric":
+        metrics.update(*message[1:])
+        return
+    kind, number, *details = message
+    reply = partial(_reply, process, number)
+    try:
+        if kind == "call":
+            _call(find_model(*details[:2]), reply, *details[2:])
+        elif kind == "read_metric":
+            reply(Response(parameters={"value": metrics.value(*details)}))
+        elif kind == "declare_metric":
+            metrics.declare(process.exited, *details)
+            reply(Response())
+        else:
+            find_model(*details)
+            reply(Response())
+    except RopewayError as error:
+        reply(Response(error=error))
 
 
 def _call(model: Model, reply: Callable[[Response], None], streams: bool, row: Row) -> None:

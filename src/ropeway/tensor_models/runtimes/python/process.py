@@ -18,7 +18,7 @@ from ropeway.core.errors import ModelLoadError
 from ropeway.tensor_models.runtimes.python.frames import FrameReader, frame
 
 _FINALIZE_TIMEOUT_S = 5.0
-_OnMessage = Callable[["ModelProcess", tuple[Any, ...]], None]
+_OnQuestion = Callable[["ModelProcess", tuple[Any, ...]], None]
 
 
 class ModelProcess(asyncio.Protocol):
@@ -26,20 +26,23 @@ class ModelProcess(asyncio.Protocol):
 
     _work: asyncio.WriteTransport
     _side: asyncio.WriteTransport
+    _on_result: Callable[[tuple[Any, ...]], None]
 
-    def __init__(self, file: Path, child: subprocess.Popen[bytes], on_message: _OnMessage) -> None:
+    def __init__(
+        self, file: Path, child: subprocess.Popen[bytes], on_question: _OnQuestion
+    ) -> None:
         self._file = file
         self._child = child
         self._loop = asyncio.get_running_loop()
         self._reader = FrameReader()
         self._step: asyncio.Future[tuple[Any, ...]] = self._loop.create_future()
         self._exit_code: asyncio.Future[int] = self._loop.create_future()
-        self._on_message = on_message
+        self._on_question = on_question
         self.exited: asyncio.Future[str] = self._loop.create_future()
 
     @classmethod
     async def start(
-        cls, command: Sequence[str], file: Path, on_message: _OnMessage
+        cls, command: Sequence[str], file: Path, on_question: _OnQuestion
     ) -> "ModelProcess":
         """Start a process, and import the model's file in it."""
         loop = asyncio.get_running_loop()
@@ -57,7 +60,7 @@ class ModelProcess(asyncio.Protocol):
                 pass_fds=fds,
                 process_group=0,  # Ctrl-C is for the server, which then calls `finalize`.
             )
-        process = cls(file, child, on_message)
+        process = cls(file, child, on_question)
         Thread(target=process._watch, args=(results.dup(),), daemon=True).start()
         try:
             await loop.create_unix_connection(lambda: process, sock=results)
@@ -87,6 +90,17 @@ class ModelProcess(asyncio.Protocol):
             raise ModelLoadError(f"{self._file}: {name} failed: {error}")
         return result
 
+    async def initialize(
+        self, args: dict[str, str], on_result: Callable[[tuple[Any, ...]], None]
+    ) -> None:
+        """Make the model, which can then execute. The process ends if that fails."""
+        self._on_result = on_result
+        try:
+            await self.run_step("initialize", args)
+        except BaseException:
+            self.kill()
+            raise
+
     async def stop(self) -> None:
         with suppress(ModelLoadError, TimeoutError):  # The process has logged the cause.
             await asyncio.wait_for(self.run_step("finalize"), _FINALIZE_TIMEOUT_S)
@@ -100,8 +114,10 @@ class ModelProcess(asyncio.Protocol):
         for message in self._reader.feed(data):
             if message[0] == "done":
                 self._step.set_result(message[1:])
+            elif message[0] in ("executed", "answers"):
+                self._on_result(message)
             else:
-                self._on_message(self, message)
+                self._on_question(self, message)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.kill()
