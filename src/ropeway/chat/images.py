@@ -73,10 +73,11 @@ def image_part_text(part: Mapping[str, Any], field: str) -> str:
 def image_text(source: object, field: str) -> str:
     """Only the library's caller can give a path, bytes or an image of Pillow's: JSON has none."""
     if isinstance(source, os.PathLike):
+        path = Path(source)
         try:
-            source = Path(source).read_bytes()
+            source = path.read_bytes()
         except OSError as error:
-            raise refusal(field, f"cannot be read from {source}: {error.strerror}") from None
+            raise refusal(field, f"cannot be read from {path}: {error.strerror}") from None
     elif hasattr(source, "getexif"):
         source = _as_png(source)
     if isinstance(source, bytes | bytearray | memoryview):

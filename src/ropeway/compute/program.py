@@ -417,11 +417,12 @@ class Program:
         """Attention over the query, key and value `heads`. `head_norms` is for the first two."""
         head_dim = heads.width // (head_count + 2 * kv_head_count)
         output = Value(head_count * head_dim)
-        norms = head_norms or (None, None)
+        query_norm, key_norm = head_norms or (None, None)
         return self.record(
             Attention(
                 *(output, heads, angles, head_count, kv_head_count, head_dim, scale, window),
-                *norms,
+                query_norm=query_norm,
+                key_norm=key_norm,
                 value_norm=value_norm,
                 sinks=sinks,
                 query_growth=query_growth,

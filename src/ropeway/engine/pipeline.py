@@ -78,8 +78,8 @@ class RequestPipeline:
             token_ids = self.model.tokenizer.encode(request.prompt, self.model.max_model_len)
             return self._resolve(request, "prompt", token_ids, ReplyFormat())
         reply_format = getattr(request, "reply_format", ReplyFormat())
-        token_ids, images = request.prompt_token_ids, getattr(request, "images", ())
-        return self._resolve(request, "prompt_token_ids", token_ids, reply_format, images=images)
+        given_ids, images = request.prompt_token_ids, getattr(request, "images", ())
+        return self._resolve(request, "prompt_token_ids", given_ids, reply_format, images=images)
 
     def encode_chat(
         self, chat: Conversation, max_model_len: int | None = None, salt: str | None = None

@@ -57,7 +57,9 @@ class SequenceContext:
         """Validate, tokenize and compile what a request adds. Raises `InvalidRequestError`."""
         if not isinstance(request, GenerationRequest):
             raise InvalidRequestError(f"Expected a GenerationRequest, not {request!r:.40}.")
-        if request.messages is not None or getattr(request, "images", ()):
+        if request.messages is not None or (
+            isinstance(request, PreparedRequest) and request.images
+        ):
             raise InvalidRequestError("A sequence takes a prompt, not messages.", "messages")
         if request.n != 1:
             raise InvalidRequestError("n must be 1 in a sequence.", "n")

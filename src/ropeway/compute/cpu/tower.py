@@ -140,7 +140,8 @@ def _interpolate(
 ) -> Floats:
     """Bilinearly, with the grid's corners on the table's."""
     if grid == table.shape[:2]:
-        return table[rows, columns]
+        exact: Floats = table[rows, columns]
+        return exact
     total = np.zeros((len(rows), table.shape[2]), np.float32)
     for row, row_share in _neighbours(rows, grid[0], len(table)):
         for column, column_share in _neighbours(columns, grid[1], len(table)):

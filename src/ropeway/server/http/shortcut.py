@@ -118,7 +118,7 @@ class ShortcutConnection(LimitedConnection):
 
     def answer_with(self, app: ASGIApp) -> None:
         if request := self._finish():
-            usual, self.app = self.app, app  # type: ignore[has-type]
+            usual, self.app = self.app, app
             super().data_received(request)
             self.app = usual
             if self._closes_after:

@@ -42,8 +42,8 @@ def message_of(item: Any, field: str, tools: ToolSet) -> Json:
             text = joined_text(parts or rest.get("summary") or "", f"{field}.content", _TEXT_TYPES)
             refuse_images(text, "reasoning holds only text")
             return {"role": "assistant", "content": "", "reasoning_content": text}
-        case {"type": "computer_call_output", **rest}:
-            screenshot = rest["output"] if isinstance(rest.get("output"), dict) else {}
+        case {"type": "computer_call_output"}:
+            screenshot = item["output"] if isinstance(item.get("output"), dict) else {}
             return {"role": "user", "content": image_part_text(screenshot, f"{field}.output")}
         case {"type": "additional_tools" | "tool_search_output", "tools": [*definitions]}:
             functions = tools.load(definitions, f"{field}.tools")
