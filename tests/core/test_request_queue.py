@@ -3,7 +3,6 @@ import random
 import pytest
 
 from ropeway import Priority, PriorityRequest
-from ropeway.core.gathering import Gathering
 from ropeway.core.request_queue import RequestQueue
 
 BACKGROUND, NORMAL, HIGH, CRITICAL = Priority
@@ -136,14 +135,3 @@ def test_finding_the_first_looks_at_no_more_entries_when_more_wait():
         return len(places)
 
     assert looks(10_000) == looks(100) > 0
-
-
-def test_gathering_ends_when_full_enough_or_at_the_deadline():
-    gathering = Gathering(enough=3, max_delay_s=2)
-    assert not gathering.is_ready(1, now=10)
-    assert not gathering.is_ready(2, now=11.9)
-    assert gathering.deadline == 12
-    assert gathering.is_ready(2, now=12)
-    assert not gathering.is_ready(1, now=13)
-    assert gathering.is_ready(3, now=13)
-    assert Gathering(enough=3, max_delay_s=0).is_ready(1, now=0)

@@ -7,7 +7,6 @@ from typing import Generic, TypeVar
 
 from ropeway.core.channel import Channel, Outbox
 from ropeway.core.errors import AdmissionTimeoutError, BackpressureError, RopewayError
-from ropeway.core.gathering import Gathering
 from ropeway.core.request import GenerationRequest
 from ropeway.core.request_queue import EntryT, RequestQueue
 from ropeway.core.results import GenerationResult, TokenChunk
@@ -53,8 +52,9 @@ class BaseScheduler(ABC, Generic[EntryT, OutputT]):
         self._open: dict[GenerationChannel, list[EntryT]] = {}
         self._held_back: dict[GenerationChannel, str | None] = {}
         self._held_back_counts = Counter[str | None]()
-        burst_size = min(settings.max_in_flight, settings.max_queue_size)
-        self._burst = Gathering(burst_size, settings.admit_coalesce_ms / 1000)
+        self._burst_size = min(settings.max_in_flight, settings.max_queue_size)
+        self._burst_due_s: float | None = None
+        """When the requests that have ended an idle time start at the latest."""
         self._is_idle = True
 
     @property
@@ -101,7 +101,7 @@ class BaseScheduler(ABC, Generic[EntryT, OutputT]):
             self.fail(channel, make_error(), now)
 
     def next_deadline(self) -> float | None:
-        deadlines = (self.queue.next_expiry(), self._burst.deadline)
+        deadlines = (self.queue.next_expiry(), self._burst_due_s)
         return min((deadline for deadline in deadlines if deadline is not None), default=None)
 
     @abstractmethod
@@ -133,7 +133,10 @@ class BaseScheduler(ABC, Generic[EntryT, OutputT]):
             message = f"The request found no room to run within {timeout_ms:g} ms."
             self._end(entry, AdmissionTimeoutError(message), now)
         if self._is_idle and self.queue:
-            self._is_idle = not self._burst.is_ready(len(self.queue), now)
+            if self._burst_due_s is None:
+                self._burst_due_s = now + self._settings.admit_coalesce_ms / 1000
+            if len(self.queue) >= self._burst_size or now >= self._burst_due_s:
+                self._is_idle, self._burst_due_s = False, None
         return not self._is_idle
 
     def _start_running(self, entry: EntryT, now: float) -> None:
@@ -170,8 +173,7 @@ class BaseScheduler(ABC, Generic[EntryT, OutputT]):
             elif each.arrival in self.running:
                 self._stop_running(each)
         if not self._open:
-            self._is_idle = True
-            self._burst.reset()
+            self._is_idle, self._burst_due_s = True, None
 
 
 def _count_down(counts: Counter[str | None], caller: str | None) -> None:
