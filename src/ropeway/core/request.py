@@ -137,7 +137,7 @@ class GenerationRequest(SamplingParams):
         if self.prompt is not None and not _is_text(self.prompt):
             raise _invalid("prompt", "a non-empty string of valid Unicode")
         token_ids = self.prompt_token_ids
-        if token_ids is not None and not (_is_id_list(token_ids) and token_ids):
+        if token_ids is not None and not (is_id_list(token_ids) and token_ids):
             raise _invalid("prompt_token_ids", "a non-empty list of integers")
         if self.messages is not None and not _is_object_list(self.messages):
             raise _invalid("messages", "a non-empty list of objects with a role and content")
@@ -154,7 +154,7 @@ class GenerationRequest(SamplingParams):
             raise _invalid("priority", f"a ropeway.Priority, not {self.priority!r:.40}")
         if not isinstance(self.stop, Sequence) or not all(map(_is_text, self.stop_strings)):
             raise _invalid("stop", "a string or a list of strings, none of them empty")
-        if not _is_id_list(self.stop_token_ids):
+        if not is_id_list(self.stop_token_ids):
             raise _invalid("stop_token_ids", "a list of integers")
         for field in _SWITCHES:
             if not isinstance(getattr(self, field), bool):
@@ -246,7 +246,7 @@ def _is_text(value: object) -> bool:
         return False
 
 
-def _is_id_list(value: object) -> bool:
+def is_id_list(value: object) -> bool:
     if not isinstance(value, Sequence) or isinstance(value, str | bytes):
         return False
     kinds = set(map(type, value))
@@ -256,7 +256,7 @@ def _is_id_list(value: object) -> bool:
 def _is_bias(value: object) -> bool:
     return (
         isinstance(value, Mapping)
-        and _is_id_list(list(value))
+        and is_id_list(list(value))
         and all(map(_BIAS.holds, value.values()))
     )
 

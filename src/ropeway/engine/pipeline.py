@@ -152,9 +152,9 @@ class RequestPipeline:
             raise ContextLengthError(len(token_ids), self.model.max_model_len, field)
         if images:
             self._require_images_fit(token_ids, images, request.adapter)
-        self._require_known_ids(token_ids, field)
-        self._require_known_ids(request.stop_token_ids, "stop_token_ids")
-        self._require_known_ids(list(request.logit_bias or ()), "logit_bias")
+        self.model.require_known_ids(token_ids, field)
+        self.model.require_known_ids(request.stop_token_ids, "stop_token_ids")
+        self.model.require_known_ids(list(request.logit_bias or ()), "logit_bias")
         defaults = self.model.generation_defaults
         max_tokens = defaults.max_tokens if request.max_tokens is None else request.max_tokens
         max_tokens = room if max_tokens is None else min(max_tokens, room)
@@ -193,15 +193,6 @@ class RequestPipeline:
             problem = f"has images, but {adapter!r} adapts the vision tower, which is not supported"
             raise refusal("messages", f"{problem}. Merge it into the weights")
         Inserts(token_ids, images, self.model)
-
-    def _require_known_ids(self, token_ids: Sequence[int], field: str) -> None:
-        for extreme in (min(token_ids, default=0), max(token_ids, default=0)):
-            if not 0 <= extreme < self.model.vocab_size:
-                raise InvalidRequestError(
-                    f"{field} has the token id {extreme}, but this model's ids run from 0 to "
-                    f"{self.model.vocab_size - 1}.",
-                    field,
-                )
 
 
 def _stops(request: GenerationRequest, published: tuple[str, ...]) -> str | Sequence[str]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -107,6 +107,16 @@ class LanguageModel:
             loaded = ", ".join(map(repr, self.adapters)) or "none"
             message = f"The adapter {name!r:.200} does not exist. This model has {loaded}."
             raise InvalidRequestError(message, "adapter")
+
+    def require_known_ids(self, token_ids: Sequence[int], field: str, name: str = "") -> None:
+        """`name` is the part of `field` that has them, if not all of it."""
+        for extreme in (min(token_ids, default=0), max(token_ids, default=0)):
+            if not 0 <= extreme < self.vocab_size:
+                raise InvalidRequestError(
+                    f"{name or field} has the token id {extreme}, but this model's ids run from 0 "
+                    f"to {self.vocab_size - 1}.",
+                    field,
+                )
 
     def require_images(self) -> tuple[ImageProcessor, int]:
         """Its rules for images, and the id of their tokens."""

@@ -3,11 +3,11 @@
 from array import array
 from collections.abc import Sequence
 from itertools import groupby
-from numbers import Integral
 
 from ropeway.core.errors import InvalidRequestError, refusal
 from ropeway.core.pooling import EncodedText, PoolingRequest
 from ropeway.core.priority import Priority
+from ropeway.core.request import is_id_list
 from ropeway.models.language_model import LanguageModel, Pooler, Task
 
 # Of a long text only a start is tokenized, which is enough once it has this many tokens to spare.
@@ -133,8 +133,7 @@ class _TextEncoder:
         return self._checked(index, token_ids, type_ids, unpooled_count)
 
     def check_ids(self, index: int, given: Sequence[int]) -> EncodedText:
-        kinds = set(map(type, given)) if isinstance(given, Sequence) else {bool}
-        if isinstance(given, bytes) or not all(_is_integer(kind) for kind in kinds):
+        if not is_id_list(given):
             raise refusal(self._field, "must have strings, or lists of token ids")
         if len(given) > self._limit:
             self._require_truncation(index, len(given), is_exact=True)
@@ -146,16 +145,10 @@ class _TextEncoder:
     def _checked(
         self, index: int, token_ids: Sequence[int], type_ids: Sequence[int], unpooled_count: int
     ) -> EncodedText:
-        name, vocab_size = f"{self._field}[{index}]", self._model.vocab_size
+        name = f"`{self._field}[{index}]`"
         if len(token_ids) <= unpooled_count:
-            raise InvalidRequestError(f"`{name}` has no tokens.", self._field)
-        for extreme in (min(token_ids), max(token_ids)):
-            if not 0 <= extreme < vocab_size:
-                raise InvalidRequestError(
-                    f"`{name}` has the token id {extreme}, but this model's ids run from 0 to "
-                    f"{vocab_size - 1}.",
-                    self._field,
-                )
+            raise InvalidRequestError(f"{name} has no tokens.", self._field)
+        self._model.require_known_ids(token_ids, self._field, name)
         if self._pooler.pools_last_token:
             unpooled_count = len(token_ids) - 1
         return EncodedText(array("i", token_ids), type_ids, unpooled_count)
@@ -171,10 +164,6 @@ class _TextEncoder:
             f"`{self._field}[{index}]` has {size}{with_query}. Shorten it, or set `truncate`.",
             self._field,
         )
-
-
-def _is_integer(kind: type) -> bool:
-    return kind is not bool and issubclass(kind, Integral)
 
 
 def _cut_longest_first(lengths: list[int], room: int) -> list[int]:
