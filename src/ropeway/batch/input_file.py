@@ -4,8 +4,11 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from ropeway.core.errors import RopewayError
+import orjson
+
+from ropeway.core.errors import InvalidRequestError, RopewayError
 from ropeway.server.http.json_io import MAX_BODY_BYTES
 
 
@@ -17,6 +20,19 @@ class Line:
     """Its rank among the requests and a hash of its text, so an output line proves its origin."""
     text: str
     is_too_long: bool
+
+    def parse(self, keys: str) -> dict[str, Any]:
+        """Its fields. Raises `InvalidRequestError`, which may name the `keys` that it needs."""
+        if self.is_too_long:
+            raise InvalidRequestError(f"It is longer than {MAX_BODY_BYTES:,} characters.")
+        try:
+            fields = orjson.loads(self.text)
+        except orjson.JSONDecodeError as error:
+            problem = f"{error.msg}, at column {error.colno}"
+            raise InvalidRequestError(f"It is not one JSON object: {problem}.") from None
+        if not isinstance(fields, dict):
+            raise InvalidRequestError(f"It must be an object with {keys}.")
+        return fields
 
 
 def count_requests(path: Path) -> int:

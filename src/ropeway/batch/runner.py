@@ -6,14 +6,12 @@ from collections.abc import Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
-import orjson
-
 from ropeway.batch.input_file import Line
 from ropeway.core.errors import ExecutionError, InvalidRequestError, RopewayError, refusal
 from ropeway.core.results import GenerationResult
 from ropeway.engine.backend import GenerationHandle
 from ropeway.server.errors import status_and_code
-from ropeway.server.http.json_io import MAX_BODY_BYTES, check_nesting
+from ropeway.server.http.json_io import check_nesting
 from ropeway.server.llm.answer import AnswerWriter
 from ropeway.server.llm.openai.errors import error_body
 from ropeway.server.llm.routes import GENERATING_PATHS, prepare_exchange
@@ -87,15 +85,7 @@ class _Job:
         return self._output(200, self._writer.whole(results), None)
 
     def _read(self, line: Line) -> tuple[str, _Json]:
-        if line.is_too_long:
-            raise InvalidRequestError(f"It is longer than {MAX_BODY_BYTES:,} characters.")
-        try:
-            request = orjson.loads(line.text)
-        except orjson.JSONDecodeError as error:
-            problem = f"{error.msg}, at column {error.colno}"
-            raise InvalidRequestError(f"It is not one JSON object: {problem}.") from None
-        if not isinstance(request, dict):
-            raise InvalidRequestError("It must be an object with `custom_id`, `url` and `body`.")
+        request = line.parse("`custom_id`, `url` and `body`")
         if type(request.get("custom_id")) not in (str, int):
             raise refusal("custom_id", "must be a string")
         self._custom_id = request["custom_id"]

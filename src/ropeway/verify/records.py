@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import orjson
-
 from ropeway.batch.input_file import Line, count_requests, read_lines
 from ropeway.core.errors import InvalidRequestError, RopewayError
-from ropeway.server.http.json_io import MAX_BODY_BYTES, check_nesting
+from ropeway.server.http.json_io import check_nesting
 from ropeway.server.llm.routes import GENERATING_PATHS
 
 Json = dict[str, Any]
+_KEYS = "`url` and `body`, `response`, or all three"
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +49,7 @@ class RecordFiles:
 
     def record_of(self, line: Line) -> Record:
         """Raises `InvalidRequestError`."""
-        fields = _parse(line)
+        fields = line.parse(_KEYS)
         response = fields.get("response")
         if fields.get("error") or (isinstance(response, dict) and response.get("error")):
             return Record("", {}, None)
@@ -59,7 +58,7 @@ class RecordFiles:
             raise InvalidRequestError("Its `response` must be an object: a whole answer.")
         if answer.get("error"):
             return Record("", {}, None)
-        request = fields if self._is_one_file else _parse(self._request_of(line, fields))
+        request = fields if self._is_one_file else self._request_of(line, fields).parse(_KEYS)
         if request.get("url") not in GENERATING_PATHS:
             raise InvalidRequestError(f"Its `url` must be one of {', '.join(GENERATING_PATHS)}.")
         if not isinstance(request.get("body"), dict):
@@ -88,19 +87,6 @@ def custom_id_of(line: Line) -> str:
 
 def _leniently(line: Line) -> Json:
     try:
-        return _parse(line)
+        return line.parse(_KEYS)
     except InvalidRequestError:
         return {}
-
-
-def _parse(line: Line) -> Json:
-    if line.is_too_long:
-        raise InvalidRequestError(f"It is longer than {MAX_BODY_BYTES:,} characters.")
-    try:
-        fields = orjson.loads(line.text)
-    except orjson.JSONDecodeError as error:
-        problem = f"{error.msg}, at column {error.colno}"
-        raise InvalidRequestError(f"It is not one JSON object: {problem}.") from None
-    if not isinstance(fields, dict):
-        raise InvalidRequestError("It is not a JSON object.")
-    return fields
