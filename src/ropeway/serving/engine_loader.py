@@ -34,8 +34,21 @@ def start_engine(spec: ModelSpec) -> InferenceEngine:
 
 def start_engine_on_demand(spec: ModelSpec, order: Load) -> InferenceEngine:
     """Downloads nothing. Raises `NoRoomError` if the model would load once another had gone."""
+    settings = spec.settings
     with hiding_folders(spec):
-        return _start_within_budget(spec, order)
+        for model, quantize in needed_checkpoints(settings.model, settings):
+            require_local(model, quantize)
+        if order.is_alone:
+            return start_engine(spec)
+        fit = measure_fit(settings.model, settings)
+        if not (order.has_slot and fit.has_room):
+            raise NoRoomError
+        # A shorter context would cut some answers short, so other models must not decide it.
+        fitted = replace(spec, settings=replace(settings, max_model_len=fit.max_model_len))
+        try:
+            return start_engine(fitted)
+        except MemoryShortageError:
+            raise NoRoomError from None
 
 
 @contextmanager
@@ -56,23 +69,6 @@ def hiding_folders(spec: ModelSpec) -> Iterator[None]:
             logger.error("%s", error)
             error.args = (reason,)
         raise
-
-
-def _start_within_budget(spec: ModelSpec, order: Load) -> InferenceEngine:
-    settings = spec.settings
-    for model, quantize in needed_checkpoints(settings.model, settings):
-        require_local(model, quantize)
-    if order.is_alone:
-        return start_engine(spec)
-    fit = measure_fit(settings.model, settings)
-    if not (order.has_slot and fit.has_room):
-        raise NoRoomError
-    # A shorter context would cut some answers short, so other models must not decide it.
-    spec = replace(spec, settings=replace(settings, max_model_len=fit.max_model_len))
-    try:
-        return start_engine(spec)
-    except MemoryShortageError:
-        raise NoRoomError from None
 
 
 def download(spec: ModelSpec) -> None:

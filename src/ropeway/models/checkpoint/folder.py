@@ -74,6 +74,21 @@ class StoredTensor:
     dtype: str
     shape: tuple[int, ...]
 
+    def require(
+        self, name: str, shape: tuple[int, ...], dtypes: Collection[str], reason: str
+    ) -> None:
+        """`reason` ends the error for another shape, and has `{}` for the right one."""
+        if self.shape != shape:
+            raise ModelLoadError(
+                f"{self.path}: {name} has the shape {list(self.shape)}, but "
+                + reason.format(list(shape))
+            )
+        if self.dtype not in dtypes:
+            raise ModelLoadError(
+                f"{self.path}: {name} is stored as {self.dtype}, but must be one of "
+                f"{', '.join(dtypes)}."
+            )
+
     def read(self) -> NDArray[Any]:
         dtype: np.dtype[Any] = np.dtype(DTYPES[self.dtype])
         data = map_bytes(self.path, self.offset_bytes, math.prod(self.shape) * dtype.itemsize)
@@ -124,16 +139,7 @@ class Checkpoint:
         tensor = self._tensors.get(name)
         if tensor is None:
             raise ModelLoadError(f"The weights in {self.path} lack the tensor {name}.")
-        if tensor.shape != shape:
-            raise ModelLoadError(
-                f"{tensor.path}: {name} has the shape {list(tensor.shape)}, but config.json "
-                f"implies {list(shape)}."
-            )
-        if tensor.dtype not in dtypes:
-            raise ModelLoadError(
-                f"{tensor.path}: {name} is stored as {tensor.dtype}, but must be one of "
-                f"{', '.join(dtypes)}."
-            )
+        tensor.require(name, shape, dtypes, "config.json implies {}.")
         self._used_names.add(name)
         return tensor
 

@@ -60,8 +60,8 @@ def read_adapter(folder: Path, shapes: Mapping[str, tuple[int, int]]) -> dict[st
         alpha = _for_module(config, "lora_alpha", "alpha_pattern", module).number("lora_alpha", 8)
         scale = alpha / (math.sqrt(rank) if config.flag("use_rslora", False) else rank)
         output_width, input_width = shapes[name]
-        down = _read(tensors.get("A"), f"{path}: {module}.lora_A", (rank, input_width))
-        up = _read(tensors.get("B"), f"{path}: {module}.lora_B", (output_width, rank))
+        down = _read(tensors.get("A"), path, f"{module}.lora_A", (rank, input_width))
+        up = _read(tensors.get("B"), path, f"{module}.lora_B", (output_width, rank))
         terms[name] = LowRank(down, up * np.float32(scale))
     if not terms:
         raise ModelLoadError(f"{path} adapts no module of the language model.")
@@ -110,17 +110,14 @@ def _for_module(config: Config, field: str, patterns: str, module: str) -> Confi
     return config
 
 
-def _read(tensor: StoredTensor | None, where: str, shape: tuple[int, int]) -> NDArray[np.float32]:
+def _read(
+    tensor: StoredTensor | None, path: Path, name: str, shape: tuple[int, int]
+) -> NDArray[np.float32]:
     if tensor is None:
-        raise ModelLoadError(f"{where} is missing.")
-    if tensor.shape != shape:
-        raise ModelLoadError(
-            f"{where} has the shape {list(tensor.shape)}, but the model and {ADAPTER_FILE} imply "
-            f"{list(shape)}. Was it trained on another model?"
-        )
-    if tensor.dtype not in DTYPES:
-        raise ModelLoadError(f"{where} is {tensor.dtype}, but must be one of {', '.join(DTYPES)}.")
+        raise ModelLoadError(f"{path}: {name} is missing.")
+    reason = f"the model and {ADAPTER_FILE} imply {{}}. Was it trained on another model?"
+    tensor.require(name, shape, DTYPES, reason)
     values = tensor.read().astype(np.float32)
     if not np.isfinite(values).all():
-        raise ModelLoadError(f"{where} has values that are infinite or NaN.")
+        raise ModelLoadError(f"{path}: {name} has values that are infinite or NaN.")
     return values

@@ -1,6 +1,6 @@
 """A GGUF file as a `Checkpoint`, so that one file for each family serves both."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -55,10 +55,6 @@ class GgufCheckpoint(Checkpoint):
                 )
             weight = weight.derived("reshaped", shape, lambda values: values)
         return replace(weight, needs_float32=self._keeps_floats and not weight.blocks)
-
-    def pass_over(self, names: Iterable[str]) -> None:
-        for name in filter(self._architecture.has, names):
-            self._architecture.take(name)
 
     def unused_tensors(self) -> list[str]:
         return self._architecture.untaken()
