@@ -2,17 +2,12 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 from typer import Argument, BadParameter, echo
 
 from ropeway.cli import options
 from ropeway.core.errors import RopewayError
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from ropeway.batch.output_file import OutputFile
 
 
 @options.expand_flags
@@ -38,6 +33,7 @@ def batch(
     from ropeway.batch.input_file import count_requests, read_lines
     from ropeway.batch.output_file import OutputFile
     from ropeway.batch.runner import run_lines
+    from ropeway.engine.bulk import progress_bar
     from ropeway.engine.engine import InferenceEngine
     from ropeway.serving.served_model import ServedModel
 
@@ -55,7 +51,11 @@ def batch(
                     admission_timeout_ms=0,
                 ) as engine:
                     served = ServedModel(model, engine.pipeline, engine.backend, template_arguments)
-                    _write(run_lines(served, lines, engine.max_in_flight), output, total)
+                    with progress_bar("Running", total, done=earlier_count) as advance:
+                        for result in run_lines(served, lines, engine.max_in_flight):
+                            output.append(result)
+                            advance()
+                    output.sync()
     except OSError as error:
         raise RopewayError(f"{error.filename or output_path}: {error.strerror}.") from None
     resumed = f", {earlier_count} from an earlier run" if earlier_count else ""
@@ -65,16 +65,3 @@ def batch(
             f"Every request failed. {output.first_error_message} "
             f"Delete {output_path} to run them again."
         )
-
-
-def _write(results: "Iterator[dict[str, Any]]", output: "OutputFile", total: int) -> None:
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as bar:
-        task = bar.add_task("Running", total=total, completed=output.line_count)
-        for result in results:
-            output.append(result)
-            bar.advance(task)
-    output.sync()

@@ -50,13 +50,7 @@ def generate(
         prompt = _read_stdin()
     if not prompt:
         raise BadParameter("The prompt is empty.")
-    request = GenerationRequest(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_p=top_p,
-        seed=seed,
-        adapter=_adapter(flags),
-    )
+    request = _request(flags, max_tokens, temperature, top_p, seed)
     with _load(model, flags) as engine:
         if system is None and not files and (raw or engine.model.tokenizer.chat_template is None):
             request = replace(request, prompt=prompt)
@@ -81,13 +75,7 @@ def chat(
     if sys.stdin.isatty():
         import readline  # noqa: F401 - importing it gives `input` line editing and history
 
-    request = GenerationRequest(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_p=top_p,
-        seed=seed,
-        adapter=_adapter(flags),
-    )
+    request = _request(flags, max_tokens, temperature, top_p, seed)
     with _load(model, flags) as engine:
         if engine.model.tokenizer.chat_template is None:
             raise RopewayError(f"{model} has no chat template. Try `ropeway generate`.")
@@ -108,11 +96,21 @@ def chat(
                 history, files = _take_turn(engine, request, history, _question(files, line)), []
 
 
-def _adapter(flags: options.LoadFlags) -> str | None:
+def _request(
+    flags: options.LoadFlags,
+    max_tokens: int | None,
+    temperature: float | None,
+    top_p: float | None,
+    seed: int | None,
+) -> GenerationRequest:
+    """All but its prompt."""
     names: list[str] = list(flags["lora"] or ())
     if len(names) > 1:
         raise BadParameter("This command answers with one adapter, so give --lora once.")
-    return names[0] if names else None
+    adapter = names[0] if names else None
+    return GenerationRequest(
+        max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, adapter=adapter
+    )
 
 
 def _load(model: str, flags: options.LoadFlags) -> "InferenceEngine":

@@ -41,7 +41,7 @@ def generate_in_bulk(
 
     total = len(requests) if isinstance(requests, Sized) else None
     try:
-        with _progress_bar(total, enabled=progress) as advance:
+        with progress_bar("Generating", total, enabled=progress) as advance:
             for index, given in enumerate(requests):
                 outcomes.append(unfinished)
                 request = GenerationRequest(given) if isinstance(given, str) else given
@@ -72,7 +72,10 @@ def generate_in_bulk(
 
 
 @contextmanager
-def _progress_bar(total: int | None, *, enabled: bool) -> Iterator[Callable[[], None]]:
+def progress_bar(
+    title: str, total: int | None, *, done: int = 0, enabled: bool = True
+) -> Iterator[Callable[[], None]]:
+    """A bar on stderr. Yields the function that counts one more."""
     if not enabled:
         yield lambda: None
         return
@@ -83,5 +86,5 @@ def _progress_bar(total: int | None, *, enabled: bool) -> Iterator[Callable[[], 
     with Progress(
         *columns, console=Console(stderr=True), refresh_per_second=2, redirect_stdout=False
     ) as bar:
-        task = bar.add_task("Generating", total=total)
+        task = bar.add_task(title, total=total, completed=done)
         yield lambda: bar.advance(task)
