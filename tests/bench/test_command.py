@@ -1,5 +1,6 @@
 """`ropeway bench` over real sockets, against Ropeway and a server that misbehaves on request."""
 
+import functools
 import json
 import socket
 import subprocess
@@ -8,7 +9,10 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from typer.testing import CliRunner
 
+from ropeway.cli.main import app
+from ropeway.compute.cpu import limits
 from tests.support.http_server import serve_process
 
 
@@ -65,29 +69,38 @@ def bench(*arguments):
     return subprocess.run([*command, *arguments], capture_output=True, text=True, timeout=60)
 
 
+measure_limits_once = functools.cache(limits.measure_limits)
+
+
+@pytest.fixture
+def output_of(monkeypatch):
+    """Runs the command in this process, where the machine need be measured only once."""
+    monkeypatch.setattr(limits, "measure_limits", measure_limits_once)
+    return lambda *arguments: CliRunner().invoke(app, ["bench", *arguments]).stdout
+
+
 def only_error(result):
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
     return line
 
 
-def test_it_measures_a_real_server():
+def test_it_measures_a_real_server(output_of):
     with serve_process("HuggingFaceTB/SmolLM2-135M-Instruct") as (_, url, _):
-        result = bench(url, "-w", "decode", "--repeats", "1", "--json")
-    report = json.loads(result.stdout)
+        report = json.loads(output_of(url, "-w", "decode", "--repeats", "1", "--json"))
     assert report["model"] == "HuggingFaceTB/SmolLM2-135M-Instruct"
     assert report["workloads"]["decode"]["decode_tokens_per_s"]["median"] > 0
 
 
-def test_without_a_url_it_measures_only_the_machine():
-    report = json.loads(bench("--json").stdout)
+def test_without_a_url_it_measures_only_the_machine(output_of):
+    report = json.loads(output_of("--json"))
     assert list(report) == ["machine"]
     assert report["machine"]["read_gb_per_s"] > 0
 
 
-def test_json_holds_every_sample_and_their_median(server):
-    result = bench(f"{server.url}/v1/", "-w", "prefill-512", "--json", "--api-key", "key")
-    report = json.loads(result.stdout)
+def test_json_holds_every_sample_and_their_median(server, output_of):
+    output = output_of(f"{server.url}/v1/", "-w", "prefill-512", "--json", "--api-key", "key")
+    report = json.loads(output)
     rate = report["workloads"]["prefill-512"]["prefill_tokens_per_s"]
     assert len(rate["samples"]) == 3
     assert rate["median"] == sorted(rate["samples"])[1]
@@ -105,8 +118,8 @@ def test_json_holds_every_sample_and_their_median(server):
     }
 
 
-def test_table_shows_the_models_name_as_plain_text(server):
-    table = bench(server.url, "-w", "prefill-2048", "--repeats", "1").stdout
+def test_table_shows_the_models_name_as_plain_text(server, output_of):
+    table = output_of(server.url, "-w", "prefill-2048", "--repeats", "1")
     assert "[bold]sound" in table
     assert "Prefill (tokens/s)" in table
     assert "GB/s read" in table

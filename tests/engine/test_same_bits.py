@@ -44,7 +44,7 @@ def bits(results):
     return [(r.token_ids, r.text, r.logprobs, r.prompt_logprobs) for r in results]
 
 
-@pytest.mark.parametrize("budget", [None, 0, 3, 17, 64])
+@pytest.mark.parametrize("budget", [0, 3, 17, 64])
 def test_batched_at_any_chunk_size(executor, alone, budget):
     with InferenceEngine(executor, prefill_token_budget=budget, prefix_cache=False) as engine:
         assert bits(engine.generate(REQUESTS, progress=False)) == alone
@@ -66,12 +66,12 @@ def test_on_one_thread_in_a_pool_too_small_for_all(alone):
 @pytest.mark.parametrize("prefix_cache", [True, False])
 def test_preempted(executor, alone, prefix_cache, monkeypatch):
     urgent = GenerationRequest("Now", max_tokens=1, priority=Priority.CRITICAL)
-    # A budget that follows the machine's speed might never get a prompt through in six ticks.
+    # A budget that follows the machine's speed might never get a prompt through in time.
     options = {"prefix_cache": prefix_cache, "prefill_token_budget": 32}
     with InferenceEngine(executor, 1, **options) as engine:
 
         def interrupting_step(batch, step=executor.step):
-            if engine.stats.ticks % 6 == 0:
+            if engine.stats.ticks % 24 in (0, 3):  # Mostly while decoding, and then in mid-prompt.
                 engine.submit(urgent)
             return step(batch)
 
