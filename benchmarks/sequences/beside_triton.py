@@ -4,8 +4,10 @@ python benchmarks/sequences/beside_triton.py --triton CMD --perf-analyzer CMD
 """
 
 import argparse
+import os
 import re
 import shlex
+import signal
 import socket
 import statistics
 import subprocess
@@ -43,7 +45,9 @@ class Server:
                 self.addresses[protocol] = f"{HOST}:{port}"
                 flags += [f"--{protocol}-address={HOST}", f"--{protocol}-port={port}"]
         quiet = subprocess.DEVNULL
-        self._process = subprocess.Popen([*self._command, *flags], stdout=quiet, stderr=quiet)
+        self._process = subprocess.Popen(
+            [*self._command, *flags], stdout=quiet, stderr=quiet, process_group=0
+        )
         while self._process.poll() is None:
             client = tritonclient.http.InferenceServerClient(self.addresses["http"])
             with client, suppress(OSError):
@@ -67,8 +71,7 @@ class Server:
                 state = "running" if self._process.poll() is None else self._process.returncode
                 print(f"{self._command[0]} ({state}): {type(error).__name__}", file=sys.stderr)
             self.failures += 1
-            self._process.kill()
-            self._process.wait()
+            self._kill()
             self._start()
         sys.exit(f"{self._command[0]} failed {self.failures} runs")
 
@@ -81,7 +84,13 @@ class Server:
         self._process.terminate()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout=3)
-        self._process.kill()
+        self._kill()
+
+    def _kill(self):
+        """The whole group, since Triton can leave its model's process behind."""
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
 
 
 def throughput(client, protocol, seconds, addresses):
