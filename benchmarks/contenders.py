@@ -63,7 +63,9 @@ class Launch:
 def ropeway(setting: Setting, workload: Workload) -> Launch:
     command = [str(Path(sys.executable).with_name("ropeway")), "serve", setting.model]
     command += ["--port", PORT, "--threads", str(setting.threads)]
-    command += ["--no-prefix-cache", "--speculate", "off"]
+    command += ["--speculate", "off"]
+    if not workload.prefix_tokens:
+        command += ["--no-prefix-cache"]
     if setting.width != 16 and not setting.is_gguf:
         command += ["--quantize", f"int{setting.width}"]
     if workload.streams > 16:
@@ -85,19 +87,21 @@ def llama_cpp(setting: Setting, workload: Workload) -> Launch:
             *("--host", "127.0.0.1", "--port", PORT),
             *("-t", str(setting.threads), "-tb", str(setting.threads)),
             *("-np", str(workload.streams), "-c", str(workload.streams * slot_tokens)),
-            *("-b", "512", "-fa", flash_attention, "--cache-ram", "0", "--no-cache-prompt"),
+            *("-b", "512", "-fa", flash_attention),
+            *(() if workload.prefix_tokens else ("--cache-ram", "0", "--no-cache-prompt")),
         ]
     )
 
 
 def vllm(setting: Setting, workload: Workload) -> Launch:
     dtype = "bfloat16" if HAS_AVX512 else "float32"  # With AVX2, its bfloat16 is far slower.
-    # One command serves every workload, because each start takes about a minute.
+    # One command serves most workloads, because each start takes about a minute.
     command = [
         *(setting.installed("vllm/bin/python"), "-m", "vllm.entrypoints.openai.api_server"),
         *("--model", setting.model if setting.width == 16 else setting.converted({8: "w8a8"})),
         *("--host", "127.0.0.1", "--port", PORT, "--dtype", dtype),
-        *("--max-model-len", "8192", "--max-num-seqs", "64", "--no-enable-prefix-caching"),
+        *("--max-model-len", "8192", "--max-num-seqs", "64"),
+        "--enable-prefix-caching" if workload.prefix_tokens else "--no-enable-prefix-caching",
         *("--generation-config", "vllm", "--disable-log-stats", "--disable-uvicorn-access-log"),
     ]
     cores = sorted(os.sched_getaffinity(0))[: setting.threads]
@@ -122,6 +126,8 @@ def openvino(setting: Setting, workload: Workload) -> Launch:
     # Large steps are faster, but its default of 256 gives the shorter gaps that `join` looks for.
     if workload.measure is not join:
         command += ["max_num_batched_tokens=2048"]
+    if workload.prefix_tokens:
+        command += ["enable_prefix_caching=true"]
     # Its defaults, an 8-bit KV cache and activation groups of 32, win only on one short stream.
     if setting.width != 16:
         group = 32 if workload.measure is decode else 64

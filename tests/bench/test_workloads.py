@@ -132,3 +132,11 @@ def test_join_ends_when_a_stream_fails_before_its_first_token():
 
     with pytest.raises(BenchError, match="refused"):
         run(WORKLOADS["join"], Failing())
+
+
+def test_a_shared_prefix_is_sent_before_the_clock_starts():
+    target = SteadyTarget()
+    figures = run(WORKLOADS["shared-prefix"], target)
+    assert len({prompt[:4000] for prompt in target.prompts}) == 1
+    assert len({prompt[4000:] for prompt in target.prompts[-16:]}) == 16
+    assert figures["output_tokens_per_s"] == pytest.approx(16 * 128 / (4.032 + 127 * 0.02))

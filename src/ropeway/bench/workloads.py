@@ -99,11 +99,13 @@ class Workload:
     output_tokens: int
     requests: int = 1
     streams: int = 1
+    prefix_tokens: int = 0
+    """Tokens before each prompt that all requests share, and the server has seen already."""
 
     @property
     def context_tokens(self) -> int:
         """The most tokens that any one request holds."""
-        return self.prompt_tokens + self.output_tokens
+        return self.prefix_tokens + self.prompt_tokens + self.output_tokens
 
     async def run(self, target: Target) -> Figures:
         return await self.measure(self, target)
@@ -134,6 +136,27 @@ async def serving(workload: Workload, target: Target) -> Figures:
         FIRST_TOKEN: 1000 * median(t.first_token_s for t in timelines),
         LONGEST_GAP: _longest_ms(gap for t in timelines for gap in t.gaps),
     }
+
+
+@dataclass(frozen=True)
+class _Prefixed:
+    """A target whose every prompt starts alike."""
+
+    target: Target
+    prefix: list[int]
+
+    async def complete(
+        self, prompt: list[int], output_tokens: int, started: asyncio.Event
+    ) -> Timeline:
+        return await self.target.complete(self.prefix + prompt, output_tokens, started)
+
+
+async def shared_prefix(workload: Workload, target: Target) -> Figures:
+    prefixed = _Prefixed(target, random.choices(PROMPT_TOKEN_IDS, k=workload.prefix_tokens))
+    await _request(prefixed, 1, 1)
+    # A server that keeps a cache for each stream gets to fill them all before the clock starts.
+    await _all_or_nothing(*(_request(prefixed, 1, 4) for _ in range(workload.streams)))
+    return await serving(workload, prefixed)
 
 
 def _decode_rate(workload: Workload, timeline: Timeline) -> float:
@@ -197,5 +220,6 @@ WORKLOADS = {
     "serving-64": Workload(serving, 128, 128, requests=64, streams=64),
     "long-context": Workload(long_context, 7000, 64),
     "join": Workload(join, 2048, 128, requests=16, streams=16),
+    "shared-prefix": Workload(shared_prefix, 32, 128, requests=16, streams=16, prefix_tokens=4000),
 }
 DEFAULT_WORKLOADS = ("serving", "decode", "prefill-512", "prefill-2048")
