@@ -184,6 +184,8 @@ def test_only_a_float_file_can_be_quantized(tmp_path, monkeypatch):
     ("changes", "message"),
     [
         ({"config": model_config("mamba")}, '"mamba", but .* llama, mistral3'),
+        ({"config": model_config("bert")}, "an embedder .* Give the original"),
+        ({"fields": {"llama.pooling_type": 3}}, "an embedder .* Give the original"),
         ({"fields": {"tokenizer.ggml.pre": "viking"}}, '"viking", but .*llama-bpe'),
         ({"fields": {"tokenizer.ggml.pre": None}}, 'pre" is missing'),
         ({"fields": {"tokenizer.ggml.model": "bert"}}, '"bert", but .* gpt2, llama'),

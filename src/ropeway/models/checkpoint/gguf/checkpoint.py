@@ -18,6 +18,7 @@ from ropeway.text.tokenizer import Tokenizer
 # Floats that are so small a share of a file are held in float32. Unlike bfloat16, that rounds
 # none of them, and gives the same bits on every instruction set.
 _FEW_FLOATS_SHARE = 0.1
+_POOLINGS = (1, 2, 3, 4)  # The mean, the first token, the last, and a rank.
 
 
 class GgufCheckpoint(Checkpoint):
@@ -28,6 +29,7 @@ class GgufCheckpoint(Checkpoint):
         self.path = self.paths[0]
         self._metadata, tensors = container.read_files([*map(open_file, self.paths)])
         self.stamps = [FileStamp.of(path) for path in self.paths if path.exists()]
+        _refuse_embedder(self._metadata)
         architecture = self._metadata.choice("general.architecture", ARCHITECTURES)
         self._metadata.refuse_unless_neutral({"prism.hadamard.version": None})
         for tensor in tensors.values():
@@ -65,3 +67,13 @@ class GgufCheckpoint(Checkpoint):
     def read_generation_config(self) -> Config:
         ends = {"eos_token_id": end_token_ids(self._metadata.fields)}
         return Config(self.path, sampling_fields(self._metadata) | ends)
+
+
+def _refuse_embedder(metadata: Config) -> None:
+    """The converter drops an embedder's prompts, casing and limit, and some rerankers' heads."""
+    architecture = str(metadata.fields.get("general.architecture"))
+    if "bert" in architecture or metadata.fields.get(f"{architecture}.pooling_type") in _POOLINGS:
+        raise ModelLoadError(
+            f"{metadata.path} is an embedder or a reranker, which Ropeway does not run from GGUF "
+            "files. Give the original checkpoint, with --quantize int8 to make it smaller."
+        )
