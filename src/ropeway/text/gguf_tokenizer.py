@@ -35,7 +35,7 @@ _INFILL_END_TEXTS = {
 # What llama.cpp takes where a file names none.
 _SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _SPLITTINGS = {
-    "gpt-2": pipelines.GPT2,
+    **dict.fromkeys(("gpt-2", "granite-docling"), pipelines.GPT2),
     **dict.fromkeys(("smollm", "starcoder", "refact"), Splitting(isolates_digits=True)),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "lfm2", "pixtral"), pipelines.LLAMA3),
     **dict.fromkeys(("smaug-bpe", "dbrx"), Splitting(pipelines.LLAMA3.pattern)),
