@@ -18,6 +18,7 @@ from ropeway.models.loading.loader import load_executor
 from ropeway.models.loading.opening import open_checkpoint
 
 ways = {"load": load_executor, "pull": lambda model: open_checkpoint(model, None)}
+ways["gpu"] = lambda model: load_executor(model, device="cuda")
 for way, model, memory_mb, disk_mb in json.loads(sys.argv[1]):
     DEVICE.memory.limit_bytes = int((250 + memory_mb) * 1e6)
     shutil.disk_usage = lambda _: types.SimpleNamespace(free=disk_mb * 1e6)
@@ -42,6 +43,7 @@ def hub(tmp_path):
         "a-nvfp4.gguf": file(
             extra={"blk.0.ffn_up.weight": (np.zeros((512, 144), "u1"), Type.NVFP4)}
         ),
+        "a-mirostat.gguf": file(fields={"general.sampling.mirostat": 2}),
         "a-short.gguf": file()[:-1],
     }
     config = model_config("llama")
@@ -76,6 +78,8 @@ def test_only_what_would_load_is_downloaded(hub):
             ("pull", "acme/files:mamba", 99, 99): '"general.architecture" is "mamba"',
             ("load", "acme/files:viking", 99, 99): '"viking", but',
             ("load", "acme/files:nvfp4", 99, 99): "is stored as NVFP4",
+            ("pull", "acme/files:mirostat", 99, 99): 'mirostat" is 2',
+            ("gpu", "acme/files:good", 99, 99): "Q4_0 weights run only on the CPU",
             ("load", "acme/files:short", 99, 99): "damaged or incomplete",
             ("pull", "acme/files:good", 0.5, 99): "Choose a smaller model, or a smaller quant",
             ("pull", "acme/files:good", 99, 2): "set HF_HUB_CACHE",

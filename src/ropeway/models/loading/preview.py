@@ -26,6 +26,8 @@ from ropeway.models.checkpoint.folder import (
 from ropeway.models.checkpoint.gguf import container
 from ropeway.models.checkpoint.refusals import refuse_quantizing_again
 from ropeway.models.families.registry import record_program
+from ropeway.models.loading.devices import choose_device
+from ropeway.models.loading.generation_config import read_generation_defaults
 from ropeway.models.loading.options import QUANTIZATIONS, LoadOptions
 from ropeway.models.loading.sizing import Footprint, gigabytes, require_room
 
@@ -119,8 +121,10 @@ class Preview:
     def _require_loadable(self, checkpoint: Checkpoint) -> None:
         refuse_quantizing_again(checkpoint.path, checkpoint.block_types, self.quantize)
         program = record_program(checkpoint)
-        checkpoint.read_tokenizer()
+        eos_token_id = checkpoint.read_tokenizer().eos_token_id
+        read_generation_defaults(checkpoint, eos_token_id, program.vocab_size)
         if self.options and self.options.device == "cuda":
+            choose_device(checkpoint, program, self.options)
             return
         cpu = _native.Cpu(choose_instruction_set(), 1)
 
