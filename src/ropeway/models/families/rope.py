@@ -102,11 +102,13 @@ def _yarn(frequencies: _Frequencies, parameters: Config) -> Rope:
     trained_positions = parameters.size("original_max_position_embeddings")
     stretch = parameters.size("max_position_embeddings") / trained_positions
     factor = parameters.positive("factor", stretch)
-    count = len(frequencies)
+    count, theta = len(frequencies), parameters.positive("rope_theta")
+    if theta == 1:
+        raise parameters.refusal("rope_theta", "YaRN needs frequencies that differ")
 
     def index_that_turns(times: float) -> float:
         wavelength = trained_positions / (times * 2 * math.pi)
-        return count * _log(wavelength) / _log(parameters.positive("rope_theta"))
+        return count * _log(wavelength) / _log(theta)
 
     first = index_that_turns(parameters.number("beta_fast", 0) or 32)
     last = index_that_turns(parameters.number("beta_slow", 0) or 1)

@@ -79,12 +79,14 @@ class Qwen35(Architecture):
         if part == "norm" or self._key_head_count == self._value_head_count:
             return weight
         has_one_for_each_head = part in ("A_log", "dt_bias", "in_proj_a", "in_proj_b")
-        order = self._value_order(1 if has_one_for_each_head else self._value_dim)
-        start = weight.shape[-1 if part == "out_proj" else 0] - len(order)  # after queries and keys
-        if part == "out_proj":
-            return weight if start else with_inputs_reordered(weight, order)
+        head_width = 1 if has_one_for_each_head else self._value_dim
+        size = weight.shape[-1 if part == "out_proj" else 0]
+        start = size - self._value_head_count * head_width  # after queries and keys
         if start < 0:  # The caller refuses its shape.
             return weight
+        order = self._value_order(head_width)
+        if part == "out_proj":
+            return weight if start else with_inputs_reordered(weight, order)
         return weight.picked("grouped", [*range(start), *(start + row for row in order)])
 
     def untaken(self) -> list[str]:
