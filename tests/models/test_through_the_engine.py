@@ -127,7 +127,7 @@ def test_with_a_draft_model(folder, cache, executor, alone, saved_model):
         assert bits(run(engine, REQUESTS[3:])) == alone[3:]
 
 
-def test_with_guesses_that_go_wrong_midway(executor, alone, monkeypatch):
+def assert_wrong_guesses_change_nothing(executor, alone, monkeypatch):
     answer = TEXT + alone[0][0][0].token_ids
 
     def fill(self, openings, *counts):
@@ -142,3 +142,15 @@ def test_with_guesses_that_go_wrong_midway(executor, alone, monkeypatch):
         for _ in range(2):
             assert bits(run(engine, REQUESTS[:1])) == alone[:1]
         assert engine.stats.drafted_tokens > engine.stats.accepted_tokens > 50
+
+
+def test_with_guesses_that_go_wrong_midway(executor, alone, monkeypatch):
+    assert_wrong_guesses_change_nothing(executor, alone, monkeypatch)
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "gpt_oss", "lfm2_moe", "qwen3_5_moe_text"])
+def test_wrong_guesses_in_the_other_families(saved_model, family, monkeypatch):
+    executor = load_executor(saved_model(family)[0], kv_cache_tokens=512)
+    with InferenceEngine(executor, 1, speculate="off", prefix_cache=False) as engine:
+        alone = bits(run(engine, REQUESTS[:1]))
+    assert_wrong_guesses_change_nothing(executor, alone, monkeypatch)
