@@ -4,6 +4,10 @@
 
 It downloads nothing, needs the `cuda` and `test` extras, and exits with status 1 if a check of
 correctness fails. `--rehearse` runs every step at a toy size, as Triton's interpreter can.
+
+Speed is measured on random weights. The targets, for Llama-3.1-8B's shape on an H100, are: decode
+at 75% of the bandwidth limit, prefill at 70% of cuBLAS's bfloat16 rate, and serving twice as fast
+as transformers' continuous batching. Our products against cuBLAS's show what the fixed order costs.
 """
 
 import argparse

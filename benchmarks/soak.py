@@ -3,6 +3,10 @@
 It first finds the capacity, with just enough clients to keep the batch full. Then clients of both
 protocols come at five times that rate. Last it finds the capacity again, since a machine's speed
 drifts: the better of the two is the peak. Other flags go to `ropeway serve`. Linux only.
+
+The clients send completions, chats and Messages requests at every priority, tensor sequences over
+HTTP and gRPC, and malformed input. Some leave or read slowly. `soaking/checks.py` judges the run.
+The check of throughput can fail on a machine that drifts: compare the two `At capacity` lines.
 """
 
 import argparse

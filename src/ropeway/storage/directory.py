@@ -1,4 +1,27 @@
-"""Opens a state directory: takes its lock, checks its format, and hands out what it holds."""
+"""Opens a state directory: takes its lock, checks its format, and hands out what it holds.
+
+Format 1, which every later release must open, and of which `tests/data` holds samples:
+
+    format                      The line `ropeway state directory, format 1`.
+    cache/KEY                   A page or snapshot. Its modification time ranks it for eviction.
+    records/response-heads/KEY  JSON: a `response` but for its output, and `cache_salt`.
+    records/response-turns/KEY  JSON: that response's own `input` and `output` items, and as
+                                `parent` the KEY of the turn before, or null.
+    records/responses/KEY       From release 0.1.0, and only read or deleted. JSON: `response`, the
+                                `input` items of its whole conversation, and `cache_salt`.
+    records/sequences-NAME-IDENTITY/KEY
+                                A line of JSON with `[name, datatype, shape, bytes]` for each state,
+                                and then their bytes. A language model's one state is `token_ids`.
+    drafts/                     Files that are being written. It is emptied at start-up.
+
+KEY is 32 bytes in hex. For a page it is 20 bytes of its digest, `by`, and 10 of a digest of the
+stored response that wrote it, or zeros. For a record it is the SHA-256 of `CALLER/RESPONSE_ID`,
+`integer ID` or `string ID`. NAME and IDENTITY are digests of the model's name and of what must not
+change. Under an API key, ID is scrambled with a secret that follows from the key. Release 0.1.0
+gave a lone key a folder of plain ids, which is still read.
+
+Every entry ends in the 16-byte XXH3 of its key and contents. Folders have mode 700 and files 600.
+"""
 
 import fcntl
 import os

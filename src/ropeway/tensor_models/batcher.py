@@ -68,7 +68,13 @@ class SequenceModel(Protocol):
 
 
 class SequenceBatcher:
-    """Batches requests across sequences for `model`, or for a list of its instances."""
+    """Batches requests across sequences for `model`, or for a list of its instances.
+
+    Each instance runs on its own thread. `config` is a `ModelSequenceBatching`, which is copied.
+    `max_queue_size` bounds the backlog, `ragged_inputs` names inputs whose shapes may differ within
+    a batch, and `initial_state_dir` holds the states' `data_file`s. `submit` is safe from any
+    thread. Padding has `sequence_id` 0, and state outputs are not passed on to the caller.
+    """
 
     def __init__(
         self,
