@@ -12,7 +12,7 @@ from ropeway.compute.cache_groups import group_caches
 from ropeway.compute.cpu import _native
 from ropeway.compute.cpu.memory import allocate
 from ropeway.compute.cpu.weights import PackedWeights
-from ropeway.compute.program import Embed, Experts, Linear, Matrix, Program
+from ropeway.compute.program import Embed, Experts, Linear, Matrix, Normalize, Program
 
 _Floats = NDArray[np.float32]
 _Sliceable = TypeVar("_Sliceable", Sequence[Matrix], NDArray[Any])
@@ -51,6 +51,9 @@ def quantize(
         segments.append(Segment(token_ids, 0, pages, targets, Sampling(), state_slot=slot))
         page_count = pages.stop
     is_first = np.concatenate([np.arange(len(token_ids)) == 0 for token_ids in samples])
+    # They lower a Llama's errors but raise GPT-2's perplexity, so LayerNorm's models go without.
+    norms = [op.norm for op in program.ops if isinstance(op, Linear | Normalize) and op.norm]
+    uses_weight_spreads = not any(norm.subtract_mean for norm in norms)
 
     def pack_for_inputs(op_index: int, padded_rows: _Floats) -> None:
         op = program.ops[op_index]
@@ -60,11 +63,11 @@ def quantize(
             return
         rows = padded_rows[:, : op.input.width]
         if isinstance(op, Linear):
-            _pack_for_rows(weights, [op.matrix], rows, is_first)
+            _pack_for_rows(weights, [op.matrix], rows, is_first, uses_weight_spreads)
             return
         # A sample sends an expert few rows or none. So all take the whole layer's statistics for
         # their inputs, and leave their inner activations to the rotation alone.
-        _pack_for_rows(weights, op.expansions, rows, is_first)
+        _pack_for_rows(weights, op.expansions, rows, is_first, uses_weight_spreads)
         for contraction in op.contractions:
             weights.pack(contraction)
 
@@ -79,7 +82,11 @@ def quantize(
 
 
 def _pack_for_rows(
-    weights: PackedWeights, matrices: Sequence[Matrix], rows: _Floats, is_first: NDArray[np.bool_]
+    weights: PackedWeights,
+    matrices: Sequence[Matrix],
+    rows: _Floats,
+    is_first: NDArray[np.bool_],
+    uses_weight_spreads: bool,
 ) -> None:
     """Takes a mean from each input channel, and scales what is left.
 
@@ -89,7 +96,8 @@ def _pack_for_rows(
     means = _column_means(rows[~is_first])
     centered = rows - means
     spreads = _input_spreads(centered, is_first)
-    scales = np.sqrt(_weight_spreads(matrices) / spreads).astype(np.float32)
+    weight_spreads = _weight_spreads(matrices) if uses_weight_spreads else 1
+    scales = np.sqrt(weight_spreads / spreads).astype(np.float32)
     feedback = None
     if weights.shapes[matrices[0]].is_int4:
         first_weight = _FIRST_TOKEN_FEEDBACK_SHARE * len(rows) / np.count_nonzero(is_first)
