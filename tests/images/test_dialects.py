@@ -150,9 +150,49 @@ def test_limits_and_places(served, monkeypatch):
         chat(served, user(CHAT_PART, CHAT_PART))
 
 
+def test_images_may_outgrow_the_limit_on_text(served, monkeypatch):
+    for module in ("llm.openai.stored_responses", "llm.routes", "llm.body_size"):
+        monkeypatch.setattr(f"ropeway.server.{module}.MAX_BODY_BYTES", 10_000)
+        monkeypatch.setattr(f"ropeway.server.{module}.MAX_BYTES_WITH_IMAGES", 50_000)
+
+    def post(path, **body):
+        response = httpx.post(f"{served.url}/{path}", json=body, timeout=60)
+        return response.status_code, response.text
+
+    data = base64.b64encode(FILE + bytes(15_000)).decode()
+    part = {"type": "input_image", "image_url": f"data:image/png;base64,{data}"}
+    block = {"type": "image", "source": {"type": "base64", "data": data}}
+    result = {"type": "tool_result", "tool_use_id": "c", "content": [block]}
+    use = {
+        "role": "assistant",
+        "content": [{"type": "tool_use", "id": "c", "name": "f", "input": {}}],
+    }
+    messages = [*user(block), use, *user(result)]
+    assert post("v1/messages", messages=messages, max_tokens=1)[0] == 200
+    assert post("api/generate", prompt="?", images=[data], options={"num_predict": 1})[0] == 200
+    stored = {"input": user(part), "max_output_tokens": 1}
+    for _ in range(3):
+        stored["previous_response_id"] = json.loads(post("v1/responses", **stored)[1])["id"]
+    assert "continues a conversation that is larger" in post("v1/responses", **stored)[1]
+
+    assert post("v1/messages", messages=user(*[block] * 3))[0] == 413
+    status, text = post("v1/messages", messages=user(block, {"type": "text", "text": "a" * 10_000}))
+    assert (status, "not counting images" in text) == (413, True)
+    use["content"][0]["input"] = {"content": [block]}  # This is text to the model.
+    assert post("v1/messages", messages=messages[1:])[0] == 413
+    monkeypatch.setattr("ropeway.server.llm.routes.LARGE_BYTES", 10_000)
+    monkeypatch.delattr("ropeway.server.llm.routes.parse_body")
+    assert post("v1/completions", prompt=[1] * 6000)[0] == 413
+
+
 def test_a_text_model_says_that_it_is_one():
     with InferenceEngine(ScriptedExecutor([1])) as engine, serving(service_of(engine)) as url:
-        for path, part in [("chat/completions", CHAT_PART), ("messages", BLOCK)]:
+        result = {"type": "tool_result", "tool_use_id": "c", "content": [BLOCK]}
+        for path, part in [
+            ("chat/completions", CHAT_PART),
+            ("messages", BLOCK),
+            ("messages", result),
+        ]:
             response = httpx.post(f"{url}/v1/{path}", json={"messages": user(part)})
             assert response.status_code == 400
             assert "content[0]` is an image, but this model reads only text" in response.text

@@ -45,7 +45,7 @@ def tiles(monkeypatch):
     return shapes
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_5_moe-stacked"])
 def test_ids_and_logprobs_are_those_of_transformers(vision_model, family):
     import torch
 
@@ -194,6 +194,18 @@ def test_the_tower_is_read_only_for_an_image_and_its_failure_harms_no_other(visi
         with pytest.raises(ExecutionError, match="has changed since it was loaded"):
             image.result()
         assert len(text.result().token_ids) == 6
+
+
+def test_another_image_never_hits_on_disk(vision_model, tmp_path):
+    def ask(seed, **fields):
+        with load(vision_model("idefics3")[0], state_dir=tmp_path) as engine:
+            result = engine.submit(request([asking(picture(70, 70, seed), "a" * 300)], **fields))
+            return bits(result.result()), result.result().usage.cached_tokens
+
+    first, _ = ask(1)
+    again, cached_count = ask(1)
+    assert (again, cached_count > 300) == (first, True)
+    assert ask(2)[1] == ask(1, cache_salt="other")[1] == 0
 
 
 def test_an_adapter_applies_to_an_image_unless_it_adapts_the_tower(vision_model, tmp_path):

@@ -2,14 +2,15 @@
 
 import struct
 import zlib
+from io import BytesIO
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from ropeway.core.errors import InvalidRequestError
 from ropeway.models.vision.decoding import count_pixels, decode
-from tests.support.random_vision import saved
+from tests.support.random_vision import picture, saved
 
 RED, WHITE, GREY = (200, 30, 30), (255, 255, 255), (128, 128, 128)
 
@@ -63,6 +64,22 @@ def test_a_file_gives_the_pixels_that_a_person_sees(case):
     pixels = np.asarray(decode(make(), "part"))
     assert pixels.shape == (16, 32, 3)
     np.testing.assert_allclose(pixels[8, [4, 28]], [left, WHITE], atol=6)
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_turned_as_pillow_does(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    file = saved(picture(5, 3), exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(BytesIO(file)))
+    np.testing.assert_array_equal(decode(file, "part"), expected)
+
+
+def test_a_tag_of_an_odd_type_does_not_spoil_a_photo():
+    orientation, text_for_resolution = (0x0112, 3, 1, b"\6"), (0x011A, 2, 3, b"72")
+    tags = b"".join(struct.pack("<HHI4s", *tag) for tag in (orientation, text_for_resolution))
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    assert decode(saved(picture(5, 3), "JPEG", exif=exif), "part").size == (3, 5)
 
 
 @pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "GIF"])

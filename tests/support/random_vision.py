@@ -63,6 +63,7 @@ def save_vision_model(family, folder):
     )
     from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
+    case, family = family, family.removesuffix("_moe-stacked")
     options = {"tokenizer": _tokenizer(family), "chat_template": _template(family)}
     if family == "idefics3":
         model = save_random_model(family, folder, vision_config=_SIGLIP, image_token_id=257)
@@ -75,7 +76,7 @@ def save_vision_model(family, folder):
         images = Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
         processor = hf.Gemma3Processor(images, image_seq_length=16, **options)
     else:
-        model = save_random_model(family, folder, vision_config=_QWEN, image_token_id=257)
+        model = save_random_model(case, folder, vision_config=_QWEN, image_token_id=257)
         bounds = {"shortest_edge": 256, "longest_edge": 5000}
         images = Qwen2VLImageProcessorPil(size=bounds, patch_size=4)
         processor = _without_video(hf.Qwen3VLProcessor)(images, **options)

@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 
 from ropeway.core.errors import InvalidRequestError, RopewayError
-from ropeway.server.http.json_io import MAX_BODY_BYTES
+from ropeway.server.llm.body_size import MAX_BYTES_WITH_IMAGES
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +24,7 @@ class Line:
     def parse(self, keys: str) -> dict[str, Any]:
         """Its fields. Raises `InvalidRequestError`, which may name the `keys` that it needs."""
         if self.is_too_long:
-            raise InvalidRequestError(f"It is longer than {MAX_BODY_BYTES:,} characters.")
+            raise InvalidRequestError(f"It is longer than {MAX_BYTES_WITH_IMAGES:,} characters.")
         try:
             fields = orjson.loads(self.text)
         except orjson.JSONDecodeError as error:
@@ -55,13 +55,15 @@ def read_lines(path: Path) -> Iterator[Line]:
     """Skips blank lines. Bytes that are not UTF-8 spoil only their own line."""
     rank = 0
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        for number, text in enumerate(iter(lambda: file.readline(MAX_BODY_BYTES), ""), start=1):
+        for number, text in enumerate(
+            iter(lambda: file.readline(MAX_BYTES_WITH_IMAGES), ""), start=1
+        ):
             if number == 1 and "\0" in text:
                 raise RopewayError(f"{path} is not UTF-8 text. If it is UTF-16, save it as UTF-8.")
-            is_too_long = len(text) == MAX_BODY_BYTES and not text.endswith("\n")
+            is_too_long = len(text) == MAX_BYTES_WITH_IMAGES and not text.endswith("\n")
             rest = text
             while rest and not rest.endswith("\n"):
-                rest = file.readline(MAX_BODY_BYTES)
+                rest = file.readline(MAX_BYTES_WITH_IMAGES)
             # Joining files that each have a BOM leaves some at the start of a line.
             if text := text.removeprefix("\ufeff").strip():
                 rank += 1

@@ -13,6 +13,7 @@ from ropeway.engine.backend import GenerationHandle
 from ropeway.server.errors import status_and_code
 from ropeway.server.http.json_io import check_nesting
 from ropeway.server.llm.answer import AnswerWriter
+from ropeway.server.llm.body_size import check_text
 from ropeway.server.llm.openai.errors import error_body
 from ropeway.server.llm.routes import GENERATING_PATHS, prepare_exchange
 from ropeway.serving.served_model import ServedModel
@@ -96,6 +97,7 @@ class _Job:
         if not isinstance(body := request.get("body"), dict):
             raise refusal("body", "must be an object")
         check_nesting(body)
+        check_text(body, len(line.text))
         return request["url"], body
 
     def _failure(self, error: RopewayError) -> _Json:

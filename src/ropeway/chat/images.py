@@ -63,11 +63,13 @@ def is_image_part(part: object) -> bool:
 
 
 def image_part_text(part: Mapping[str, Any], field: str) -> str:
+    return image_text(source_of(part), field)
+
+
+def source_of(part: Mapping[str, Any]) -> object:
     """For a part in OpenAI's, Anthropic's or transformers' form."""
     source = next(filter(None, map(part.get, ("image_url", "source", "image", "url"))), None)
-    if isinstance(source, Mapping):
-        source = source.get("data") or source.get("url")
-    return image_text(source, field)
+    return (source.get("data") or source.get("url")) if isinstance(source, Mapping) else source
 
 
 def image_text(source: object, field: str) -> str:

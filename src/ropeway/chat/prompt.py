@@ -18,6 +18,10 @@ if TYPE_CHECKING:
     from ropeway.chat.template import ChatTemplate
 
 _TURN_OPENING_TOKENS = 16  # Enough to hold a marker that is spelled out a byte at a time.
+_READS_ONLY_TEXT = (
+    "this model reads only text. Images need a vision model's original safetensors, and not a "
+    "GGUF file or a quantized copy alone"
+)
 _TWO_CALLS = ("user", "call", "tool", "tool")
 
 
@@ -46,7 +50,7 @@ class ChatEncoder:
         template, own_format = self._template(source), call_format_of(source)
         plain = plain_messages(chat.messages)
         for message in plain:
-            refuse_images(message["content"], "this model reads only text")
+            refuse_images(message["content"], _READS_ONLY_TEXT)
         messages, tools = self._fit(chat, source, template.stamp_replies(plain), tools)
         token_ids = template.encode(chat, messages, tools, max_model_len, image_texts)
         is_continued = chat.continue_final_message

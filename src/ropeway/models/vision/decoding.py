@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from io import BytesIO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ropeway.core.errors import refusal
 
@@ -14,6 +14,15 @@ MAX_PIXELS = 64_000_000  # Below the count at which Pillow warns.
 MAX_SIDE_PIXELS = 32_768  # Resizing takes memory in proportion.
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 DECODING = threading.BoundedSemaphore(2)
 """Held while an image is at its full size, which a file of a few bytes can make 256 MB."""
@@ -32,8 +41,9 @@ def decode(file: bytes, field: str) -> Image.Image:
     """Upright, in RGB, and on white where it is transparent. Of an animation, the first frame."""
     with _opened(file, field) as opened:
         opened.load()
-        ImageOps.exif_transpose(opened, in_place=True)
-        image: Image.Image = opened
+        # `exif_transpose` writes the tags anew, and so fails on any that a camera gave an odd type.
+        turn = _TURNS.get(opened.getexif().get(ExifTags.Base.Orientation, 1))
+        image = opened if turn is None else opened.transpose(turn)
         if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white.
             grey = np.asarray(image)
             clear = grey == image.info.get("transparency", -1)

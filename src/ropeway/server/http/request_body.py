@@ -16,8 +16,8 @@ _STEP_BYTES = 128 << 10  # About a millisecond of decompressing.
 
 
 class BodyTooLargeError(InvalidRequestError):
-    def __init__(self, max_bytes: int) -> None:
-        super().__init__(f"The request body is larger than {max_bytes >> 20} MiB.")
+    def __init__(self, max_bytes: int, qualifier: str = "") -> None:
+        super().__init__(f"The request body is larger than {max_bytes >> 20} MiB{qualifier}.")
 
 
 class UnknownEncodingError(InvalidRequestError):

@@ -28,6 +28,7 @@ from ropeway.server.http.offload import LARGE_BYTES, Offload
 from ropeway.server.http.request_body import read_body
 from ropeway.server.http.request_budget import Lease, RequestBudget
 from ropeway.server.llm.answer import Answer, Exchange
+from ropeway.server.llm.body_size import MAX_BYTES_WITH_IMAGES, check_text, check_unparsed
 from ropeway.server.llm.dialect import import_handler
 from ropeway.server.llm.dialects import DIALECTS
 from ropeway.server.llm.leases import Demand, lease_for, model_name
@@ -76,6 +77,11 @@ def model_routes(registry: ModelRegistry) -> list[Route]:
     def pinned(fields: _Json) -> ServedModel:
         return registry.served(registry.find(model_name(fields)))
 
+    def max_body_bytes() -> int:
+        """Of several models, only the body says which one it is for."""
+        is_for_text = registry.pinned and not registry.pinned.pipeline.model.image_processor
+        return MAX_BODY_BYTES if is_for_text else MAX_BYTES_WITH_IMAGES
+
     def post(path: str) -> Route:
         dialect = next(each for each in DIALECTS if path in {*each.generating, *each.reading})
         # A model's first request of each kind may import modules and compile the chat template.
@@ -94,7 +100,7 @@ def model_routes(registry: ModelRegistry) -> list[Route]:
         async def endpoint(request: Request) -> Response:
             with Lease(RequestBudget.of_this_loop()) as lease, ExitStack() as held:
                 headers = dict(request.scope["headers"])
-                body = await read_body(request.receive, headers, MAX_BODY_BYTES, lease)
+                body = await read_body(request.receive, headers, max_body_bytes(), lease)
                 respond_to = respond_to_short if len(body) <= _QUICK_BODY_BYTES else respond_to_long
                 prepared = await respond_to(request, body, held)
                 if isinstance(prepared, Response):
@@ -126,14 +132,21 @@ def model_routes(registry: ModelRegistry) -> list[Route]:
         async def respond_to_long(request: Request, body: bytes, held: ExitStack) -> _Prepared:
             """No request waits in its parsed form, which is far larger: it is parsed again."""
             size, model = len(body), None
-            if size > LARGE_BYTES and await asyncio.to_thread(may_have_too_many_parts, body):
-                await offload.convert(size, check_body, body)
+            if size > LARGE_BYTES:
+                await asyncio.to_thread(check_unparsed, body)
+                if await asyncio.to_thread(may_have_too_many_parts, body):
+                    await offload.convert(size, check_body, body)
+
+            def parse() -> _Json:
+                check_text(fields := parse_body(body), size)
+                return fields
+
             if not registry.pinned:
-                demand = await offload.in_thread(size, lambda: Demand.of(parse_body(body), dialect))
+                demand = await offload.in_thread(size, lambda: Demand.of(parse(), dialect))
                 model = held.enter_context(await lease_for(request, registry, demand))
 
             def parse_and_respond() -> _Prepared:
-                fields = parse_body(body)
+                fields = parse()
                 return respond(request, fields, model or pinned(fields))
 
             return await offload.in_thread(size, parse_and_respond)

@@ -11,6 +11,7 @@ from ropeway.core.errors import refusal
 from ropeway.server.access import Caller
 from ropeway.server.errors import PreviousResponseNotFoundError, ResponseNotFoundError
 from ropeway.server.http.json_io import MAX_BODY_BYTES, validate
+from ropeway.server.llm.body_size import MAX_BYTES_WITH_IMAGES, image_bytes
 from ropeway.server.llm.openai.response_items import listed
 from ropeway.server.llm.openai.response_writer import response_id_of_item
 from ropeway.serving.registry import ModelRegistry
@@ -85,9 +86,12 @@ def history(model: ServedModel, response_id: str | None, caller: Caller) -> list
         )
         message = f"Previous response with id {response_id[:80]!r} not found. {reason}"
         raise PreviousResponseNotFoundError(message, "previous_response_id")
-    if len(orjson.dumps(items)) > MAX_BODY_BYTES:  # The context bounds only what a template shows.
-        problem = f"continues a conversation that is larger than {MAX_BODY_BYTES >> 20} MiB"
-        raise refusal("previous_response_id", problem)
+    size_bytes = len(orjson.dumps(items))  # The context bounds only what a template shows.
+    if size_bytes > min(MAX_BODY_BYTES + image_bytes(items), MAX_BYTES_WITH_IMAGES):
+        limit = f"{MAX_BODY_BYTES >> 20} MiB, or {MAX_BYTES_WITH_IMAGES >> 20} with its images"
+        raise refusal(
+            "previous_response_id", f"continues a conversation that is larger than {limit}"
+        )
     return items
 
 
