@@ -3,15 +3,17 @@
 import platform
 
 from ropeway.compute.cpu.blocks import grouped_shape
-from ropeway.compute.program import Matrix, Program, multiplied_matrices
+from ropeway.compute.program import Embed, Matrix, Program, multiplied_matrices
 
 NUMERICS_VERSION = 1
 """Raise it with any change to a result's bits, or to the layout of KV pages and state slots."""
 
 
 def numerics(program: Program, weight_format: str, instruction_set: str) -> str:
-    """Only products of bfloat16 weights depend on the instruction set."""
-    matrices = (matrix for op in program.ops for matrix in multiplied_matrices(op))
+    """Only bfloat16 weights depend on the instruction set: those of embeddings too."""
+    matrices = [matrix for op in program.ops for matrix in multiplied_matrices(op)]
+    lookups = (op for op in program.ops if isinstance(op, Embed))
+    matrices += [op.table for op in lookups if not (op.by_position or op.by_type)]
     if weight_format == "bfloat16" and any(map(_stays_bfloat16, matrices)):
         return f"cpu {NUMERICS_VERSION} {platform.machine()} {instruction_set}"
     return f"cpu {NUMERICS_VERSION}"
