@@ -4,7 +4,9 @@ import hashlib
 import json
 from datetime import datetime
 
+import llguidance
 import pytest
+import tokenizers
 from openai.types.chat import ChatCompletion
 from typer.testing import CliRunner
 
@@ -12,9 +14,11 @@ from ropeway import GenerationRequest, InferenceEngine
 from ropeway.cli.main import app
 from ropeway.engine.pipeline import RequestPipeline
 from ropeway.models.language_model import PIPELINE_VERSION, GenerationDefaults
+from ropeway.models.loading.loader import load_executor
 from ropeway.text.tokenizer import Tokenizer
 from tests.support.chat_models import TOOLS, TWO_CALLS, WEATHER, ChatExecutor
 from tests.support.fake_executor import TOKENIZER, FakeExecutor, ScriptedExecutor
+from tests.support.random_embedders import save_random_embedder, text_of
 
 CHAT = {"messages": [{"role": "user", "content": "red"}]}
 COMPLETION = "/v1/completions", {"prompt": "red", "max_tokens": 30}
@@ -49,11 +53,11 @@ class Files:
         self.results = [json.loads(line) for line in self.answers.read_bytes().splitlines()]
         return [result["response"]["body"] for result in self.results]
 
-    def verify(self, *paths):
+    def verify(self, *paths, flags=()):
         """The status and the output, with any edits to the bodies that `record` returned."""
         write(self.answers, self.results)
         paths = paths or (self.requests, self.answers)
-        ran = CliRunner().invoke(app, ["verify", "m", *map(str, paths)])
+        ran = CliRunner().invoke(app, ["verify", "m", *map(str, paths), *flags])
         return ran.exit_code, ran.output if ran.exit_code != 1 else str(ran.exception)
 
 
@@ -155,6 +159,62 @@ def test_another_context_makes_no_true_answer_false(files, then, now, reason):
     files.load = lambda: endless(max_model_len=now)
     status, output = files.verify()
     assert (status, reason in output) == (4, True), output
+
+
+def test_a_seed_that_its_dialect_ignores_makes_no_true_answer_false(files):
+    [body] = files.record((COMPLETION[0], COMPLETION[1] | {"options": {"seed": 3}}))
+    assert body["seed"] != 3
+    assert files.verify()[0] == 0
+
+
+@pytest.mark.parametrize("key", ["refusal", "reasoning", "reasoning_content"])
+def test_words_put_in_the_models_mouth(files, key):
+    [body] = files.record(("/v1/chat/completions", CHAT | {"max_tokens": 3}))
+    body["choices"][0]["message"][key] = "No."
+    assert files.verify()[0] == 3
+
+
+def test_a_servers_sampling_defaults(files):
+    cooler = endless()
+    cooler.model = cooler.model.with_sampling_defaults({"temperature": 0.5})
+    files.load = lambda: cooler
+    files.record(COMPLETION)
+    files.load = lambda: endless()
+    assert files.verify()[0] == 4
+    assert files.verify(flags=["--override-generation-config", '{"temperature": 0.5}'])[0] == 0
+
+
+def test_a_librarys_release_counts_only_for_requests_that_use_it(files, monkeypatch):
+    files.load = lambda: FakeExecutor(vocab_size=1000)
+    chosen = COMPLETION[1] | {"structured_outputs": {"choice": ["1", "2"]}}
+    files.record(COMPLETION, (COMPLETION[0], chosen))
+    assert files.verify()[0] == 0
+    monkeypatch.setattr(llguidance, "__version__", "0")
+    output = files.verify()[1]
+    assert "Line 2 ('r1'): can't tell" in output
+    assert "1 verified" in output
+    monkeypatch.setattr(tokenizers, "__version__", "0")
+    assert "2 can't tell" in files.verify()[1]
+
+
+def test_vectors(files, tmp_path):
+    save_random_embedder(folder := tmp_path / "bert", "bert")
+    files.load = lambda: load_executor(folder, threads=1)
+    texts = {"input": [text_of(3), text_of(20)]}
+    bodies = files.record(
+        ("/v1/embeddings", texts),
+        ("/v1/embeddings", texts | {"encoding_format": "base64"}),
+        ("/api/embed", texts),
+    )
+    assert files.verify(flags=["--default-chat-template-kwargs", '{"a": 1}'])[0] == 0
+    bodies[0]["data"][1]["embedding"][2] *= 1.000001
+    bodies[1]["data"][0]["embedding"] = bodies[1]["data"][1]["embedding"]
+    bodies[2]["embeddings"].pop()
+    status, output = files.verify()
+    assert (status, "3 different" in output) == (3, True), output
+    assert "data[1].embedding[2] differs" in output
+    files.load = lambda: load_executor(folder, threads=1, max_model_len=10)
+    assert "3 can't tell" in files.verify()[1]
 
 
 def test_a_dated_prompt_is_replayed_on_its_day(files, monkeypatch):

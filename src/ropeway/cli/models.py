@@ -105,12 +105,12 @@ def _read_model(values: Mapping[str, Any], *, is_alone: bool) -> ModelSpec:
         settings,
         list(values["served_model_name"] or [model]),
         parse_template_arguments(values["default_chat_template_kwargs"]),
-        _parse_sampling(values["override_generation_config"]),
+        parse_sampling(values["override_generation_config"]),
         keep_alive_s,
     )
 
 
-def _parse_sampling(text: str | None) -> dict[str, float]:
+def parse_sampling(text: str | None) -> dict[str, float]:
     try:
         sampling = json.loads(text or "{}")
     except ValueError:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Exit, echo
 
-from ropeway.cli import options
+from ropeway.cli import models, options
 from ropeway.core.errors import InvalidRequestError, RopewayError
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ def verify(
     *,
     flags: options.LoadFlags,
     default_chat_template_kwargs: options.TemplateArguments = None,
+    override_generation_config: models.SamplingDefaults = None,
     log_level: options.LogLevel = options.Level.INFO,
 ) -> None:
     """Check that a model gave recorded answers.
@@ -43,6 +44,7 @@ def verify(
         if path and not path.is_file():
             raise BadParameter(f"{path} must be a regular file, since it is read twice.")
     template_arguments = options.parse_template_arguments(default_chat_template_kwargs)
+    sampling = models.parse_sampling(override_generation_config)
 
     from ropeway.engine.engine import InferenceEngine
     from ropeway.models.loading.loader import load_executor
@@ -59,6 +61,7 @@ def verify(
         closing(load_executor(model, None, **flags | {"speculate": "off"})) as executor,
         InferenceEngine(executor, speculate="off") as engine,
     ):
+        engine.pipeline.model = engine.pipeline.model.with_sampling_defaults(sampling)
         served = ServedModel(model, engine.pipeline, engine.backend, template_arguments)
         started_s = time.perf_counter()
         counts = _check(files, Verifier(served, Replayer(executor)))

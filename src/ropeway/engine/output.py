@@ -93,7 +93,9 @@ class OutputProcessor(BaseOutputProcessor):
         self._model = model
         self._index = index
         self.adapter = model.adapters[request.adapter] if request.adapter else None
-        self.system_fingerprint = model.system_fingerprint(request.adapter)
+        self.system_fingerprint = model.system_fingerprint(
+            request.adapter, has_grammar=bool(request.constraint)
+        )
         self.inserts = None
         if request.images:
             is_scored = request.prompt_logprobs is not None

@@ -2,7 +2,7 @@
 
 import copy
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 
 from ropeway.chat.conversation import Conversation, plain_messages
@@ -23,8 +23,12 @@ from ropeway.models.language_model import LanguageModel
 
 _BANNING_BIAS = -100.0
 _SEED_BITS = 53  # JavaScript and jq would round a longer one that a client is told.
-RANDOM_SEEDS = (None, -1)  # Clients of llama.cpp and vLLM send -1 for "any".
+_RANDOM_SEEDS = (None, -1)  # Clients of llama.cpp and vLLM send -1 for "any".
 _OPTIONS = [field.name for field in fields(GenerationRequest) if field.name not in PROMPT_FIELDS]
+
+
+def _random_seed() -> int:
+    return secrets.randbits(_SEED_BITS)
 
 
 class RequestPipeline:
@@ -33,8 +37,9 @@ class RequestPipeline:
     Its methods raise `InvalidRequestError`. A long prompt is slow, so keep it off an event loop.
     """
 
-    def __init__(self, model: LanguageModel) -> None:
+    def __init__(self, model: LanguageModel, draw_seed: Callable[[], int] = _random_seed) -> None:
         self.model = model
+        self._draw_seed = draw_seed
         self.chat = ChatEncoder(model.tokenizer, model.image_processor)
         self._images = ImageReader(*model.require_images()) if model.image_processor else None
         self._key = secrets.randbits(64)
@@ -175,7 +180,7 @@ class RequestPipeline:
             logit_bias=_biases(request, defaults.banned_token_ids),
             constraint=request.constraint and self._compile(request.constraint),
             parses_reply=bool(request.messages) or getattr(request, "parses_reply", False),
-            seed=secrets.randbits(_SEED_BITS) if request.seed in RANDOM_SEEDS else request.seed,
+            seed=self._draw_seed() if request.seed in _RANDOM_SEEDS else request.seed,
         )
         return PreparedRequest(**resolved, reply_format=reply_format).sealed_by(self._key)
 

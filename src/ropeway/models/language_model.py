@@ -3,8 +3,10 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
+
+import tokenizers
 
 from ropeway.core.errors import InvalidRequestError, ModelLoadError
 from ropeway.core.sampling import SAMPLING_FIELDS
@@ -85,8 +87,14 @@ class LanguageModel:
     text_digest: bytes = b""
     """Of the files that turn text into tokens and back."""
 
-    def system_fingerprint(self, adapter: str | None = None) -> str | None:
-        """Names all that decides the answer to a request. None if the weights have no digest."""
+    def system_fingerprint(
+        self, adapter: str | None = None, *, has_grammar: bool = False
+    ) -> str | None:
+        """Names all that decides the answer to a request. None if the weights have no digest.
+
+        A context follows from the memory, and only cuts a generated answer short. But it decides
+        the vector of a text that is truncated.
+        """
         try:
             logits = self.fingerprint() if self.fingerprint else None
         except ModelLoadError:
@@ -96,7 +104,19 @@ class LanguageModel:
         term = self.adapters[adapter].digest if adapter else b""
         images = [self.image_processor.digest] if self.image_processor else []
         digests = (each.hex() for each in (logits, self.text_digest, term, *images))
-        return fingerprint_of(PIPELINE_VERSION, *digests, self.generation_defaults.in_effect())
+        settings = self.max_model_len if self.pooler else self.generation_defaults.in_effect()
+        versions = [PIPELINE_VERSION, tokenizers.__version__]
+        if has_grammar:
+            import llguidance  # Few requests need it.
+
+            versions.append(llguidance.__version__)
+        return fingerprint_of(versions, *digests, settings)
+
+    def with_sampling_defaults(self, sampling: Mapping[str, float]) -> Self:
+        """These take the place of the publisher's."""
+        published = self.generation_defaults
+        defaults = replace(published, sampling={**published.sampling, **sampling})
+        return replace(self, generation_defaults=defaults)
 
     @property
     def task(self) -> Task:

@@ -25,10 +25,7 @@ def start_engine(spec: ModelSpec) -> InferenceEngine:
     """Downloads what it lacks, so a request must never lead straight here."""
     engine = InferenceEngine.from_pretrained(**vars(spec.settings))
     if spec.sampling:
-        model = engine.pipeline.model
-        published = model.generation_defaults
-        defaults = replace(published, sampling={**published.sampling, **spec.sampling})
-        engine.pipeline.model = replace(model, generation_defaults=defaults)
+        engine.pipeline.model = engine.pipeline.model.with_sampling_defaults(spec.sampling)
     return engine
 
 

@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from ropeway.engine.pipeline import RANDOM_SEEDS
 from ropeway.verify.records import Json
 
 # In the order in which a model writes them.
@@ -24,7 +23,11 @@ _COMPARED = (
     *("data", "embedding", "embeddings", "results"),
 )
 _ESSENTIAL = {*_TEXT_KEYS, "choices", "data", "embedding", "embeddings", "results"}
-_FIGURES = {"logprobs", "prompt_logprobs", "token_ids", "prompt_token_ids"}
+# A client would take these for the model's, so a record may lack them but not gain them.
+_OPTIONAL = {
+    *("logprobs", "prompt_logprobs", "token_ids", "prompt_token_ids"),
+    *("refusal", "reasoning", "function_call", "summary"),
+}
 _INCIDENTAL = ("id", "call_id", "signature", "seed")
 _MODELS_OWN = ("arguments", "input", "top_logprobs")
 """Any key may appear in these."""
@@ -71,12 +74,6 @@ def token_ids_of(choice: Json) -> list[int]:
     return ids if isinstance(ids, list) and set(map(type, ids)) == {int} else []
 
 
-def has_own_seed(request: Json) -> bool:
-    options = request.get("options")
-    places = [request, options] if isinstance(options, dict) else [request]
-    return any(place.get("seed") not in RANDOM_SEEDS for place in places)
-
-
 def is_cut_off(answer: Json) -> bool:
     keys = ("finish_reason", "status", "stop_reason", "done_reason")
     return any(choice.get(key) in _CUT_OFF for choice in choices_of(answer) for key in keys)
@@ -92,14 +89,7 @@ def created_at(answer: Json) -> datetime | None:
 
 
 def output_token_count(answer: Json) -> int | None:
-    return _count(answer, "completion_tokens", "output_tokens", "eval_count")
-
-
-def prompt_token_count(answer: Json) -> int | None:
-    return _count(answer, "prompt_tokens", "prompt_eval_count")
-
-
-def _count(answer: Json, *keys: str) -> int | None:
+    keys = ("completion_tokens", "output_tokens", "eval_count")
     counts = usage if isinstance(usage := answer.get("usage"), dict) else answer
     return next((counts[key] for key in keys if isinstance(counts.get(key), int)), None)
 
@@ -134,5 +124,5 @@ def _counts(key: str, recorded: object, replayed: object) -> bool:
     if recorded is None:
         return key in _ESSENTIAL
     if replayed is None:
-        return key in _ESSENTIAL or key in _FIGURES
+        return key in _ESSENTIAL or key in _OPTIONAL
     return key not in _INCIDENTAL

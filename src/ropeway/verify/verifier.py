@@ -15,6 +15,8 @@ from ropeway.core.pooling import PoolingRequest
 from ropeway.core.request import PreparedRequest
 from ropeway.core.results import GenerationResult
 from ropeway.engine.pipeline import RequestPipeline
+from ropeway.models.language_model import LanguageModel
+from ropeway.server.llm.answer import Exchange
 from ropeway.server.llm.routes import prepare_exchange
 from ropeway.serving.served_model import ServedModel
 from ropeway.verify.bodies import (
@@ -22,10 +24,8 @@ from ropeway.verify.bodies import (
     choices_of,
     created_at,
     differences,
-    has_own_seed,
     is_cut_off,
     output_token_count,
-    prompt_token_count,
     text_of,
     token_ids_of,
 )
@@ -37,6 +37,7 @@ Outcome = Literal["verified", "different", "undecided", "failed"]
 
 # A changed text may take a few more tokens than its record counts.
 _SPARE_TOKENS = 16
+_UNSEEDED = -1  # As a request's own seed it would mean "any", so it can only have been drawn.
 _TIME_OF_DAY = re.compile("%-?[HIMSRTXcfpsr]")
 
 
@@ -69,21 +70,19 @@ class Verifier:
     """Never calls a true answer different. Where it lacks a fact, the answer is undecided."""
 
     def __init__(self, model: ServedModel, replayer: Replayer) -> None:
-        self._model = model
+        self._model = replace(model, pipeline=_pipeline(model.pipeline.model))
         self._replayer = replayer
 
     def verify(self, record: Record) -> Verdict:
         if (answer := record.answer) is None:
             return Verdict("failed")
         model = self._model.for_name(record.request.get("model"))
-        adapter = model.name if model is not self._model else None
-        own = model.system_fingerprint(model.pipeline.model.system_fingerprint(adapter))
         if not (recorded := answer.get("system_fingerprint")):
             return Verdict("undecided", "It has no system_fingerprint.")
-        if recorded != own:
-            reason = f"Its system_fingerprint is {recorded!r:.40}, and this model's is {own!r}."
-            return Verdict("undecided", reason)
         try:
+            if recorded != (own := _fingerprint_for(model, record)):
+                reason = f"Its system_fingerprint is {recorded!r:.40}, and this model's is {own!r}."
+                return Verdict("undecided", reason)
             return self._verify_on_its_day(model, record, answer)
         except (InvalidRequestError, ExecutionError) as error:
             return Verdict("undecided", str(error))
@@ -110,7 +109,7 @@ class Verifier:
             reason = f"It may have had a longer context than this model's {model.max_model_len}."
             return Verdict("undecided", reason)
         if context := _shorter_context(replay, answer):
-            pipeline = RequestPipeline(replace(model.pipeline.model, max_model_len=context))
+            pipeline = _pipeline(replace(model.pipeline.model, max_model_len=context))
             shorter = replace(model, pipeline=pipeline.for_adapter(replay.requests[0].adapter))
             if not self._replay(shorter, record, answer).differences:
                 advice = f"If the server had --max-model-len {context}, give that here too."
@@ -121,8 +120,7 @@ class Verifier:
         return Verdict("different", first_difference(replay.differences, choices, spell))
 
     def _replay(self, model: ServedModel, record: Record, answer: Json) -> _Replay:
-        fields = record.request | {"model": None, "stream": False}
-        exchange = prepare_exchange(model, record.url, fields)
+        exchange = _prepare(model, record)
         count = output_token_count(answer)
         most_tokens = model.max_model_len if count is None else count + _SPARE_TOKENS
         recorded, results = chain(choices_of(answer), repeat({})), []
@@ -131,12 +129,30 @@ class Verifier:
             if isinstance(request, PoolingRequest):  # Reading its texts is all that it ever took.
                 results.append(model.backend.submit(request).result())
                 continue
-            if request.temperature and not has_own_seed(record.request):
+            if request.temperature and request.seed == _UNSEEDED:
                 request = replace(request, seed=_told_seed(choices[0], answer))
             expected = [Expected(text_of(c), token_ids_of(c), most_tokens) for c in choices]
             results.append(self._replayer.replay(request, expected))
         replayed = orjson.loads(orjson.dumps(exchange.writer.whole(results)))
         return _Replay(exchange.requests, results, differences(answer, replayed))
+
+
+def _pipeline(model: LanguageModel) -> RequestPipeline:
+    return RequestPipeline(model, draw_seed=lambda: _UNSEEDED)
+
+
+def _prepare(model: ServedModel, record: Record) -> Exchange:
+    return prepare_exchange(model, record.url, record.request | {"model": None, "stream": False})
+
+
+def _fingerprint_for(model: ServedModel, record: Record) -> str | None:
+    """That of this model's answer."""
+    engine = model.pipeline.model
+    if engine.pooler:  # Its texts meet no chat template.
+        return engine.system_fingerprint()
+    request = _prepare(model, record).requests[0]
+    own = engine.system_fingerprint(request.adapter, has_grammar=bool(request.constraint))
+    return model.system_fingerprint(own)
 
 
 def _told_seed(choice: Json, answer: Json) -> int:
@@ -147,9 +163,9 @@ def _told_seed(choice: Json, answer: Json) -> int:
 
 
 def _may_need_longer_context(replay: _Replay, answer: Json, max_model_len: int) -> bool:
-    """A context is no part of a fingerprint, as it follows from the memory. It only cuts short."""
-    if isinstance(replay.requests[0], PoolingRequest):
-        return prompt_token_count(answer) not in (None, replay.results[0].usage.prompt_tokens)
+    """Whether this model's context, which is no part of its fingerprint, cut the replay short."""
+    if isinstance(replay.requests[0], PoolingRequest):  # Its fingerprint has the context.
+        return False
     lengths = [(r.usage.prompt_tokens, len(c.token_ids)) for r in replay.results for c in r.choices]
     is_longer = (output_token_count(answer) or 0) > sum(count for _, count in lengths)
     names_other_limit = all(each.place == ("stop_reason",) for each in replay.differences)
