@@ -21,7 +21,9 @@ from ropeway.cli.main import app
 from ropeway.cluster.placement import Placement
 from ropeway.engine.pipeline import RequestPipeline
 from ropeway.models.vision import decoding
+from ropeway.server.access import Caller
 from ropeway.server.http import request_budget
+from ropeway.server.llm.anthropic.messages import count_tokens
 from ropeway.serving.served_model import ServedModel
 from tests.support.fake_executor import ScriptedExecutor
 from tests.support.http_server import serving
@@ -216,6 +218,15 @@ def test_images_are_decoded_off_the_loop_and_count_as_bytes_in_flight(served, mo
     loop_thread = sizes[0][1]
     assert (len(threads), loop_thread in threads) == (2, False)
     assert (len(file), loop_thread) in sizes
+
+
+def test_counting_tokens_does_not_show_what_another_key_has_sent(served, monkeypatch):
+    decoded, decode = [], decoding.decode
+    monkeypatch.setattr(decoding, "decode", lambda *a: decoded.append(a) or decode(*a))
+    model = ServedModel("fake", served.engine.pipeline, served.engine.backend)
+    for name in "aab":
+        count_tokens(model, {"messages": user(BLOCK)}, Caller(id=name, secret=name.encode()))
+    assert len(decoded) == 2
 
 
 def test_a_router_prepares_what_a_replica_runs_and_spreads_other_images(served):

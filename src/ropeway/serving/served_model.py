@@ -61,9 +61,9 @@ class ServedModel:
         self.backend.require_room(sampling)
         return self.pipeline.prepare(sampling, self._with_defaults(chat))
 
-    def encode_chat(self, chat: Conversation) -> list[int]:
+    def encode_chat(self, chat: Conversation, salt: str | None) -> list[int]:
         """The prompt's ids, even if they are too many for the context."""
-        return self.pipeline.encode_chat(self._with_defaults(chat))[0]
+        return self.pipeline.encode_chat(self._with_defaults(chat), salt=salt)[0]
 
     def open_sequence(self, token_ids: Iterable[int]) -> SequenceContext:
         return SequenceContext(self.pipeline, self.backend, token_ids)

@@ -143,7 +143,7 @@ def prepare(model: ServedModel, fields: Json, caller: Caller) -> Exchange:
 
 def count_tokens(model: ServedModel, fields: Json, caller: Caller) -> Json:
     conversation = MessagesBody.read(fields, **_UNSUPPORTED).conversation()
-    return {"input_tokens": len(model.encode_chat(conversation))}
+    return {"input_tokens": len(model.encode_chat(conversation, caller.salted(None)))}
 
 
 def _parts(message: _Message, field: str) -> Iterator[Json]:

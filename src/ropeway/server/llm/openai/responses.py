@@ -166,5 +166,5 @@ def count_tokens(model: ServedModel, fields: Json, caller: Caller) -> Json:
     body = ResponsesBody.read(fields, conversation=())
     with fields_named(messages="input"):
         conversation = body.conversation(*body.items(model, caller), ToolSet(body.tools))
-        token_ids = model.encode_chat(conversation)
+        token_ids = model.encode_chat(conversation, caller.salted(None))
     return {"object": "response.input_tokens", "input_tokens": len(token_ids)}

@@ -38,7 +38,7 @@ def tokenize(model: ServedModel, fields: Json, caller: Caller) -> Json:
     body: TokenizeChatBody | TokenizeBody
     if "messages" in fields:
         body = TokenizeChatBody.read(fields, add_special_tokens=(False,))
-        token_ids = model.encode_chat(body.conversation())
+        token_ids = model.encode_chat(body.conversation(), caller.salted(None))
     else:
         body = validate(TokenizeBody, fields)
         token_ids = model.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
