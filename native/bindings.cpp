@@ -258,7 +258,8 @@ void bind_matrix(nb::module_& module) {
       .value("float32", Format::kFloat32)
       .value("bfloat16", Format::kBFloat16)
       .value("int8", Format::kInt8)
-      .value("int4", Format::kInt4);
+      .value("int4", Format::kInt4)
+      .value("int16", Format::kInt16);
   nb::class_<MatrixShape>(module, "MatrixShape")
       .def(nb::init<Format, int, int, bool>(), "format"_a, "input_width"_a, "output_width"_a,
            "gated"_a)

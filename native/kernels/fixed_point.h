@@ -1,17 +1,12 @@
-// Bfloat16 weights in fixed point, for AVX2: it multiplies 16-bit integers 1.6 times as fast
-// as floats.
-//
-// A row's weights are aligned to one exponent, which makes them integers of up to 14 bits. Those
-// too small for that lose their last bits. Inputs are rounded to 16-bit integers, and the two
-// roundings together err several times less than rounding the inputs to bfloat16 would. The
-// lengths of both rows are bounded, and so, by Cauchy and Schwarz, every sum fits in 32 bits.
+// Bfloat16 weights as int16.h's integers, for AVX2, which multiplies those 1.6 times as fast as
+// floats. The roundings err several times less than rounding the inputs to bfloat16 would.
 //
 // In memory such an integer is compressed into 12 bits: a byte, and a 4-bit code for the signed
 // power of two that multiplies it. Each pair of steps has a vector of codes and two vectors of
 // bytes.
 #pragma once
 
-#include "kernels/quantize.h"
+#include "kernels/int16.h"
 
 #if ROPEWAY_VECTOR_BYTES == 32
 #define ROPEWAY_HAS_FIXED_POINT
@@ -22,32 +17,12 @@ namespace {
 
 constexpr int kPairWords = 3 * kLanes;
 
-struct FixedPoint : PlainSteps {
-  using Sums = Ints;
-  static constexpr bool kQuantized = false, kFixedPoint = true;
-  static constexpr int kWeightsPerWord = 2, kInputsPerWord = 2, kParts = 1, kStepsAtOnce = 2;
-  // Rounding adds at most 182 to the length of the widest row.
-  static constexpr float kMaxInputLength = 32500, kMaxWeightLength = 65000, kMaxWeight = 255 * 64;
-
-  static ROPEWAY_INLINE Words unpack(Words weights, int) { return weights; }
-  static ROPEWAY_INLINE Ints dot(Ints sums, Words inputs, Words weights) {
-    return dot_int16(sums, inputs, weights);
-  }
-
-  // Returns the power of two that the integers stand for multiples of.
+struct FixedPoint : Int16 {
   static float to_fixed_point(float* values, int width, Word* words) {
-    const auto rounded = [&](int i) ROPEWAY_INLINE_LAMBDA {
-      const Words bits = load<Words>(values + i);
-      return (Floats)((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000);
-    };
-    const RowSize size = measure_row(width, rounded, values);
-    const float least_step = larger(size.peak / kMaxWeight, size.length / kMaxWeightLength);
-    const Word step_bits = (__builtin_bit_cast(Word, least_step) + 0x7FFFFF) & 0x7F800000;
-    const float step = __builtin_bit_cast(float, step_bits), inverse_step = 1 / step;
     for (int i = 0; i < width; i += kLanes) {
-      store(words + i / 2, round_to_halves(load<Floats>(values + i), inverse_step));
+      store(values + i, round_to_bfloat16(load<Floats>(values + i)));
     }
-    return least_step < kInfinity ? step : __builtin_nanf("");
+    return Int16::to_fixed_point(values, width, words);
   }
 };
 
@@ -89,7 +64,7 @@ struct Compressed : FixedPoint {
   static constexpr bool kCompressed = true, kKeeps = Keeps;
   static constexpr int kStepWords = kPairWords;
 };
-using Decompressed = FixedPoint;
+using Decompressed = Int16;
 
 bool compress_panel(const Word* plain, int input_width, Word* compressed) {
   typedef int16_t Halves __attribute__((vector_size(ROPEWAY_VECTOR_BYTES)));

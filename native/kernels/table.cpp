@@ -21,6 +21,11 @@ using Bits16 = FixedPoint;
 #else
 using Bits16 = BFloat16;
 #endif
+#if defined(ROPEWAY_HAS_INT16_DOT)
+using Integers16 = Int16;
+#else
+using Integers16 = BFloat16;  // It is as wide, and no slower here.
+#endif
 
 template <class F>
 constexpr MatrixKernels kMatrix = {F::kWeightsPerWord, F::kInputsPerWord, pack_panel<F>,
@@ -40,7 +45,8 @@ extern const Kernels kKernels = {
     .lanes = kLanes,
     .panel_columns = kPanelColumns,
     .tile_rows = kTileRows,
-    .matrix = {kMatrix<Float32>, kMatrix<Bits16>, kRotated<Int8>, kRotated<Int4>, kGroupedMatrix},
+    .matrix = {kMatrix<Float32>, kMatrix<Bits16>, kRotated<Int8>, kRotated<Int4>, kGroupedMatrix,
+               kMatrix<Integers16>},
     .feedback = kFeedback,
 #if defined(ROPEWAY_CAN_COMPRESS)
     .compressed = {2, Bits16::kInputsPerWord, nullptr, read_compressed_row, encode_row<Bits16>,

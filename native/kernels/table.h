@@ -14,7 +14,7 @@ namespace ropeway {
 // Kernels move numbers in 32-bit words: 1 float32, 2 bfloat16, 4 int8 or 8 int4.
 using Word = uint32_t;
 
-enum class Format { kFloat32, kBFloat16, kInt8, kInt4, kGrouped };
+enum class Format { kFloat32, kBFloat16, kInt8, kInt4, kGrouped, kInt16 };
 enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kSigmoid, kTanh };
 
 // Widths are padded to this, so that no kernel has a tail. It is also the size of the rotation.
@@ -322,7 +322,7 @@ struct Kernels {
   int lanes;
   int panel_columns;
   int tile_rows;
-  MatrixKernels matrix[5];  // by Format
+  MatrixKernels matrix[6];  // by Format
   FeedbackKernels feedback;
   // Bfloat16 in 12 bits, where that pays. Otherwise `compress_panel` is null.
   MatrixKernels compressed;

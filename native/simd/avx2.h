@@ -17,6 +17,8 @@ ROPEWAY_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm256_fmadd_ps(a, b, c);
 }
 
+#define ROPEWAY_HAS_INT16_DOT
+
 ROPEWAY_INLINE Ints dot_int16(Ints sums, Words inputs, Words weights) {
   Words pairs;
   asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"

@@ -34,6 +34,20 @@ ROPEWAY_INLINE Floats dot_float32(Floats sums, const uint32_t& input, Words weig
   return sums;
 }
 
+#define ROPEWAY_HAS_INT16_DOT
+
+ROPEWAY_INLINE Ints dot_int16(Ints sums, Words inputs, Words weights) {
+#if defined(__AVX512VNNI__)
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(inputs), "v"(weights));
+#else
+  Words pairs;
+  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
+      : "+v"(sums), "=&v"(pairs)
+      : "v"(inputs), "v"(weights));
+#endif
+  return sums;
+}
+
 #if defined(__AVX512VNNI__)
 ROPEWAY_INLINE Ints dot_int8(Ints sums, Words inputs, Words weights) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(inputs), "v"(weights));

@@ -17,6 +17,7 @@ RELATIVE_ERROR = {
     # padding is further from normal.
     "int4": 0.12,
 }
+RELATIVE_ERROR["int16"] = RELATIVE_ERROR["bfloat16"]  # It is that, except on x86.
 STEEPEST_SLOPE = 1.13  # of any activation
 
 
@@ -124,6 +125,16 @@ def test_the_largest_sums_do_not_overflow(instruction_set, weight_format, random
     actual = run_linear(rows, Matrix((weight(rows),)), instruction_set, weight_format)
     np.testing.assert_allclose(actual.diagonal()[:4], (rows**2).sum(axis=1)[:4], rtol=0.02)
     np.testing.assert_allclose(actual[4, 4], 1, rtol=0.02)
+
+
+def test_int16_errs_less_than_bfloat16_even_beside_an_outlier(instruction_set, random):
+    if not instruction_set.startswith("avx"):
+        pytest.skip("Bfloat16 stands in for it.")
+    rows, weights = noise(random, 25, 1536), noise(random, 70, 1536)
+    rows[:, 7] *= 30
+    actual = run_linear(rows, Matrix((weight(weights),)), instruction_set, "int16")
+    expected, deviations = product(rows, weights, "bfloat16")
+    assert_within_noise(actual, expected, deviations / 4)
 
 
 def test_bfloat16_weights_near_their_rows_largest_are_held_exactly(instruction_set, random):

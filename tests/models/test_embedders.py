@@ -58,10 +58,11 @@ def test_vectors_match_and_have_the_same_bits_in_any_batch(
     with load(tmp_path, prefill_token_budget=50, threads=1) as engine:
         assert np.array_equal([engine.embed([text])[0] for text in TEXTS], together)
         assert np.array_equal(engine.embed(TEXTS[::-1])[::-1], together)
-    with load(tmp_path, quantize="int8", dtype="bfloat16") as engine:
-        rough = engine.embed(TEXTS)
-        assert np.array_equal(engine.embed(TEXTS[3:5]), rough[3:5])
-    assert np.linalg.norm(rough - together) < 0.05 * np.linalg.norm(together)
+    for quantize, error in ((None, 0.02), ("int8", 0.05)):
+        with load(tmp_path, quantize=quantize, dtype="bfloat16") as engine:
+            rough = engine.embed(TEXTS)
+            assert np.array_equal(engine.embed(TEXTS[3:5]), rough[3:5])
+        assert np.linalg.norm(rough - together) < error * np.linalg.norm(together)
 
 
 @pytest.mark.parametrize("model_type", ["bert", "xlm-roberta"])

@@ -42,6 +42,7 @@ class Format(enum.Enum):
     bfloat16 = 1
     int8 = 2
     int4 = 3
+    int16 = 5
 
 class Activation(enum.Enum):
     none = 0

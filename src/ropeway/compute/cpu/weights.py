@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ropeway.compute.cpu import _native
 from ropeway.compute.cpu.blocks import grouped_shape, pack_blocks
 from ropeway.compute.cpu.memory import allocate
-from ropeway.compute.program import Embed, Matrix, Program, Weight, multiplied_matrices
+from ropeway.compute.program import Attention, Embed, Matrix, Program, Weight, multiplied_matrices
 from ropeway.core.cancellation import raise_if_cancelled
 
 
@@ -36,15 +36,21 @@ def matrix_shapes(
         held_as = fine_format if is_sensitive else weight_format
         for matrix in multiplied_matrices(op):
             formats[matrix] = held_as if matrix.quantizable else float_format
-    return {matrix: _shape(matrix, held_as) for matrix, held_as in formats.items()}
+    # An encoder never decodes, so it has more use for fast products than for compressed weights.
+    is_encoder = isinstance(program.ops[0], Embed) and any(
+        isinstance(op, Attention) and not op.is_causal for op in program.ops
+    )
+    return {matrix: _shape(matrix, held_as, is_encoder) for matrix, held_as in formats.items()}
 
 
-def _shape(matrix: Matrix, held_as: _native.Format) -> _native.MatrixShape:
+def _shape(matrix: Matrix, held_as: _native.Format, is_encoder: bool) -> _native.MatrixShape:
     """The packed shape. Weights that come quantized stay so, unless float32 is asked for."""
     if held_as == _native.Format.bfloat16 and any(w.needs_float32 for w in matrix.weights):
         held_as = _native.Format.float32
     if held_as != _native.Format.float32 and (grouped := grouped_shape(matrix)):
         return grouped
+    if held_as == _native.Format.bfloat16 and is_encoder:
+        held_as = _native.Format.int16
     return _native.MatrixShape(held_as, matrix.input_width, matrix.output_width, matrix.gated)
 
 
