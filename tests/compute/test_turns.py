@@ -46,9 +46,17 @@ def test_an_engine_alone_never_waits():
 
 
 def test_equals_alternate_and_leave_the_cores_no_gap():
-    first, second = simulate([(1, Priority.NORMAL, 0.01), (1, Priority.NORMAL, 0.03)], 1)
-    assert longest_wait_s(first) == pytest.approx(0.03)
-    assert longest_wait_s(second) == pytest.approx(0.01)
+    for ticks in simulate([(1, Priority.NORMAL, 0.01)] * 2, 1):
+        assert longest_wait_s(ticks) == pytest.approx(0.01)
+
+
+@pytest.mark.parametrize(
+    ("priority", "share"), [(Priority.NORMAL, 0.5), (Priority.BACKGROUND, 0.7)]
+)
+def test_short_ticks_get_their_share_of_the_time_beside_long_ones(priority, share):
+    chat, _ = simulate([(1, Priority.NORMAL, 0.01), (1, priority, 0.18)], 10)
+    assert len(chat) * 0.01 / 10 == pytest.approx(share, abs=0.05)
+    assert longest_wait_s(chat) == pytest.approx(0.18)
 
 
 def test_the_more_urgent_gets_most_turns_and_the_other_some():

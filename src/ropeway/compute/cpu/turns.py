@@ -30,14 +30,20 @@ class _Place(NamedTuple):
 class TurnQueue:
     """Decides whose tick may run. It owns no thread, lock or clock.
 
-    Ticks run side by side as long as their shares of the cores add up to no more than 1.
+    Ticks run side by side as long as their shares of the cores add up to no more than 1. After a
+    tick, its engine queues as if it had come that much later, up to one class's worth. So equals
+    share time, not ticks, and short decodes keep their pace beside another model's bulk work.
     """
 
     def __init__(self) -> None:
         self._places: dict[object, _Place] = {}
+        self._started_s: dict[object, float] = {}
+        self._due_s: dict[object, float] = {}
+        """When the others will have had as much time as each one's last tick took."""
 
     def join(self, owner: object, core_share: float, priority: Priority, now: float) -> None:
-        self._places[owner] = _Place(now - priority * AGING_S, core_share, math.inf)
+        due_s = max(now, self._due_s.pop(owner, now))
+        self._places[owner] = _Place(due_s - priority * AGING_S, core_share, math.inf)
 
     def try_start(self, owner: object, now: float) -> float | None:
         """Starts the turn and returns None, or returns when to try again if nothing changes."""
@@ -47,10 +53,13 @@ class TurnQueue:
         if ahead and math.fsum(place.core_share for place in (mine, *ahead)) > 1:
             return min(place.expires_s for place in ahead)
         places[owner] = _Place(_RUNNING, mine.core_share, now + LONGEST_TURN_S)
+        self._started_s[owner] = now
         return None
 
     def finish(self, owner: object, core_share: float, priority: Priority, now: float) -> None:
-        self._places[owner] = _Place(now - priority * AGING_S, core_share, now + GRACE_S)
+        due_s = now + min(now - self._started_s.pop(owner, now), AGING_S)
+        self._due_s = {k: s for k, s in self._due_s.items() if s > now} | {owner: due_s}
+        self._places[owner] = _Place(due_s - priority * AGING_S, core_share, now + GRACE_S)
 
 
 class Turns:
