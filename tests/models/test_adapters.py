@@ -95,6 +95,16 @@ def test_bits_are_the_same_in_a_mixed_batch_in_every_format(folder, instruction_
         scores(executor, 2)
 
 
+def test_an_adapter_adds_no_error_to_that_of_int4(folder):
+    options = {"lora": {"a": folder / "a"}, "threads": 1, "kv_cache_tokens": 256}
+    exact = scores(load_executor(folder / "base", dtype="float32", **options), 0, NO_ADAPTER)
+    executor = load_executor(folder / "base", quantize="int4", **options)
+    mixed = scores(executor, 0, NO_ADAPTER)
+    assert np.array_equal(mixed, [*scores(executor, 0), *scores(executor, NO_ADAPTER)])
+    adapted_error, base_error = np.abs(mixed - exact).mean(axis=1)
+    assert adapted_error < 1.25 * base_error < np.abs(mixed[1] - exact[0]).mean()
+
+
 def test_an_adapter_fits_the_permuted_rows_of_a_gguf_file(tmp_path):
     config = model_config("llama")
     tensors = random_tensors(config)
