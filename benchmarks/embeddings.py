@@ -1,29 +1,36 @@
-"""Times an embedder on texts of mixed length, beside sentence-transformers and ONNX Runtime.
+"""Times an embedder on texts of mixed length, beside three other engines.
 
-    pip install sentence-transformers && python benchmarks/embeddings.py
+    pip install sentence-transformers
+    python benchmarks/embeddings.py --llama-server PATH --gguf F16.gguf Q8_0.gguf
 
-All run in this process, by turns, from strings to normalized vectors. The peers get texts sorted by
-length, at whichever batch size is fastest for them.
+All run by turns, from strings to normalized vectors, and all but llama.cpp in this process. The
+peers get texts sorted by length, at whichever batch size is fastest for them.
 """
 
 import argparse
+import base64
 import random
 import statistics
+import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+import httpx
 import numpy as np
 import onnxruntime
 import torch
 from huggingface_hub import hf_hub_download
+from processes import free_port
 from sentence_transformers import SentenceTransformer
 
 from ropeway import InferenceEngine
 
 PROSE = Path(__file__).parents[1] / "tests/data/prose.txt"
 PEER_BATCH_SIZES = (4, 32)
+LLAMA_SLOT_COUNTS = (1, 4)
 ONNX_FILES = {"float32": "onnx/model.onnx", "int8": "onnx/model_quantized.onnx"}
 
 Embed = Callable[[list[str]], np.ndarray]
@@ -59,14 +66,51 @@ def onnx_embedder(
     return embed
 
 
-def main() -> None:
+@contextmanager
+def llama_embedder(command: list[str], slot_count: int) -> Iterator[Embed]:
+    """It batches a text from each slot. An idle server uses no CPU."""
+    port = free_port()
+    flags = f"--embedding --host 127.0.0.1 --port {port} -np {slot_count} -c {512 * slot_count}"
+    flags += " --cache-ram 0 --log-disable"
+
+    def embed(texts: list[str]) -> np.ndarray:
+        order = np.argsort([len(text) for text in texts])
+        body = {"input": [texts[i] for i in order], "encoding_format": "base64"}
+        data = client.post("/v1/embeddings", json=body).raise_for_status().json()["data"]
+        vectors = [np.frombuffer(base64.b64decode(each["embedding"]), "<f4") for each in data]
+        return np.array(vectors)[np.argsort(order)]
+
+    with (
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None) as client,
+        subprocess.Popen([*command, *flags.split()]) as process,
+    ):
+        try:
+            while process.poll() is None:
+                with suppress(httpx.HTTPError):
+                    client.get("/health").raise_for_status()
+                    break
+                time.sleep(0.1)
+            else:
+                raise SystemExit(f"llama-server exited with status {process.returncode}.")
+            yield embed
+        finally:
+            process.kill()
+
+
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--onnx", default="Xenova/all-MiniLM-L6-v2", help="The same, exported.")
     parser.add_argument("--texts", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
-    options = parser.parse_args()
+    parser.add_argument("--llama-server", help="Without it, llama.cpp is left out.")
+    parser.add_argument("--gguf", nargs="+", type=Path, default=[], help="The same, converted.")
+    parser.add_argument("--llama-flags", default="", help="More flags, such as '-fa off'.")
+    return parser.parse_args()
+
+
+def compare(options: argparse.Namespace, servers: ExitStack) -> None:
     texts = mixed_texts(options.texts)
     torch.set_num_threads(options.threads)
     reference = SentenceTransformer(options.model, device="cpu")
@@ -79,6 +123,11 @@ def main() -> None:
         for name, embed in peers.items()
         for size in PEER_BATCH_SIZES
     }
+    for file in options.gguf if options.llama_server else ():
+        flags = f"-t {options.threads} -tb {options.threads} {options.llama_flags}"
+        for count in LLAMA_SLOT_COUNTS:
+            server = llama_embedder([options.llama_server, "-m", str(file), *flags.split()], count)
+            contenders[f"llama.cpp {file.stem}", count] = servers.enter_context(server)
     for width, form in (("float32", "dtype"), ("bfloat16", "dtype"), ("int8", "quantize")):
         load = {"threads": options.threads, form: width}
         engine = InferenceEngine.from_pretrained(options.model, **load)
@@ -104,4 +153,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with ExitStack() as stack:
+        compare(parse_options(), stack)
