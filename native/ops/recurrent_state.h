@@ -52,7 +52,9 @@ class RecurrentState {
     int controls_width = 0;
 
     size_t guess_floats() const { return round_up(input_width + controls_width, kChunkWords); }
-    size_t end_floats() const { return offset_floats + state_floats + kMaxGuesses * guess_floats(); }
+    size_t end_floats() const {
+      return offset_floats + state_floats + kMaxGuesses * guess_floats();
+    }
   };
 
   // Consecutive tokens of one request.
