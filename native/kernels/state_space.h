@@ -1,6 +1,7 @@
-// Mamba-2's selective state space. As in recurrent.h, one loop over tokens serves prefill and
-// decode.  A lane is one channel, and its output is one running sum over the state's dimensions. So
-// no bit depends on the width of a vector, or on how many tokens share a pass over the state.
+// Mamba-2's selective state space. As in recurrent.h, one loop serves prefill and decode.
+//
+// A lane is one channel, and its output is one running sum over the state's dimensions. So no bit
+// depends on the width of a vector, or on how many tokens share a pass over the state.
 #pragma once
 
 #include "kernels/rows.h"
