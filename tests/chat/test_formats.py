@@ -15,7 +15,7 @@ from ropeway.chat.prompt import ChatEncoder
 from ropeway.chat.reply_grammar import reply_constraint
 from ropeway.chat.reply_parser import ReplyParser
 from ropeway.chat.reply_text import ReplyText
-from ropeway.cli.terminal import _take_turn
+from ropeway.cli.terminal import _question, _take_turn
 from ropeway.core.constraint import Constraint
 from ropeway.core.errors import InvalidRequestError
 from ropeway.core.reply_format import ReplyFormat, Thinking
@@ -443,5 +443,5 @@ def test_the_terminals_history_has_no_harmony_headers():
     tokenizer = encoder("harmony")[1]
     script = tokenizer.encode("<|channel|>final<|message|>blue<|return|>")
     with InferenceEngine(ScriptedExecutor(script, tokenizer, page_count=256)) as engine:
-        history = _take_turn(engine, GenerationRequest(max_tokens=20), [], "hi")
+        history = _take_turn(engine, GenerationRequest(max_tokens=20), [], _question([], "hi"))
     assert history[-1] == {"role": "assistant", "content": "blue"}

@@ -46,10 +46,15 @@ def expected(declarations):
     return {declared.name: other_value(declared)[1] for declared in declarations}
 
 
+@pytest.fixture(scope="module")
+def serve_help():
+    return CliRunner().invoke(app, ["serve", "-h"], env={"COLUMNS": "300"}).output
+
+
 @pytest.mark.parametrize("declared", DECLARED, ids=lambda declared: declared.name)
-def test_an_option_is_in_the_docs_and_in_help(declared):
+def test_an_option_is_in_the_docs_and_in_help(declared, serve_help):
     flag = declared.name.replace("_", "-")
-    assert re.search(f"`--(no-)?{flag}`", (DOCS / "cli.md").read_text())
+    assert re.search(rf"--(no-)?{flag}\s", serve_help)
     assert f"`{declared.name}`" in (DOCS / "python-api.md").read_text()
     parameter = inspect.signature(InferenceEngine.from_pretrained).parameters[declared.name]
     assert (parameter.annotation, parameter.default) == (declared.annotation, declared.default)

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from ropeway import GenerationRequest, InferenceEngine
-from ropeway.cli.terminal import _take_turn
+from ropeway.cli.terminal import _question, _take_turn
 from tests.support.chat_models import ChatExecutor
 from tests.support.http_server import ROPEWAY
 
@@ -48,7 +48,7 @@ def test_a_thought_is_shown_apart_from_the_answer(capsys, are_markers_special):
     executor = ChatExecutor("hermes", special_markers=["<think>", "</think>"] * are_markers_special)
     executor.say(reply := "<think>\nred\n</think>\n\nblue")
     with InferenceEngine(executor) as engine:
-        history = _take_turn(engine, GenerationRequest(), [], "hi")
+        history = _take_turn(engine, GenerationRequest(), [], _question([], "hi"))
     printed = capsys.readouterr()
     assert printed.out == "blue\n"
     assert printed.err.startswith("red\n\n[")

@@ -33,6 +33,6 @@ if __name__ == "__main__":
         os.execvp("unshare", isolated(sys.argv[1:]))
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH14x", b"lo", _UP))
-    os.execvpe(
-        sys.argv[2], sys.argv[2:], os.environ | {"LOOPBACK_ONLY": "1", "HF_HUB_OFFLINE": "1"}
-    )
+    # Ray lowers its workers' priority, so that other tests would starve them.
+    variables = {"LOOPBACK_ONLY": "1", "HF_HUB_OFFLINE": "1", "RAY_worker_niceness": "0"}
+    os.execvpe(sys.argv[2], sys.argv[2:], os.environ | variables)
