@@ -38,6 +38,7 @@ def address(ray_address):
     serve.shutdown()
 
 
+@pytest.mark.slow
 def test_no_request_or_sequence_is_lost_as_replicas_come_and_go(address):
     tensors, is_busy = Client(http, address), threading.Event()
     body = {"prompt": "Once upon", "max_tokens": 12, "seed": 1, "ignore_eos": True}

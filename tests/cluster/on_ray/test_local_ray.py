@@ -29,6 +29,7 @@ def test_the_ray_that_the_command_starts_carries_large_tensors_and_contacts_noth
     assert "ERROR" not in server.log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "cause", "is_brief"),
     [
@@ -47,6 +48,7 @@ def test_replicas_that_cannot_start_end_the_command_with_the_cause(arguments, ca
     assert not (is_brief and "Traceback" in ended.stderr)
 
 
+@pytest.mark.slow
 def test_sigterm_while_replicas_load_ends_the_command_cleanly():
     assert is_isolated()
     command = [sys.executable, "-m", "ropeway", "serve", "--replicas=1", "--port=0", MODEL]
