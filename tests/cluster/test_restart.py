@@ -111,7 +111,7 @@ class Cluster:
 
 @pytest.fixture
 def cluster(tmp_path, monkeypatch):
-    monkeypatch.setattr(replica_module, "log_to_stderr", lambda: None)
+    monkeypatch.setattr(replica_module, "log_to_stderr", lambda _: None)
     folder = tmp_path / "models" / "sum"
     (folder / "1").mkdir(parents=True)
     (folder / "config.pbtxt").write_text(CONFIG)

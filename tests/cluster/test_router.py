@@ -36,7 +36,7 @@ SETTINGS = ServerSettings(
 @pytest.fixture
 def executor(monkeypatch):
     executor = ScriptedExecutor(TOKENIZER.encode("one two"))
-    monkeypatch.setattr("ropeway.cluster.replica.log_to_stderr", lambda: None)
+    monkeypatch.setattr("ropeway.cluster.replica.log_to_stderr", lambda _: None)
     monkeypatch.setattr("ropeway.cluster.replica.memory_share_bytes", lambda *_: sys.maxsize)
     monkeypatch.setattr(InferenceEngine, "from_pretrained", lambda **_: InferenceEngine(executor))
     return executor
@@ -83,7 +83,7 @@ def test_it_serves_dialects_sequences_and_each_callers_own_dashboard(executor):
 
 
 def test_replicas_load_swap_and_unload_several_models(tmp_path, monkeypatch):
-    monkeypatch.setattr("ropeway.cluster.replica.log_to_stderr", lambda: None)
+    monkeypatch.setattr("ropeway.cluster.replica.log_to_stderr", lambda _: None)
     monkeypatch.setattr("ropeway.cluster.replica.memory_share_bytes", lambda *_: sys.maxsize)
     models = [
         ModelSpec(ModelSettings(tmp_path / name, threads=1), [name], keep_alive_s=keep_alive_s)
@@ -119,7 +119,7 @@ def test_replicas_load_swap_and_unload_several_models(tmp_path, monkeypatch):
 
 
 def test_replicas_apply_an_adapter(tmp_path, monkeypatch):
-    monkeypatch.setattr("ropeway.cluster.replica.log_to_stderr", lambda: None)
+    monkeypatch.setattr("ropeway.cluster.replica.log_to_stderr", lambda _: None)
     monkeypatch.setattr("ropeway.cluster.replica.memory_share_bytes", lambda *_: sys.maxsize)
     base = write_tiny_model(tmp_path / "base", "llama")
     model = ModelSettings(base, threads=1, lora={"a": write_tiny_adapter(tmp_path / "a", base)})

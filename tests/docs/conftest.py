@@ -18,7 +18,7 @@ TOTAL = "g (int32[N,1] X, int32[N,1] OLD) => (int32[N,1] SUM, int32[N,1] NEW) {"
 TOTAL += " SUM = Add(X, OLD) NEW = Identity(SUM) }"
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """A folder wins over a Hub id, so here the docs' model is a smaller one of few words."""
     folder = tmp_path_factory.mktemp("reader")
@@ -41,7 +41,7 @@ def _work_in_folder(folder, monkeypatch):
     monkeypatch.setenv("ROPEWAY_PACKED_CACHE_GB", "0")  # The folder is new in every run.
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def address(folder):
     """What stands for 127.0.0.1:8000."""
     models = NAMED_MODEL, *POOLING_MODELS, "1/total.onnx"
