@@ -225,6 +225,7 @@ def test_a_bad_setting_is_refused_by_name(name, value):
         InferenceEngine(FakeExecutor(), **{name: value})
 
 
+@pytest.mark.slow
 def test_bulk_feeds_10000_prompts_lazily_and_in_order_past_the_bound_and_timeout():
     with InferenceEngine(FakeExecutor(), max_queue_size=1, admission_timeout_ms=1e-3) as engine:
 

@@ -284,7 +284,9 @@ def simulate(seed):
     }
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize(
+    "seed", [*range(30), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(30, 60))]
+)
 def test_every_request_ends_once_as_it_would_alone(seed):
     simulate(seed)
 

@@ -6,7 +6,7 @@ import orjson
 import pytest
 
 from ropeway.server.llm.anthropic.messages import MessagesBody
-from ropeway.server.llm.ollama.bodies import _ChatBody, _GenerateBody
+from ropeway.server.llm.ollama import bodies as ollama
 from ropeway.server.llm.openai.chat import ChatBody
 from ropeway.server.llm.openai.completions import CompletionBody
 from ropeway.server.llm.openai.responses import ResponsesBody
@@ -91,8 +91,11 @@ OLLAMA_CHAT = OLLAMA | {
     "tools": TOOLS,
 }
 ROUTES = {
-    "/api/chat": (OLLAMA_CHAT, _ChatBody),
-    "/api/generate": (OLLAMA | {"prompt": "red", "system": "blue", "context": [5]}, _GenerateBody),
+    "/api/chat": (OLLAMA_CHAT, ollama.ChatBody),
+    "/api/generate": (
+        OLLAMA | {"prompt": "red", "system": "blue", "context": [5]},
+        ollama.GenerateBody,
+    ),
     "/v1/chat/completions": (CHAT, ChatBody),
     "/v1/completions": (COMPLETION, CompletionBody),
     "/v1/responses": (RESPONSE, ResponsesBody),

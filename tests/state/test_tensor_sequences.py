@@ -70,6 +70,7 @@ def test_a_stop_saves_and_a_kill_never_brings_back_an_older_state(site):
         assert (go_on(server, 1), go_on(server, "1")) == (None, 21)
 
 
+@pytest.mark.slow
 def test_ten_thousand_streams_share_four_slots_and_outlast_a_kill(site):
     site.park_after(200_000)
     ids = range(1, 10_001)

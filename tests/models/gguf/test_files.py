@@ -131,6 +131,7 @@ def test_a_type_with_no_kernel_is_expanded(tmp_path, type_name):
         load_executor(file("damaged.gguf", blocks, kind))
 
 
+@pytest.mark.slow
 def test_published_weights_stay_close_in_about_the_files_size(tmp_path):
     """Real activations have outliers, which random weights never make."""
     folder = find_model_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
