@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from ropeway.core.errors import ModelLoadError
+from ropeway.models.checkpoint.folder import FileStamp
 from ropeway.models.loading.loader import load_executor
 from ropeway.models.loading.opening import require_local
 from tests.support.executor_driver import open_driver
@@ -50,3 +51,35 @@ def test_a_damaged_one_is_never_run(llama, cache_folder):
     file.write_bytes(b"?" + file.read_bytes()[1:])
     with pytest.raises(ModelLoadError, match=r"damaged .* ropeway pull .* --quantize int8"):
         load_executor(llama, quantize="int8", kv_cache_tokens=16)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
+def test_its_small_files_are_checked_too_and_made_again(llama, cache_folder, tmp_path, name):
+    expected = logprobs(llama, quantize="int8")
+    [file] = cache_folder.glob(f"*.model/{name}")
+    whole = file.read_bytes()
+    file.write_bytes(whole[:-1] + b"\0")
+    away = llama.rename(tmp_path / "away")
+    with pytest.raises(ModelLoadError, match=r"ropeway pull .* --quantize int8"):
+        require_local(llama, "int8")
+    with pytest.raises(ModelLoadError):
+        load_executor(llama, quantize="int8", kv_cache_tokens=16)
+    away.rename(llama)
+    assert logprobs(llama, quantize="int8") == expected
+    assert file.read_bytes() == whole
+
+
+def test_it_follows_edits_to_the_small_files_of_its_originals(llama, cache_folder):
+    def text_digest():
+        return load_executor(llama, quantize="int8", kv_cache_tokens=16).model.text_digest
+
+    before = text_digest()
+    (llama / "chat_template.jinja").write_text("{{ messages[0].content }}!")
+    expected = text_digest()
+    assert expected != before
+    [manifest] = cache_folder.glob("*.model/manifest.json")
+    stamp = FileStamp.of(manifest)
+    text_digest()
+    assert FileStamp.of(manifest) == stamp
+    shutil.rmtree(llama)
+    assert text_digest() == expected

@@ -67,7 +67,8 @@ def load_quantized(
     path, key_digest = cache_folder() / name, xxhash.xxh3_128_hexdigest(key.encode())
     program.load_quantized_weights(samples, CachedWeights(path, key))
     saved = read_copy(path)
-    if path.exists() and model.identity and not (saved and saved.key_digest == key_digest):
+    is_saved = saved and saved.is_up_to_date(checkpoint, key_digest)
+    if path.exists() and model.identity and not is_saved:
         copy = QuantizedCopy(
             model=source_name(split_copy_name(model.name, quantize)[0]),
             quantize=quantize,

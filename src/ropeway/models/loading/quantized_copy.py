@@ -9,12 +9,13 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn
 
+import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
@@ -52,6 +53,8 @@ class QuantizedCopy:
     identity: str
     packed_shapes: dict[str, list[int]]
     """Empty if it needs its originals, as a GGUF file's copy does for the tokenizer."""
+    file_digests: dict[str, str] = field(default_factory=dict)
+    """Of the other files in its folder."""
 
     @property
     def name(self) -> str:
@@ -63,7 +66,20 @@ class QuantizedCopy:
 
     @property
     def runs_alone(self) -> bool:
-        return bool(self.packed_shapes) and self.packing == current_packing() and self.path.exists()
+        is_current = self.packing == current_packing() and self.path.exists()
+        return bool(self.packed_shapes) and is_current and self._has_whole_folder()
+
+    def is_up_to_date(self, checkpoint: Checkpoint, key_digest: str) -> bool:
+        """An edit to a chat template, say, leaves the weights good and the folder stale."""
+        if self.key_digest != key_digest or not self.packed_shapes:
+            return self.key_digest == key_digest
+        copied = {name: digest for name, digest in self.file_digests.items() if name != SINGLE_FILE}
+        originals = _digests(checkpoint.path, _small_files(checkpoint.path))
+        return copied == originals and self._has_whole_folder()
+
+    def _has_whole_folder(self) -> bool:
+        digests = self.file_digests
+        return bool(digests) and _digests(folder_of(self.path), digests) == digests
 
 
 class CopyCheckpoint(Checkpoint):
@@ -152,7 +168,8 @@ def save_copy(copy: QuantizedCopy, checkpoint: Checkpoint) -> None:
             folder = Path(scratch) / "new"
             folder.mkdir()
             if copy.packed_shapes:
-                _save_unpacked(checkpoint, folder)
+                names = _save_unpacked(checkpoint, folder)
+                copy = replace(copy, file_digests=_digests(folder, names))
                 try:
                     record_program(CopyCheckpoint(copy, folder))
                 except ModelLoadError:  # Its family looks into a matrix to tell what it is.
@@ -164,18 +181,33 @@ def save_copy(copy: QuantizedCopy, checkpoint: Checkpoint) -> None:
         _log.warning("%s will not run without its originals: %s", copy.name, error)
 
 
-def _save_unpacked(checkpoint: Checkpoint, folder: Path) -> None:
-    for pattern in ("config.json", *SMALL_FILES):
-        for file in checkpoint.path.glob(pattern):
-            destination = folder / file.relative_to(checkpoint.path)
-            destination.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, destination)
+def _small_files(folder: Path) -> list[str]:
+    files = {file for pattern in ("config.json", *SMALL_FILES) for file in folder.glob(pattern)}
+    return sorted(str(file.relative_to(folder)) for file in files)
+
+
+def _digests(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    """Files that cannot be read are left out."""
+    digests = {}
+    for name in names:
+        with suppress(OSError):
+            digests[name] = xxhash.xxh3_128_hexdigest((folder / name).read_bytes())
+    return digests
+
+
+def _save_unpacked(checkpoint: Checkpoint, folder: Path) -> list[str]:
+    """Returns the files' names."""
+    names = _small_files(checkpoint.path)
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(checkpoint.path / name, folder / name)
     tensors = {
         name: checkpoint.weight(name, *shape).read()
         for name, shape in _used_shapes(checkpoint).items()
         if not _is_matrix(name, shape)
     }
     save_file(tensors, folder / SINGLE_FILE)
+    return [*names, SINGLE_FILE]
 
 
 def _is_matrix(name: str, shape: list[int]) -> bool:
