@@ -24,6 +24,7 @@ from tests.support.tokenizers import byte_level_backend
 
 MARKUP = "<img src=x onerror=alert(1)></script><b>&amp;"
 DESKTOP, PHONE = {"width": 1300, "height": 850}, {"width": 390, "height": 740}
+LAPTOP = {"width": 1366, "height": 650}
 
 expect.set_options(timeout=20_000)
 
@@ -237,6 +238,9 @@ def test_it_watches_and_chats_with_the_model_that_is_picked(page, tmp_path):
         expect(page.locator(".lane")).to_have_count(0)
         expect(page.locator("#kv-total")).to_have_text("0 of 0 pages")
         expect(page.get_by_label("Chat with")).to_have_value("first")
+        page.set_viewport_size(LAPTOP)
+        page.evaluate("scrollTo(0, 0)")
+        expect(page.get_by_label("Message")).to_be_in_viewport(ratio=1)
         page.set_viewport_size(PHONE)
         assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
         page.locator("#served-list button").last.click()
