@@ -18,6 +18,7 @@ from ropeway.serving.spec import ModelSpec
 from ropeway.text.tokenizer import Tokenizer
 from tests.support.browser import CHROMIUM, OFF_THE_NETWORK
 from tests.support.http_server import serving, wait_until
+from tests.support.random_embedders import save_random_embedder
 from tests.support.requirements import require
 from tests.support.tiny_models import write_tiny_model
 from tests.support.tokenizers import byte_level_backend
@@ -245,6 +246,23 @@ def test_it_watches_and_chats_with_the_model_that_is_picked(page, tmp_path):
         assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
         page.locator("#served-list button").last.click()
         expect(page.locator(".lane")).to_have_count(1)
+
+
+def test_the_chat_does_not_offer_an_embedder_that_has_yet_to_load(page, tmp_path):
+    save_random_embedder(tmp_path / "embedder", "bert")
+    write_tiny_model(tmp_path / "chat", "llama")
+    models = [
+        ModelSpec(ModelSettings(tmp_path / name, threads=1), [name], keep_alive_s=60)
+        for name in ("embedder", "chat")
+    ]
+    service = load_service(
+        ServerSettings(models=models), Listeners(None, None, None), None, ExitStack()
+    )
+    with serving(service) as url:
+        page.goto(f"{url}/dashboard")
+        notes = ["embedding \N{MIDDLE DOT} not loaded", "not loaded"]
+        expect(page.locator("#served-list small")).to_have_text(notes)
+        expect(page.locator("#chat-model option")).to_have_text(["chat"])
 
 
 def run_requests(server, count):

@@ -3,11 +3,14 @@
 import os
 import time
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from itertools import takewhile
 from weakref import WeakKeyDictionary
 
 from ropeway.engine.engine import InferenceEngine
 from ropeway.engine.telemetry.activity import Phase, Trace
+from ropeway.models.loading.summary import summarize
 from ropeway.server.dashboard.routes import Poll
 from ropeway.server.monitoring.request_log import summary
 from ropeway.serving.entry import ModelRecord
@@ -15,6 +18,7 @@ from ropeway.serving.registry import ModelRegistry
 
 WAITING_LANES = 32  # A full queue has a thousand, all alike, and the gauges count them.
 _LOAD_IDS = WeakKeyDictionary[InferenceEngine, str]()  # Each load numbers its requests anew.
+_READER = ThreadPoolExecutor(1, "ropeway-dashboard")
 
 
 def timeline(
@@ -39,15 +43,25 @@ def timeline(
 
 
 def _model(record: ModelRecord, engine: InferenceEngine | None) -> dict[str, object]:
-    """One that is not loaded is taken for a chat model."""
     return {
         "name": record.spec.name,
         "adapters": record.spec.adapter_names,
         "is_loaded": engine is not None,
         "has_failed": record.failure is not None,
-        "task": engine.model.task if engine else "generation",
+        "task": engine.model.task if engine else _unloaded_task(record),
         "has_chat_template": not engine or bool(engine.model.tokenizer.chat_template),
     }
+
+
+def _unloaded_task(record: ModelRecord) -> str:
+    """Until its files have been read, or if they can't be, a model is taken to generate."""
+    task = _read_task(os.fspath(record.spec.settings.model), record.spec.settings.quantize)
+    return task.result() if task.done() and not task.exception() else "generation"
+
+
+@cache
+def _read_task(model: str, quantize: str | None) -> Future[str]:
+    return _READER.submit(lambda: summarize(model, quantize).task)
 
 
 def _requests(engine: InferenceEngine, poll: Poll) -> dict[str, object]:
