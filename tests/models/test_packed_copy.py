@@ -83,7 +83,7 @@ def test_only_copies_that_have_long_been_unused_make_room(
     monkeypatch.setenv("ROPEWAY_PACKED_CACHE_GB", str(2.5 * file.stat().st_size / 1e9))
     load(b), load(c)
     assert kept() == ["a", "b"]
-    (abandoned := file.with_suffix(".part")).write_bytes(b"of a killed process")
+    (abandoned := file.with_suffix(".ropeway-part")).write_bytes(b"of a killed process")
     for each in cache_folder.rglob("*.*"):
         os.utime(each, (0, time.time() - 2 * 86_400))
     load(a), load(c)

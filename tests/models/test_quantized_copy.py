@@ -1,5 +1,6 @@
 """A quantized copy whose originals are gone."""
 
+import os
 import shutil
 
 import pytest
@@ -42,6 +43,18 @@ def test_a_tied_head_that_was_saved_twice(llama):
     for file in llama.glob("*.safetensors"):
         file.unlink()
     assert logprobs(f"{llama}:int8") == expected
+
+
+def test_only_what_a_killed_writer_left_is_cleared_away(llama, cache_folder):
+    cache_folder.mkdir(exist_ok=True)
+    names = ("killed.ropeway-part", "growing.ropeway-part", "download.part")
+    killed, growing, foreign = (cache_folder / name for name in names)
+    for file in (killed, growing, foreign):
+        file.touch()
+    for file in (killed, foreign):
+        os.utime(file, (0, 0))
+    load_executor(llama, quantize="int8", kv_cache_tokens=16)
+    assert set(cache_folder.glob("*part")) == {growing, foreign}
 
 
 def test_a_damaged_one_is_never_run(llama, cache_folder):

@@ -13,6 +13,7 @@ import logging
 import os
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -31,8 +32,9 @@ _log = logging.getLogger(__name__)
 
 LEAST_SLOW_BYTES = 32 << 20
 """Fewer are read, or even packed, in no time."""
-UNFINISHED_SUFFIX = ".part"
 
+_UNFINISHED_SUFFIX = ".ropeway-part"  # The folder may be one that other programs use too.
+_ABANDONED_S = 600  # An unfinished file that has not grown since has lost its writer.
 _BLOCK_BYTES = 2 << 20  # A huge page.
 _EXTENT_BYTES = 8 * _BLOCK_BYTES
 _DIGEST_BYTES = 16
@@ -45,6 +47,14 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("ROPEWAY_CACHE_DIR"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ropeway"
+
+
+def remove_abandoned_files(folder: Path) -> None:
+    """Those that a process was writing when it was killed."""
+    for file in folder.glob(f"*{_UNFINISHED_SUFFIX}"):
+        with suppress(FileNotFoundError):
+            if time.time() - file.stat().st_mtime > _ABANDONED_S:
+                file.unlink()
 
 
 class _Extent(NamedTuple):
@@ -155,7 +165,8 @@ class CachedWeights:
 
     def _write(self, memory: NDArray[np.uint8]) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor, unfinished = tempfile.mkstemp(UNFINISHED_SUFFIX, dir=self.path.parent)
+        remove_abandoned_files(self.path.parent)
+        descriptor, unfinished = tempfile.mkstemp(_UNFINISHED_SUFFIX, dir=self.path.parent)
         try:
             with open(descriptor, "wb") as file:
                 extents = []

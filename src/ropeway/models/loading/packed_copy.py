@@ -20,9 +20,9 @@ from ropeway.compute.cpu import _native
 from ropeway.compute.cpu.executor import CpuProgram
 from ropeway.compute.cpu.weight_cache import (
     LEAST_SLOW_BYTES,
-    UNFINISHED_SUFFIX,
     CachedWeights,
     cache_folder,
+    remove_abandoned_files,
 )
 from ropeway.core.errors import ModelLoadError
 from ropeway.models.checkpoint.folder import Checkpoint, FileStamp
@@ -35,7 +35,6 @@ _LIMIT_VARIABLE, _DEFAULT_LIMIT_GB = "ROPEWAY_PACKED_CACHE_GB", 20
 _NAME_FILE = "model"
 # A file that was used since stays, or models that take turns would rewrite each other for ever.
 _RECENT_S = 24 * 3600
-_ABANDONED_S = 600  # An unfinished file that has not grown since has lost its writer.
 
 
 def _source_digest() -> str:
@@ -111,13 +110,13 @@ def _make_room(path: Path, source: str, limit_bytes: float, byte_count: int) -> 
 
 def _evict(most_bytes: float) -> bool:
     """Removes the least recently used files until the rest fit, or none if that cannot be done."""
+    for folder in _root().glob("*"):
+        remove_abandoned_files(folder)
     now_s, kept_bytes, unused = time.time(), 0, []
     for file in _root().glob("*/*.*"):
         with suppress(FileNotFoundError):
             stat = file.stat()
-            if file.suffix == UNFINISHED_SUFFIX and now_s - stat.st_mtime > _ABANDONED_S:
-                file.unlink()
-            elif now_s - stat.st_mtime > _RECENT_S:
+            if now_s - stat.st_mtime > _RECENT_S:
                 unused.append((stat.st_mtime, stat.st_size, file))
             else:
                 kept_bytes += stat.st_size
