@@ -159,13 +159,9 @@ struct StripTask {
 template <int Type>
 constexpr int kMostStrips = kLanes == 16 && (GroupReader<Type>::kIsSmall || !kHasPairSums) ? 2 : 1;
 
-template <int Type, int Strips>
-__attribute__((noinline)) void multiply_strip(StripTask task, Floats* __restrict totals) {
-  // Enough separate sums to hide the latency of a dot product. A strip that could have had a
-  // partner lacks one too seldom to be worth the code.
-  constexpr int kRowsAtOnce = Strips < kMostStrips<Type> ? 1
-                              : kTileRows > 6            ? 4 / Strips
-                                                         : (kTileRows + 1) / 2;
+// Calls `body(weights, group)` with each group of the strips unpacked.
+template <int Type, int Strips, class Body>
+ROPEWAY_INLINE void for_each_group(const StripTask& task, const Body& body) {
   constexpr int kGroupBytes = (kBlockLayouts[Type].bits + 1) * sizeof(Words);
   GroupReader<Type> weights[Strips];
   ROPEWAY_UNROLL
@@ -184,6 +180,34 @@ __attribute__((noinline)) void multiply_strip(StripTask task, Floats* __restrict
       }
       weights[v].read(group);
     }
+    body(weights, group);
+  }
+}
+
+// Its totals stay in registers, or each group would wait for the last one's to go through memory.
+template <int Type, int Strips>
+__attribute__((noinline)) void multiply_lone_row(StripTask task, Floats* totals) {
+  Floats kept[Strips] = {};
+  const InputGroup* inputs = task.inputs;
+  for_each_group<Type, Strips>(task, [&](const auto& weights, int) ROPEWAY_INLINE_LAMBDA {
+    add_group<1>(weights, inputs, kept);
+    inputs += task.rows_per_tile;
+  });
+  ROPEWAY_UNROLL
+  for (int v = 0; v < Strips; ++v) totals[v] = kept[v];
+}
+
+template <int Type, int Strips>
+__attribute__((noinline)) void multiply_strip(StripTask task, Floats* __restrict totals) {
+  // Enough separate sums to hide the latency of a dot product. A strip that could have had a
+  // partner lacks one too seldom to be worth the code.
+  constexpr int kRowsAtOnce = Strips < kMostStrips<Type> ? 1
+                              : kTileRows > 6            ? 4 / Strips
+                                                         : (kTileRows + 1) / 2;
+  if constexpr (Strips == kMostStrips<Type>) {
+    if (task.row_count == 1) return multiply_lone_row<Type, Strips>(task, totals);
+  }
+  for_each_group<Type, Strips>(task, [&](const auto& weights, int group) ROPEWAY_INLINE_LAMBDA {
 #pragma GCC unroll 1
     for (int row = 0; row < task.row_count;) {
       const InputGroup* inputs = task.inputs + row * task.group_count + group * task.rows_per_tile;
@@ -196,7 +220,7 @@ __attribute__((noinline)) void multiply_strip(StripTask task, Floats* __restrict
 #pragma GCC unroll 1
       for (; row < end; ++row) add_group<1>(weights, inputs++, totals + row * kPanelVectors);
     }
-  }
+  });
 }
 
 template <class Body>
@@ -210,6 +234,7 @@ void multiply_strips(const Product& product, const PanelTask& task) {
   const EncodedRows& rows = product.input;
   const int pass_rows = kPassRows / rows.rows_per_tile * rows.rows_per_tile;
   const int end_row = smaller(task.end_tile * rows.rows_per_tile, rows.row_count);
+  prefetch_columns(matrix, matrix.biases, task.panel);
   for (int row = task.first_tile * rows.rows_per_tile; row < end_row; row += pass_rows) {
     const int row_count = smaller(pass_rows, end_row - row);
     const auto* inputs =

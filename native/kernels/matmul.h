@@ -67,6 +67,13 @@ __attribute__((noinline)) void finish_tile(const Product& product, int panel, in
   finish_rows<false>(product, panel, first_row, row_count, tile);
 }
 
+// An expert's biases and scales are needed only after its product, and no cache holds them.
+ROPEWAY_INLINE void prefetch_columns(const MatrixView& matrix, const float* values, int panel) {
+  ROPEWAY_UNROLL
+  for (int v = 0; v < kPanelVectors; ++v)
+    __builtin_prefetch(values + column_index(matrix, panel, v));
+}
+
 // Keeps a step's weights for the other tiles, in the form that they are multiplied in.
 template <class F>
 ROPEWAY_INLINE void store_unpacked(Word* to, const Words (&weights)[kPanelVectors]) {
@@ -190,6 +197,10 @@ void multiply_tiles(const Product& product, const PanelTask& task,
   const EncodedRows& rows = product.input;
   const Word* weights = product.matrix.panels + task.panel * product.matrix.panel_words;
   Prefetch prefetch = plan_prefetch(product, task, weights);
+  prefetch_columns(product.matrix, product.matrix.biases, task.panel);
+  if constexpr (First::kQuantized || First::kFixedPoint) {
+    prefetch_columns(product.matrix, product.matrix.column_scales, task.panel);
+  }
   for (int tile = task.first_tile; tile < task.end_tile; ++tile) {
     const int first_row = tile * rows.rows_per_tile;
     with_constant<kTileRows>(
