@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from pathlib import Path
-from threading import Lock, Thread
+from threading import Event, Lock, Thread
 from typing import Any, Protocol, Self, TypeAlias
 
 import numpy as np
@@ -208,7 +208,9 @@ def _internal(request: SequenceRequest) -> Request:
     )
 
 
-def _run(model: SequenceModel, batch: list[Request]) -> tuple[list[Response], None]:
+def _run(
+    model: SequenceModel, batch: list[Request], is_under_way: Event
+) -> tuple[list[Response], None]:
     requests = [
         SequenceRequest(
             {name: to_array(tensor) for name, tensor in request.model_inputs.items()},
@@ -218,6 +220,7 @@ def _run(model: SequenceModel, batch: list[Request]) -> tuple[list[Response], No
         )
         for request in batch
     ]
+    is_under_way.set()
     results = model.execute(requests[:])
     if len(results) != len(requests):
         raise ValueError(f"`execute` returned {len(results)} results for {len(requests)} requests")

@@ -2,6 +2,7 @@
 
 from itertools import accumulate, pairwise
 from math import prod
+from threading import Event
 from time import monotonic
 from typing import Any
 
@@ -50,24 +51,27 @@ class OnnxRunner:
             for name in spec.target_name
         }
 
-    def __call__(self, requests: list[Request]) -> tuple[list[Response], Span | None]:
+    def __call__(
+        self, requests: list[Request], is_under_way: Event
+    ) -> tuple[list[Response], Span | None]:
         try:
-            return self._run(requests)
+            return self._run(requests, is_under_way)
         except Exception as cause:  # ONNX Runtime's exceptions have no base of their own.
             if len(requests) == 1:
                 summary = "Failed to process the request(s)"
                 return [Response(error=ExecutionError.caused_by(cause, summary))], None
         # A graph keeps nothing between runs, so each can have another try without its batch mates.
         started_s = monotonic()
-        responses = [self([request])[0][0] if request.rows else Response() for request in requests]
+        responses = [self([r], is_under_way)[0][0] if r.rows else Response() for r in requests]
         has_result = any(response.outputs is not None for response in responses)
         return responses, (started_s, monotonic()) if has_result else None
 
-    def _run(self, requests: list[Request]) -> tuple[list[Response], Span]:
+    def _run(self, requests: list[Request], is_under_way: Event) -> tuple[list[Response], Span]:
         feeds = {name: self._gather(name, requests) for name in requests[0].model_inputs}
         for name, source, spec in self._batch_inputs:
             feeds[name] = _batch_input(spec, [r.model_inputs[source][1] for r in requests])
         names = list(self._state_outputs.union(*(request.output_names for request in requests)))
+        is_under_way.set()
         started_s = monotonic()
         arrays = self._session.run(names, feeds | self._constants)
         span = started_s, monotonic()

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
-from threading import Thread
+from threading import Event, Thread
 from typing import TypeAlias
 
 from ropeway.core.errors import ExecutionError
@@ -15,8 +15,14 @@ from ropeway.tensor_models.runtimes.instance import Execution, Instance, Instanc
 
 logger = logging.getLogger(__name__)
 
-RunBatch: TypeAlias = Callable[[list[Request]], tuple[list[Response], Span | None]]
-"""Gives one response to each request. One that is not final reschedules its request."""
+RunBatch: TypeAlias = Callable[[list[Request], Event], tuple[list[Response], Span | None]]
+"""Gives one response to each request. One that is not final reschedules its request.
+
+It sets the event when the inputs are ready, just before it calls the model.
+"""
+
+_LEAST_HANDED_OVER_REQUESTS = 4  # Fewer leave the event loop too little to do meanwhile.
+_LONGEST_HANDOVER_S = 0.001
 
 
 class ThreadInstance(Instance):
@@ -36,7 +42,10 @@ class ThreadInstance(Instance):
         self._thread.start()
 
     def execute(self, requests: list[Request]) -> None:
-        self._jobs.put(partial(self._execute, requests))
+        self._jobs.put(partial(self._execute, requests, is_under_way := Event()))
+        # A busy event loop would keep the GIL, and the model would start only when it fell idle.
+        if len(requests) >= _LEAST_HANDED_OVER_REQUESTS:
+            is_under_way.wait(_LONGEST_HANDOVER_S)
 
     def notice_sequence_end(self, sequence_id: SequenceId, reason: str) -> None:
         if self._on_sequence_end:
@@ -53,9 +62,9 @@ class ThreadInstance(Instance):
             except Exception:
                 logger.exception("The model's on_sequence_end failed")
 
-    def _execute(self, requests: list[Request]) -> None:
+    def _execute(self, requests: list[Request], is_under_way: Event) -> None:
         try:
-            responses, span = self._run(requests)
+            responses, span = self._run(requests, is_under_way)
             answers = list(zip(requests, responses, strict=True))
         except BaseException as cause:
             error = ExecutionError.caused_by(cause, "Failed to process the request(s)")
