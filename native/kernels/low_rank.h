@@ -71,30 +71,67 @@ void project_down(const DownTask& task) {
   });
 }
 
-template <class Element>
-ROPEWAY_INLINE Floats project_up(const LowRankRow& row, int column) {
-  const UpChunk& chunk = row.low_rank->up_chunks[column / kChunkWords];
-  const auto* weights = static_cast<const Element*>(row.low_rank->up);
-  weights += chunk.first_weight;
-  const int lane = unsigned(column) % kChunkWords;
-  Floats sums[kRankStep] = {};  // Several, so that no addition waits for the one before.
-  for (int rank = chunk.first_rank; rank < chunk.end_rank; rank += kRankStep) {
+// Adds to `Count` vectors of one row, whose chunks have equally many ranks. Together they have
+// enough sums that no addition waits for the one before.
+template <class Element, int Count>
+ROPEWAY_INLINE void project_up(const LowRankRow& row, const int* columns, Floats* products) {
+  const Element* weights[Count];
+  const float* projected[Count];
+  int rank_count = 0;
+  ROPEWAY_UNROLL
+  for (int v = 0; v < Count; ++v) {
+    const UpChunk& chunk = row.low_rank->up_chunks[unsigned(columns[v]) / kChunkWords];
+    const size_t lane = unsigned(columns[v]) % kChunkWords * (sizeof(Word) / sizeof(Element));
+    weights[v] = static_cast<const Element*>(row.low_rank->up) + chunk.first_weight + lane;
+    projected[v] = row.projected + chunk.first_rank;
+    rank_count = chunk.end_rank - chunk.first_rank;
+  }
+  Floats sums[Count][kRankStep] = {};
+  for (ptrdiff_t rank = 0; rank < rank_count; rank += kRankStep) {
     ROPEWAY_UNROLL
-    for (int r = 0; r < kRankStep; ++r) {
-      sums[r] =
-          multiply_add(splat(row.projected[rank + r]), load_weights(weights, r, lane), sums[r]);
+    for (int i = 0; i < Count * kRankStep; ++i) {
+      const int v = i / kRankStep, r = i % kRankStep;
+      sums[v][r] = multiply_add(splat(projected[v][rank + r]),
+                                load_weights(weights[v] + rank * kChunkWords, r, 0), sums[v][r]);
     }
-    weights += kRankStep * kChunkWords;
   }
   static_assert(kRankStep == 4);
-  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  ROPEWAY_UNROLL
+  for (int v = 0; v < Count; ++v) {
+    products[v] += (sums[v][0] + sums[v][1]) + (sums[v][2] + sums[v][3]);
+  }
 }
 
-// One vector of a row's products, with its adapter's term if it has one.
-ROPEWAY_INLINE Floats add_low_rank(Floats products, const LowRankRow& row, int column) {
-  if (!row.low_rank) return products;
-  return products + (row.low_rank->is_bfloat16 ? project_up<uint16_t>(row, column)
-                                               : project_up<float>(row, column));
+template <class Element>
+ROPEWAY_INLINE void add_low_rank(const LowRankRow& row, const int (&columns)[kPanelVectors],
+                                 Floats* products) {
+  const auto rank_count = [&](int v) ROPEWAY_INLINE_LAMBDA {
+    const UpChunk& chunk = row.low_rank->up_chunks[unsigned(columns[v]) / kChunkWords];
+    return chunk.end_rank - chunk.first_rank;
+  };
+  for (int v = 0; v < kPanelVectors; v += 2) {
+    if (rank_count(v) == rank_count(v + 1)) {
+      project_up<Element, 2>(row, columns + v, products + v);
+    } else {
+      for (int i = v; i < v + 2; ++i) project_up<Element, 1>(row, columns + i, products + i);
+    }
+  }
+}
+
+// Adds each row's term, if it has an adapter, to a tile of products.
+__attribute__((noinline)) void add_low_ranks(const Product& product, int panel, int first_row,
+                                             int row_count, Floats (*tile)[kPanelVectors]) {
+  int columns[kPanelVectors];
+  for (int v = 0; v < kPanelVectors; ++v) columns[v] = column_index(product.matrix, panel, v);
+  for (int i = 0; i < row_count; ++i) {
+    const LowRankRow row = product.low_rank_rows[first_row + i];
+    if (!row.low_rank) continue;
+    if (row.low_rank->is_bfloat16) {
+      add_low_rank<uint16_t>(row, columns, tile[i]);
+    } else {
+      add_low_rank<float>(row, columns, tile[i]);
+    }
+  }
 }
 
 }  // namespace

@@ -16,7 +16,6 @@ namespace {
 // How far a lone tile fetches ahead of itself: enough to cover memory latency at full bandwidth.
 constexpr int kStreamAheadBytes = 6144;
 
-template <bool HasAdapters>
 void finish_rows(const Product& product, int panel, int first_row, int row_count,
                  const Floats (*tile)[kPanelVectors]) {
   const MatrixView& matrix = product.matrix;
@@ -29,13 +28,8 @@ void finish_rows(const Product& product, int panel, int first_row, int row_count
     const Floats up_bias = load<Floats>(matrix.biases + column + (gated ? matrix.output_width : 0));
     float* output = product.output + first_row * stride + column;
     for (int row = 0; row < row_count; ++row, output += stride) {
-      const auto sum = [&](int half) ROPEWAY_INLINE_LAMBDA {
-        if constexpr (!HasAdapters) return tile[row][v + half];
-        return add_low_rank(tile[row][v + half], product.low_rank_rows[first_row + row],
-                            column + half * matrix.output_width);
-      };
-      Floats value = activate(activation, sum(0) + bias);
-      if (gated) value *= sum(1) + up_bias;
+      Floats value = activate(activation, tile[row][v] + bias);
+      if (gated) value *= tile[row][v + 1] + up_bias;
       if (accumulate) value += load<Floats>(output);
       store(output, value);
     }
@@ -61,10 +55,10 @@ void finish_clamped_rows(const Product& product, int panel, int first_row, int r
 
 // Adapter, bias, activation, gate and residual, for a tile of finished products.
 __attribute__((noinline)) void finish_tile(const Product& product, int panel, int first_row,
-                                           int row_count, const Floats (*tile)[kPanelVectors]) {
+                                           int row_count, Floats (*tile)[kPanelVectors]) {
   if (product.clamped_gate) return finish_clamped_rows(product, panel, first_row, row_count, tile);
-  if (product.low_rank_rows) return finish_rows<true>(product, panel, first_row, row_count, tile);
-  finish_rows<false>(product, panel, first_row, row_count, tile);
+  if (product.low_rank_rows) add_low_ranks(product, panel, first_row, row_count, tile);
+  finish_rows(product, panel, first_row, row_count, tile);
 }
 
 // An expert's biases and scales are needed only after its product, and no cache holds them.
