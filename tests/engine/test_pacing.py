@@ -116,3 +116,14 @@ def test_prompts_move_even_if_decoding_alone_overruns_the_tick():
     rig = rig_with_streams(Machine(900, 50), 4)
     rig.submit("late", prompt(100, 99), 1)
     assert all(rig.tick()["late"] >= 8 for _ in range(5))
+
+
+@pytest.mark.parametrize(("sparsity", "token_count"), [(4, 32), (8, 64), (32, 64)])
+def test_a_slow_mixture_gets_chunks_worth_reading_its_experts_for(sparsity, token_count):
+    executor = FakeExecutor(page_count=600)
+    executor.expert_sparsity = sparsity
+    rig = Rig(executor, step_s=Machine(150, 20))
+    rig.submit("stream", prompt(2), 900)
+    rig.tick()
+    rig.submit("late", prompt(500, 99), 1)
+    assert [rig.tick()["late"] for _ in range(3)] == [token_count] * 3

@@ -467,6 +467,10 @@ class Program:
         growing = [op for op in layers if op.window is None or op.window > soonest]
         return max(1, layer_products // max(1, sum(2 * op.output.width for op in growing)))
 
+    def expert_sparsity(self) -> float:
+        mixtures = (op for op in self.ops if isinstance(op, Experts))
+        return max((len(op.expansions) / op.active_count for op in mixtures), default=1.0)
+
     def record(self, op: Op) -> Value:
         self.ops.append(op)
         return op.output

@@ -43,6 +43,8 @@ class StepExecutor(ABC, Generic[ModelT]):
     """The context length at which a token's attention costs as much as the rest of its pass."""
     full_speed_tokens: int = 512
     """Larger chunks of prefill are no faster per token."""
+    expert_sparsity: float = 1.0
+    """How many tokens a mixture takes to give each of its experts one."""
     short_context_tokens: int | None = None
     """Under LongRoPE, a longer text is run in segments that say `is_long`, from its first token."""
     runs_ahead: bool = False

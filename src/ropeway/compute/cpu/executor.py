@@ -157,6 +157,7 @@ class CpuExecutor(StepExecutor[ModelT]):
         self.page_memory = _allocate_rows(page_count, program.page_bytes)
         self.slot_memory = _allocate_rows(state_slot_count, program.state_slot_bytes)
         self.attention_break_even_tokens = program.attention_break_even_tokens
+        self.expert_sparsity = program.program.expert_sparsity()
         self.short_context_tokens = program.program.short_context_tokens
         program.place_weights()
         pool = pool or ThreadPool(program.cpu)

@@ -14,7 +14,8 @@ TARGET_TICK_MS = 180.0
 _LEAST_ADDED_MS = 80.0
 _ADDED_MS_PER_WAITING_UNIT = 1 / 16
 _LEAST_SHARE_OF_DECODING = 0.5  # keeps prompts moving when decoding alone fills a tick
-_LEAST_TOKENS = 8
+_LEAST_TOKENS = 8  # for each weight that a chunk reads, so a mixture takes more
+_LEAST_TOKENS_CAP = 64
 _UNHURRIED_TICKS = 4  # with no stream running, an urgent arrival waits no longer than so many
 _UNMEASURED_UNIT_MS = TARGET_TICK_MS / 64
 _DECODE_TICKS_KEPT = 5  # the quickest of them counts, so that a stall is not taken for the rule
@@ -25,8 +26,13 @@ class PrefillPacer:
     """A cost model that learns from committed ticks, and opens each new tick's budget."""
 
     def __init__(
-        self, token_budget: int | None, attention_break_even_tokens: int, full_speed_tokens: int
+        self,
+        token_budget: int | None,
+        attention_break_even_tokens: int,
+        full_speed_tokens: int,
+        expert_sparsity: float = 1.0,
     ) -> None:
+        self.least_tokens = min(round(_LEAST_TOKENS * expert_sparsity), _LEAST_TOKENS_CAP)
         self._most_tokens = full_speed_tokens
         self._token_budget = token_budget
         self._break_even = attention_break_even_tokens
@@ -121,7 +127,7 @@ class PrefillBudget:
             affordable = self._pacer.tokens_for(start, max(self._units - self.spent_units, 0))
             allowed = min(affordable, int(self._tokens))
             if not self.spent_units:
-                allowed = max(allowed, _LEAST_TOKENS)
+                allowed = max(allowed, self._pacer.least_tokens)
             granted = wanted if wanted <= allowed * _STRETCH else allowed
         # Once a request is cut short, none behind it gets the crumbs.
         self._tokens = max(self._tokens - granted, 0) if granted == wanted else 0

@@ -66,6 +66,7 @@ class StepScheduler(BaseScheduler[RequestState, OutputProcessor]):
             settings.prefill_token_budget,
             executor.attention_break_even_tokens,
             executor.full_speed_tokens,
+            executor.expert_sparsity,
         )
         self._draft_histories = defaultdict[int, DraftHistory](DraftHistory)
         """Of running requests, by arrival number."""
