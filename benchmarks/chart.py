@@ -11,7 +11,7 @@ from results import OURS, Results, Row
 from ropeway.bench.workloads import rounded
 
 INK, OUR_COLOUR, PEER_COLOUR = "#24292f", "#c2410c", "#9aa5b1"
-NAMES = {OURS: "Ropeway", "vllm": "vLLM", "openvino": "OpenVINO"}
+NAMES = {OURS: "Ropeway", "ropeway-gguf": "Ropeway, GGUF", "vllm": "vLLM", "openvino": "OpenVINO"}
 STYLE = {
     "font.size": 9,
     "text.color": INK,

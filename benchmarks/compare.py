@@ -15,7 +15,7 @@ from contenders import CONTENDERS, WIDTHS, Setting, UnavailableError
 from processes import Server
 from results import PEAK_RSS, PROCESS, START, Results
 
-from ropeway.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS, BenchError, Figures
+from ropeway.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS, BenchError, Figures, Workload
 
 SLOW_START_S = 60  # One that takes longer is not timed again.
 
@@ -44,8 +44,7 @@ class Entrant:
         if self._server is None or self._server.launch != self._launch(workload):
             await self.start(workload)
         self._server.thaw()
-        await WORKLOADS[workload].warm_up(self._server.target)
-        figures = await WORKLOADS[workload].run(self._server.target)
+        figures = await self._server.unless_stalled(self._measure(WORKLOADS[workload]))
         self._server.freeze()
         self.peak_rss_mb = max(self.peak_rss_mb, self._server.peak_rss_mb())
         return figures
@@ -54,6 +53,10 @@ class Entrant:
         if self._server is not None:
             await self._server.stop()
             self._server = None
+
+    async def _measure(self, workload: Workload) -> Figures:
+        await workload.warm_up(self._server.target)
+        return await workload.run(self._server.target)
 
     def _launch(self, workload: str):
         launch = CONTENDERS[self.name.partition("+")[0]](self._setting, WORKLOADS[workload])

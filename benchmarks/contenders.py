@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ropeway.bench.workloads import Workload, decode, join
@@ -51,6 +51,11 @@ class Setting:
             raise UnavailableError(f"it is not set up for {self.width}-bit weights")
         return self.installed(f"models/{Path(self.model).name}/{names[self.width]}")
 
+    def gguf_file(self) -> str:
+        halves = "BF16.gguf" if HAS_AVX512 else "F16.gguf"
+        files = {16: halves, 8: "Q8_0.gguf", 4: "Q4_0.gguf"}
+        return self.model if self.is_gguf else self.converted(files)
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -73,24 +78,37 @@ def ropeway(setting: Setting, workload: Workload) -> Launch:
     return Launch(command)
 
 
-def llama_cpp(setting: Setting, workload: Workload) -> Launch:
+def ropeway_on_gguf(setting: Setting, workload: Workload) -> Launch:
+    """On the very file that the llama.cpps run."""
+    return ropeway(replace(setting, model=setting.gguf_file()), workload)
+
+
+def llama_server(folder: str, setting: Setting, workload: Workload) -> list[str]:
+    """What llama.cpp and its fork have in common."""
     # Its context is split evenly among slots and allocated up front, so it is sized per workload.
     slot_tokens = (workload.context_tokens // 256 + 1) * 256
-    halves = "BF16.gguf" if HAS_AVX512 else "F16.gguf"
-    files = {16: halves, 8: "Q8_0.gguf", 4: "Q4_0.gguf"}
+    return [
+        setting.installed(f"{folder}/build/bin/llama-server"),
+        *("-m", setting.gguf_file()),
+        *("--host", "127.0.0.1", "--port", PORT),
+        *("-t", str(setting.threads), "-tb", str(setting.threads)),
+        *("-np", str(workload.streams), "-c", str(workload.streams * slot_tokens)),
+        *("-b", "512"),
+        *(() if workload.prefix_tokens else ("--cache-ram", "0")),
+    ]
+
+
+def llama_cpp(setting: Setting, workload: Workload) -> Launch:
+    command = llama_server("llama.cpp", setting, workload)
     # Flash attention wins everywhere but on one short stream.
-    flash_attention = "off" if workload.measure is decode else "on"
-    return Launch(
-        [
-            setting.installed("llama.cpp/build/bin/llama-server"),
-            *("-m", setting.model if setting.is_gguf else setting.converted(files)),
-            *("--host", "127.0.0.1", "--port", PORT),
-            *("-t", str(setting.threads), "-tb", str(setting.threads)),
-            *("-np", str(workload.streams), "-c", str(workload.streams * slot_tokens)),
-            *("-b", "512", "-fa", flash_attention),
-            *(() if workload.prefix_tokens else ("--cache-ram", "0", "--no-cache-prompt")),
-        ]
-    )
+    command += ["-fa", "off" if workload.measure is decode else "on"]
+    return Launch(command if workload.prefix_tokens else [*command, "--no-cache-prompt"])
+
+
+def ik_llama_cpp(setting: Setting, workload: Workload) -> Launch:
+    command = [*llama_server("ik_llama.cpp", setting, workload), "-rtr"]
+    # Its 8-bit KV cache wins only with many streams.
+    return Launch([*command, "-ctk", "q8_0", "-ctv", "q8_0"] if workload.streams > 1 else command)
 
 
 def vllm(setting: Setting, workload: Workload) -> Launch:
@@ -142,7 +160,9 @@ def openvino(setting: Setting, workload: Workload) -> Launch:
 
 CONTENDERS: dict[str, Callable[[Setting, Workload], Launch]] = {
     "ropeway": ropeway,
+    "ropeway-gguf": ropeway_on_gguf,
     "llama.cpp": llama_cpp,
+    "ik_llama.cpp": ik_llama_cpp,
     "vllm": vllm,
     "openvino": openvino,
 }

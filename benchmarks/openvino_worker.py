@@ -5,6 +5,7 @@ Usage: openvino_worker.py MODEL_FOLDER [NAME=VALUE ...]
 A lower-case name is a field of the scheduler's configuration, any other a device property.
 Each line read is a request, `[id, prompt, output_tokens]`. Each line written is one step,
 `[time, [[id, new_tokens, finished], ...]]`. There is no HTTP and no detokenizing.
+A request for no tokens is answered by a line of the prompt's logprobs.
 """
 
 import json
@@ -36,6 +37,14 @@ def add_request(pipeline, request_id, prompt, output_tokens):
     return pipeline.add_request(request_id, ov.Tensor(np.array([prompt], dtype=np.int64)), config)
 
 
+def score(pipeline, prompt):
+    config = genai.GenerationConfig(max_new_tokens=0, echo=True)
+    handle = pipeline.add_request(0, ov.Tensor(np.array([prompt], dtype=np.int64)), config)
+    while pipeline.has_non_finished_requests():
+        pipeline.step()
+    print(json.dumps(handle.read_all()[0].generated_log_probs[1:]), flush=True)
+
+
 def step(pipeline, handles):
     pipeline.step()
     stepped_at = time.perf_counter()
@@ -62,8 +71,11 @@ def main():
             if not data:
                 return
             *lines, unfinished = (unfinished + data).split(b"\n")
-            for request in map(json.loads, lines):
-                handles[request[0]] = add_request(pipeline, *request)
+            for request_id, prompt, output_tokens in map(json.loads, lines):
+                if output_tokens:
+                    handles[request_id] = add_request(pipeline, request_id, prompt, output_tokens)
+                else:
+                    score(pipeline, prompt)
         step(pipeline, handles)
 
 

@@ -9,7 +9,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,9 +17,10 @@ from pathlib import Path
 from contenders import NO_TELEMETRY, PORT, Launch
 
 from ropeway.bench.client import connect
-from ropeway.bench.workloads import PROMPT_TOKEN_IDS, BenchError, Target, Timeline
+from ropeway.bench.workloads import PROMPT_TOKEN_IDS, BenchError, Figures, Target, Timeline
 
 START_TIMEOUT_S = 1800  # vLLM's first start compiles the model.
+STALL_S = 5
 # Left set, these slow a contender's start or its arithmetic.
 UNSET_VARIABLES = {"OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONDONTWRITEBYTECODE"}
 
@@ -115,12 +116,20 @@ class Server:
 
     def peak_rss_mb(self) -> float:
         """The sum of each process's own peak."""
-        total_kib = 0
-        for status in Path("/proc").glob("[0-9]*/status"):
-            with suppress(OSError):
-                if os.getpgid(int(status.parent.name)) == self._process.pid:
-                    total_kib += sum(map(int, re.findall(r"VmHWM:\s+(\d+)", status.read_text())))
-        return total_kib * 1024 / 1e6
+        peaks_kib = re.findall(r"VmHWM:\s+(\d+)", "".join(self._read_each("status")))
+        return sum(map(int, peaks_kib)) * 1024 / 1e6
+
+    async def unless_stalled(self, work: Awaitable[Figures]) -> Figures:
+        """A server that loses a request would leave its client waiting for minutes."""
+        task, used_s = asyncio.ensure_future(work), self._cpu_s()
+        try:
+            while not (await asyncio.wait([task], timeout=STALL_S))[0]:
+                before_s, used_s = used_s, self._cpu_s()
+                if used_s - before_s < STALL_S / 100:
+                    raise BenchError("It went idle with a request unanswered.")
+            return task.result()
+        finally:
+            task.cancel()
 
     @property
     def pid(self) -> int:
@@ -132,6 +141,19 @@ class Server:
             self._process.terminate()
             await self._process.wait()
         await self._cleanup.aclose()
+
+    def _read_each(self, name: str) -> list[str]:
+        """A file of /proc, for each of its processes."""
+        texts = []
+        for path in Path("/proc").glob(f"[0-9]*/{name}"):
+            with suppress(OSError):
+                if os.getpgid(int(path.parent.name)) == self._process.pid:
+                    texts.append(path.read_text())
+        return texts
+
+    def _cpu_s(self) -> float:
+        fields = [stat.rpartition(")")[2].split() for stat in self._read_each("stat")]
+        return sum(int(each[11]) + int(each[12]) for each in fields) / os.sysconf("SC_CLK_TCK")
 
     async def _answer(self) -> None:
         await self.target.complete(list(PROMPT_TOKEN_IDS[:8]), 1, asyncio.Event())
