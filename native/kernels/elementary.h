@@ -57,14 +57,30 @@ ROPEWAY_INLINE Floats times_sigmoid(Floats x, Floats argument) {
 }
 
 // With erfc as in Abramowitz and Stegun, formula 7.1.26 (absolute error 1.5e-7).
-ROPEWAY_INLINE Floats gelu(Floats x) {
-  const Floats z = magnitude(x) * 0.70710678f;
-  const Floats t = 1.0f / (1.0f + 0.3275911f * z);
-  const Floats series =
-      t * (0.254829592f +
-           t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-  const Floats tail = 0.5f * series * power_of_two(z * z * -kLog2OfE);
-  return x * (x > 0.0f ? 1.0f - tail : tail);
+// Each stage goes through all the vectors, since one vector's chain is too long to overlap the
+// next.
+template <int Count>
+ROPEWAY_INLINE void gelu(Floats (&x)[Count]) {
+  Floats t[Count], series[Count], powers[Count];
+  ROPEWAY_UNROLL
+  for (int i = 0; i < Count; ++i) {
+    const Floats z = magnitude(x[i]) * 0.70710678f;
+    t[i] = 1.0f / (1.0f + 0.3275911f * z);
+    powers[i] = z * z * -kLog2OfE;
+    series[i] = t[i] * 1.061405429f;
+  }
+  ROPEWAY_UNROLL
+  for (int i = 0; i < Count; ++i) powers[i] = power_of_two(powers[i]);
+  constexpr float kTerms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+  ROPEWAY_UNROLL
+  for (int i = 0; i < 4 * Count; ++i) {
+    series[i % Count] = t[i % Count] * (kTerms[i / Count] + series[i % Count]);
+  }
+  ROPEWAY_UNROLL
+  for (int i = 0; i < Count; ++i) {
+    const Floats tail = 0.5f * series[i] * powers[i];
+    x[i] *= x[i] > 0.0f ? 1.0f - tail : tail;
+  }
 }
 
 ROPEWAY_INLINE Floats activate(Activation activation, Floats x) {
@@ -73,8 +89,11 @@ ROPEWAY_INLINE Floats activate(Activation activation, Floats x) {
       break;
     case Activation::kSilu:
       return times_sigmoid(x, x);
-    case Activation::kGelu:
-      return gelu(x);
+    case Activation::kGelu: {
+      Floats alone[] = {x};
+      gelu(alone);
+      return alone[0];
+    }
     case Activation::kGeluTanh:  // (1 + tanh(u)) / 2 is sigmoid(2u), and this is 2 * sqrt(2 / pi).
       return times_sigmoid(x, 1.59576912f * x * (1.0f + 0.044715f * x * x));
     case Activation::kRelu:

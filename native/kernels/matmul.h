@@ -15,6 +15,7 @@ namespace {
 
 // How far a lone tile fetches ahead of itself: enough to cover memory latency at full bandwidth.
 constexpr int kStreamAheadBytes = 6144;
+constexpr int kGeluRows = 4 / kPanelVectors;
 
 void finish_rows(const Product& product, int panel, int first_row, int row_count,
                  const Floats (*tile)[kPanelVectors]) {
@@ -33,6 +34,26 @@ void finish_rows(const Product& product, int panel, int first_row, int row_count
       if (accumulate) value += load<Floats>(output);
       store(output, value);
     }
+  }
+}
+
+// What most of an encoder's products end with.
+void finish_gelu_rows(const Product& product, int panel, int first_row,
+                      const Floats (*tile)[kPanelVectors]) {
+  const int column = panel * kPanelColumns;
+  Floats values[kGeluRows * kPanelVectors];
+  ROPEWAY_UNROLL
+  for (int i = 0; i < kGeluRows * kPanelVectors; ++i) {
+    const int v = i % kPanelVectors;
+    values[i] =
+        tile[i / kPanelVectors][v] + load<Floats>(product.matrix.biases + column + v * kLanes);
+  }
+  gelu(values);
+  float* output = product.output + first_row * product.output_stride + column;
+  ROPEWAY_UNROLL
+  for (int i = 0; i < kGeluRows * kPanelVectors; ++i) {
+    store(output + i / kPanelVectors * product.output_stride + i % kPanelVectors * kLanes,
+          values[i]);
   }
 }
 
@@ -58,6 +79,12 @@ __attribute__((noinline)) void finish_tile(const Product& product, int panel, in
                                            int row_count, Floats (*tile)[kPanelVectors]) {
   if (product.clamped_gate) return finish_clamped_rows(product, panel, first_row, row_count, tile);
   if (product.low_rank_rows) add_low_ranks(product, panel, first_row, row_count, tile);
+  if (product.activation == Activation::kGelu && !product.matrix.gated && !product.accumulate) {
+    for (; row_count >= kGeluRows;
+         row_count -= kGeluRows, first_row += kGeluRows, tile += kGeluRows) {
+      finish_gelu_rows(product, panel, first_row, tile);
+    }
+  }
   finish_rows(product, panel, first_row, row_count, tile);
 }
 
