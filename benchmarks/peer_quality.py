@@ -3,7 +3,7 @@
     python benchmarks/peer_quality.py --peers "$PEERS" tests/data/prose.txt
 
 Each is started as `compare.py` starts it for a prefill, so that its errors are those of the
-settings that were timed. The llama.cpps can't score a prompt, so a grammar makes them write it.
+settings that were timed. llama.cpp can't score a prompt, so a grammar makes it write the text.
 """
 
 import argparse
@@ -22,6 +22,9 @@ from quality import compare, read_token_ids, reference_logprobs
 
 from ropeway.bench.workloads import WORKLOADS
 
+# ik_llama.cpp's server counts unlikely tokens twice in its softmax, so its logprobs are too low.
+SCORED = [name for name in CONTENDERS if name != "ik_llama.cpp"]
+
 
 def echoed_logprobs(client: httpx.Client, token_ids: list[int]) -> list[float]:
     body = {"prompt": token_ids, "max_tokens": 1, "echo": True, "logprobs": 1}
@@ -33,11 +36,12 @@ def echoed_logprobs(client: httpx.Client, token_ids: list[int]) -> list[float]:
 def forced_logprobs(client: httpx.Client, token_ids: list[int]) -> list[float]:
     first, *rest = token_ids
     grammar = "root ::= " + " ".join(f"<[{token_id}]>" for token_id in rest)
-    body = {"prompt": [first], "grammar": grammar, "n_predict": len(rest), "n_probs": 1}
-    answer = client.post("/completion", json=body).raise_for_status().json()
-    if [each["id"] for each in answer["completion_probabilities"]] != rest:
+    body = {"prompt": [first], "grammar": grammar, "max_tokens": len(rest), "logprobs": 1}
+    (choice,) = client.post("/v1/completions", json=body).raise_for_status().json()["choices"]
+    tokens = choice["logprobs"]["content"]
+    if [token["id"] for token in tokens] != rest:
         raise SystemExit("The server did not keep to the text.")
-    return [each["logprob"] for each in answer["completion_probabilities"]]
+    return [token["logprob"] for token in tokens]
 
 
 async def score(name: str, launch: Launch, token_ids: list[int], log: Path) -> list[float]:
@@ -49,7 +53,7 @@ async def score(name: str, launch: Launch, token_ids: list[int], log: Path) -> l
         stack.push_async_callback(server.stop)
         await server.start()
         client = stack.enter_context(httpx.Client(base_url=server.url, timeout=None))
-        return (forced_logprobs if "llama" in name else echoed_logprobs)(client, token_ids)
+        return (forced_logprobs if name == "llama.cpp" else echoed_logprobs)(client, token_ids)
 
 
 def main() -> None:
@@ -59,7 +63,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--gguf", help="a conversion of the model, for contenders to run instead")
     parser.add_argument("--widths", nargs="+", type=int, choices=WIDTHS, default=WIDTHS)
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--contenders", nargs="+", choices=SCORED, default=SCORED)
     parser.add_argument("--tokens", type=int, default=1000, help="how many to take from the file")
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
