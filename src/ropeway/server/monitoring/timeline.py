@@ -18,6 +18,7 @@ from ropeway.serving.registry import ModelRegistry
 
 WAITING_LANES = 32  # A full queue has a thousand, all alike, and the gauges count them.
 _LOAD_IDS = WeakKeyDictionary[InferenceEngine, str]()  # Each load numbers its requests anew.
+_LOADED_TASKS: dict[str, str] = {}  # By model, since its files may have come after they were read.
 _READER = ThreadPoolExecutor(1, "ropeway-dashboard")
 
 
@@ -43,6 +44,8 @@ def timeline(
 
 
 def _model(record: ModelRecord, engine: InferenceEngine | None) -> dict[str, object]:
+    if engine:
+        _LOADED_TASKS[os.fspath(record.spec.settings.model)] = engine.model.task
     return {
         "name": record.spec.name,
         "adapters": record.spec.adapter_names,
@@ -55,7 +58,10 @@ def _model(record: ModelRecord, engine: InferenceEngine | None) -> dict[str, obj
 
 def _unloaded_task(record: ModelRecord) -> str:
     """Until its files have been read, or if they can't be, a model is taken to generate."""
-    task = _read_task(os.fspath(record.spec.settings.model), record.spec.settings.quantize)
+    model = os.fspath(record.spec.settings.model)
+    if model in _LOADED_TASKS:
+        return _LOADED_TASKS[model]
+    task = _read_task(model, record.spec.settings.quantize)
     return task.result() if task.done() and not task.exception() else "generation"
 
 
