@@ -115,7 +115,7 @@ def test_tool_results_and_stored_responses_keep_their_images(served):
         {"type": "function_call", "call_id": "c", "name": "look", "arguments": "{}"},
         {"type": "function_call_output", "call_id": "c", "output": [INPUT_PART]},
     ]
-    first = respond(model="fake", input=items, max_output_tokens=1)
+    first = respond(model="fake", input=items, max_output_tokens=1, temperature=0)
     second = respond(model="fake", input="And?", previous_response_id=first.id, max_output_tokens=1)
     assert [[image.file for image in each.images] for each in served.submitted] == [[FILE]] * 5
     assert second.usage.input_tokens_details.cached_tokens > first.usage.input_tokens - 32
