@@ -94,10 +94,7 @@ def test_it_is_alive_while_loading_and_finishes_its_work_when_told_to_stop(launc
         refused = http.post(TEXT, json={"prompt": "red"})
         assert (refused.status_code, refused.json()["error"]["code"]) == (503, "shutting_down")
         process.stdin.write(b"\n")
-        body = running.read()
-        if body.startswith(b": keep-alive\n\n" * 2):
-            pytest.xfail("Known, cause unknown: in a full run, the held step sometimes never ends.")
-        assert b'"finish_reason":"stop"' in body
+        assert b'"finish_reason":"stop"' in running.read()
     assert_exits_cleanly(process)
 
 

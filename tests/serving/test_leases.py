@@ -1,18 +1,23 @@
 """What clients see of a model's loads, and how long their requests keep it loaded."""
 
 import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from unittest import mock
 
 import pytest
 
-from ropeway.core.errors import ModelLoadError
+from ropeway.core.errors import EngineClosedError, ModelLoadError
 from ropeway.core.request import GenerationRequest
 from ropeway.engine.engine import InferenceEngine
 from ropeway.engine.settings import ModelSettings
 from ropeway.server.llm.answer import Answer, Exchange
+from ropeway.server.monitoring.engines import LocalEngines
 from ropeway.serving.engine_loader import start_engine_on_demand
+from ropeway.serving.registry import ModelRegistry
 from ropeway.serving.residency import Load
+from ropeway.serving.response_store import ResponseStore
 from ropeway.serving.spec import ModelSpec
 from tests.support.fake_executor import TOKENIZER, ScriptedExecutor
 
@@ -41,3 +46,24 @@ def test_a_client_that_never_reads_the_end_does_not_hold_its_model(stream):
         answer = Answer(engine.backend, Exchange([request], writer, stream), lease)
         asyncio.run(answer({"type": "http", "headers": []}, asyncio.Event().wait, send))
     assert was_released[-1]
+
+
+def test_draining_refuses_requests_before_it_has_a_thread_to_wait_on():
+    async def drain(registry, engine):
+        loop, is_free = asyncio.get_running_loop(), threading.Event()
+        loop.set_default_executor(ThreadPoolExecutor(1))
+        loop.run_in_executor(None, is_free.wait)
+        draining = asyncio.create_task(registry.drain(30))
+        await asyncio.sleep(0)
+        try:
+            with pytest.raises(EngineClosedError, match="shutting down"):
+                engine.submit(GenerationRequest(prompt="red"))
+        finally:
+            is_free.set()
+            await draining
+
+    with InferenceEngine(ScriptedExecutor(TOKENIZER.encode("one two"))) as engine:
+        engines = LocalEngines()
+        registry = ModelRegistry(engines, ResponseStore(None))
+        registry.add(ModelSpec(ModelSettings("fake"), ["fake"]), engines.watch("fake", engine))
+        asyncio.run(drain(registry, engine))

@@ -61,8 +61,11 @@ class RemoteBackend:
 
         self._fleet.loop.call_soon_threadsafe(release)
 
-    def drain(self, timeout_s: float) -> bool:
+    def stop_accepting(self) -> None:
         self.is_accepting = False
+
+    def drain(self, timeout_s: float) -> bool:
+        self.stop_accepting()
         futures = [channel.future for channel in list(self._open)]
         return not wait(futures, min(timeout_s, threading.TIMEOUT_MAX)).not_done
 

@@ -38,8 +38,11 @@ class Backend(Protocol):
     def release_prompt_cache(self, prompt_cache_key: str, cache_salt: str | None) -> None:
         """Ends the retention that requests with this key and salt have asked for so far."""
 
+    def stop_accepting(self) -> None:
+        """Refuses new requests from now on, for good. It never blocks."""
+
     def drain(self, timeout_s: float) -> bool:
-        """Refuses new requests for good, and blocks until the open ones end. True if all did."""
+        """Stops accepting, and blocks until the open ones end. True if all did."""
 
     def close(self) -> None:
         """Ends every open request with `EngineClosedError`, and blocks until it has stopped."""

@@ -144,9 +144,12 @@ class LocalBackend:
             with self._worker.editing():
                 self._scheduler.cache.retention.release((prompt_cache_key, cache_salt))
 
+    def stop_accepting(self) -> None:
+        self._is_draining = True
+
     def drain(self, timeout_s: float | None) -> bool:
+        self.stop_accepting()
         with self._worker.editing() as now:
-            self._is_draining = True
             futures = [channel.future for channel in self._scheduler.channels]
         deadline_s = now + min(threading.TIMEOUT_MAX, inf if timeout_s is None else timeout_s)
         for future in futures:

@@ -41,7 +41,8 @@ class ModelRecord:
     spec: ModelSpec
     running: RunningModel | None = None
     max_model_len: int | None = None
-    """As it was last loaded."""
+    task: str | None = None
+    """These two are as it was last loaded."""
     failure: str | None = None
     """Why its latest load failed."""
     retry_at_s: float = 0.0

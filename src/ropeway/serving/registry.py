@@ -183,6 +183,7 @@ class ModelRegistry:
         """Refuses new requests, and gives those that it has this long to end."""
         self.is_accepting = False
         if self.pinned:
+            self.pinned.backend.stop_accepting()  # Readiness has failed, and a thread may be slow.
             await asyncio.to_thread(self.pinned.backend.drain, timeout_s)
             return
         deadline_s = monotonic() + timeout_s
@@ -289,5 +290,6 @@ def _load_error(record: ModelRecord) -> ModelLoadError:
 
 def _note_loaded(record: ModelRecord, running: RunningModel) -> None:
     record.running, record.failure = running, None
-    record.max_model_len = running.pipeline.model.max_model_len
+    model = running.pipeline.model
+    record.max_model_len, record.task = model.max_model_len, model.task
     record.load_counts["loaded"] += 1

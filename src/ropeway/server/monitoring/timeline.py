@@ -18,7 +18,6 @@ from ropeway.serving.registry import ModelRegistry
 
 WAITING_LANES = 32  # A full queue has a thousand, all alike, and the gauges count them.
 _LOAD_IDS = WeakKeyDictionary[InferenceEngine, str]()  # Each load numbers its requests anew.
-_LOADED_TASKS: dict[str, str] = {}  # By model, since its files may have come after they were read.
 _READER = ThreadPoolExecutor(1, "ropeway-dashboard")
 
 
@@ -44,24 +43,19 @@ def timeline(
 
 
 def _model(record: ModelRecord, engine: InferenceEngine | None) -> dict[str, object]:
-    if engine:
-        _LOADED_TASKS[os.fspath(record.spec.settings.model)] = engine.model.task
     return {
         "name": record.spec.name,
         "adapters": record.spec.adapter_names,
         "is_loaded": engine is not None,
         "has_failed": record.failure is not None,
-        "task": engine.model.task if engine else _unloaded_task(record),
+        "task": record.task or _unloaded_task(record),
         "has_chat_template": not engine or bool(engine.model.tokenizer.chat_template),
     }
 
 
 def _unloaded_task(record: ModelRecord) -> str:
     """Until its files have been read, or if they can't be, a model is taken to generate."""
-    model = os.fspath(record.spec.settings.model)
-    if model in _LOADED_TASKS:
-        return _LOADED_TASKS[model]
-    task = _read_task(model, record.spec.settings.quantize)
+    task = _read_task(os.fspath(record.spec.settings.model), record.spec.settings.quantize)
     return task.result() if task.done() and not task.exception() else "generation"
 
 
