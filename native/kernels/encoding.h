@@ -1,6 +1,8 @@
 // Getting a row of floats ready for a product: its norm, then its format.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/quantize.h"
 
 namespace ropeway {
@@ -88,13 +90,18 @@ void round_rotated(const MatrixView& matrix, const float* rotated, float step,
                    const EncodedRows& rows, int row) {
   static_assert(kChunkWords * F::kInputsPerWord == kWidthStep);
   const int width = matrix.input_width, chunk_stride = rows.rows_per_tile * kChunkWords;
-  const float inverse_step = 1 / step;
+  if constexpr (std::is_same_v<F, Int8>) {
+    step = fit_int8_quads(rotated, width, step, kMaxInt8InputLength);
+  }
+  const Floats inverse_step = splat(1 / step), shift = splat(kRoundingShift + F::kInputBias);
+  const auto rounded = [&](int i) ROPEWAY_INLINE_LAMBDA {
+    return multiply_add(load<Floats>(rotated + i), inverse_step, shift);
+  };
   Word *const first_chunk = first_chunk_of(rows, row), *chunk = first_chunk;
-  for (int start = 0; start < width; start += kWidthStep, chunk += chunk_stride) {
+  for (int word = 0; word < rows.row_words; word += kChunkWords, chunk += chunk_stride) {
     ROPEWAY_UNROLL
-    for (int i = 0; i < kWidthStep; i += kLanes) {
-      store(chunk + i / 4,
-            round_to_bytes(load<Floats>(rotated + start + i), inverse_step, F::kInputBias));
+    for (int i = 0; i < kChunkWords; i += kLanes) {
+      store(chunk + i, stored_words(word + i, width, rounded));
     }
   }
   rows.scales[row] = step;

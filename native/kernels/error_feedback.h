@@ -144,6 +144,8 @@ float choose_step(const float* row, int width, float peak) {
   constexpr float kGrowth = 1.07f;
   float step = __builtin_sqrtf(sum_squares(row, width) / width) / kInt4LevelsPerDeviation;
   if (!(step > 0)) return step;
+  const auto read = [&](int i) ROPEWAY_INLINE_LAMBDA { return load<Floats>(row + i); };
+  step = larger(step, int4_half_peak(width, read) / kMaxInt4HalfSum);
   float best_step = step, least_cost = rounding_cost(row, width, step);
   while (step * kInt4Levels[15] < peak) {
     const float cost = rounding_cost(row, width, step *= kGrowth);
@@ -166,13 +168,28 @@ void read_levels(const MatrixView& matrix, int panel, const SourceRow* sources, 
   }
 }
 
+// The nearest levels that fit what is left of a half quad's limits, above zero and below.
+ROPEWAY_INLINE Int4Codes round_within(float* rooms, Floats values) {
+  constexpr float kMostRounding = 8;
+  const Floats above = load<Floats>(rooms), below = load<Floats>(rooms + kLanes);
+  const Int4Codes nearest =
+      nearest_int4(larger(smaller(values, above - kMostRounding), kMostRounding - below));
+  const Floats levels = __builtin_convertvector(nearest.levels, Floats);
+  store(rooms, above - larger(levels, Floats{}));
+  store(rooms + kLanes, below + smaller(levels, Floats{}));
+  return nearest;
+}
+
 void pack_panel_with_feedback(const MatrixView& matrix, const FeedbackView& view, int panel,
                               const SourceRow* sources, int source_width, float* scratch) {
   float* const values = scratch + matrix.input_width;  // Each gives way to its error.
   read_levels(matrix, panel, sources, source_width, scratch, values);
-  Word* packed = matrix.panels + panel * matrix.panel_words;
+  Word* const packed = matrix.panels + panel * matrix.panel_words;
   Ints level_sums[kPanelVectors] = {};
-  Words words[kPanelVectors] = {};
+  __builtin_memset(packed, 0, matrix.panel_words * sizeof(Word));
+  // For each half of each quad, and each vector of columns: what is left of its two limits.
+  float* const rooms = values + matrix.input_width * kPanelColumns;
+  for (int i = 0; i < matrix.input_width / 4 * kPanelColumns; ++i) rooms[i] = kMaxInt4HalfSum;
   for (int first = 0; first < matrix.input_width; first += kFeedbackRows) {
     const int done = first % view.block_width;
     const float* shares = view.shares + first * view.row_stride;
@@ -182,11 +199,14 @@ void pack_panel_with_feedback(const MatrixView& matrix, const FeedbackView& view
     ROPEWAY_UNROLL
     for (int row = 0; row < kFeedbackRows; ++row) {
       const int input = first + row;
+      const unsigned place = stored_place(input, matrix.input_width);
+      float* const room = rooms + (place / 16 * 4 + (place & 2)) * kPanelColumns;
+      Word* const words = packed + place / Int4::kWeightsPerWord * kPanelColumns;
       ROPEWAY_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
         float* cell = values + input * kPanelColumns + v * kLanes;
         const Floats value = load<Floats>(cell);
-        const Int4Codes nearest = nearest_int4(value + sums[row][v]);
+        const Int4Codes nearest = round_within(room + 2 * v * kLanes, value + sums[row][v]);
         const auto error =
             (Floats)round_to_bfloat16(value - __builtin_convertvector(nearest.levels, Floats));
         store(cell, error);
@@ -196,13 +216,9 @@ void pack_panel_with_feedback(const MatrixView& matrix, const FeedbackView& view
           sums[later][v] = add_exact_product(share, error, sums[later][v]);
         }
         level_sums[v] += nearest.levels;
-        words[v] |= (Words)nearest.codes << int4_shift(input % Int4::kWeightsPerWord);
+        const Words codes = (Words)nearest.codes << int4_shift(place % Int4::kWeightsPerWord);
+        store(words + v * kLanes, load<Words>(words + v * kLanes) | codes);
       }
-    }
-    if ((first + kFeedbackRows) % Int4::kWeightsPerWord != 0) continue;
-    for (int v = 0; v < kPanelVectors; ++v, packed += kLanes) {
-      store(packed, words[v]);
-      words[v] = Words{};
     }
   }
   for (int v = 0; v < kPanelVectors; ++v) {

@@ -92,7 +92,7 @@ constexpr float kInt4LevelsPerDeviation = 23.2f;
 
 struct Int4 : Int8 {
   static constexpr bool kHasWinograd = kInt8InputBias == 128 && !kHasPairSums;
-  // Seven bits suit winograd.h and pair sums. Next to the weights' error the loss is nothing.
+  // Seven bits suit winograd.h and quads.h. Next to the weights' error the loss is nothing.
   static constexpr int kMaxInput = 63, kInputBias = kHasPairSums ? 64 : kInt8InputBias;
   static constexpr int kWeightsPerWord = 8, kParts = 2;
 

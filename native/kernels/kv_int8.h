@@ -59,7 +59,7 @@ struct Int8Cache {
     float rotated[kMaxHeadDim];
     const int dim = cache.padded_dim;
     const float peak = rotate(dim, [&](int i) { return load_head(cache, query, i); }, rotated);
-    const QuantizedRow row = quantize_weights(Int8{}, rotated, dim, peak, encoded);
+    const QuantizedRow row = quantize_int8(rotated, dim, peak, encoded);
     store(encoded + kQueryStep, row.step * (scale / kWidthStep));
     store(encoded + kQueryOffset, -kInt8InputBias * row.level_sum);
   }

@@ -46,7 +46,8 @@ void encode_weights(const MatrixView& matrix, int column, int source_width, floa
   const int width = matrix.input_width;
   if constexpr (F::kQuantized) {
     const float peak = even_out_weights(matrix, column, source_width, values);
-    const QuantizedRow row = quantize_weights(F{}, values, width, peak, words);
+    const QuantizedRow row = std::is_same_v<F, Int8> ? quantize_int8_row(values, width, peak, words)
+                                                     : quantize_int4_row(values, width, words);
     matrix.column_scales[column] = row.step / kWidthStep;
     matrix.column_offsets[column] = -F::kInputBias * row.level_sum;
   } else if constexpr (F::kFixedPoint) {
@@ -122,9 +123,14 @@ template <class F>
 void read_row(const MatrixView& matrix, int row, float* output) {
   const Word* words =
       matrix.panels + row / kPanelColumns * matrix.panel_words + row % kPanelColumns;
-  for (int i = 0; i < matrix.input_width; i += F::kWeightsPerWord, words += kPanelColumns) {
+  for (int i = 0; i < matrix.input_width; i += 4) {
+    const int place = F::kQuantized ? stored_place(i, matrix.input_width) : i;
     ROPEWAY_UNROLL
-    for (int j = 0; j < F::kWeightsPerWord; ++j) output[i + j] = weight_in<F>(*words, j);
+    for (int j = 0; j < 4; ++j) {
+      const unsigned index = place + j;
+      output[i + j] = weight_in<F>(words[index / F::kWeightsPerWord * kPanelColumns],
+                                   index % F::kWeightsPerWord);
+    }
   }
   if constexpr (F::kQuantized) {
     const float step = matrix.column_scales[row];

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/formats.h"
+#include "kernels/quads.h"
 
 namespace ropeway {
 namespace {
@@ -44,6 +45,26 @@ double repeat_dots(long rounds) {
   for (int i = 0; i < kChains; ++i) opaque = lane_sum((Words)sums[i]);
   return 2.0 * rounds * kChains * kLanes * F::kInputsPerWord;
 }
+
+#if defined(ROPEWAY_HAS_PAIR_SUMS)
+// The fewest instructions that int8 or int4 takes: see quads.h.
+struct QuadDots : Int8 {
+  static constexpr int kInputsPerWord = 4 * kQuadWords;
+
+  static ROPEWAY_INLINE Ints dot(Ints sums, Words inputs, Words weights) {
+    Words pairs = sum_pairs(inputs, weights);
+    ROPEWAY_UNROLL
+    for (int i = 1; i < kQuadWords; ++i) {
+      asm volatile("" : "+v"(weights));  // Or the compiler would multiply only once.
+      pairs = add_pair_sums(pairs, sum_pairs(inputs, weights));
+    }
+    return add_widened(sums, pairs);
+  }
+};
+using ByteDots = QuadDots;
+#else
+using ByteDots = Int8;
+#endif
 
 bool adds_pairs_in_order() {
   Words random = (Words)kLaneNumbers;

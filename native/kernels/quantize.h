@@ -3,6 +3,7 @@
 
 #include "kernels/elementary.h"
 #include "kernels/formats.h"
+#include "kernels/quads.h"
 
 namespace ropeway {
 namespace {
@@ -100,7 +101,7 @@ struct QuantizedRow {
   int32_t level_sum;
 };
 
-QuantizedRow quantize_weights(Int8, const float* values, int width, float peak, Word* words) {
+QuantizedRow quantize_int8(const float* values, int width, float peak, Word* words) {
   // Every set heeds the limit on pairs, so that all hold the same integers. Rounding can add 1.
   const float step = step_for(larger(pair_peak(values, width), peak), 127);
   auto* levels = reinterpret_cast<int8_t*>(words);
@@ -131,26 +132,43 @@ ROPEWAY_INLINE Int4Codes nearest_int4(Floats values) {
 // Where a word holds the code of its `index`th weight.
 constexpr int int4_shift(int index) { return index % 4 * 8 + index / 4 * 4; }
 
-QuantizedRow quantize_weights(Int4, const float* values, int width, float, Word* words) {
+// This overwrites `values`.
+QuantizedRow quantize_int8_row(float* values, int width, float peak, Word* words) {
+  peak = 127 * fit_int8_quads(values, width, step_for(peak, 127), kMaxInt8WeightLength);
+  const QuantizedRow row = quantize_int8(values, width, peak, reinterpret_cast<Word*>(values));
+  for (int word = 0, quarter = width / 4 / kQuadWords; word < quarter; ++word) {
+    for (int i = 0; i < kQuadWords; ++i) *words++ = load<Word>(values + i * quarter + word);
+  }
+  return row;
+}
+
+// This overwrites `values`.
+QuantizedRow quantize_int4_row(float* values, int width, Word* words) {
   const float energy = sum_across(width, [&](Floats sums, int i) ROPEWAY_INLINE_LAMBDA {
     return sums + load<Floats>(values + i) * load<Floats>(values + i);
   });
-  const float inverse_step = kInt4LevelsPerDeviation / __builtin_sqrtf(energy / width + 1e-30f);
-  Floats overlaps[kSumVectors] = {};
+  float inverse_step = kInt4LevelsPerDeviation / __builtin_sqrtf(energy / width + 1e-30f);
+  const auto levels = [&](int i) ROPEWAY_INLINE_LAMBDA {
+    const Int4Codes nearest = nearest_int4(load<Floats>(values + i) * inverse_step);
+    return __builtin_convertvector(nearest.levels, Floats);
+  };
+  while (energy < kInfinity && int4_half_peak(width, levels) > kMaxInt4HalfSum) {
+    inverse_step *= 0.93f;
+  }
   Ints level_sums = {};
-  for (int start = 0; start < width; start += kWidthStep) {
-    Word codes[kWidthStep / 4];  // a byte each
-    for (int i = 0; i < kWidthStep; i += kLanes) {
-      const Floats value = load<Floats>(values + start + i);
-      const auto [code, level] = nearest_int4(value * inverse_step);
-      overlaps[i / kLanes % kSumVectors] += value * __builtin_convertvector(level, Floats);
-      level_sums += level;
-      store(codes + i / 4, low_bytes_of((Words)code));
-    }
-    for (int i = 0; i < kWidthStep / 8; ++i) *words++ = codes[2 * i] | codes[2 * i + 1] << 4;
+  const float overlap = sum_across(width, [&](Floats sums, int i) ROPEWAY_INLINE_LAMBDA {
+    const Floats value = load<Floats>(values + i);
+    const auto [code, level] = nearest_int4(value * inverse_step);
+    level_sums += level;
+    store(values + i, code);
+    return sums + value * __builtin_convertvector(level, Floats);
+  });
+  for (int word = 0; word < width / 4; word += kLanes) {
+    const Words codes = stored_words(word, width, [&](int i) { return load<Words>(values + i); });
+    for (int i = 0; i < kLanes; i += 2) *words++ = codes[i] | codes[i + 1] << 4;
   }
   // This step leaves the error at right angles to the row, so that no product shrinks on average.
-  return {energy > 0 ? energy / sum_parts(overlaps) : 0, lane_sum(level_sums)};
+  return {energy > 0 ? energy / overlap : 0, lane_sum(level_sums)};
 }
 
 }  // namespace

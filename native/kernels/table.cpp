@@ -6,6 +6,7 @@
 #include "kernels/matmul.h"
 #include "kernels/packing.h"
 #include "kernels/probes.h"
+#include "kernels/quad_products.h"
 #include "kernels/recurrent.h"
 #include "kernels/rows.h"
 #include "kernels/state_space.h"
@@ -32,8 +33,15 @@ constexpr MatrixKernels kMatrix = {F::kWeightsPerWord, F::kInputsPerWord, pack_p
                                    read_row<F>,        encode_row<F>,     multiply_panel<F>};
 
 template <class F>
+#if defined(ROPEWAY_HAS_PAIR_SUMS)
+constexpr auto kMultiplyBytes = multiply_panel_by_quads<F>;
+#else
+constexpr auto kMultiplyBytes = multiply_panel<F>;
+#endif
+
+template <class F>
 constexpr MatrixKernels kRotated = {F::kWeightsPerWord, F::kInputsPerWord, pack_panel<F>,
-                                    read_row<F>,        encode_rotated<F>, multiply_panel<F>,
+                                    read_row<F>,        encode_rotated<F>, kMultiplyBytes<F>,
                                     rotate_columns<F>,  round_rotated<F>};
 
 }  // namespace
@@ -77,7 +85,7 @@ extern const Kernels kKernels = {
     .read_memory = read_memory,
     .repeat_float_dots = repeat_dots<BFloat16>,
     .repeat_bits16_dots = repeat_dots<Bits16>,
-    .repeat_int8_dots = repeat_dots<Int8>,
+    .repeat_int8_dots = repeat_dots<ByteDots>,
     .adds_pairs_in_order = adds_pairs_in_order,
 };
 

@@ -40,7 +40,7 @@ struct Strip {
 // Int8 and int4 hold `rotate(weights / input_scales)` and meet
 // `rotate((input - input_means) * input_scales)`, where `rotate` is a Hadamard transform. That
 // evens out the magnitudes enough for one scale per row on either side, so the inner loop is
-// nothing but integer dot products.
+// nothing but integer dot products. Both sides are stored in the order of quads.h.
 struct MatrixView {
   int input_width;   // padded
   int output_width;  // padded
@@ -186,7 +186,7 @@ struct FeedbackKernels {
   void (*store_sample)(const FeedbackView&, int sample, float* padded_row, float weight);
   void (*sum_moments)(const FeedbackView&, int panel);
   void (*factor_moments)(const FeedbackView&, int block, float damping);
-  // As MatrixKernels::pack_panel.
+  // As MatrixKernels::pack_panel, but `scratch` holds a quarter more rows for each column.
   void (*pack_panel)(const MatrixView&, const FeedbackView&, int panel, const SourceRow* sources,
                      int source_width, float* scratch);
 };

@@ -20,8 +20,19 @@ ROPEWAY_INLINE Words add_pair_sums(Words a, Words b) {
   return a;
 }
 
+ROPEWAY_INLINE Words subtract_pair_sums(Words a, Words b) {
+  asm("vpsubw %1, %0, %0" : "+v"(a) : "v"(b));
+  return a;
+}
+
+constexpr Words kOnes = Words{} + 0x00010001;
+
+ROPEWAY_INLINE Ints widen_pair_sums(Words pair_sums) {
+  asm("vpmaddwd %1, %0, %0" : "+v"(pair_sums) : "vm"(kOnes));
+  return (Ints)pair_sums;
+}
+
 ROPEWAY_INLINE Ints add_widened(Ints sums, Words pair_sums) {
-  static constexpr Words kOnes = Words{} + 0x00010001;
   asm("vpmaddwd %2, %1, %1; vpaddd %1, %0, %0" : "+v"(sums), "+&v"(pair_sums) : "vm"(kOnes));
   return sums;
 }

@@ -161,6 +161,20 @@ ROPEWAY_INLINE LaneBytes low_bytes_of(Words words) {
 #endif
 }
 
+// Narrows lanes of 0 to 255. Each 16 bytes get the four lanes there of `a`, `b`, `c` and `d`.
+ROPEWAY_INLINE Words interleave_bytes(Words a, Words b, Words c, Words d) {
+#if ROPEWAY_VECTOR_BYTES == 64
+  return (Words)_mm512_packus_epi16(_mm512_packus_epi32((__m512i)a, (__m512i)b),
+                                    _mm512_packus_epi32((__m512i)c, (__m512i)d));
+#elif ROPEWAY_VECTOR_BYTES == 32
+  return (Words)_mm256_packus_epi16(_mm256_packus_epi32((__m256i)a, (__m256i)b),
+                                    _mm256_packus_epi32((__m256i)c, (__m256i)d));
+#else
+  const auto word = [](Words lanes) { return __builtin_bit_cast(uint32_t, low_bytes_of(lanes)); };
+  return Words{word(a), word(b), word(c), word(d)};
+#endif
+}
+
 // As `look_up_nibbles`, whatever the high half of each byte holds.
 ROPEWAY_INLINE Words look_up_low_nibbles(const int8_t* table, Words bytes) {
 #if defined(__AVX512VBMI__) && ROPEWAY_VECTOR_BYTES == 64

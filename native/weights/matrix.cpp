@@ -107,7 +107,7 @@ void Matrix::set_compressed(bool is_compressed) {
 }
 
 void Matrix::fill_panels(Cpu& cpu, const SourceRow* columns, const ErrorFeedback& feedback) {
-  const size_t thread_words = size_t(kernels_.panel_columns + 1) * view_.input_width;
+  const size_t thread_words = size_t(kernels_.panel_columns * 5 / 4 + 1) * view_.input_width;
   Word* scratch = cpu.packing_scratch.reserve(thread_words * cpu.pool.thread_count());
   cpu.pool.run(panel_count(), [&](int panel, int thread) {
     kernels_.feedback.pack_panel(view_, feedback.view(), panel, columns, shape_.input_width,

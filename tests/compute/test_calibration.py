@@ -8,7 +8,14 @@ from ropeway.compute.cpu.lowering import lower
 from ropeway.compute.cpu.memory import allocate
 from ropeway.compute.cpu.weights import PackedWeights, matrix_shapes
 from ropeway.compute.program import Matrix
-from tests.support.kernel_rig import end_with_probe, noise, program_fed_with, segment, weight
+from tests.support.kernel_rig import (
+    end_with_probe,
+    noise,
+    program_fed_with,
+    rows_that_fill_quads,
+    segment,
+    weight,
+)
 
 WIDTH, OUTPUT_WIDTH, SAMPLE_COUNT = 1100, 40, 64  # Two blocks of unequal widths, and padding.
 
@@ -50,6 +57,15 @@ def test_a_weight_that_dominates_its_row_is_not_cut_off():
     weights, inputs = noise(random, OUTPUT_WIDTH, WIDTH), noise(random, 90, WIDTH)
     weights[range(OUTPUT_WIDTH), 27 * np.arange(OUTPUT_WIDTH)] = 200
     assert error(multiply(weights, inputs, _native.instruction_sets()[0]), weights, inputs) < 0.15
+
+
+def test_feedback_keeps_the_sums_of_quads_from_overflowing(instruction_set):
+    random = np.random.default_rng(0)
+    weights = rows_that_fill_quads(random, 512)[:OUTPUT_WIDTH]
+    inputs = np.concatenate([noise(random, SAMPLE_COUNT, 512), 100 * weights])
+    products = multiply(weights, inputs, instruction_set)
+    np.testing.assert_array_equal(products, multiply(weights, inputs, "portable"))
+    assert error(products, weights, inputs) < 0.15
 
 
 def test_feedback_must_fit():

@@ -6,7 +6,15 @@ from ml_dtypes import bfloat16
 
 from ropeway.compute.program import Matrix, Norm, Program
 from tests.support import slow_kernels
-from tests.support.kernel_rig import Rig, end_with_probe, noise, program_fed_with, segment, weight
+from tests.support.kernel_rig import (
+    Rig,
+    end_with_probe,
+    noise,
+    program_fed_with,
+    rows_that_fill_quads,
+    segment,
+    weight,
+)
 
 # The deviation of a product's error, as a share of the product's own deviation.
 RELATIVE_ERROR = {
@@ -125,6 +133,15 @@ def test_the_largest_sums_do_not_overflow(instruction_set, weight_format, random
     actual = run_linear(rows, Matrix((weight(rows),)), instruction_set, weight_format)
     np.testing.assert_allclose(actual.diagonal()[:4], (rows**2).sum(axis=1)[:4], rtol=0.02)
     np.testing.assert_allclose(actual[4, 4], 1, rtol=0.02)
+
+
+@pytest.mark.parametrize("held_as", ["int8", "int4"])
+def test_sums_of_quads_do_not_overflow(instruction_set, random, held_as):
+    rows = rows_that_fill_quads(random, 512)
+    matrix = Matrix((weight(rows),))
+    actual = run_linear(rows, matrix, instruction_set, held_as)
+    np.testing.assert_array_equal(actual, run_linear(rows, matrix, "portable", held_as))
+    np.testing.assert_allclose(actual.diagonal(), (rows**2).sum(axis=1), rtol=0.03)
 
 
 def test_int16_errs_less_than_bfloat16_even_beside_an_outlier(instruction_set, random):

@@ -24,6 +24,7 @@ from ropeway.models.families.registry import record_program
 # lets fingerprints promise answers that they no longer give.
 RECORDED = {
     1: {"every set": "0cce18936ce950f4", "avx2": "fa0cde74214295df", "avx512": "0ff2e24239508ae2"},
+    2: {"every set": "8c851a5cf19fc306", "avx2": "fa0cde74214295df", "avx512": "0ff2e24239508ae2"},
 }
 
 SIZES = {

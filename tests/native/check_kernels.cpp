@@ -15,7 +15,7 @@ namespace ropeway {
 namespace {
 
 // Of the results that are the same everywhere, on x86. It changes with the models below too.
-constexpr uint32_t kRecordedDigest = 0xc8610ef3;
+constexpr uint32_t kRecordedDigest = 0x8286b721;
 
 constexpr int kVocabSize = 75, kWidth = 70, kMlpWidth = 100;
 constexpr int kWindow = 21, kExpertCount = 3;

@@ -17,6 +17,14 @@ VOCAB_SIZE = 75
 _names = itertools.count()
 
 
+def rows_that_fill_quads(random, width):
+    """53 rows with one loud channel in each quarter, which rotate to large values of one sign."""
+    rows = noise(random, 53, width) * np.geomspace(0.01, 1, 53, dtype=np.float32)[:, None]
+    for index, row in enumerate(rows):
+        row[index :: width // 4] = 30 * (-1) ** index
+    return rows
+
+
 def weight(array):
     array = np.asarray(array, np.float32)
     return Weight(f"weight{next(_names)}", array.shape, lambda: array)

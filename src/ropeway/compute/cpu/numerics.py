@@ -5,7 +5,7 @@ import platform
 from ropeway.compute.cpu.blocks import grouped_shape
 from ropeway.compute.program import Embed, Matrix, Program, multiplied_matrices
 
-NUMERICS_VERSION = 1
+NUMERICS_VERSION = 2
 """Raise it with any change to a result's bits, or to the layout of KV pages and state slots."""
 
 

@@ -164,7 +164,7 @@ def _load_on_cpu(
 
     try:
         tokenizer = read_tokenizer(checkpoint)
-        samples = calibration_samples(program, tokenizer) if quantize else []
+        samples = calibration_samples(program, tokenizer, quantize) if quantize else []
         kernels = numerics(program, quantize or dtype, cpu.instruction_set)
         arithmetic = [dtype, quantize, laid_out.kv_format.name, samples, kernels]
         language_model = describe(

@@ -27,14 +27,15 @@ from ropeway.models.loading.quantized_copy import (
 from ropeway.text.tokenizer import Tokenizer
 
 _MAX_SAMPLE_TOKENS = 176  # Bounds the work where a tokenizer makes many.
+_INT8_SAMPLE_COUNT = 12  # Means and spreads need less text than int4's second moments do.
 
 
-def calibration_samples(program: Program, tokenizer: Tokenizer) -> list[list[int]]:
+def calibration_samples(program: Program, tokenizer: Tokenizer, quantize: str) -> list[list[int]]:
     text = (resources.files(__package__) / "calibration.txt").read_text("utf-8")
     length = min(program.max_positions, _MAX_SAMPLE_TOKENS)
     return [
         [id_ % program.vocab_size for id_ in tokenizer.encode(sample)[:length]]
-        for sample in text.split("----\n")
+        for sample in text.split("----\n")[: _INT8_SAMPLE_COUNT if quantize == "int8" else None]
     ]
 
 
