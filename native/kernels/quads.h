@@ -51,6 +51,7 @@ ROPEWAY_INLINE float largest_half_sum(int width, const Term& term) {
 
 // The least step, no finer than `step`, at which no half of a quad is longer than `max_length`.
 ROPEWAY_INLINE float fit_int8_quads(const float* values, int width, float step, float max_length) {
+  if (step == kInfinity) return __builtin_nanf("");  // Its sums may wrap, and must not show.
   const float inverse_step = 1 / step;
   const float squares = largest_half_sum(width, [&](int i) ROPEWAY_INLINE_LAMBDA {
     const Floats levels = load<Floats>(values + i) * inverse_step;

@@ -26,7 +26,7 @@ def text_and_reference(model):
         pytest.param(SMOLLM, "bfloat16", 0.035, 0.005, marks=pytest.mark.slow),
         pytest.param(SMOLLM, "int8", 0.06, 0.005, marks=pytest.mark.slow),
         pytest.param(SMOLLM, "int8+kv8", 0.06, 0.005, marks=pytest.mark.slow),
-        pytest.param(SMOLLM, "int4", 0.27, 0.06, marks=pytest.mark.slow),
+        pytest.param(SMOLLM, "int4", 0.22, 0.06, marks=pytest.mark.slow),
         (DISTILGPT2, "float32", 0.001, 0.001),
         (DISTILGPT2, "bfloat16", 0.035, 0.005),
         (DISTILGPT2, "int8", 0.06, 0.005),

@@ -36,7 +36,7 @@ ResultT = TypeVar("ResultT")
 
 # How much faster a multiplication is in a matrix than in attention over floats.
 _MATRIX_SPEED_UPS = {"int8": 2.2, "int4": 3.0, "grouped": 1.4}
-_AVX2_MATRIX_SPEED_UPS = _MATRIX_SPEED_UPS | {"bfloat16": 1.7}
+_AVX2_MATRIX_SPEED_UPS = _MATRIX_SPEED_UPS | {"bfloat16": 1.7, "int8": 2.7}
 
 
 class CpuProgram:
