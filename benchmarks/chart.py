@@ -1,4 +1,4 @@
-"""Draws the rates in a comparison's JSON: a row of panels per width, a panel per workload."""
+"""Draws the rates in comparisons' JSON: a row of panels per width, a panel per workload."""
 
 import argparse
 from pathlib import Path
@@ -57,11 +57,13 @@ def draw(results: Results) -> Figure:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("json", type=Path, help="written by compare.py")
+    parser.add_argument("json", type=Path, nargs="+", help="written by compare.py, for one model")
     parser.add_argument("chart", type=Path, help="an .svg or .png file")
     options = parser.parse_args()
+    runs = [Results.load(path) for path in options.json]
+    results = Results(runs[0].setup, [row for run in runs for row in run.rows])
     with matplotlib.rc_context(STYLE):
-        draw(Results.load(options.json)).savefig(options.chart, dpi=130, metadata={"Date": None})
+        draw(results).savefig(options.chart, dpi=130, metadata={"Date": None})
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ void finish_rows(const Product& product, int panel, int first_row, int row_count
   }
 }
 
-// What most of an encoder's products end with.
+// What an encoder's MLP expansion ends with.
 void finish_gelu_rows(const Product& product, int panel, int first_row,
                       const Floats (*tile)[kPanelVectors]) {
   const int column = panel * kPanelColumns;
