@@ -1,7 +1,9 @@
 // Runs small models of awkward sizes on every instruction set, in every weight format. Results
 // must not change by a bit with the batch or the threads. With any weights but bfloat16 they must
 // also equal the portable kernels', which tests/compute checks against a slow reference, and those
-// of other machines.
+// of other machines. Arguments name the sets to run instead, and the last is the reference.
+#include <termios.h>
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -359,6 +361,10 @@ double error(const std::vector<float>& actual, const std::vector<float>& expecte
 
 uint32_t digest = 0x811C9DC5;
 
+std::vector<const Kernels*> sets;
+
+const char* reference_set() { return sets.back()->name; }
+
 // Adds results that every machine must give to the digest.
 std::vector<float> recorded(std::vector<float> results) {
   for (float result : results) {
@@ -368,26 +374,27 @@ std::vector<float> recorded(std::vector<float> results) {
 }
 
 bool check(const FormatCase& format) {
-  const auto exact = Model("portable", Format::kFloat32, format.is_hybrid, 1).run(kTokenCount);
-  const auto portable = Model("portable", format.format, format.is_hybrid, 1).run(kTokenCount);
+  const auto exact = Model(reference_set(), Format::kFloat32, format.is_hybrid, 1).run(kTokenCount);
+  const auto reference =
+      Model(reference_set(), format.format, format.is_hybrid, 1).run(kTokenCount);
   const bool depends_on_set = format.format == Format::kBFloat16;
-  if (!depends_on_set) recorded(portable);
+  if (!depends_on_set) recorded(reference);
   bool all_passed = true;
-  for (const Kernels* kernels : supported_kernels()) {
+  for (const Kernels* kernels : sets) {
     Model alone(kernels->name, format.format, format.is_hybrid, 1);
     Model threaded(kernels->name, format.format, format.is_hybrid, 3);
     const auto logprobs = alone.run(kTokenCount);
-    bool same_bits = depends_on_set || logprobs == portable;
+    bool same_bits = depends_on_set || logprobs == reference;
     for (int chunk_tokens : {1, 5, 29}) {
       same_bits &= threaded.run(chunk_tokens) == logprobs;
       same_bits &= threaded.sampled_ids == alone.sampled_ids;
     }
     same_bits &= logprobs.size() == kTokenCount * kVocabSize;
-    const double from_float32 = error(logprobs, exact), from_portable = error(logprobs, portable);
+    const double from_float32 = error(logprobs, exact), from_reference = error(logprobs, reference);
     const bool passed = same_bits && from_float32 <= format.error_from_float32 &&
-                        from_portable <= format.error_from_float32;
-    std::printf("%-6s %-12s %-9s from float32 %.1e, from portable %.1e, %s bits\n",
-                passed ? "ok" : "FAILED", kernels->name, format.name, from_float32, from_portable,
+                        from_reference <= format.error_from_float32;
+    std::printf("%-6s %-12s %-9s from float32 %.1e, from reference %.1e, %s bits\n",
+                passed ? "ok" : "FAILED", kernels->name, format.name, from_float32, from_reference,
                 same_bits ? "same" : "different");
     all_passed &= passed;
   }
@@ -395,14 +402,15 @@ bool check(const FormatCase& format) {
 }
 
 bool check_encoder(Pooling pooling, const char* name) {
-  const auto portable = recorded(Model("portable", Format::kFloat32, false, 1).encode(pooling, 1));
+  const auto reference =
+      recorded(Model(reference_set(), Format::kFloat32, false, 1).encode(pooling, 1));
   bool all_passed = true;
-  for (const Kernels* kernels : supported_kernels()) {
+  for (const Kernels* kernels : sets) {
     const auto alone = Model(kernels->name, Format::kFloat32, false, 1).encode(pooling, 1);
     const auto packed = Model(kernels->name, Format::kFloat32, false, 3).encode(pooling, 5);
-    const bool passed = !portable.empty() && alone == portable && packed == portable;
-    std::printf("%-6s %-12s %-9s from portable %.1e, %s bits\n", passed ? "ok" : "FAILED",
-                kernels->name, name, error(alone, portable), passed ? "same" : "different");
+    const bool passed = !reference.empty() && alone == reference && packed == reference;
+    std::printf("%-6s %-12s %-9s from reference %.1e, %s bits\n", passed ? "ok" : "FAILED",
+                kernels->name, name, error(alone, reference), passed ? "same" : "different");
     all_passed &= passed;
   }
   return all_passed;
@@ -412,12 +420,11 @@ bool check_cache(Format kv_format, const char* name, std::optional<int> window, 
   const auto run = [&](const char* set, Format format, int thread_count, size_t batch_size) {
     return Model(set, Format::kFloat32, false, thread_count).branch(format, window, batch_size);
   };
-  const auto portable = recorded(run("portable", kv_format, 1, 1));
-  const double from_float32 =
-      error(portable, run(supported_kernels()[0]->name, Format::kFloat32, 1, 1));
+  const auto reference = recorded(run(reference_set(), kv_format, 1, 1));
+  const double from_float32 = error(reference, run(sets[0]->name, Format::kFloat32, 1, 1));
   bool all_passed = true;
-  for (const Kernels* kernels : supported_kernels()) {
-    const bool same_bits = run(kernels->name, kv_format, 5, 7) == portable;
+  for (const Kernels* kernels : sets) {
+    const bool same_bits = run(kernels->name, kv_format, 5, 7) == reference;
     const bool passed = same_bits && from_float32 <= max_error;
     std::printf("%-6s %-12s %-9s from float32 %.1e, %s bits\n", passed ? "ok" : "FAILED",
                 kernels->name, name, from_float32, same_bits ? "same" : "different");
@@ -430,14 +437,14 @@ bool check_adapter(bool is_bfloat16) {
   const auto run = [&](const char* name, int thread_count, int chunk_tokens) {
     return Model(name, Format::kFloat32, false, thread_count).adapt(is_bfloat16).run(chunk_tokens);
   };
-  const auto portable = recorded(run("portable", 1, kTokenCount));
+  const auto reference = recorded(run(reference_set(), 1, kTokenCount));
   bool all_passed = true;
-  for (const Kernels* kernels : supported_kernels()) {
+  for (const Kernels* kernels : sets) {
     const auto whole = run(kernels->name, 1, kTokenCount);
-    const bool same_bits = whole == portable && run(kernels->name, 3, 7) == whole;
+    const bool same_bits = whole == reference && run(kernels->name, 3, 7) == whole;
     const bool passed = same_bits && !whole.empty();
-    std::printf("%-6s %-12s adapter%d from portable %.1e, %s bits\n", passed ? "ok" : "FAILED",
-                kernels->name, is_bfloat16 ? 16 : 32, error(whole, portable),
+    std::printf("%-6s %-12s adapter%d from reference %.1e, %s bits\n", passed ? "ok" : "FAILED",
+                kernels->name, is_bfloat16 ? 16 : 32, error(whole, reference),
                 same_bits ? "same" : "different");
     all_passed &= passed;
   }
@@ -447,10 +454,10 @@ bool check_adapter(bool is_bfloat16) {
 }  // namespace
 }  // namespace ropeway
 
-// The argument names an instruction set that must be among those checked.
 int main(int argument_count, char** arguments) {
   using namespace ropeway;
-  const Cpu required(argument_count > 1 ? arguments[1] : "portable", 1);
+  for (int i = 1; i < argument_count; ++i) sets.push_back(&Cpu(arguments[i], 1).kernels);
+  if (sets.empty()) sets = supported_kernels();
   bool passed = true;
   for (const FormatCase& format : kFormats) passed &= check(format);
   passed &= check_encoder(Pooling::kFirst, "first");
@@ -460,12 +467,13 @@ int main(int argument_count, char** arguments) {
   passed &= check_cache(Format::kInt8, "window8", 2 * kBlockKeys - 40, 0.0015);
   passed &= check_adapter(false);
   passed &= check_adapter(true);
-  for (const Kernels* kernels : supported_kernels()) {
+  for (const Kernels* kernels : sets) {
     if (kernels->adds_pairs_in_order()) continue;
     std::printf("%s rounds bfloat16 pairs in another way\n", kernels->name);
     passed &= kernels->name == std::string("avx512_bf16");  // Only that set can do without.
   }
   std::printf("%-6s digest %#x, where %#x is recorded\n",
               digest == kRecordedDigest ? "ok" : "FAILED", digest, kRecordedDigest);
+  tcdrain(fileno(stdout));  // As an emulated machine's init, it takes the console with it.
   return passed && digest == kRecordedDigest ? 0 : 1;
 }
