@@ -14,6 +14,7 @@ import numpy as np
 
 from ropeway.compute.batch import SAMPLE, Batch, Sampling, Segment
 from ropeway.compute.cpu import _native
+from ropeway.compute.cpu.limits import READ_PATTERNS
 from ropeway.compute.cpu.machine import open_cpu
 from ropeway.compute.cpu.memory import allocate
 from ropeway.compute.cpu.weights import matrix_shapes
@@ -66,7 +67,7 @@ def measure(model, weight_format, rounds, cpu, words):
     prefill_rate, samples = PROMPT_TOKENS / seconds(run, 0, PROMPT_TOKENS), []
     for start in range(PROMPT_TOKENS, length, STEPS_PER_ROUND):
         step_s = median(seconds(run, p, p + 1) for p in range(start, start + STEPS_PER_ROUND))
-        bandwidth = words.nbytes / min(seconds(cpu.read_memory, words, n) for n in (1, 2, 4))
+        bandwidth = words.nbytes / min(seconds(cpu.read_memory, words, *p) for p in READ_PATTERNS)
         limit = bandwidth / (fixed_bytes + kv_bytes_per_step(program, start))
         samples.append((1 / step_s, bandwidth / 1e9, 1 / step_s / limit))
     executor.close()

@@ -208,12 +208,14 @@ void bind_blocks(nb::module_& module) {
   module.def("dequantize", dequantize, "type"_a, "blocks"_a, "width"_a, "values"_a.noconvert());
 }
 
-void read_memory(Cpu& cpu, const Vector<const Word>& words, int stream_count) {
+void read_memory(Cpu& cpu, const Vector<const Word>& words, int stream_count,
+                 uint16_t ahead_bytes) {
   const size_t share = words.size() / cpu.pool.thread_count();
   require(stream_count > 0 && share / stream_count >= kChunkWords, "too little memory to read");
   without_gil(cpu, [&] {
     cpu.pool.run(cpu.pool.thread_count(), [&](int task, int) {
-      cpu.kernels.read_memory(words.data() + task * share, share, stream_count);
+      cpu.kernels.read_memory(words.data() + task * share, share, stream_count,
+                              ahead_bytes / sizeof(Word));
     });
   });
 }
@@ -247,7 +249,7 @@ void bind_processor(nb::module_& module) {
       .def("end_log", [](Cpu& cpu) { return without_gil(cpu, [&] { return cpu.pool.end_log(); }); })
       .def_prop_ro("instruction_set", [](const Cpu& cpu) { return cpu.kernels.name; })
       .def_prop_ro("thread_count", [](const Cpu& cpu) { return cpu.pool.thread_count(); })
-      .def("read_memory", read_memory, "words"_a, "stream_count"_a)
+      .def("read_memory", read_memory, "words"_a, "stream_count"_a, "ahead_bytes"_a)
       .def("repeat_float_dots", repeat_dots<&Kernels::repeat_float_dots>, "rounds"_a)
       .def("repeat_bits16_dots", repeat_dots<&Kernels::repeat_bits16_dots>, "rounds"_a)
       .def("repeat_int8_dots", repeat_dots<&Kernels::repeat_int8_dots>, "rounds"_a);

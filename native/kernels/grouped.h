@@ -159,10 +159,12 @@ struct StripTask {
 template <int Type>
 constexpr int kMostStrips = kLanes == 16 && (GroupReader<Type>::kIsSmall || !kHasPairSums) ? 2 : 1;
 
+template <int Type>
+constexpr int kGroupBytes = (kBlockLayouts[Type].bits + 1) * sizeof(Words);
+
 // Calls `body(weights, group)` with each group of the strips unpacked.
 template <int Type, int Strips, class Body>
 ROPEWAY_INLINE void for_each_group(const StripTask& task, const Body& body) {
-  constexpr int kGroupBytes = (kBlockLayouts[Type].bits + 1) * sizeof(Words);
   GroupReader<Type> weights[Strips];
   ROPEWAY_UNROLL
   for (int v = 0; v < Strips; ++v) weights[v].words = task.weights + v * task.strip_words;
@@ -175,7 +177,7 @@ ROPEWAY_INLINE void for_each_group(const StripTask& task, const Body& body) {
       const uintptr_t address =
           reinterpret_cast<uintptr_t>(task.weights) + (ahead + v * task.strip_words) * sizeof(Word);
       ROPEWAY_UNROLL
-      for (int offset = 0; offset < kGroupBytes; offset += kLineBytes) {
+      for (int offset = 0; offset < kGroupBytes<Type>; offset += kLineBytes) {
         __builtin_prefetch(reinterpret_cast<const void*>(address + offset), 0, 2);
       }
       weights[v].read(group);
@@ -277,10 +279,6 @@ void read_grouped_row(const MatrixView& matrix, int row, float* output) {
     }
   });
 }
-
-// Matrix::pack_blocks stands in for `pack_panel`, and strips have sizes of their own.
-constexpr MatrixKernels kGroupedMatrix = {
-    1, kGroupValues / kChunkWords, nullptr, read_grouped_row, encode_groups, multiply_strips};
 
 }  // namespace
 }  // namespace ropeway

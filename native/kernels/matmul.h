@@ -95,6 +95,13 @@ ROPEWAY_INLINE void prefetch_columns(const MatrixView& matrix, const float* valu
     __builtin_prefetch(values + column_index(matrix, panel, v));
 }
 
+template <class F>
+ROPEWAY_INLINE void prefetch_panel_columns(const MatrixView& matrix, int panel) {
+  prefetch_columns(matrix, matrix.biases, panel);
+  if constexpr (F::kQuantized || F::kFixedPoint)
+    prefetch_columns(matrix, matrix.column_scales, panel);
+}
+
 // Keeps a step's weights for the other tiles, in the form that they are multiplied in.
 template <class F>
 ROPEWAY_INLINE void store_unpacked(Word* to, const Words (&weights)[kPanelVectors]) {
@@ -131,14 +138,11 @@ ROPEWAY_INLINE void for_each_step(const EncodedRows& rows, int first_row, Prefet
 }
 
 template <class F, int Rows>
-__attribute__((noinline)) void multiply_tile(const Product& product, const PanelTask& task,
-                                             const Word* weights, int first_row,
-                                             Prefetch prefetch) {
+ROPEWAY_INLINE void start_sums(const Product& product, int panel, int first_row,
+                               typename F::Sums (&sums)[Rows][kPanelVectors]) {
   const MatrixView& matrix = product.matrix;
   const EncodedRows& rows = product.input;
-  const int panel = task.panel;
   const int32_t* offsets = F::kWinograd ? matrix.column_winograd_terms : matrix.column_offsets;
-  typename F::Sums sums[Rows][kPanelVectors];
   ROPEWAY_UNROLL
   for (int v = 0; v < kPanelVectors; ++v) {
     const int column = column_index(matrix, panel, v);
@@ -151,10 +155,47 @@ __attribute__((noinline)) void multiply_tile(const Product& product, const Panel
       __builtin_prefetch(product.output + (first_row + row) * product.output_stride + column, 1);
     }
   }
+}
 
+template <class F, int Rows>
+ROPEWAY_INLINE void multiply_tile_step(typename F::Sums (&sums)[Rows][kPanelVectors],
+                                       const Word* inputs, const Words (&weights)[kPanelVectors]) {
+  if constexpr (std::is_same_v<F, Int4> && kHasPairSums) {
+    multiply_int4_step(sums, inputs, weights);
+  } else {
+    multiply_step<F, kChunkWords>(sums, inputs, weights);
+  }
+}
+
+template <class F, int Rows>
+ROPEWAY_INLINE void finish_sums(const Product& product, int panel, int first_row,
+                                typename F::Sums (&sums)[Rows][kPanelVectors]) {
+  const MatrixView& matrix = product.matrix;
+  Floats tile[Rows][kPanelVectors];
+  ROPEWAY_UNROLL
+  for (int v = 0; v < kPanelVectors; ++v) {
+    ROPEWAY_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      tile[row][v] = __builtin_convertvector(sums[row][v], Floats);
+      if constexpr (F::kQuantized || F::kFixedPoint) {
+        tile[row][v] *= load<Floats>(matrix.column_scales + column_index(matrix, panel, v));
+        tile[row][v] *= product.input.scales[first_row + row];
+      }
+    }
+  }
+  finish_tile(product, panel, first_row, Rows, tile);
+}
+
+template <class F, int Rows>
+__attribute__((noinline)) void multiply_tile(const Product& product, const PanelTask& task,
+                                             const Word* weights, int first_row,
+                                             Prefetch prefetch) {
+  const EncodedRows& rows = product.input;
+  typename F::Sums sums[Rows][kPanelVectors];
+  start_sums<F>(product, task.panel, first_row, sums);
   [[maybe_unused]] Word* unpacked = task.unpacked;
   if constexpr (F::kCompressed) {
-    typename F::Reader reader(matrix, panel);
+    typename F::Reader reader(product.matrix, task.panel);
     for_each_step<F, 2 * F::kParts>(
         rows, first_row, prefetch, [&](const Word* inputs) ROPEWAY_INLINE_LAMBDA {
           Words steps[2][kPanelVectors];
@@ -175,28 +216,13 @@ __attribute__((noinline)) void multiply_tile(const Product& product, const Panel
             if constexpr (F::kWinograd) {
               multiply_winograd_step<F::kUnpacks>(sums, inputs, weights, unpacked);
               unpacked += 2 * kPanelColumns;
-            } else if constexpr (std::is_same_v<F, Int4> && kHasPairSums) {
-              multiply_int4_step(sums, inputs, step_weights);
             } else {
-              multiply_step<F, kChunkWords>(sums, inputs, step_weights);
+              multiply_tile_step<F>(sums, inputs, step_weights);
             }
           }
         });
   }
-
-  Floats tile[Rows][kPanelVectors];
-  ROPEWAY_UNROLL
-  for (int v = 0; v < kPanelVectors; ++v) {
-    ROPEWAY_UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      tile[row][v] = __builtin_convertvector(sums[row][v], Floats);
-      if constexpr (F::kQuantized || F::kFixedPoint) {
-        tile[row][v] *= load<Floats>(matrix.column_scales + column_index(matrix, panel, v));
-        tile[row][v] *= rows.scales[first_row + row];
-      }
-    }
-  }
-  finish_tile(product, panel, first_row, Rows, tile);
+  finish_sums<F>(product, task.panel, first_row, sums);
 }
 
 // A lone tile is bound by memory, and streams. Several are bound by arithmetic, and would stall in
@@ -218,10 +244,7 @@ void multiply_tiles(const Product& product, const PanelTask& task,
   const EncodedRows& rows = product.input;
   const Word* weights = product.matrix.panels + task.panel * product.matrix.panel_words;
   Prefetch prefetch = plan_prefetch(product, task, weights);
-  prefetch_columns(product.matrix, product.matrix.biases, task.panel);
-  if constexpr (First::kQuantized || First::kFixedPoint) {
-    prefetch_columns(product.matrix, product.matrix.column_scales, task.panel);
-  }
+  prefetch_panel_columns<First>(product.matrix, task.panel);
   for (int tile = task.first_tile; tile < task.end_tile; ++tile) {
     const int first_row = tile * rows.rows_per_tile;
     with_constant<kTileRows>(

@@ -8,16 +8,15 @@
 namespace ropeway {
 namespace {
 
-Word read_memory(const Word* words, size_t count, int stream_count) {
-  constexpr size_t kAheadWords = 1024;
+Word read_memory(const Word* words, size_t count, int stream_count, size_t ahead_words) {
   // An odd number of lines, so that the streams do not share cache sets.
   const size_t stream_words = ((count / stream_count / kChunkWords - 1) | 1) * kChunkWords;
   Words seen = {};
   for (size_t offset = 0; offset < stream_words; offset += kChunkWords) {
     for (int stream = 0; stream < stream_count; ++stream) {
       const Word* line = words + stream * stream_words + offset;
-      __builtin_prefetch(words + smaller(stream * stream_words + offset + kAheadWords, count), 0,
-                         2);
+      const size_t ahead = smaller(stream * stream_words + offset + ahead_words, count);
+      if (ahead_words) __builtin_prefetch(words + ahead, 0, 2);
       ROPEWAY_UNROLL
       for (int i = 0; i < kChunkWords; i += kLanes) seen += load<Words>(line + i);
     }

@@ -134,8 +134,7 @@ void multiply_panel_by_quads(const Product& product, const PanelTask& task) {
   const int tile_rows = product.input.rows_per_tile, first_row = task.first_tile * tile_rows;
   const int end_row = smaller(task.end_tile * tile_rows, product.input.row_count);
   if (end_row - first_row < kLeastQuadRows) return multiply_panel<F>(product, task);
-  prefetch_columns(product.matrix, product.matrix.biases, task.panel);
-  prefetch_columns(product.matrix, product.matrix.column_scales, task.panel);
+  prefetch_panel_columns<F>(product.matrix, task.panel);
   const int pass_rows = kQuadPassRows / tile_rows * tile_rows;
   for (int row = first_row; row < end_row; row += pass_rows) {
     multiply_pass<F>(product, task.panel, row, smaller(pass_rows, end_row - row));

@@ -10,6 +10,7 @@
 #include "kernels/recurrent.h"
 #include "kernels/rows.h"
 #include "kernels/state_space.h"
+#include "kernels/streams.h"
 
 #define ROPEWAY_QUOTE(name) #name
 #define ROPEWAY_NAME(name) ROPEWAY_QUOTE(name)
@@ -30,7 +31,8 @@ using Integers16 = BFloat16;  // It is as wide, and no slower here.
 
 template <class F>
 constexpr MatrixKernels kMatrix = {F::kWeightsPerWord, F::kInputsPerWord, pack_panel<F>,
-                                   read_row<F>,        encode_row<F>,     multiply_panel<F>};
+                                   read_row<F>,        encode_row<F>,     multiply_panel<F>,
+                                   multiply_streams<F>};
 
 template <class F>
 #if defined(ROPEWAY_HAS_PAIR_SUMS)
@@ -40,9 +42,18 @@ constexpr auto kMultiplyBytes = multiply_panel<F>;
 #endif
 
 template <class F>
-constexpr MatrixKernels kRotated = {F::kWeightsPerWord, F::kInputsPerWord, pack_panel<F>,
-                                    read_row<F>,        encode_rotated<F>, kMultiplyBytes<F>,
-                                    rotate_columns<F>,  round_rotated<F>};
+constexpr MatrixKernels kRotated = {F::kWeightsPerWord,  F::kInputsPerWord, pack_panel<F>,
+                                    read_row<F>,         encode_rotated<F>, kMultiplyBytes<F>,
+                                    multiply_streams<F>, rotate_columns<F>, round_rotated<F>};
+
+// Matrix::pack_blocks stands in for `pack_panel`, and strips have sizes of their own.
+constexpr MatrixKernels kGroupedMatrix = {1,
+                                          kGroupValues / kChunkWords,
+                                          nullptr,
+                                          read_grouped_row,
+                                          encode_groups,
+                                          multiply_strips,
+                                          multiply_grouped_streams};
 
 }  // namespace
 
@@ -58,7 +69,7 @@ extern const Kernels kKernels = {
     .feedback = kFeedback,
 #if defined(ROPEWAY_CAN_COMPRESS)
     .compressed = {2, Bits16::kInputsPerWord, nullptr, read_compressed_row, encode_row<Bits16>,
-                   multiply_compressed_panel},
+                   multiply_compressed_panel, multiply_streams<Compressed<false>, Decompressor>},
     .compressed_header_words = compressed_header_words,
     .compress_panel = compress_panel,
 #else

@@ -151,6 +151,16 @@ struct PanelTask {
   bool has_spare_adders;
 };
 
+inline constexpr int kStreamCount = 4, kMaxStreamRows = 4;
+
+// A panel from each of the streams in which a few rows read a matrix: see streams.h.
+struct StreamPanels {
+  int first;
+  int step;
+
+  __attribute__((always_inline)) int operator[](int stream) const { return first + stream * step; }
+};
+
 struct MatrixKernels {
   int weights_per_word;
   int inputs_per_word;
@@ -162,6 +172,7 @@ struct MatrixKernels {
   void (*encode_row)(const MatrixView&, const InputRow&, const EncodedRows&, int row,
                      float* scratch);
   void (*multiply_panel)(const Product&, const PanelTask&);
+  void (*multiply_streams)(const Product&, const StreamPanels&);  // For one short tile.
   // For formats that rotate: `encode_row` in two steps, so that threads can share one row. The
   // first takes multiples of `kWidthStep`, and returns the step that those columns alone need.
   float (*rotate_columns)(const MatrixView&, const InputRow&, int first, int end,
@@ -349,7 +360,7 @@ struct Kernels {
   float (*exponentiate)(const float* logits, int padded_count, float peak, float scale,
                         float* weights);
   // Bare loops that show what the machine can do.
-  Word (*read_memory)(const Word* words, size_t count, int stream_count);
+  Word (*read_memory)(const Word* words, size_t count, int stream_count, size_t ahead_words);
   double (*repeat_float_dots)(long rounds);  // These return the operations done.
   double (*repeat_bits16_dots)(long rounds);
   double (*repeat_int8_dots)(long rounds);

@@ -16,6 +16,15 @@ constexpr int kMinTilesPerOwnBand = 8;
 // About what memory can deliver between two products, and well within a core's own cache.
 constexpr size_t kBytesFetchedWhileWaiting = 192 << 10;
 
+// Shorter streams end before the processor has learned to fetch ahead in them.
+constexpr int kMinStreamPanels = 3;
+
+// The length of the streams in which a thread is to read this many panels, or 0 for no streams.
+int count_stream_panels(const EncodedRows& rows, int panel_count) {
+  const bool suits = rows.row_count == rows.rows_per_tile && rows.row_count <= kMaxStreamRows;
+  return suits && panel_count >= kMinStreamPanels * kStreamCount ? panel_count / kStreamCount : 0;
+}
+
 // Each band of tiles reads all the weights again, so there are as few as will keep threads busy.
 int count_bands(int panel_count, int tile_count, int thread_count) {
   int count = std::clamp(tile_count / kMinTilesPerOwnBand, 1, thread_count);
@@ -113,8 +122,10 @@ void ProductRunner::multiply(const MatrixProduct& product, int panel, int first_
        thread_panels_.data() + thread * panel_words_, cpu_.has_spare_adders});
 }
 
-void ProductRunner::expect(const Matrix& matrix, int panel, int thread) const {
-  cpu_.pool.prefetch_while_idle(thread, matrix.panel(panel), kBytesFetchedWhileWaiting);
+void ProductRunner::expect(const Matrix& matrix, int panel, int thread, int stream_panels) const {
+  const size_t stride_words = matrix.panel(panel + stream_panels) - matrix.panel(panel);
+  cpu_.pool.prefetch_while_idle(thread, matrix.panel(panel), kBytesFetchedWhileWaiting,
+                                stream_panels ? kStreamCount : 1, stride_words * sizeof(Word));
 }
 
 int ProductRunner::first_panel(const Matrix& matrix, int tile_count, int thread) const {
@@ -136,6 +147,13 @@ int ProductRunner::cut_tasks(std::span<const MatrixProduct> products, const Matr
     for (const MatrixProduct& product : products) {
       const NodePart part(cpu_.pool, *product.matrix, node);
       const int tiles = tile_count(product.product.input);
+      const int sharing = divide_up(part.thread_count * tiles, all_tiles);
+      if (const int length =
+              count_stream_panels(product.product.input, part.panel_count / sharing)) {
+        const auto edge = [&](int i) { return part.first_panel + part.panel_count * i / sharing; };
+        for (int i = 0; i < sharing; ++i) cut_streams(product, edge(i), edge(i + 1), length);
+        continue;
+      }
       const int band_count = count_bands(product.matrix->panel_count(), tiles,
                                          divide_up(thread_count * tiles, all_tiles));
       for (int band = 0; band < band_count; ++band, task_count_ += part.panel_count) {
@@ -146,7 +164,18 @@ int ProductRunner::cut_tasks(std::span<const MatrixProduct> products, const Matr
   }
   next_ = next ? next : products.front().matrix;
   next_band_count_ = count_bands(next_->panel_count(), all_tiles / products.size(), thread_count);
+  next_stream_panels_ =
+      count_stream_panels(products.front().product.input, next_->panel_count() / thread_count);
   return task_count_;
+}
+
+// The few panels that the streams leave come last, where they can even out the threads.
+void ProductRunner::cut_streams(const MatrixProduct& product, int first_panel, int end_panel,
+                                int stream_panels) {
+  const int first_left = first_panel + kStreamCount * stream_panels;
+  bands_.push_back({&product, task_count_, first_panel, 0, 1, stream_panels});
+  bands_.push_back({&product, task_count_ + stream_panels, first_left, 0, 1});
+  task_count_ += stream_panels + end_panel - first_left;
 }
 
 const ProductRunner::TileBand& ProductRunner::find_band(int task) const {
@@ -157,7 +186,11 @@ void ProductRunner::run_task(const TileBand& band, int task, int thread) const {
   const ThreadPool& pool = cpu_.pool;
   const Matrix* upcoming = next_;
   int upcoming_panel = starting_panel(pool, *next_, next_band_count_, thread);
-  expect(*next_, upcoming_panel, thread);
+  expect(*next_, upcoming_panel, thread, next_stream_panels_);
+  if (band.stream_panels) {
+    return band.product->matrix->kernels().multiply_streams(band.product->product,
+                                                            {band.panel(task), band.stream_panels});
+  }
   // Within its share a thread goes on to the next task, and after that to the next matrix.
   if (task >= pool.first_task(task_count_, thread) &&
       task + 1 < pool.first_task(task_count_, thread + 1)) {

@@ -49,7 +49,7 @@ class ProductRunner {
   explicit ProductRunner(Cpu& cpu) : cpu_(cpu) {}
 
   // `next` is the matrix that will be used after these, if any. Each task starts by calling
-  // `before_panel(panel)`. The job is logged under `name`.
+  // `before_panel(panel)` for its panels. The job is logged under `name`.
   template <class BeforePanel>
   void run(std::span<const MatrixProduct> products, const Matrix* next,
            const BeforePanel& before_panel, const char* name) {
@@ -58,7 +58,9 @@ class ProductRunner {
         task_count,
         [&](int task, int thread) {
           const TileBand& band = find_band(task);
-          before_panel(band.panel(task));
+          for (int i = 0; i < (band.stream_panels ? kStreamCount : 1); ++i) {
+            before_panel(band.panel(task) + i * band.stream_panels);
+          }
           run_task(band, task, thread);
         },
         name);
@@ -68,8 +70,9 @@ class ProductRunner {
   void reserve(int input_width);
   void multiply(const MatrixProduct& product, int panel, int first_tile, int end_tile,
                 const Matrix& upcoming, int upcoming_panel, int thread) const;
-  // Has `thread` fetch this panel while it waits for the next job.
-  void expect(const Matrix& matrix, int panel, int thread) const;
+  // Has `thread` fetch this panel while it waits for the next job, or the streams of this length
+  // that start there.
+  void expect(const Matrix& matrix, int panel, int thread, int stream_panels = 0) const;
   // The panel that `thread` starts on, if `matrix` alone multiplies this many tiles.
   int first_panel(const Matrix& matrix, int tile_count, int thread) const;
 
@@ -81,11 +84,14 @@ class ProductRunner {
     int first_panel;
     int first_tile;
     int end_tile;
+    int stream_panels =
+        0;  // If not 0, a task takes a panel from each of the streams of this length.
 
     int panel(int task) const { return first_panel + task - first_task; }
   };
 
   int cut_tasks(std::span<const MatrixProduct> products, const Matrix* next);
+  void cut_streams(const MatrixProduct& product, int first_panel, int end_panel, int stream_panels);
   const TileBand& find_band(int task) const;
   void run_task(const TileBand& band, int task, int thread) const;
 
@@ -97,6 +103,7 @@ class ProductRunner {
   int task_count_ = 0;
   const Matrix* next_ = nullptr;
   int next_band_count_ = 0;
+  int next_stream_panels_ = 0;
 };
 
 }  // namespace ropeway

@@ -46,7 +46,10 @@ std::vector<int> find_node_starts(const std::vector<Node>& nodes, int thread_cou
 bool ThreadPool::PendingPrefetch::fetch_some() {
   if (address >= end) return false;
   for (int line = 0; line < kLinesPerSpin; ++line, address += kLineBytes) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    for (int stream = 0; stream < stream_count; ++stream) {
+      __builtin_prefetch(reinterpret_cast<const void*>(address + stream * stream_stride_bytes), 0,
+                         2);
+    }
   }
   return true;
 }

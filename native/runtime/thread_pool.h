@@ -60,16 +60,21 @@ class ThreadPool {
   std::vector<LoggedJob> end_log();
 
   // For a task to name what its thread will read in a later job. Waiting for that job, the thread
-  // draws it into its cache, so that memory stays busy while one thread works alone.
-  void prefetch_while_idle(int thread, const void* memory, size_t byte_count) {
+  // draws it into its cache, so that memory stays busy while one thread works alone. The bytes
+  // may be split among streams that start `stream_stride_bytes` apart.
+  void prefetch_while_idle(int thread, const void* memory, size_t byte_count, int stream_count = 1,
+                           size_t stream_stride_bytes = 0) {
     const auto address = reinterpret_cast<uintptr_t>(memory);
-    prefetches_[thread] = {address, address + byte_count};
+    prefetches_[thread] = {address, address + byte_count / stream_count, stream_count,
+                           stream_stride_bytes};
   }
 
  private:
   struct alignas(128) PendingPrefetch {
     uintptr_t address = 0;
-    uintptr_t end = 0;
+    uintptr_t end = 0;  // of the first stream
+    int stream_count = 1;
+    size_t stream_stride_bytes = 0;
 
     // False once it has all been fetched.
     bool fetch_some();

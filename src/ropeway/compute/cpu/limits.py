@@ -9,6 +9,9 @@ import numpy as np
 from ropeway.compute.cpu.machine import open_cpu, usable_memory_bytes
 from ropeway.compute.cpu.memory import allocate
 
+READ_PATTERNS = ((1, 4096), (2, 4096), (4, 4096), (4, 0))
+"""Streams to a thread, and bytes fetched ahead in each. Processors differ in which is fastest."""
+
 _READ_BYTES = 1 << 30  # Far more than any cache.
 _DOT_ROUNDS = 10_000_000
 _TRIES = 5
@@ -31,12 +34,12 @@ def measure_limits(threads: int | None = None) -> MachineLimits:
     words = allocate(min(_READ_BYTES, usable_memory_bytes() // 2**23 * 2**21)).view(np.uint32)
     words.fill(1)
 
-    def read(stream_count: int) -> float:
-        cpu.read_memory(words, stream_count)
+    def read(stream_count: int, ahead_bytes: int) -> float:
+        cpu.read_memory(words, stream_count, ahead_bytes)
         return words.nbytes
 
     return MachineLimits(
-        read_gb_per_s=max(_best_giga_rate(read, stream_count) for stream_count in (1, 2, 4)),
+        read_gb_per_s=max(_best_giga_rate(read, *pattern) for pattern in READ_PATTERNS),
         float_gflop_per_s=_best_giga_rate(cpu.repeat_float_dots, _DOT_ROUNDS),
         bits16_gop_per_s=_best_giga_rate(cpu.repeat_bits16_dots, _DOT_ROUNDS),
         int8_gop_per_s=_best_giga_rate(cpu.repeat_int8_dots, _DOT_ROUNDS),
