@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 
 from ropeway.compute.program import ClampedGate, Experts, Matrix, Value
-from tests.support.kernel_rig import Rig, end_with_probe, noise, program_fed_with, segment, weight
+from tests.support.kernel_rig import (
+    Rig,
+    assert_few_rows_match_many,
+    end_with_probe,
+    noise,
+    program_fed_with,
+    segment,
+    weight,
+)
 
 COUNT, ACTIVE_COUNT, INNER_WIDTH = 7, 3, 75
 RANDOM = np.random.default_rng(1)
@@ -24,7 +32,7 @@ VARIANTS = {
 }
 
 
-def mixture(rows, **options):
+def mixture(rows, inner_width=INNER_WIDTH, **options):
     """A program that ends in a probe of its experts, and their op."""
     random, width = np.random.default_rng(2), rows.shape[1]
 
@@ -43,8 +51,8 @@ def mixture(rows, **options):
         output if options.get("accumulate", True) else Value(width),
         value,
         scores,
-        tuple(matrix(width, 2 * INNER_WIDTH, gated=True) for _ in range(COUNT)),
-        tuple(matrix(INNER_WIDTH, width) for _ in range(COUNT)),
+        tuple(matrix(width, 2 * inner_width, gated=True) for _ in range(COUNT)),
+        tuple(matrix(inner_width, width) for _ in range(COUNT)),
         "silu",
         ACTIVE_COUNT,
         **{"renormalize": False} | options,
@@ -95,6 +103,12 @@ def test_a_row_has_the_same_bits_alone_and_among_others(instruction_set, weight_
     for start, end in [(0, 1), (1, 3), (3, 9)]:
         part = rig.probe(segment([0] * (end - start), start))
         np.testing.assert_array_equal(part, together[start:end])
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_streams_change_no_bit(instruction_set, weight_format, threads):
+    program, _, _ = mixture(noise(np.random.default_rng(3), 13, 70), 450, **VARIANTS["scaled"])
+    assert_few_rows_match_many(Rig(program, instruction_set, weight_format, threads))
 
 
 def test_a_row_that_is_not_finite_spoils_only_itself(instruction_set):

@@ -8,6 +8,8 @@ from ropeway.compute.program import Matrix, Norm, Program
 from tests.support import slow_kernels
 from tests.support.kernel_rig import (
     Rig,
+    assert_few_rows_match_many,
+    described_nodes,
     end_with_probe,
     noise,
     program_fed_with,
@@ -63,6 +65,19 @@ def test_product(instruction_set, weight_format, random, row_count, inputs, outp
     weights = noise(random, outputs, inputs, deviation=np.geomspace(1e-3, 10, outputs)[:, None])
     actual = run_linear(rows, Matrix((weight(weights),)), instruction_set, weight_format)
     assert_within_noise(actual, *product(rows, weights, weight_format))
+
+
+@pytest.mark.parametrize(("thread_counts", "gated"), [((1,), True), ((3,), False), ((2, 1), False)])
+def test_streams_change_no_bit(instruction_set, weight_format, random, thread_counts, gated):
+    program, value = program_fed_with(noise(random, 13, 130))
+    wide = program.linear(value, Matrix((weight(noise(random, 1400, 130)),)))
+    weights, biases = noise(random, 1400 * (1 + gated), 130), noise(random, 1400 * (1 + gated))
+    matrix = Matrix((weight(weights),), (weight(biases),), gated)
+    # Adding shows a panel that is done twice.
+    end_with_probe(program, program.linear(value, matrix, activation="silu", add_to=wide))
+    nodes = described_nodes(*thread_counts) if len(thread_counts) > 1 else []
+    rig = Rig(program, instruction_set, weight_format, sum(thread_counts), nodes=nodes)
+    assert_few_rows_match_many(rig)
 
 
 @pytest.mark.parametrize("activation", slow_kernels.ACTIVATIONS)

@@ -12,6 +12,7 @@ from ropeway.compute.program import Matrix, Norm
 from tests.compute.test_experts import mixture
 from tests.support.kernel_rig import (
     Rig,
+    described_nodes,
     end_with_probe,
     noise,
     program_fed_with,
@@ -22,11 +23,6 @@ from tests.support.kernel_rig import (
 
 BEST = _native.instruction_sets()[0]
 TWO_SOCKETS = {0: "0-15,32-47", 1: "16-31,48-63"}
-
-
-def described_nodes(*thread_counts):
-    """With no processors, so that no thread is really bound."""
-    return [_native.Node(index, [], count) for index, count in enumerate(thread_counts)]
 
 
 @pytest.mark.parametrize(

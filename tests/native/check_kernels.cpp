@@ -98,6 +98,39 @@ class Model {
     return logprobs;
   }
 
+  // Whether a few rows, which read wide matrices in streams, get what they get among many.
+  bool streams_match_tiles() {
+    enum { kHidden, kWide };
+    constexpr int kOutputs = 430;
+    constexpr Activation kNone = Activation::kNone;
+    std::vector<Step> steps = {
+        Embed{matrix(kSuperBlockValues, kVocabSize), kHidden, false, false},
+        Linear{matrix(kSuperBlockValues, kOutputs, true), kHidden, kWide, {}, Activation::kSilu}};
+    for (int type = 0; format_ == Format::kGrouped && type < kBlockTypeCount; ++type) {
+      steps.push_back(Linear{blocks(BlockType(type), kOutputs), kHidden, kWide, {}, kNone, true});
+    }
+    steps.push_back(Linear{matrix(kOutputs, kVocabSize), kWide, -1, {}, kNone});
+    const Program program(cpu_.kernels, {kSuperBlockValues, kOutputs}, steps, {});
+    Runner runner(cpu_, program, kv_format_, {}, {});
+    const auto logprobs = [&](int token_count) {
+      Segment segment{};
+      segment.sampling.temperature = segment.sampling.top_p = segment.sampling.repetition_penalty =
+          1;
+      segment.sampling.top_logprob_count = 0;
+      for (int i = 0; i < token_count; ++i) segment.token_ids.push_back(i);
+      segment.targets = segment.token_ids;
+      std::vector<float> values;
+      for (const Outcome& outcome : runner.run({&segment, 1})) values.push_back(outcome.logprob);
+      return values;
+    };
+    const std::vector<float> together = logprobs(13);
+    bool matches = together[0] < 0;
+    for (int count = 1; count <= kMaxStreamRows; ++count) {
+      matches &= logprobs(count) == std::vector(together.begin(), together.begin() + count);
+    }
+    return matches;
+  }
+
   // An encoder's vectors for texts of several lengths, fed `batch_size` at a time.
   std::vector<float> encode(Pooling pooling, size_t batch_size) {
     const Program program = record_encoder(pooling);
@@ -401,6 +434,17 @@ bool check(const FormatCase& format) {
   return all_passed;
 }
 
+bool check_streams(const FormatCase& format) {
+  bool all_passed = true;
+  for (const Kernels* kernels : sets) {
+    const bool passed = Model(kernels->name, format.format, false, 1).streams_match_tiles();
+    std::printf("%-6s %-12s %-9s in streams\n", passed ? "ok" : "FAILED", kernels->name,
+                format.name);
+    all_passed &= passed;
+  }
+  return all_passed;
+}
+
 bool check_encoder(Pooling pooling, const char* name) {
   const auto reference =
       recorded(Model(reference_set(), Format::kFloat32, false, 1).encode(pooling, 1));
@@ -459,6 +503,7 @@ int main(int argument_count, char** arguments) {
   for (int i = 1; i < argument_count; ++i) sets.push_back(&Cpu(arguments[i], 1).kernels);
   if (sets.empty()) sets = supported_kernels();
   bool passed = true;
+  for (const FormatCase& format : kFormats) passed &= check_streams(format);
   for (const FormatCase& format : kFormats) passed &= check(format);
   passed &= check_encoder(Pooling::kFirst, "first");
   passed &= check_encoder(Pooling::kMean, "mean");

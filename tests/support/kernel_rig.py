@@ -46,6 +46,19 @@ def end_with_probe(program, value):
     return program
 
 
+def described_nodes(*thread_counts):
+    """With no processors, so that no thread is really bound."""
+    return [_native.Node(index, [], count) for index, count in enumerate(thread_counts)]
+
+
+def assert_few_rows_match_many(rig):
+    """For a program fed with 13 rows, of which up to 4 read a wide matrix in streams."""
+    together = rig.probe(segment([0] * 13))
+    for start, count in [(0, 1), (1, 2), (3, 3), (6, 4)]:
+        apart = rig.probe(segment([0] * count, start))
+        np.testing.assert_array_equal(apart, together[start : start + count])
+
+
 def small_transformer(width=70, mlp_width=100, head_count=6, kv_head_count=2, head_dim=22):
     """Two layers with every kind of op, in sizes that fill no vector or tile."""
     random = np.random.default_rng(0)

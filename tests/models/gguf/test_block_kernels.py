@@ -10,7 +10,15 @@ from ropeway.compute.cpu import _native
 from ropeway.compute.cpu.blocks import block_weight, grouped_shape, with_inputs_reordered
 from ropeway.compute.program import Matrix, Program
 from ropeway.core.errors import ModelLoadError
-from tests.support.kernel_rig import Rig, end_with_probe, noise, program_fed_with, segment, weight
+from tests.support.kernel_rig import (
+    Rig,
+    assert_few_rows_match_many,
+    end_with_probe,
+    noise,
+    program_fed_with,
+    segment,
+    weight,
+)
 
 TYPES = list(_native.BlockType.__members__)
 # Where the high bytes of a block's float16 are, if not at 1. MXFP4 has an exponent instead.
@@ -148,6 +156,15 @@ def test_bits_depend_on_neither_batch_nor_threads_nor_instruction_set(instructio
     for start, count in [(0, 230), (7, 1), (9, 2), (20, 7), (40, 13), (100, 25)]:
         apart = rig.probe(segment([0] * count, start))
         np.testing.assert_array_equal(apart, together[start : start + count])
+
+
+@every_instruction_set
+@pytest.mark.parametrize("types", [*zip(TYPES, TYPES, strict=True), ("Q4_K", "Q6_K")], ids=str)
+@pytest.mark.parametrize("gated", [False, True])
+def test_streams_change_no_bit(instruction_set, types, gated):
+    matrix = Matrix(tuple(random_blocks(name, 224, 512)[0] for name in types), gated=gated)
+    inputs = noise(np.random.default_rng(0), 13, 512)
+    assert_few_rows_match_many(rig_for(matrix, inputs, instruction_set))
 
 
 @every_instruction_set
