@@ -55,6 +55,7 @@ class Decompressor {
     words_ += kPairWords;
     end_of_pair_ += 1 << 16;
   }
+  ROPEWAY_INLINE const Word* position() const { return words_; }
 
  private:
   const Word* exception_;

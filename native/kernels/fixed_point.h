@@ -52,6 +52,7 @@ class Decompressor {
     }
     words_ += kPairWords;
   }
+  ROPEWAY_INLINE const Word* position() const { return words_; }
 
  private:
   const Word* words_;

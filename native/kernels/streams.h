@@ -5,8 +5,6 @@
 // in a tile.
 #pragma once
 
-#include <utility>
-
 #include "kernels/grouped.h"
 #include "kernels/matmul.h"
 
@@ -17,11 +15,11 @@ namespace {
 constexpr int kEachStreamAheadBytes = 768;
 
 template <int Bytes>
-ROPEWAY_INLINE void prefetch_stream(uintptr_t address) {
+ROPEWAY_INLINE void prefetch_stream(const Word* position) {
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(position) + kEachStreamAheadBytes;
   ROPEWAY_UNROLL
   for (int offset = 0; offset < Bytes; offset += kLineBytes) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address + kEachStreamAheadBytes + offset), 0,
-                       3);
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + offset), 0, 3);
   }
 }
 
@@ -33,8 +31,10 @@ struct PlainReader {
       : words(matrix.panels + panel * matrix.panel_words) {}
 
   ROPEWAY_INLINE void read(Words (&steps)[1][kPanelVectors]) {
-    load_panel_row(steps[0], std::exchange(words, words + kPanelColumns));
+    load_panel_row(steps[0], words);
+    words += kPanelColumns;
   }
+  ROPEWAY_INLINE const Word* position() const { return words; }
 };
 
 template <class F, class Reader, int Rows>
@@ -51,14 +51,11 @@ __attribute__((noinline)) void multiply_tile_streams(const Product& product,
     prefetch_panel_columns<F>(matrix, panels[stream]);
     start_sums<F>(product, panels[stream], 0, sums[stream]);
   }
-  auto address = reinterpret_cast<uintptr_t>(matrix.panels + panels.first * matrix.panel_words);
-  const size_t stream_bytes = panels.step * matrix.panel_words * sizeof(Word);
-  for (size_t word = 0, end = product.input.row_words; word < end;
-       word += kSteps * F::kParts, address += F::kStepWords * sizeof(Word)) {
+  for (size_t word = 0, end = product.input.row_words; word < end; word += kSteps * F::kParts) {
     const Word* inputs = product.input.words + word + (Rows - 1) * (word & -kChunkWords);
     ROPEWAY_UNROLL
     for (int stream = 0; stream < kStreamCount; ++stream) {
-      prefetch_stream<F::kStepWords * sizeof(Word)>(address + stream * stream_bytes);
+      prefetch_stream<F::kStepWords * sizeof(Word)>(readers[stream].position());
       Words steps[kSteps][kPanelVectors];
       readers[stream].read(steps);
       ROPEWAY_UNROLL
@@ -96,7 +93,7 @@ __attribute__((noinline)) void multiply_strip_streams(
        ++group, inputs += row_count) {
     ROPEWAY_UNROLL
     for (int stream = 0; stream < kStreamCount; ++stream) {
-      prefetch_stream<kGroupBytes<Type>>(reinterpret_cast<uintptr_t>(weights[stream][0].words));
+      prefetch_stream<kGroupBytes<Type>>(weights[stream][0].words);
       weights[stream][0].read(group);
 #pragma GCC unroll 1
       for (int row = 0; row < row_count; ++row) {

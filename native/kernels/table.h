@@ -172,7 +172,8 @@ struct MatrixKernels {
   void (*encode_row)(const MatrixView&, const InputRow&, const EncodedRows&, int row,
                      float* scratch);
   void (*multiply_panel)(const Product&, const PanelTask&);
-  void (*multiply_streams)(const Product&, const StreamPanels&);  // For one short tile.
+  // For rows that fill one tile, of at most `kMaxStreamRows`.
+  void (*multiply_streams)(const Product&, const StreamPanels&);
   // For formats that rotate: `encode_row` in two steps, so that threads can share one row. The
   // first takes multiples of `kWidthStep`, and returns the step that those columns alone need.
   float (*rotate_columns)(const MatrixView&, const InputRow&, int first, int end,

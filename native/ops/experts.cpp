@@ -174,7 +174,6 @@ void ExpertRunner::contract(const Experts& step, Rows output, const Matrix* next
       first.view().output_width + stride * std::ranges::max(groups_, {}, &Group::count).count;
   float* results = thread_rows_.reserve(thread_floats * pool.thread_count());
   products_.reserve(first.view().input_width);
-  const int next_tile_count = divide_up(output.count, cpu_.kernels.tile_rows);
 
   pool.run(task_count, [&](int task, int thread) {
     const int first_panel = task * panels_per_task;
@@ -182,8 +181,7 @@ void ExpertRunner::contract(const Experts& step, Rows output, const Matrix* next
     const int column = std::min(width, first_panel * panel_columns);
     const int column_count = std::min(width, end_panel * panel_columns) - column;
     const Rows result = {results + thread * thread_floats, stride, 0};
-    if (next)
-      products_.expect(*next, products_.first_panel(*next, next_tile_count, thread), thread);
+    if (next) products_.expect(*next, output.count, thread);
     for (int row = 0; !step.accumulate && row < output.count; ++row) {
       std::fill_n(output[row] + column, column_count, 0.0f);
     }

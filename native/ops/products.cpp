@@ -20,8 +20,8 @@ constexpr size_t kBytesFetchedWhileWaiting = 192 << 10;
 constexpr int kMinStreamPanels = 3;
 
 // The length of the streams in which a thread is to read this many panels, or 0 for no streams.
-int count_stream_panels(const EncodedRows& rows, int panel_count) {
-  const bool suits = rows.row_count == rows.rows_per_tile && rows.row_count <= kMaxStreamRows;
+int count_stream_panels(int row_count, int tile_count, int panel_count) {
+  const bool suits = tile_count == 1 && row_count <= kMaxStreamRows;
   return suits && panel_count >= kMinStreamPanels * kStreamCount ? panel_count / kStreamCount : 0;
 }
 
@@ -122,15 +122,19 @@ void ProductRunner::multiply(const MatrixProduct& product, int panel, int first_
        thread_panels_.data() + thread * panel_words_, cpu_.has_spare_adders});
 }
 
-void ProductRunner::expect(const Matrix& matrix, int panel, int thread, int stream_panels) const {
+void ProductRunner::fetch_while_idle(const Matrix& matrix, int panel, int stream_panels,
+                                     int thread) const {
   const size_t stride_words = matrix.panel(panel + stream_panels) - matrix.panel(panel);
   cpu_.pool.prefetch_while_idle(thread, matrix.panel(panel), kBytesFetchedWhileWaiting,
                                 stream_panels ? kStreamCount : 1, stride_words * sizeof(Word));
 }
 
-int ProductRunner::first_panel(const Matrix& matrix, int tile_count, int thread) const {
-  const int band_count = count_bands(matrix.panel_count(), tile_count, cpu_.pool.thread_count());
-  return starting_panel(cpu_.pool, matrix, band_count, thread);
+void ProductRunner::expect(const Matrix& matrix, int row_count, int thread) const {
+  const int thread_count = cpu_.pool.thread_count(), panel_count = matrix.panel_count();
+  const int tile_count = divide_up(row_count, cpu_.kernels.tile_rows);
+  const int band_count = count_bands(panel_count, tile_count, thread_count);
+  fetch_while_idle(matrix, starting_panel(cpu_.pool, matrix, band_count, thread),
+                   count_stream_panels(row_count, tile_count, panel_count / thread_count), thread);
 }
 
 int ProductRunner::cut_tasks(std::span<const MatrixProduct> products, const Matrix* next) {
@@ -148,9 +152,11 @@ int ProductRunner::cut_tasks(std::span<const MatrixProduct> products, const Matr
       const NodePart part(cpu_.pool, *product.matrix, node);
       const int tiles = tile_count(product.product.input);
       const int sharing = divide_up(part.thread_count * tiles, all_tiles);
-      if (const int length =
-              count_stream_panels(product.product.input, part.panel_count / sharing)) {
-        const auto edge = [&](int i) { return part.first_panel + part.panel_count * i / sharing; };
+      if (const int length = count_stream_panels(product.product.input.row_count, tiles,
+                                                 part.panel_count / sharing)) {
+        const auto edge = [&](int i) -> int {
+          return part.first_panel + int64_t{part.panel_count} * i / sharing;
+        };
         for (int i = 0; i < sharing; ++i) cut_streams(product, edge(i), edge(i + 1), length);
         continue;
       }
@@ -164,8 +170,9 @@ int ProductRunner::cut_tasks(std::span<const MatrixProduct> products, const Matr
   }
   next_ = next ? next : products.front().matrix;
   next_band_count_ = count_bands(next_->panel_count(), all_tiles / products.size(), thread_count);
+  const EncodedRows& rows = products.front().product.input;
   next_stream_panels_ =
-      count_stream_panels(products.front().product.input, next_->panel_count() / thread_count);
+      count_stream_panels(rows.row_count, tile_count(rows), next_->panel_count() / thread_count);
   return task_count_;
 }
 
@@ -186,7 +193,7 @@ void ProductRunner::run_task(const TileBand& band, int task, int thread) const {
   const ThreadPool& pool = cpu_.pool;
   const Matrix* upcoming = next_;
   int upcoming_panel = starting_panel(pool, *next_, next_band_count_, thread);
-  expect(*next_, upcoming_panel, thread, next_stream_panels_);
+  fetch_while_idle(*next_, upcoming_panel, next_stream_panels_, thread);
   if (band.stream_panels) {
     return band.product->matrix->kernels().multiply_streams(band.product->product,
                                                             {band.panel(task), band.stream_panels});

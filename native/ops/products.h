@@ -49,7 +49,7 @@ class ProductRunner {
   explicit ProductRunner(Cpu& cpu) : cpu_(cpu) {}
 
   // `next` is the matrix that will be used after these, if any. Each task starts by calling
-  // `before_panel(panel)` for its panels. The job is logged under `name`.
+  // `before_panel(panel)` for each of its panels. The job is logged under `name`.
   template <class BeforePanel>
   void run(std::span<const MatrixProduct> products, const Matrix* next,
            const BeforePanel& before_panel, const char* name) {
@@ -70,11 +70,9 @@ class ProductRunner {
   void reserve(int input_width);
   void multiply(const MatrixProduct& product, int panel, int first_tile, int end_tile,
                 const Matrix& upcoming, int upcoming_panel, int thread) const;
-  // Has `thread` fetch this panel while it waits for the next job, or the streams of this length
-  // that start there.
-  void expect(const Matrix& matrix, int panel, int thread, int stream_panels = 0) const;
-  // The panel that `thread` starts on, if `matrix` alone multiplies this many tiles.
-  int first_panel(const Matrix& matrix, int tile_count, int thread) const;
+  // Has `thread` fetch, while it waits, what it will read first when `matrix` alone multiplies this
+  // many rows.
+  void expect(const Matrix& matrix, int row_count, int thread) const;
 
  private:
   // Some tiles of a product, with a task for each of some panels.
@@ -84,12 +82,13 @@ class ProductRunner {
     int first_panel;
     int first_tile;
     int end_tile;
-    int stream_panels =
-        0;  // If not 0, a task takes a panel from each of the streams of this length.
+    // If not 0, a task takes a panel from each of the streams of this length.
+    int stream_panels = 0;
 
     int panel(int task) const { return first_panel + task - first_task; }
   };
 
+  void fetch_while_idle(const Matrix& matrix, int panel, int stream_panels, int thread) const;
   int cut_tasks(std::span<const MatrixProduct> products, const Matrix* next);
   void cut_streams(const MatrixProduct& product, int first_panel, int end_panel, int stream_panels);
   const TileBand& find_band(int task) const;

@@ -105,9 +105,9 @@ def test_a_row_has_the_same_bits_alone_and_among_others(instruction_set, weight_
         np.testing.assert_array_equal(part, together[start:end])
 
 
-@pytest.mark.parametrize("threads", [1, 3])
-def test_streams_change_no_bit(instruction_set, weight_format, threads):
-    program, _, _ = mixture(noise(np.random.default_rng(3), 13, 70), 450, **VARIANTS["scaled"])
+@pytest.mark.parametrize(("threads", "variant"), [(1, "clamped"), (3, "scaled"), (7, "scaled")])
+def test_streams_change_no_bit(instruction_set, weight_format, threads, variant):
+    program, _, _ = mixture(noise(np.random.default_rng(3), 13, 70), 900, **VARIANTS[variant])
     assert_few_rows_match_many(Rig(program, instruction_set, weight_format, threads))
 
 

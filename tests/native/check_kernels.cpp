@@ -105,14 +105,15 @@ class Model {
     constexpr Activation kNone = Activation::kNone;
     std::vector<Step> steps = {
         Embed{matrix(kSuperBlockValues, kVocabSize), kHidden, false, false},
-        Linear{matrix(kSuperBlockValues, kOutputs, true), kHidden, kWide, {}, Activation::kSilu}};
+        Linear{matrix(kSuperBlockValues, kOutputs, true), kHidden, kWide, {}, Activation::kSilu},
+        Linear{matrix(kSuperBlockValues, kOutputs), kHidden, kWide, {}, kNone, true}};
     for (int type = 0; format_ == Format::kGrouped && type < kBlockTypeCount; ++type) {
       steps.push_back(Linear{blocks(BlockType(type), kOutputs), kHidden, kWide, {}, kNone, true});
     }
     steps.push_back(Linear{matrix(kOutputs, kVocabSize), kWide, -1, {}, kNone});
     const Program program(cpu_.kernels, {kSuperBlockValues, kOutputs}, steps, {});
-    Runner runner(cpu_, program, kv_format_, {}, {});
     const auto logprobs = [&](int token_count) {
+      Runner runner(cpu_, program, kv_format_, {}, {});  // Its buffers hold no earlier answer.
       Segment segment{};
       segment.sampling.temperature = segment.sampling.top_p = segment.sampling.repetition_penalty =
           1;
@@ -503,7 +504,9 @@ int main(int argument_count, char** arguments) {
   for (int i = 1; i < argument_count; ++i) sets.push_back(&Cpu(arguments[i], 1).kernels);
   if (sets.empty()) sets = supported_kernels();
   bool passed = true;
-  for (const FormatCase& format : kFormats) passed &= check_streams(format);
+  for (const FormatCase& format : kFormats) passed &= format.is_hybrid || check_streams(format);
+  passed &= check_streams({"int16", Format::kInt16, 0});
+  passed &= check_streams({"gguf", Format::kGrouped, 0});
   for (const FormatCase& format : kFormats) passed &= check(format);
   passed &= check_encoder(Pooling::kFirst, "first");
   passed &= check_encoder(Pooling::kMean, "mean");
